@@ -1,0 +1,3 @@
+from trtcmp._cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""From a source model to a bundle: calibrate, export, quantize, check, compile."""

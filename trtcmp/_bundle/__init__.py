@@ -1,0 +1,1 @@
+"""The bundle format: its manifest, and safe reading and writing of its folder."""

@@ -1,0 +1,139 @@
+"""manifest.json. Paths are relative to the bundle; dtypes are torch's names ("float16")."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from trtcmp._records import Record
+from trtcmp._sampling import Sampling
+
+FORMAT_VERSION = 1
+REFERENCE = "reference"
+
+
+class TensorSpec(Record):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]  # at the bundle's own sampling
+    # Both None for a static tensor; otherwise the smallest and largest shape that is served.
+    min_shape: tuple[int, ...] | None = None
+    max_shape: tuple[int, ...] | None = None
+
+
+class Signature(Record):
+    """A graph's tensors, and where they stand in the call that the pipeline makes."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    constants: dict[str, Any]  # the arguments that are not tensors, which the graph has frozen
+    result: Any  # how the outputs are nested in what the call returns
+
+
+class Plan(Record):
+    path: str
+    key: str
+    target: str
+    compiler: Literal["tensorrt", "tensorrt_rtx"]
+    compiler_version: str
+    optimization_level: int
+    weight_streaming: bool = False
+
+
+class Component(Record):
+    """One graph of one variant. A variant shares the reference's files for what it leaves alone."""
+
+    onnx: str
+    data: str  # the graph's weights
+    plan: str | None = None  # the one of `plans` that was asked for last
+    plans: tuple[Plan, ...] = ()
+    key: str
+    basis: str  # the key of the reference graph that this one is, or was made from
+    dtype: str
+    precision: str | None = None  # None where nothing is quantized
+    signature: Signature
+    scales: str | None = None
+    quantized: dict[str, str] = Field(default_factory=dict)  # layer or attention -> precision
+    checks: dict[str, Any] = Field(default_factory=dict)  # what the export checks measured
+
+    def paths(self) -> list[str]:
+        return [self.onnx, self.data, *filter(None, [self.scales]), *(plan.path for plan in self.plans)]
+
+
+class Calibration(Record):
+    """The samples that ranges were gathered on."""
+
+    prompts: str | None  # "built-in" or a file's name; None for a model that takes none
+    prompts_digest: str
+    size: int
+    first_seed: int
+    sampling: Sampling
+    device: str
+
+
+class Variant(Record):
+    precision: str
+    recipe: dict[str, Any] | None = None
+    calibration: Calibration | None = None
+    components: dict[str, Component]
+
+
+class Layer(Record):
+    """A Conv, Linear or attention of the source model, as it ran in one call."""
+
+    kind: Literal["conv", "linear", "attention"]
+    macs: int
+    weight_shape: tuple[int, ...] = ()
+    groups: int = 1
+    head_size: int | None = None
+
+
+class Recorded(Record):
+    """What running the source model showed of one component."""
+
+    key: str
+    role: Literal["denoiser", "text_encoder", "vae_decoder"]
+    dtype: str  # of the reference graph
+    overflows: dict[str, float] = Field(default_factory=dict)  # module -> largest magnitude seen
+    shapes: str  # digest of the recorded call's shapes and constants
+    layers: dict[str, Layer]
+    # Safetensors with "<i>/input/<name>" and "<i>/output/<name>": PyTorch's side of each control call.
+    controls: str
+    control_calls: tuple[int, ...]  # which of the component's calls in one sample they are
+
+
+class Lora(Record):
+    path: str
+    scale: float = 1.0
+
+
+class Source(Record):
+    """Where the model came from. `model` is None for an object handed over in Python."""
+
+    model: str | None
+    kind: Literal["hub", "folder", "file", "object"]
+    revision: str | None = None  # a commit, for the Hub
+    weight_variant: str | None = None
+    config: str | None = None  # the pipeline that describes a single-file checkpoint
+    loras: tuple[Lora, ...] = ()
+    controlnet: "Source | None" = None
+    modelopt_checkpoint: str | None = None
+    allow_pickle: bool = False
+    pipeline_class: str
+    digest: str  # of all the weights and configuration above
+
+
+class File(Record):
+    sha256: str
+    bytes: int
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    source: Source
+    sampling: Sampling
+    # What the engines serve, as (least, most), for each of batch_size, height, width and num_frames.
+    served: dict[str, tuple[int, int]]
+    recorded: dict[str, Recorded]
+    variants: dict[str, Variant]
+    files: dict[str, File]
+    versions: dict[str, str]

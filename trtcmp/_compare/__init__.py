@@ -1,0 +1,1 @@
+"""Running a bundle's variants on the same samples, for the judge."""

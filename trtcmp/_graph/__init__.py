@@ -1,0 +1,1 @@
+"""Reading, editing and running ONNX graphs. Imports no torch."""

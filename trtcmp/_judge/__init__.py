@@ -1,0 +1,1 @@
+"""Metrics and gates over files on disk. Imports neither TensorRT nor ModelOpt."""

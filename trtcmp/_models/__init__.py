@@ -1,0 +1,1 @@
+"""Finding, loading, driving and recording source models."""

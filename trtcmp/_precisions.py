@@ -1,0 +1,26 @@
+"""Number formats."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Precision:
+    largest: float  # the largest value that the format holds
+    bits: int | tuple[int, int]  # as ModelOpt writes it: a width, or exponent and mantissa bits
+    per_channel: bool  # whether the stock recipe gives weights a scale per output channel
+    oldest_gpu: int  # compute capability, as in sm89
+
+
+PRECISIONS = {
+    "int8": Precision(127, 8, per_channel=True, oldest_gpu=75),
+    "fp8": Precision(448, (4, 3), per_channel=False, oldest_gpu=89),
+    "nvfp4": Precision(6, (2, 1), per_channel=False, oldest_gpu=100),
+}
+
+# What users type, and what torch, NumPy and manifests call it.
+FLOAT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+
+FP16_MAX = 65504.0
+
+# Relative L2 that one call of a right graph stays within, against PyTorch, by the graph's dtype.
+TOLERANCES = {"float32": 2e-3, "float16": 2e-2, "bfloat16": 8e-2}

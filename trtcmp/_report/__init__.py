@@ -1,0 +1,1 @@
+"""report.json as a table, a page and CI files."""

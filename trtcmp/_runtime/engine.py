@@ -1,0 +1,36 @@
+"""The one seam for execution. Loops, metrics and reports do not know what is underneath."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+import torch
+
+Tensors = Mapping[str, torch.Tensor]
+
+
+class Engine(Protocol):
+    """One component of one variant, ready to run.
+
+    Inputs have the names and shapes of the component's signature; the engine casts them to its own
+    dtypes. Outputs may be the engine's buffers, which its next call overwrites.
+    """
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def memory_bytes(self) -> int | None:
+        """Weights, scratch and I/O on the GPU; None where that is not known."""
+
+    @property
+    def uncapturable(self) -> str | None:
+        """Why `enqueue` cannot be part of a CUDA graph on this engine's GPU, if it cannot."""
+
+    def run(self, inputs: Tensors) -> dict[str, torch.Tensor]:
+        """One call, by the fastest way that the engine has, ordered with torch's current stream."""
+
+    def enqueue(self, inputs: Tensors) -> dict[str, torch.Tensor]:
+        """One call on torch's current stream with no graph of its own, for a caller's graph to hold."""
+
+    def close(self) -> None:
+        """Give the device's memory back."""
