@@ -33,6 +33,7 @@ class Output(Record):
 class SampleResult(Output):
     reference_file: str | None
     metrics: dict[str, float | None] | None  # None with `failure` or `blanked`
+    worst_frame: int | None = None  # of a video
 
 
 class Gate(Record):

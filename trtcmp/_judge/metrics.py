@@ -1,0 +1,119 @@
+"""Pixel metrics of one pair of images or videos: FxHxWx3 uint8 in, float64 throughout."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+from skimage.metrics import structural_similarity
+
+PSNR_CAP_DB = 100.0
+PIXEL_METRICS = (
+    "psnr_db",
+    "ssim",
+    "mae",
+    "mse",
+    "rmse",
+    "max_abs",
+    "l2",
+    "relative_l2",
+    "cosine_similarity",
+)
+_SSIM_WINDOW = 7
+
+Metrics = dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class _Sums:
+    """Over one frame. Any set of frames is scored from these, so a video is never held in float64."""
+
+    count: int
+    abs_error: float
+    squared_error: float
+    max_abs: float
+    reference_squared: float
+    candidate_squared: float
+    ssim: float | None
+
+
+def higher_is_better(name: str) -> bool:
+    return name.rpartition(".")[2] in ("psnr_db", "ssim", "cosine_similarity")
+
+
+def measure(reference: np.ndarray, candidate: np.ndarray, views: int = 1) -> tuple[Metrics, int | None]:
+    """The metrics, and a video's worst frame. A video's views follow one another in time."""
+    frames = [_sum_frame(ours, theirs) for ours, theirs in zip(reference, candidate, strict=True)]
+    metrics = _pool(frames)
+    if len(frames) == 1:
+        return metrics, None
+    length = len(frames) // views
+    worst = max(range(len(frames)), key=lambda index: frames[index].squared_error)
+    parts = {
+        "first_frame": _pool(frames[::length]),
+        "middle_frame": _pool(frames[length // 2 :: length]),
+        "worst_frame": _pool([frames[worst]]),
+    }
+    spans = [slice(start, start + length) for start in range(0, len(frames), length)]
+    changes = [_temporal_mae(reference[span], candidate[span]) for span in spans]
+    metrics["temporal_mae"] = _mean(changes)
+    if views > 1:
+        for view, span in enumerate(spans):
+            parts[f"view_{view}"] = _pool(frames[span]) | {"temporal_mae": changes[view]}
+    for part, values in parts.items():
+        metrics |= {f"{part}.{name}": value for name, value in values.items()}
+    return metrics, worst
+
+
+def _sum_frame(reference: np.ndarray, candidate: np.ndarray) -> _Sums:
+    ours, theirs = reference.astype(np.float64), candidate.astype(np.float64)
+    error = np.abs(ours - theirs)
+    side = min(_SSIM_WINDOW, *reference.shape[:2])
+    window = side if side % 2 else side - 1
+    ssim = None
+    if window >= 3:
+        ssim = float(structural_similarity(ours, theirs, win_size=window, data_range=255, channel_axis=-1))
+    return _Sums(
+        count=error.size,
+        abs_error=float(error.sum()),
+        squared_error=float(np.square(error).sum()),
+        max_abs=float(error.max()),
+        reference_squared=float(np.square(ours).sum()),
+        candidate_squared=float(np.square(theirs).sum()),
+        ssim=ssim,
+    )
+
+
+def _pool(frames: Sequence[_Sums]) -> Metrics:
+    count = sum(frame.count for frame in frames)
+    squared_error = sum(frame.squared_error for frame in frames)
+    ours = sum(frame.reference_squared for frame in frames)
+    theirs = sum(frame.candidate_squared for frame in frames)
+    dot = (ours + theirs - squared_error) / 2  # exact: all are whole numbers below 2**53
+    mse = squared_error / count
+    return {
+        "psnr_db": min(10 * math.log10(255**2 / mse), PSNR_CAP_DB) if mse else PSNR_CAP_DB,
+        "ssim": _mean([frame.ssim for frame in frames]),
+        "mae": sum(frame.abs_error for frame in frames) / count,
+        "mse": mse,
+        "rmse": math.sqrt(mse),
+        "max_abs": max(frame.max_abs for frame in frames),
+        "l2": math.sqrt(squared_error),
+        "relative_l2": math.sqrt(squared_error / ours) if ours else None,
+        "cosine_similarity": min(dot / math.sqrt(ours * theirs), 1.0) if ours and theirs else None,
+    }
+
+
+def _temporal_mae(reference: np.ndarray, candidate: np.ndarray) -> float | None:
+    """The error in the change from frame to frame: flicker shows here, a steady offset does not."""
+    changes: list[float | None] = []
+    for index in range(1, len(reference)):
+        before, after = (candidate[at].astype(np.int16) - reference[at] for at in (index - 1, index))
+        changes.append(float(np.abs(after - before).mean()))
+    return _mean(changes)
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None

@@ -1,0 +1,121 @@
+"""One sample of two sides: whether it can be compared, and its metrics if so."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from pydantic import Field, field_validator
+
+from trtcmp._errors import InputError, choose
+from trtcmp._judge import perceptual
+from trtcmp._judge.metrics import measure
+from trtcmp._judge.schema import Output, SampleResult
+from trtcmp._media import read_frames
+from trtcmp._records import Record
+from trtcmp._sampling import Sampling
+
+_BLANK_LEVELS = 1  # a frame is blank if no channel spans more than this
+_PICTURE_LEVELS = 32  # and surely shows something if one spans this
+
+
+class Scoring(Record):
+    views: int = Field(1, ge=1)
+    perceptual: tuple[str, ...] = ()
+
+    @field_validator("perceptual", mode="before")
+    @classmethod
+    def _known_networks(cls, names: Any) -> tuple[str, ...]:
+        return choose_all("perceptual metric", names, perceptual.NETWORKS)
+
+
+def choose_all(what: str, given: str | Iterable[str] | None, known: Iterable[str]) -> tuple[str, ...]:
+    """The known names in "a,b" or ["a", "b,c"], once each."""
+    text = given if isinstance(given, str) else ",".join(given or ())
+    return tuple(dict.fromkeys(choose(what, name, known) for name in text.split(",") if name.strip()))
+
+
+def check_scoring(scoring: Scoring, sampling: Sampling | None = None) -> None:
+    """Fail now if something asked for cannot be computed. Sizes are checked where `sampling` has them."""
+    sampling = sampling or Sampling()
+    if sampling.num_frames:
+        check_views(scoring.views, sampling.num_frames)
+    for name in scoring.perceptual:
+        if sampling.height and sampling.width:
+            perceptual.check_size(name, sampling.height, sampling.width)
+        perceptual.load(name)
+
+
+def check_views(views: int, frames: int) -> None:
+    if frames % views:
+        found = "these are images" if frames == 1 else f"there are {frames} frames"
+        raise InputError(
+            f"--views {views} needs a video whose frames divide into {views} views, but {found}."
+        )
+
+
+def judge_sample(run: Path, reference: Output | None, output: Output, scoring: Scoring) -> SampleResult:
+    """A fault of either side fails the sample; a safety checker's blanking only sets it aside."""
+    result = SampleResult(**output.model_dump(), reference_file=reference and reference.file, metrics=None)
+    if output.failure:
+        return result
+    if reference is None:
+        return result.with_(failure="the reference's output is missing")
+    if reference.failure:
+        return result.with_(failure=f"the reference failed: {reference.failure}")
+    if (reference.seed, reference.prompt) != (output.seed, output.prompt):
+        return result.with_(failure="the reference was made from another seed or prompt")
+    frames = []
+    for whose, side in (("the reference's output", reference), ("the output", output)):
+        if side.blanked:
+            continue
+        if side.file is None:
+            return result.with_(failure=f"{whose} is missing")
+        try:
+            frames.append(read_frames(run / side.file))
+        except InputError as error:
+            return result.with_(failure=f"{whose} is missing or damaged: {error}")
+    if reference.blanked or output.blanked:
+        return result.with_(blanked=True)
+    return score_frames(result, frames[0], frames[1], scoring)
+
+
+def score_frames(
+    result: SampleResult, reference: np.ndarray, candidate: np.ndarray, scoring: Scoring
+) -> SampleResult:
+    """`result` with the metrics of two FxHxWx3 arrays, or with the reason that they have none."""
+    if reference.shape != candidate.shape:
+        return result.with_(
+            failure=f"the output is {size(candidate)}, but the reference is {size(reference)}"
+        )
+    check_views(scoring.views, len(reference))
+    if failure := _blank(reference, candidate):
+        return result.with_(failure=failure)
+    metrics, worst_frame = measure(reference, candidate, scoring.views)
+    for name in scoring.perceptual:
+        metrics[name] = fmean(map(perceptual.load(name), reference, candidate))
+    return result.with_(metrics=metrics, worst_frame=worst_frame)
+
+
+def size(frames: np.ndarray) -> str:
+    count, height, width, _ = frames.shape
+    return f"{width}x{height}" if count == 1 else f"{count} frames of {width}x{height}"
+
+
+def _blank(reference: np.ndarray, candidate: np.ndarray) -> str | None:
+    """NaN usually reaches an image as one flat colour, and two of those would match perfectly."""
+    ours, theirs = _spans(reference), _spans(candidate)
+    if ours.max() <= _BLANK_LEVELS:
+        return (
+            "both outputs are blank" if theirs.max() <= _BLANK_LEVELS else "the reference's output is blank"
+        )
+    if theirs.max() <= _BLANK_LEVELS:
+        return "the output is blank"
+    lost = (theirs <= _BLANK_LEVELS) & (ours >= _PICTURE_LEVELS)  # a fade that both share is no fault
+    return f"frame {lost.argmax()} of the output is blank" if lost.any() else None
+
+
+def _spans(frames: np.ndarray) -> np.ndarray:
+    """Per frame, the widest range of levels that a channel has."""
+    return np.array([max(np.ptp(frame[..., channel]) for channel in range(3)) for frame in frames])

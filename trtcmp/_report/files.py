@@ -1,0 +1,42 @@
+"""The report files of a run."""
+
+import json
+from pathlib import Path
+
+from trtcmp._errors import InputError
+from trtcmp._files import write_text
+from trtcmp._judge.schema import FORMAT_VERSION, Report
+from trtcmp._report.junit import junit_xml
+from trtcmp._report.markdown import summary_markdown
+
+REPORT_FILES = ("report.json", "junit.xml", "report.html", "summary.md", "contact-sheet.png")
+MAX_REPORT_BYTES = 2**30
+
+
+def write_reports(report: Report, run: Path) -> None:
+    """report.json comes first: the rest is drawn from it, and a fault there must not lose it."""
+    write_text(run / "report.json", report.model_dump_json(indent=1) + "\n")
+    write_text(run / "junit.xml", junit_xml(report))
+    write_text(run / "summary.md", summary_markdown(report))
+
+
+def read_report(run: Path | str) -> Report:
+    """From a run's folder, or from its report.json."""
+    run = Path(run).expanduser()
+    path = run if run.is_file() else run / "report.json"
+    if not path.is_file():
+        raise InputError(f"{run} holds no report.json. Give the --out folder of a finished `trtcmp compare`.")
+    if path.stat().st_size > MAX_REPORT_BYTES:
+        raise InputError(f"{path} has {path.stat().st_size:,} bytes; the limit is {MAX_REPORT_BYTES:,}.")
+    try:
+        data = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {error}. Run `trtcmp compare` again.") from None
+    version = data.get("format_version") if isinstance(data, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise InputError(f"{path} is damaged, or no report of trtcmp's: it has no valid format_version.")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} is in the newer format {version}; this trtcmp reads up to {FORMAT_VERSION}. Upgrade it."
+        )
+    return Report.parse(data, f"{path} is damaged")

@@ -1,0 +1,186 @@
+"""The sentences, figures and tables that the terminal, the page and the Markdown share."""
+
+import re
+from collections.abc import Iterator, Sequence
+from shlex import quote
+
+from trtcmp._judge.gates import why_unmeasured
+from trtcmp._judge.schema import Candidate, Gate, LayerDiff, Report, Side, Summary
+
+MISSING = "-"
+# Control codes drive terminals and are not valid XML; direction overrides reorder what follows them.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+Rows = list[list[str]]  # the first is the header
+
+
+def plain(text: str) -> str:
+    """On one line, with control codes spelled out."""
+    return _UNSAFE.sub(lambda found: " " if found[0] in "\t\n\r" else ascii(found[0])[1:-1], text)
+
+
+def lines(text: str) -> str:
+    """As `plain`, for a command, whose quoted line breaks matter."""
+    return "\n".join(map(plain, text.split("\n")))
+
+
+def number(value: float | None, spec: str = ".4g") -> str:
+    return MISSING if value is None else format(value, spec)
+
+
+def size(count_bytes: int | None) -> str:
+    if count_bytes is None:
+        return MISSING
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if count_bytes >= 2**power:
+            return f"{count_bytes / 2**power:.{2 if unit == 'GiB' else 1}f} {unit}"
+    return f"{count_bytes} B"
+
+
+def duration(time_ms: float | None) -> str:
+    if time_ms is None:
+        return MISSING
+    return f"{time_ms / 1000:.1f} s" if time_ms >= 10_000 else f"{time_ms:.4g} ms"
+
+
+def mean(summary: Summary | None, spec: str) -> str:
+    return number(summary.mean if summary else None, spec)
+
+
+def mean_and_spread(summary: Summary | None, spec: str = ".2f") -> str:
+    if summary is None or summary.ci95 is None:
+        return mean(summary, spec)
+    return f"{summary.mean:{spec}} +/- {summary.ci95[1] - summary.mean:{spec}}"
+
+
+def status(gates: Sequence[Gate]) -> str:
+    return "fail" if any(gate.status == "fail" for gate in gates) else "pass"
+
+
+def sides(report: Report) -> list[tuple[str, Side]]:
+    return [(report.reference.variant, report.reference), *report.candidates.items()]
+
+
+def all_gates(report: Report) -> list[tuple[str, Gate]]:
+    ours = [(report.reference.variant, gate) for gate in report.reference.gates]
+    return ours + [(name, gate) for name, side in report.candidates.items() for gate in side.gates]
+
+
+def what_was_judged(report: Report) -> str:
+    count = max((len(candidate.samples) for candidate in report.candidates.values()), default=0)
+    scope = f"{count:,} sample{'s' * (count != 1)} against {report.reference.variant}, gate {report.gate}"
+    gpu = report.reference.performance.gpu
+    if report.judged == "plan":
+        return f"Judged the TensorRT plans{f' on {gpu}' if gpu else ''}: {scope}."
+    where = f"with {report.runtime} on {gpu or 'the CPU'}"
+    return f"Judged the ONNX graphs {where}, not the TensorRT plans: {scope}."
+
+
+def not_measured(report: Report) -> list[str]:
+    """One sentence per reason. Latency and memory count even with their gates off."""
+    by_reason: dict[str, dict[str, None]] = {}
+    for _, gate in all_gates(report):
+        if gate.status == "not measured" and gate.name not in ("latency", "memory"):
+            by_reason.setdefault(gate.detail, {})[gate.name] = None
+    for candidate in report.candidates.values():
+        reason = why_unmeasured(report.reference.performance, candidate.performance)
+        for name, ratio in (
+            ("latency", candidate.ratios.latency),
+            ("memory", candidate.ratios.engine_memory),
+        ):
+            if ratio is None:
+                by_reason.setdefault(reason, {})[name] = None
+    return [f"Not measured: {', '.join(names)} ({why.rstrip('.')})." for why, names in by_reason.items()]
+
+
+def quality_rows(report: Report) -> Rows:
+    rows = [["variant", "gates", "PSNR dB", "worst", "SSIM", "MAE", "cosine", "rel. L2"]]
+    for name, candidate in report.candidates.items():
+        metrics = candidate.metrics
+        psnr = metrics.get("psnr_db")
+        specs = (("ssim", ".4f"), ("mae", ".2f"), ("cosine_similarity", ".4f"), ("relative_l2", ".4f"))
+        means = [mean(metrics.get(metric), spec) for metric, spec in specs]
+        worst = number(psnr.min if psnr else None, ".2f")
+        rows.append([name, status(candidate.gates), mean_and_spread(psnr), worst, *means])
+    return rows
+
+
+def cost_rows(report: Report) -> Rows:
+    """Each figure with its ratio to the reference. What no GPU measured is never shown."""
+    rows = [["variant", "latency", "engine memory", "device peak", "plan size"]]
+    for name, side in sides(report):
+        found = side.performance
+        cells = [MISSING, MISSING, MISSING, size(found.plan_bytes)]
+        if found.gpu:
+            latency = duration(found.latency.mean_ms if found.latency else None)
+            cells[:3] = latency, size(found.engine_memory_bytes), size(found.peak_device_bytes)
+        if isinstance(side, Candidate):
+            to = side.ratios
+            for column, ratio in enumerate((to.latency, to.engine_memory, to.peak_device, to.plan_size)):
+                cells[column] += "" if ratio is None else f" {ratio:.2f}x"
+        rows.append([name, *cells])
+    return rows
+
+
+def layer_rows(layers: Sequence[LayerDiff]) -> Rows:
+    rows = [["layer", "own SQNR dB", "rel. L2", "clipped"]]
+    for layer in layers:
+        own = layer.fault or number(layer.own_sqnr_db, ".1f")
+        rows.append(
+            [layer.name, own, number(layer.own_relative_l2, ".4f"), number(layer.clipped_share, ".2%")]
+        )
+    return rows
+
+
+def findings(candidate: Candidate) -> Iterator[str]:
+    """What the tables leave out."""
+    if any(sample.blanked for sample in candidate.samples):
+        yield from (
+            gate.detail for gate in candidate.gates if gate.name == "outputs" and gate.status == "pass"
+        )
+    extras = {
+        "worst_frame.psnr_db": "worst frame's PSNR",
+        "temporal_mae": "error in frame-to-frame change",
+        "dinov2": "DINOv2 distance",
+        "lpips": "LPIPS",
+    }
+    means = [(label, candidate.metrics.get(name)) for name, label in extras.items()]
+    if shown := [f"{label} {summary.mean:.4g}" for label, summary in means if summary]:
+        yield ", ".join(shown)
+    if (speedup := candidate.ratios.speedup) is not None:
+        interval = candidate.ratios.speedup_ci95
+        spread = (
+            f"95% interval {interval[0]:.2f} to {interval[1]:.2f}"
+            if interval
+            else "too few runs for an interval"
+        )
+        yield f"speed-up {speedup:.2f}x ({spread})"
+    for cause in candidate.slow_causes:
+        yield f"why it may be slow: {cause}"
+
+
+def remarks(report: Report) -> list[str]:
+    lines = [f"{name}: {line}" for name, side in report.candidates.items() for line in findings(side)]
+    if floor := (report.reference.noise_floor or {}).get("psnr_db"):
+        lines.append(
+            f"Noise floor: {report.reference.variant} is at {mean_and_spread(floor)} dB from PyTorch."
+        )
+    return [*lines, *not_measured(report), *report.notes]
+
+
+def layer_findings(candidate: Candidate) -> Iterator[str]:
+    if (summary := candidate.layer_summary) is None:
+        return
+    yield f"{summary.matched} layers matched, on {len(summary.calls)} calls."
+    if summary.first_fault:
+        yield f"First fault: {summary.first_fault}"
+    if summary.probe_agrees is not None:
+        outcome = "agrees" if summary.probe_agrees else "does NOT agree"
+        distance = number(summary.probe_relative_l2)
+        yield f"The probed engine {outcome} with the shipped one (relative L2 {distance})."
+
+
+def suggestion(candidate: Candidate) -> str | None:
+    """Ready to paste into a shell."""
+    summary = candidate.layer_summary
+    return f"--ignored-layers {quote(summary.suggestion)}" if summary and summary.suggestion else None
