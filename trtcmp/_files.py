@@ -7,10 +7,13 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_jsonable_python
+
+from trtcmp import __version__
 
 # File times tick coarsely, so a file this young could change again and keep its times.
 _SETTLED_NS = 50_000_000
@@ -57,15 +60,28 @@ def digest(*parts: Any) -> str:
 def sha256(path: Path) -> str:
     """The file's hash, remembered for as long as its size, times and inode stay the same."""
     stat = path.stat()
-    state = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} "
-    entry = f"{stat.st_dev}-{stat.st_ino}"
     with suppress(OSError):
-        if (known := (cache_dir("hashes") / entry).read_text()).startswith(state):
+        entry, state = _hash_entry(stat)
+        if (known := entry.read_text()).startswith(state):
             return known.removeprefix(state)
-    settled = time.time_ns() - stat.st_ctime_ns > _SETTLED_NS
+    settled = abs(time.time_ns() - stat.st_mtime_ns) > _SETTLED_NS
     with path.open("rb") as file:
         value = hashlib.file_digest(file, "sha256").hexdigest()
     if settled:
-        with suppress(OSError):  # a read-only cache only costs time
-            write_text(cache_dir("hashes") / entry, state + value)
+        remember_sha256(stat, value)
     return value
+
+
+def remember_sha256(stat: os.stat_result, value: str) -> None:
+    with suppress(OSError):  # a read-only cache only costs time
+        entry, state = _hash_entry(stat)
+        write_text(entry, state + value)
+
+
+def _hash_entry(stat: os.stat_result) -> tuple[Path, str]:
+    entry = cache_dir("hashes") / f"{stat.st_dev}-{stat.st_ino}"
+    return entry, f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} "
+
+
+def versions(*packages: str) -> dict[str, str]:
+    return {"trtcmp": __version__} | {package: metadata.version(package) for package in packages}

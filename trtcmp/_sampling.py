@@ -1,15 +1,23 @@
 """How a pipeline is called. A field left as None takes the pipeline's own default."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
+from trtcmp._errors import InputError
 from trtcmp._records import Record
 
 MAX_SIDE = 16384
 MAX_FRAMES = 4096
 MAX_BATCH = 1024
+MAX_SAMPLES = 1_000_000
+MAX_SEED = 2**32 - 1  # torch's CPU generator ignores the bits above
+
+FILE_FIELDS = ("image", "mask_image", "control_image", "latents")
+PER_PROMPT = ("num_images_per_prompt", "num_videos_per_prompt")
 
 
 class Sampling(Record):
@@ -32,6 +40,9 @@ class Sampling(Record):
     def updated(self, options: dict[str, Any]) -> "Sampling":
         """This sampling with the options that are not None laid over it."""
         given = {name: value for name, value in options.items() if value is not None}
+        for name in FILE_FIELDS:
+            if name in given:
+                given[name] = str(Path(given[name]).expanduser().absolute())
         merged = self.model_dump() | given
         merged["pipeline_args"] = self.pipeline_args | given.get("pipeline_args", {})
         if str(merged["scheduler"]).lower() == str(self.scheduler).lower():
@@ -40,9 +51,24 @@ class Sampling(Record):
             merged["scheduler_args"] = given.get("scheduler_args", {})
         return Sampling.parse(merged, "Sampling")
 
+    def files(self) -> dict[str, Path]:
+        found = {name: Path(value) for name in FILE_FIELDS if (value := getattr(self, name))}
+        for name, path in found.items():
+            if not path.is_file():
+                raise InputError(f"{flag(name)}: there is no file {path}.")
+        return found
 
-# The fields that name a file.
-FILE_FIELDS = ("image", "mask_image", "control_image", "latents")
+    @property
+    def samples_per_prompt(self) -> int:
+        """Each of a prompt's images is a sample with a seed of its own, so no pipeline is told of it."""
+        count = next((self.pipeline_args[name] for name in PER_PROMPT if name in self.pipeline_args), 1)
+        if not isinstance(count, int) or count < 1:
+            raise InputError(f"{PER_PROMPT[0]} is {count!r}, but must be a whole number of 1 or more.")
+        return count
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
 
 
 @dataclass(frozen=True)
@@ -53,3 +79,8 @@ class Sample:
     seed: int
     prompt: str | None = None
     negative_prompt: str | None = None
+
+
+def batches(samples: Sequence[Sample], size: int) -> Iterator[Sequence[Sample]]:
+    for start in range(0, len(samples), size):
+        yield samples[start : start + size]

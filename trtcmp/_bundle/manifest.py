@@ -26,6 +26,7 @@ class Signature(Record):
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     constants: dict[str, Any]  # the arguments that are not tensors, which the graph has frozen
+    scalars: tuple[str, ...] = ()  # the inputs that have rank 0 in that call, and rank 1 in the graph
     result: Any  # how the outputs are nested in what the call returns
 
 
@@ -92,8 +93,10 @@ class Recorded(Record):
 
     key: str
     role: Literal["denoiser", "text_encoder", "vae_decoder"]
-    dtype: str  # of the reference graph
+    dtype: str  # the 16-bit type that the model is meant to run in
+    skip_list: tuple[str, ...]  # the layers that its family leaves unquantized
     overflows: dict[str, float] = Field(default_factory=dict)  # module -> largest magnitude seen
+    parameters: int
     shapes: str  # digest of the recorded call's shapes and constants
     layers: dict[str, Layer]
     # Safetensors with "<i>/input/<name>" and "<i>/output/<name>": PyTorch's side of each control call.
@@ -127,13 +130,29 @@ class File(Record):
     bytes: int
 
 
+class Layout(Record):
+    """Which graphs a bundle has, and their types and shapes."""
+
+    components: tuple[str, ...] = ()  # beside the denoisers; or "all"
+    precisions: dict[str, str] = Field(default_factory=dict)  # of single components: "fp32", "int8"
+    dtype: str | None = None  # of the denoisers; None to choose
+    ranges: dict[str, tuple[int, int]] = Field(default_factory=dict)  # batch_size, height, width
+
+
 class Manifest(Record):
     format_version: int = FORMAT_VERSION
     source: Source
     sampling: Sampling
+    layout: Layout = Layout()
     # What the engines serve, as (least, most), for each of batch_size, height, width and num_frames.
     served: dict[str, tuple[int, int]]
     recorded: dict[str, Recorded]
     variants: dict[str, Variant]
     files: dict[str, File]
     versions: dict[str, str]
+
+    def paths(self) -> set[str]:
+        """Every file that the bundle needs."""
+        components = [c for variant in self.variants.values() for c in variant.components.values()]
+        controls = {recorded.controls for recorded in self.recorded.values()}
+        return controls.union(*(component.paths() for component in components))

@@ -1,0 +1,74 @@
+"""Opening a bundle, and checking its files against the manifest."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from trtcmp._bundle.manifest import FORMAT_VERSION, Manifest, Variant
+from trtcmp._errors import InputError, choose
+from trtcmp._files import sha256
+
+MANIFEST = "manifest.json"
+WORK = ".trtcmp"  # the lock, finished stages that wait for the rest, and the journal of a commit
+JOURNAL = "commit.json"
+_MAX_MANIFEST_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Bundle:
+    root: Path
+    manifest: Manifest
+
+    def variant(self, name: str) -> tuple[str, Variant]:
+        found = choose(f"variant of {self.root}:", name, self.manifest.variants)
+        return found, self.manifest.variants[found]
+
+    def fault(self, relative: str) -> str | None:
+        """What is wrong with one of the bundle's files, if anything."""
+        path, listed = inside(self.root, relative), self.manifest.files.get(relative)
+        if listed is None:
+            return "has no hash in the manifest"
+        if not path.is_file():
+            return "is missing"
+        if (size := path.stat().st_size) != listed.bytes:
+            return f"is {'truncated' if size < listed.bytes else 'altered'}: {size} bytes, not {listed.bytes}"
+        return None if sha256(path) == listed.sha256 else "is altered: its hash is not the manifest's"
+
+    def file(self, relative: str) -> Path:
+        """The path of a file that has been checked against its hash."""
+        if fault := self.fault(relative):
+            raise InputError(f"{self.root / relative} {fault}. Run `trtcmp build` again to restore it.")
+        return self.root / relative
+
+
+def inside(root: Path, relative: str) -> Path:
+    path = root / relative
+    if Path(relative).is_absolute() or not path.resolve().is_relative_to(root.resolve()):
+        raise InputError(f"{root / MANIFEST} names {relative!r}, which is outside the bundle.")
+    return path
+
+
+def open_bundle(folder: str | Path) -> Bundle:
+    root = Path(folder).expanduser()
+    path = root / MANIFEST
+    if (root / WORK / JOURNAL).exists():
+        raise InputError(f"A build of {root} has not finished. Wait for it, or run it again.")
+    if not path.is_file():
+        raise InputError(f"{root} is not a bundle: it has no {MANIFEST}. Make one with `trtcmp build`.")
+    if path.stat().st_size > _MAX_MANIFEST_BYTES:
+        raise InputError(f"{path} is damaged: it is larger than {_MAX_MANIFEST_BYTES >> 20} MiB.")
+    try:
+        data = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {error}.") from None
+    version = data.get("format_version") if isinstance(data, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{path} is damaged, or is not trtcmp's: it has no format_version.")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has the newer format {version}; this trtcmp reads up to {FORMAT_VERSION}. Upgrade trtcmp."
+        )
+    manifest = Manifest.parse(data, f"{path} is damaged")
+    for relative in {*manifest.files, *manifest.paths()}:
+        inside(root, relative)
+    return Bundle(root, manifest)

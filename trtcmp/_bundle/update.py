@@ -1,0 +1,127 @@
+"""Changing a bundle so that a failure at any point leaves the old one, or the new one, whole.
+
+Stages work in folders of their own, named by key, where a rerun finds those that finished. Nothing
+in the bundle changes until `commit`, which writes down its renames before it makes them.
+"""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from pydantic_core import to_jsonable_python
+
+from trtcmp._bundle.manifest import File, Manifest
+from trtcmp._bundle.store import JOURNAL, MANIFEST, WORK, Bundle, inside, open_bundle
+from trtcmp._console import say
+from trtcmp._errors import InputError
+from trtcmp._files import remember_sha256, sha256, write_text
+
+
+class Update:
+    def __init__(self, root: Path, force: bool) -> None:
+        self.root, self.force = root, force
+        self._staging = root / WORK / "staging"
+        self._added: dict[str, Path] = {}
+        _finish_commit(root)
+        self.previous = open_bundle(root) if (root / MANIFEST).exists() else None
+        if force:
+            shutil.rmtree(self._staging, ignore_errors=True)
+
+    def intact(self, *paths: str) -> bool:
+        """Whether these files of the previous bundle can be kept."""
+        return self.previous is not None and not any(map(self.previous.fault, paths))
+
+    def stage(self, key: str, make: Callable[[Path], Any]) -> tuple[Path, Any]:
+        """The folder that `make` filled, now or in an interrupted build, and its result as JSON."""
+        folder, receipt = self._staging / key, self._staging / f"{key}.json"
+        if receipt.exists() and folder.exists():
+            done = json.loads(receipt.read_text())
+            if done["files"] == _hashes(folder):
+                return folder, done["result"]
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        try:
+            result = to_jsonable_python(make(folder))
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)  # frees a full disk
+            raise
+        write_text(receipt, json.dumps({"files": _hashes(folder), "result": result}))
+        return folder, result
+
+    def add(self, relative: str, staged: Path) -> str:
+        """Have the commit move a staged file into the bundle."""
+        ours = self.previous is not None and relative in self.previous.manifest.files
+        if not ours and (self.root / relative).exists():
+            raise InputError(f"{self.root / relative} is in the way, and is not the bundle's. Move it.")
+        self._added[relative] = staged
+        return relative
+
+    def locate(self, relative: str) -> Path:
+        """Where a file of the new bundle is now."""
+        return self._added.get(relative) or inside(self.root, relative)
+
+    def commit(self, manifest: Manifest) -> Bundle:
+        old = self.previous.manifest.files if self.previous else {}
+        moves = {relative: path for relative, path in self._added.items() if relative in manifest.paths()}
+        new = {name: File(sha256=sha256(path), bytes=path.stat().st_size) for name, path in moves.items()}
+        manifest = manifest.with_(
+            files={name: new.get(name) or old[name] for name in sorted(manifest.paths())}
+        )
+        if moves or self.previous is None or manifest != self.previous.manifest:
+            journal = {
+                "moves": {name: str(path.relative_to(self.root)) for name, path in moves.items()},
+                "obsolete": sorted(old.keys() - manifest.files.keys()),
+                "manifest": manifest.model_dump_json(indent=1),
+            }
+            write_text(self.root / WORK / JOURNAL, json.dumps(journal))
+            _finish_commit(self.root)
+        for name, file in new.items():
+            remember_sha256((self.root / name).stat(), file.sha256)  # a rename changes ctime
+        shutil.rmtree(self._staging, ignore_errors=True)
+        return Bundle(self.root, manifest)
+
+
+@contextmanager
+def updating(root: Path, force: bool = False) -> Iterator[Update]:
+    """Hold the folder's lock. A folder with anyone else's files is refused."""
+    if root.exists() and not (root / WORK).is_dir():
+        if (root / MANIFEST).exists():
+            open_bundle(root)
+        elif not root.is_dir() or any(root.iterdir()):
+            raise InputError(f"{root} exists and is not a bundle. Give --out a new or empty folder.")
+    (root / WORK).mkdir(parents=True, exist_ok=True)
+    lock = FileLock(root / WORK / "lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        say(f"Waiting for another trtcmp that is writing {root}")
+        lock.acquire()
+    try:
+        yield Update(root, force)
+    finally:
+        lock.release()
+
+
+def _hashes(folder: Path) -> dict[str, str]:
+    return {path.name: sha256(path) for path in folder.iterdir()}
+
+
+def _finish_commit(root: Path) -> None:
+    """Carry out the journal, if there is one. Doing so twice does no harm."""
+    path = root / WORK / JOURNAL
+    if not path.exists():
+        return
+    journal = json.loads(path.read_text())
+    for relative, staged in journal["moves"].items():
+        source, target = inside(root, staged), inside(root, relative)
+        if source.exists():
+            target.parent.mkdir(exist_ok=True)
+            source.replace(target)
+    write_text(root / MANIFEST, journal["manifest"])
+    for relative in journal["obsolete"]:
+        inside(root, relative).unlink(missing_ok=True)
+    path.unlink()

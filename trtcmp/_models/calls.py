@@ -1,0 +1,117 @@
+"""A component's call as named tensors and constants, and the way back."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from pydantic_core import to_jsonable_python
+
+from trtcmp._bundle.manifest import Signature
+
+TIMESTEP = "timestep"
+
+
+@dataclass(frozen=True)
+class Call:
+    tensors: dict[str, torch.Tensor]  # by dotted name, each of rank 1 or more
+    constants: dict[str, Any]
+    scalars: tuple[str, ...]  # the tensors that had rank 0
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "Call":
+        tensors, constants, scalars = {}, {}, []
+        for name, value in _leaves(dict(arguments), ""):
+            if name == TIMESTEP and value is not None:  # whole under some schedulers, fractional under others
+                value = torch.as_tensor(value).float()
+            if isinstance(value, torch.Tensor):
+                tensors[name] = value.reshape(1) if value.ndim == 0 else value
+                scalars += [name] * (value.ndim == 0)
+            elif value is not None:
+                constants[name] = value
+        return cls(tensors, constants, tuple(scalars))
+
+    @classmethod
+    def from_signature(cls, signature: Signature, tensors: Mapping[str, torch.Tensor]) -> "Call":
+        return cls(dict(tensors), signature.constants, signature.scalars)
+
+    def frozen(self) -> dict[str, Any]:
+        """The constants as JSON."""
+        return to_jsonable_python(self.constants, fallback=lambda value: type(value).__name__)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
+
+    def arguments(self) -> dict[str, Any]:
+        tensors = {name: t.reshape(()) if name in self.scalars else t for name, t in self.tensors.items()}
+        nested: dict[str, Any] = {}
+        for name, value in (tensors | self.constants).items():
+            *parents, last = name.split(".")
+            level = nested
+            for parent in parents:
+                level = level.setdefault(parent, {})
+            level[last] = value
+        return {name: _with_lists(value) for name, value in nested.items()}
+
+
+class Fields(dict[str, Any]):
+    """Stands for the output classes of diffusers and transformers: read by attribute, key or position."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def __getitem__(self, key: Any) -> Any:
+        return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
+
+
+def split_result(result: Any) -> tuple[dict[str, torch.Tensor], Any]:
+    """A call's tensors by name, and the JSON that `join_result` needs to nest them again."""
+    found = [name for name, leaf in _leaves(result, "output") if isinstance(leaf, torch.Tensor)]
+    tensors: dict[str, torch.Tensor] = {}
+
+    def describe(value: Any, name: str) -> Any:
+        if isinstance(value, torch.Tensor):
+            name = name if len(found) > 1 else "output"
+            tensors[name] = value
+            return {"tensor": name}
+        if isinstance(value, dict):
+            return {"fields": [[key, describe(item, f"{name}.{key}")] for key, item in value.items()]}
+        if isinstance(value, list | tuple):
+            return {"items": [describe(item, f"{name}.{index}") for index, item in enumerate(value)]}
+        return {"value": value if isinstance(value, int | float | str) else None}
+
+    return tensors, describe(result, "output")
+
+
+def join_result(tensors: Mapping[str, torch.Tensor], nesting: Any) -> Any:
+    match nesting:
+        case {"tensor": name}:
+            return tensors[name]
+        case {"fields": fields}:
+            return Fields({key: join_result(tensors, item) for key, item in fields})
+        case {"items": items}:
+            return tuple(join_result(tensors, item) for item in items)
+    return nesting["value"]
+
+
+def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Containers are opened as far as they hold tensors."""
+    if isinstance(value, dict | list | tuple):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        leaves = [
+            leaf for key, item in items for leaf in _leaves(item, f"{name}.{key}" if name else str(key))
+        ]
+        if not name or not value or any(isinstance(leaf, torch.Tensor) for _, leaf in leaves):
+            yield from leaves
+            return
+    yield name, value
+
+
+def _with_lists(value: Any) -> Any:
+    if not isinstance(value, dict) or not value:
+        return value
+    if all(str(key).isdigit() for key in value):
+        return [_with_lists(value.get(str(index))) for index in range(max(map(int, value)) + 1)]
+    return {key: _with_lists(item) for key, item in value.items()}

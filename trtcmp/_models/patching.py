@@ -1,0 +1,63 @@
+"""Changes to other people's objects that last for one block."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+_MISSING = object()
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    own = vars(owner).get(name, _MISSING)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if own is _MISSING:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, own)
+
+
+@contextmanager
+def intercepted_attention(root: torch.nn.Module, handle: Callable[..., torch.Tensor]) -> Iterator[None]:
+    """Send each scaled_dot_product_attention under `root` to `handle(name, original, query, key, ...)`.
+
+    `name` is that of the innermost module that is running. The scale is always given.
+    """
+    original = functional.scaled_dot_product_attention
+    running: list[str] = []
+
+    def attention(
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attn_mask: torch.Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> torch.Tensor:
+        call = partial(handle, running[-1], original) if running else original
+        scale = int(query.shape[-1]) ** -0.5 if scale is None else float(scale)
+        return call(
+            query, key, value, attn_mask=attn_mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+
+    def leave(*_: Any) -> None:
+        running.pop()
+
+    with ExitStack() as stack:
+        for name, module in root.named_modules():
+            if name and next(module.children(), None) is not None:
+                stack.enter_context(
+                    module.register_forward_pre_hook(lambda *_, name=name: running.append(name))
+                )
+                stack.enter_context(module.register_forward_hook(leave, always_call=True))
+        stack.enter_context(replaced(functional, "scaled_dot_product_attention", attention))
+        yield
