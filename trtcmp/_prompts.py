@@ -5,6 +5,7 @@ import difflib
 import io
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trtcmp._errors import InputError
-from trtcmp._text import parse_json, read_text
+from trtcmp._text import CONTROL_CHARACTER, parse_json, read_text
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_PROMPTS = 100_000
@@ -21,6 +22,7 @@ MAX_SEED = 2**63 - 1
 
 _HEADER_WITHIN_LINES = 30
 _NO_DELIMITER = "\x1f"  # read_text lets no such character through
+_PADDED_QUOTE = re.compile(r'(?<!")" ++$', re.MULTILINE)
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*["{\]]|\{\s*")')
 
 # Names of columns and keys, as _plain spells them, and the field that each one fills.
@@ -94,7 +96,10 @@ def _text(value: Any, name: str, where: str) -> str | None:
         raise InputError(
             f"{where}: the {name} has {len(value):,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}."
         )
-    return value or None
+    if control := CONTROL_CHARACTER.search(value):
+        raise InputError(f"{where}: the {name} holds the control character {control[0]!r}. Remove it.")
+    # No-break spaces and decomposed accents look the same as the plain ones, but may tokenize differently.
+    return unicodedata.normalize("NFC", value).replace("\xa0", " ") or None
 
 
 def _seed(value: Any, where: str) -> int | None:
@@ -193,13 +198,15 @@ def _find_header(text: str, what: str) -> tuple[int, str, list[str]]:
     """The header's line number, delimiter and names. Lines above it are a title."""
     head = list(itertools.islice(_lines(text), _HEADER_WITHIN_LINES))
     found = [(number, *header) for number, line in head if (header := _header(line))]
-    for index, (number, delimiter, names) in enumerate(found):
-        # A title such as "Prompts" reads as a header too; the real one then follows it closely.
-        following = found[index + 1] if index + 1 < len(found) else None
-        if sum(map(bool, names)) > 1 or following is None or following[0] > number + 4:
-            return number, delimiter, names
-        if not (_plain(following[2][0]) in _FIELDS or following[1] == delimiter or len(following[2]) > 1):
-            return number, delimiter, names
+    # A title such as "Prompts" reads as a header too. Then the next line that reads as one is the header,
+    # unless it is a prompt with the word "text" in it.
+    if len(found) > 1 and sum(map(bool, found[0][2])) == 1 and found[1][0] <= found[0][0] + 4:
+        number, delimiter, names = found[1]
+        named = {_plain(name) for name in names} & _FIELDS.keys()
+        if names != found[0][2] and (named != {"text"} or delimiter == "\t"):
+            return found[1]
+    if found:
+        return found[0]
     for number, line in head[:5]:
         for name in re.split(r"[\t,;|]", line[:1000]):
             if _meant(name := name.strip().strip('"')) == "prompt":
@@ -212,7 +219,7 @@ def _find_header(text: str, what: str) -> tuple[int, str, list[str]]:
 
 def _rows(text: str, after_line: int, delimiter: str, what: str) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with the line that it starts on."""
-    lines = (line.rstrip(" \n") + "\n" for line in itertools.islice(io.StringIO(text), after_line, None))
+    lines = itertools.islice(io.StringIO(_PADDED_QUOTE.sub('"', text)), after_line, None)
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
     number = after_line + 1
     try:
@@ -235,6 +242,9 @@ def _from_table(text: str, what: str) -> Iterator[Prompt]:
     positions = _locate(names, "column", f"{what}, line {header_line}")
     while not names[-1]:
         names.pop()
+    lines = text.split("\n")
+    spaced = f"{delimiter} " in lines[header_line - 1]
+    plain_names = [_plain(name) for name in names]
     for number, cells in _rows(text, header_line, delimiter, what):
         where = f"{what}, line {number}"
         if any(cell.strip() for cell in cells[len(names) :]):
@@ -242,5 +252,16 @@ def _from_table(text: str, what: str) -> Iterator[Prompt]:
                 f"{where}: {len(cells)} cells under {len(names)} column names. "
                 f"Put double quotes around a prompt that holds {delimiter!r}."
             )
-        if [_plain(cell) for cell in cells[: len(names)]] != list(map(_plain, names)):  # joined files
-            yield _prompt({field: cells[at] for field, at in positions.items() if at < len(cells)}, where)
+        if [_plain(cell) for cell in cells[: len(names)]] == plain_names:
+            continue  # joined files repeat the header
+        if len(names) > 1 and cells[0].strip() in ("Total", "TOTAL", "Grand Total"):
+            raise InputError(f"{where}: {cells[0]!r} looks like a spreadsheet's sum. Remove the row.")
+        prompt = _prompt({field: cells[at] for field, at in positions.items() if at < len(cells)}, where)
+        following = "".join(cells[positions["prompt"] + 1 :][:1])
+        runs_on = delimiter != "\t" and f"{prompt.text}{delimiter} {following}" in lines[number - 1]
+        if runs_on and not spaced and any(map(str.isalpha, following)):
+            raise InputError(
+                f"{where}: {following!r:.60} may be part of the prompt or the next cell. "
+                "Put double quotes around the prompt."
+            )
+        yield prompt

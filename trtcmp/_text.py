@@ -20,7 +20,8 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16-be"),
     (codecs.BOM_UTF8, "utf-8"),
 )
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
+CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
+_FENCE = re.compile(r"(\s*+)```\w* *(?=\n)")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _JSON_TOKEN = re.compile(
     r'(?P<string>"(?:[^"\\]++|\\.)*+"?)(?P<colon>\s*+:)?'
@@ -58,11 +59,14 @@ def read_text(path: Path, what: str, max_bytes: int) -> str:
             f"{where}, line {line}: byte 0x{data[error.start]:02x} is not {encoding.upper()}. "
             "Save the file as UTF-8."
         ) from None
-    if control := _CONTROL.search(text):
+    if control := CONTROL_CHARACTER.search(text):
         line = text.count("\n", 0, control.start()) + 1
         raise InputError(
             f"{where}, line {line}: {control[0]!r} is a control character. Save it as plain text in UTF-8."
         )
+    # Text copied from a chat or a page keeps its Markdown fence. Line numbers stay as they were.
+    if (opening := _FENCE.match(text)) and (body := text[opening.end() :].rstrip()).endswith("\n```"):
+        return opening[1] + body.removesuffix("```")
     return text
 
 
@@ -74,9 +78,9 @@ def _encoding(data: bytes) -> str:
     head = data[:4096]
     if head.count(0) * 8 < len(head):
         return "utf-8"
-    if not any(head[2::4] + head[3::4].strip(b"\x01")) and len(head) >= 4:
+    if not any(head[3::4]) and max(head[2::4], default=255) <= 1:
         return "utf-32-le"
-    if not any(head[0::4] + head[1::4]):
+    if not any(head[0::4]) and max(head[1::4], default=255) <= 1:
         return "utf-32-be"
     return "utf-16-le" if head[1::2].count(0) >= head[0::2].count(0) else "utf-16-be"
 

@@ -1,0 +1,149 @@
+import csv
+import io
+import json
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from trtcmp import _prompts
+from trtcmp._errors import InputError
+from trtcmp._prompts import MAX_SEED, Prompt, builtin_prompts, read_prompts
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+PLAIN = [Prompt("a cat, asleep"), Prompt("一只狗")]
+FULL = [Prompt("a cat, asleep", "blurry", 7), Prompt("一只狗")]
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prompts")
+
+    def read(suffix, text, encoding="utf-8"):
+        path = folder / f"prompts.{suffix}"
+        path.write_bytes(text.encode(encoding))
+        return read_prompts(path)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text", "expected"),
+    [
+        ("txt", "\n a cat,\xa0asleep \n\n一只狗", PLAIN),
+        ("txt", "cafe\u0301", [Prompt("caf\xe9")]),
+        ("txt", "Prompt\na cat, asleep\n一只狗\n", PLAIN),
+        ("txt", "logo, text, flat\n#1 mug\n", [Prompt("logo, text, flat"), Prompt("#1 mug")]),
+        ("txt", "Prompt\tNegative\tSeed\na cat, asleep\tblurry\t7\n一只狗\t\t\n", FULL),
+        ("txt", '["a cat, asleep", "一只狗"]', PLAIN),
+        ("csv", "prompt\na cat, asleep\n一只狗\n", PLAIN),
+        ("csv", "prompt\nlogo, text, flat\n", [Prompt("logo, text, flat")]),
+        ("csv", ',prompt,\n0,"a cat, asleep",\n,,\n,prompt,\n1,一只狗,\n', PLAIN),
+        ("CSV", 'PROMPT, Negative Prompt, Seed\n"a cat, asleep", blurry, 7.0\n一只狗\n', FULL),
+        ("csv", "sep=;\nPrompts;;\n\nseed;text;negative\n7;a cat, asleep;blurry\n;一只狗;\n", FULL),
+        ("csv", '```csv\nprompt,negative,seed\n"a cat, asleep",blurry,7\n一只狗,,\n```', FULL),
+        ("tsv", "id\timage_id\tcaption\theight\n1\t9\ta cat, asleep\t480\n2\t8\t一只狗\t512\n", PLAIN),
+        ("tsv", 'Prompt\tNote\na\tx\n"OPEN" in neon\ty\n', [Prompt("a"), Prompt('"OPEN" in neon')]),
+        ("json", '{"prompts": ["a cat, asleep", {"Caption": "一只狗", "id": 2}]}', PLAIN),
+        ("json", '{"prompt": "a cat, asleep", "negativePrompt": "blurry", "seed": "7"}\n"一只狗"', FULL),
+        ("jsonl", '{"prompt": "a", "seed": 0}\n', [Prompt("a", seed=0)]),
+    ],
+)
+def test_files_as_people_save_them(read, suffix, text, expected):
+    assert read(suffix, text) == expected
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text", "message"),
+    [
+        ("txt", " \n\n", "holds no prompts"),
+        ("csv", "prompt,seed\n", "holds no prompts"),
+        ("json", "[]", "holds no prompts"),
+        ("csv", "a cat,1\n", "line 1: expected a header"),
+        ("csv", "promt,seed\na,1\n", "line 1: unknown column 'promt'. Did you mean 'prompt'"),
+        ("csv", "prompt,sede\na,1\n", "unknown column 'sede'. Did you mean 'seed'"),
+        ("csv", "prompt,caption\na,b\n", "both give the prompt"),
+        ("csv", 'prompt,seed\n"a\nb",1\nc,d,2\n', "line 4: 3 cells under 2"),
+        ("csv", "prompt,negative,seed\na cat, asleep\n", "line 2: 'asleep' may be part of the prompt"),
+        ("csv", 'prompt,seed\na,1\n"b,2\nc,3\n', "line 3: cannot read the row"),
+        ("csv", "prompt,seed\n,1\n", "line 2: the prompt is empty"),
+        ("csv", "prompt,seed\na,1\nTotal,1\n", "line 3: 'Total'"),
+        ("csv", "prompt,seed\na,1.000\n", "line 2: the seed is '1.000'"),
+        ("csv", "prompt,seed\na,1.23457E+15\n", "the seed is '1.23457E"),
+        ("csv", "prompt,seed\na,-1\n", "the seed is '-1'"),
+        ("csv", f"prompt,seed\na,{MAX_SEED + 1}\n", "whole number from 0"),
+        ("json", '["a", 3]', "entry 2: the prompt is 3"),
+        ("json", '["a\\u0000"]', "entry 1: .* control character"),
+        ("json", '[{"prompt": "a", "seed": true}]', "the seed is 'True'"),
+        ("json", '[{"prompt": "a", "negative_promt": "b"}]', "Did you mean 'negative_prompt'"),
+        ("json", '{"prompts": ["a"], "seed": 1}', "Put it in each entry"),
+        ("jsonl", '{"prompt": "a"}\n\n{"prompt": }\n', "line 3, column 12"),
+    ],
+)
+def test_mistakes_are_named(read, suffix, text, message):
+    with pytest.raises(InputError, match=message):
+        read(suffix, text)
+
+
+def test_limits(read, monkeypatch):
+    with pytest.raises(InputError, match="line 2: the prompt has 20,001 characters"):
+        read("txt", "a\n" + "b" * 20_001)
+    monkeypatch.setattr(_prompts, "MAX_PROMPTS", 3)
+    assert len(read("txt", "a\n" * 3)) == 3
+    with pytest.raises(InputError, match="limit of 3 prompts"):
+        read("txt", "a\n" * 4)
+
+
+texts = st.text("ab ,;|\t\n\"'\\é猫ש🦊", min_size=1, max_size=12).map(str.strip).filter(bool)
+prompts = st.builds(Prompt, texts, st.none() | texts, st.none() | st.integers(0, MAX_SEED))
+
+
+@seeded
+@given(
+    st.lists(prompts, min_size=1, max_size=4),
+    st.sampled_from([",", ";", "\t", "json", "jsonl"]),
+    st.permutations(["Prompt", "negative_prompt", "SEED", "id"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    st.sampled_from(["\n", "\r\n"]),
+)
+def test_what_is_written_comes_back(read, expected, form, columns, encoding, line_end):
+    rows = [{"Prompt": p.text, "negative_prompt": p.negative, "SEED": p.seed, "id": 1} for p in expected]
+    if form == "json":
+        text = json.dumps(rows, indent=2, ensure_ascii=False)
+    elif form == "jsonl":
+        text = "\n".join(map(json.dumps, rows))
+    else:
+        writer = csv.DictWriter(buffer := io.StringIO(), columns, delimiter=form, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+        form, text = "csv", buffer.getvalue()
+    assert read(form, text.replace("\n", line_end), encoding) == expected
+
+
+pieces = st.sampled_from(["prompt", "seed", '"prompt"', "a", "1", *'\n\n,;\t"{}[]: \x00'])
+
+
+@seeded
+@given(st.sampled_from(["txt", "csv", "tsv", "json", "jsonl"]), st.lists(pieces, max_size=14).map("".join))
+def test_any_file_gives_prompts_or_an_input_error(read, suffix, text):
+    try:
+        found = read(suffix, text)
+    except InputError as error:
+        assert str(error).startswith("Prompt file ")
+    else:
+        assert found and all(prompt.text.strip() for prompt in found)
+
+
+def test_builtin_sets_are_large_enough_short_enough_and_share_no_scene():
+    calibration, evaluation = builtin_prompts("calibration"), builtin_prompts("evaluation")
+    assert len(set(calibration)) == len(calibration) >= 128
+    assert len(set(evaluation)) == len(evaluation) >= 32
+    # Counting words and marks leaves a third of CLIP's 77 tokens for words that it splits.
+    assert max(len(re.findall(r"\w+|\S", prompt.text)) for prompt in calibration + evaluation) <= 52
+
+    def words(prompt):
+        return set(re.findall(r"\w{4,}", prompt.text.lower()))
+
+    for ours in map(words, evaluation):
+        assert all(len(ours & theirs) < 0.4 * len(ours | theirs) for theirs in map(words, calibration))
