@@ -1,0 +1,1 @@
+"""What each number format does to a model's weights, read straight from safetensors files."""

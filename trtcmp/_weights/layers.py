@@ -1,0 +1,158 @@
+"""The layers in safetensors files, and their values a tile at a time.
+
+Values are read, not mapped: mapped pages stay in the process's resident memory once touched.
+"""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from trtcmp._errors import InputError, StageError, suggest
+
+# A tile and its temporaries fit a core's cache. A multiple of every block size.
+TILE_VALUES = 2**17
+
+_BYTES = {"F16": 2, "BF16": 2, "F32": 4, "F64": 8}
+_QUANTIZED_DTYPE = re.compile(r"F[468](_.*)?|I8")
+_QUANTIZED_NAME = re.compile(
+    r"(^|\.)(qweight|weight_packed|weight_scale\w*|scale_weight|weight\.(absmax|_data))$"
+)
+
+# diffusers renames the attention layers of old checkpoints as it loads them.
+_OLD_ATTENTION = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    component: str | None
+    path: Path
+    offset_bytes: int
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def columns(self) -> int:
+        """The values of one output channel."""
+        return self.size // self.shape[0]
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.component}.{self.name}" if self.component else self.name
+
+
+def list_layers(component: str | None, paths: Sequence[Path]) -> tuple[list[Layer], list[Layer]]:
+    """The weights that quantization applies to, and the other tensors (biases, norms, tables)."""
+    tensors: dict[str, Layer] = {}
+    for path in paths:
+        for tensor in _tensors(component, path):
+            if tensor.name in tensors:
+                raise InputError(
+                    f"{tensor.name} is in both {tensors[tensor.name].path} and {path}, so they are not shards "
+                    "of one checkpoint. Name one file."
+                )
+            tensors[tensor.name] = tensor
+
+    matrices = [tensor for tensor in tensors.values() if len(tensor.shape) >= 2 and tensor.size]
+    weights = [tensor for tensor in matrices if tensor.name.endswith("weight")]
+    weights = weights or [tensor for tensor in matrices if tensor.dtype not in ("I64", "BOOL")]
+    quantized = [tensor for tensor in weights if tensor.dtype not in _BYTES] + [
+        tensor
+        for tensor in tensors.values()
+        if _QUANTIZED_DTYPE.fullmatch(tensor.dtype) or _QUANTIZED_NAME.search(tensor.name)
+    ]
+    if quantized:
+        raise InputError(
+            f"{quantized[0].path} is already quantized: it holds {quantized[0].name} as {quantized[0].dtype}. "
+            "Give the original 16- or 32-bit weights."
+        )
+    if not weights:
+        raise InputError(f"{paths[0]} holds no floating-point tensor with two or more dimensions.")
+
+    layers = []
+    for tensor in weights:
+        name = tensor.name.removesuffix(".weight")
+        block, _, leaf = name.rpartition(".")
+        if leaf in _OLD_ATTENTION and ".attentions." in name:
+            name = f"{block}.{_OLD_ATTENTION[leaf]}"
+        layers.append(Layer(**vars(tensor) | {"name": name}))
+    taken = {tensor.name for tensor in weights}
+    return layers, [tensor for tensor in tensors.values() if tensor.name not in taken]
+
+
+def _tensors(component: str | None, path: Path) -> Iterator[Layer]:
+    try:
+        with safe_open(path, "numpy"):  # checks the header against the file, but tells no offsets
+            pass
+    except (SafetensorError, OSError) as error:
+        raise InputError(
+            f"{path} is not a whole safetensors file ({error}). If it was downloaded, download it again."
+        ) from None
+    with path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_bytes))
+    header.pop("__metadata__", None)
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        offset_bytes = 8 + header_bytes + entry["data_offsets"][0]
+        yield Layer(name, component, path, offset_bytes, entry["dtype"], tuple(entry["shape"]))
+
+
+def select(layers: Sequence[Layer], include: Sequence[str], exclude: Sequence[str]) -> list[Layer]:
+    """The layers that some `include` pattern matches, if any is given, and no `exclude` pattern does."""
+
+    def matching(option: str, patterns: Sequence[str]) -> set[Layer]:
+        found: set[Layer] = set()
+        for pattern in patterns:
+            # A pattern stands for whole dotted parts of a name, so `blocks.1` leaves `blocks.10` alone.
+            hits = {layer for layer in layers if fnmatchcase(f".{layer.full_name}.", f"*.{pattern}.*")}
+            if not hits:
+                hint = suggest(pattern, (layer.name for layer in layers))
+                raise InputError(f"{option} {pattern!r} matches no layer. {hint}")
+            found |= hits
+        return found
+
+    kept = (matching("--include", include) if include else set(layers)) - matching("--exclude", exclude)
+    if not kept:
+        raise InputError(f"--exclude {','.join(exclude)!r} leaves no layer to measure. Narrow it.")
+    return [layer for layer in layers if layer in kept]
+
+
+def count_tiles(layer: Layer) -> int:
+    """A tile is some whole rows or, where a row is too long for one, a part of a row."""
+    if layer.columns > TILE_VALUES:
+        return layer.shape[0] * math.ceil(layer.columns / TILE_VALUES)
+    return math.ceil(layer.shape[0] / (TILE_VALUES // layer.columns))
+
+
+def read_tiles(layer: Layer, tiles: range) -> Iterator[tuple[int, np.ndarray]]:
+    """Each tile's first row and its magnitudes, as the stored bits in a (rows, columns) array."""
+    columns, item_bytes = layer.columns, _BYTES[layer.dtype]
+    parts, height = math.ceil(columns / TILE_VALUES), max(1, TILE_VALUES // columns)
+    with layer.path.open("rb") as file:
+        for tile in tiles:
+            row, column = tile // parts * height, tile % parts * TILE_VALUES
+            shape = min(height, layer.shape[0] - row), min(TILE_VALUES, columns - column)
+            bits = np.empty(shape, f"<u{item_bytes}")
+            file.seek(layer.offset_bytes + (row * columns + column) * item_bytes)
+            if file.readinto(bits.data) != bits.nbytes:
+                raise StageError(f"{layer.path} became shorter while {layer.name} was being read.")
+            bits &= (1 << (8 * item_bytes - 1)) - 1  # with no sign, bits sort as their values do, NaN last
+            yield row, bits
+
+
+def to_float32(bits: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == "BF16":
+        return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
+    with np.errstate(over="ignore"):  # the caller refuses infinity
+        return bits.view(f"<f{bits.itemsize}").astype(np.float32, copy=False)

@@ -1,0 +1,139 @@
+"""Stream a model's weights through the formats, and summarise the errors."""
+
+import math
+from collections.abc import Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from trtcmp._console import progress
+from trtcmp._errors import InputError, choose
+from trtcmp._weights.formats import FORMATS, absolute_errors
+from trtcmp._weights.layers import Layer, count_tiles, list_layers, read_tiles, select, to_float32
+from trtcmp._weights.sources import find_files
+from trtcmp._weights.tally import Tally, sum_squares
+
+_MAX_WEIGHT = 1e37  # leaves FP32 room to round up
+_TILES_PER_TASK = 128  # keeps the progress bar and Ctrl-C prompt within a huge tensor
+
+
+def measure_weights(
+    model: str,
+    precisions: Sequence[str] = tuple(FORMATS),
+    *,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    histogram: bool = False,
+    threads: int = 1,
+    revision: str | None = None,
+    weight_variant: str | None = None,
+) -> dict[str, Any]:
+    """What `trtcmp weights --json` prints."""
+    names = list(dict.fromkeys(choose("precision", name, FORMATS) for name in precisions))
+    if not names:
+        raise InputError(f"--precision names no format. Choose from: {', '.join(FORMATS)}.")
+    files = find_files(model, revision, weight_variant)
+    listed = [list_layers(component, paths) for component, paths in files.items()]
+    every = [layer for layers, _ in listed for layer in layers]
+    layers = select(every, include, exclude)
+    size = sum(layer.size for layer in layers)
+
+    totals = {name: Tally() for name in names}
+    rows: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+    total_squares = 0.0
+    with ThreadPoolExecutor(threads) as pool, progress("Tiles", sum(map(count_tiles, layers))) as advance:
+        for layer in layers:
+            tensor_max, split_row_max = _ranges(layer, pool, threads)
+            tallies, squares = {name: Tally() for name in names}, 0.0
+            for batch in _batches(layer, threads):
+                jobs = [
+                    pool.submit(_tally, layer, tiles, names, tensor_max, split_row_max) for tiles in batch
+                ]
+                for job, tiles in zip(jobs, batch, strict=True):
+                    part, part_squares = job.result()
+                    squares += part_squares
+                    for name in names:
+                        tallies[name].merge(part[name])
+                    advance(len(tiles))
+            total_squares += squares
+            about = {"name": layer.name, "component": layer.component, "shape": list(layer.shape)}
+            for name, tally in tallies.items():
+                totals[name].merge(tally)
+                rows[name].append(about | _summary(tally, layer.size, squares, histogram))
+
+    return {
+        "format_version": 1,
+        "model": model,
+        "files": [str(path) for paths in files.values() for path in paths],
+        "weights": size,
+        "excluded_weights": sum(layer.size for layer in every) - size,
+        "other_values": sum(tensor.size for _, others in listed for tensor in others),
+        "formats": {
+            name: {
+                "scaling": FORMATS[name].scaling,
+                **_summary(totals[name], size, total_squares, histogram),
+                "layers": sorted(rows[name], key=lambda row: -row["relative_l2"]),
+            }
+            for name in names
+        },
+    }
+
+
+def _batches(layer: Layer, threads: int) -> list[list[range]]:
+    """The layer's tiles in batches, each with one run of tiles for each thread."""
+    tiles = range(count_tiles(layer))
+    run = min(_TILES_PER_TASK, math.ceil(len(tiles) / threads))
+    runs = [tiles[start : start + run] for start in tiles[::run]]
+    return [runs[start : start + threads] for start in range(0, len(runs), threads)]
+
+
+def _ranges(layer: Layer, pool: Executor, threads: int) -> tuple[np.float32, np.ndarray | None]:
+    """The first pass: the tensor's largest magnitude and, where tiles split the rows, each row's."""
+
+    def largest(tiles: range) -> np.ndarray:
+        return to_float32(np.array([bits.max() for _, bits in read_tiles(layer, tiles)]), layer.dtype)
+
+    tile_max = np.concatenate(
+        [part for batch in _batches(layer, threads) for part in pool.map(largest, batch)]
+    )
+    tensor_max = tile_max.max()
+    if not tensor_max <= _MAX_WEIGHT:
+        raise InputError(
+            f"{layer.full_name} in {layer.path} holds a weight of {tensor_max:g}, which no scale can cover. "
+            f"Check the checkpoint, or pass --exclude {layer.name}."
+        )
+    rows = layer.shape[0]
+    return tensor_max, tile_max.reshape(rows, -1).max(axis=1) if len(tile_max) > rows else None
+
+
+def _tally(
+    layer: Layer, tiles: range, names: Sequence[str], tensor_max: np.float32, split_row_max: np.ndarray | None
+) -> tuple[dict[str, Tally], float]:
+    """The second pass: each format's errors on these tiles, and the weights' own sum of squares."""
+    tallies, squares = {name: Tally() for name in names}, 0.0
+    for row, bits in read_tiles(layer, tiles):
+        tile = to_float32(bits, layer.dtype)
+        squares += sum_squares(tile, float(tensor_max))
+        if split_row_max is None:
+            row_max = to_float32(bits.max(axis=1, keepdims=True), layer.dtype)
+        else:
+            row_max = split_row_max[row : row + 1]
+        for name, tally in tallies.items():
+            for errors in absolute_errors(FORMATS[name], tile, row_max, tensor_max):
+                tally.add(errors)
+    return tallies, squares
+
+
+def _summary(tally: Tally, size: int, weight_squares: float, histogram: bool) -> dict[str, Any]:
+    median, p95 = tally.quantiles(0.5, 0.95)
+    summary: dict[str, Any] = {
+        "rmse": math.sqrt(tally.squares / size),
+        "max_abs": tally.largest,
+        "p95": p95,
+        "median": median,
+        "relative_l2": math.sqrt(tally.squares / weight_squares) if weight_squares else 0.0,
+    }
+    if histogram:
+        summary["histogram"] = [{"low": low, "high": high, "count": n} for low, high, n in tally.octaves()]
+    return summary
