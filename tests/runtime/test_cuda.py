@@ -103,6 +103,14 @@ def test_the_device_is_told_from_the_host(any_gpu):
     assert not cuda.on_gpu(ones().cpu().device)
 
 
+def test_a_frozen_step_index_shows_on_replay(any_gpu):
+    x, rates = ones(), iter([1.0, 2.0, 3.0, 4.0])
+    graph = cuda.capture(lambda: x.mul_(next(rates)))
+    graph.replay()
+    graph.replay()
+    assert x.tolist() == [4, 4, 4]  # and not 2 * 3
+
+
 def test_a_result_is_garbage_until_replayed(gpu):
     x = ones()
     assert cuda.capture(lambda: x + 1).result.isnan().all()

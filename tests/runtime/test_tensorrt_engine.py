@@ -7,6 +7,7 @@ import pytest
 import torch
 from onnx import parser
 
+from tests.support.fake_cuda import fake_cuda
 from tests.support.fake_tensorrt import FakePlan, fake_tensorrt
 from tests.support.fake_tensorrt_api import SCRATCH_BYTES
 from trtcmp._bundle.manifest import Plan, Signature, TensorSpec
@@ -370,6 +371,21 @@ def test_without_a_gpu_the_engine_does_not_fall_back(tmp_path, monkeypatch):
         TensorRTEngine(tmp_path / "tiny.plan", plan_record(RTX), SIGNATURE)
 
 
-def test_the_plan_that_gpu_tests_use_builds(tmp_path):
-    build_plan(importlib.import_module(RTX), tmp_path / "real.plan", "sm89")
-    assert (tmp_path / "real.plan").stat().st_size > 0
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [("is_available", False, "CUDA support"), ("current_device", 1, "first visible GPU")],
+)
+def test_a_gpu_that_torch_is_not_on_is_refused(stand_in, name, value, message):
+    with stand_in() as gpu, pytest.raises(InputError, match=message):
+        setattr(cuda.torch_cuda, name, lambda: value)
+        gpu.load()
+
+
+def test_real_tensorrt_reads_the_mapped_file_and_its_reason_reaches_the_user(tmp_path, capfd):
+    trt, path = importlib.import_module(RTX), tmp_path / "real.plan"
+    build_plan(trt, path, "sm89")  # which also shows that the GPU tests' plan builds
+    path.write_bytes(path.read_bytes()[:64])
+    capfd.readouterr()
+    with fake_cuda(), pytest.raises(StageError, match=r"could not load the plan.*Error Code"):
+        TensorRTEngine(path, plan_record(RTX, compiler_version=trt.__version__), SIGNATURE)
+    assert capfd.readouterr().out == ""

@@ -207,6 +207,7 @@ class FakeGpu(TorchFunctionMode):
 
         return SimpleNamespace(
             is_available=lambda: True,
+            current_device=lambda: 0,
             Stream=lambda: Stream(self),
             Event=lambda enable_timing=False: Event(self, enable_timing),
             CUDAGraph=lambda: FakeGraph(self),

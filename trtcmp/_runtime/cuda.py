@@ -51,6 +51,11 @@ def device() -> torch.device:
     return _DEVICE
 
 
+def device_is_current() -> bool:
+    """Streams and TensorRT follow the thread's current GPU, which a caller may have changed."""
+    return torch_cuda.current_device() == 0
+
+
 def on_gpu(device: torch.device | str) -> bool:
     device = torch.device(device)
     return device.type == "cuda" or device == _DEVICE

@@ -103,7 +103,7 @@ class TensorRTEngine:
             return self.enqueue(inputs)
         binding = self._binding(self.shapes(inputs))
         self.fill(binding, inputs)
-        if binding.graph is None and not binding.warm:
+        if binding.plan.is_rtx and not binding.warm and self._uncapturable is None:
             self.execute(binding)  # may show that this shape cannot be captured
         if binding.graph is None and self._uncapturable is None:
             try:

@@ -9,6 +9,9 @@ from trtcmp._records import Record
 
 UNKNOWN = "unknown"
 
+Role = Literal["fused attention", "softmax", "reformat", "other"]
+Attention = Literal["fused", "partly fused", "not fused", "none", "unknown"]
+
 # Narrowest first. Each is spelled several ways: "Half", "Row major linear FP16 format", "f16".
 _SPELLINGS = {
     "nvfp4": "fp4|fp4e2m1|e2m1",
@@ -19,8 +22,9 @@ _SPELLINGS = {
     "bf16": "bf16|bfloat16",
     "fp32": "fp32|float|f32|tf32",
 }
-# A kernel's name gives its two operands' types first: sm89_xmma_gemm_e4m3e4m3_e4m3f32_f32_tn_...
-_KERNEL = re.compile(rf"xmma_\w*?_({'|'.join(_SPELLINGS.values())})\1_")
+_ANY = "|".join(_SPELLINGS.values())
+# The first type in a kernel's name is that of its input: sm89_xmma_gemm_e4m3f16_e4m3f32_f32_tn_...
+_KERNEL = re.compile(rf"xmma_\w*?_({_ANY})(?:{_ANY})_")
 _ONNX_NODE = re.compile(r"\[ONNX Layer: (.+?)\](?=[\s\x1e\x1f\[]|$)")
 _FUSED_ATTENTION = re.compile(r"_gem[mv]_mha|(?<![a-z])fmha")
 _SOFTMAX = re.compile(r"softmax[^/]*$", re.IGNORECASE)
@@ -37,14 +41,14 @@ class EngineLayer(Record):
     precision: str  # of its operands: "fp8", "int8", "fp16", ... or "unknown"
     time_ms: float | None  # per call; None where the profiler did not report it
     onnx_nodes: tuple[str, ...]
-    role: Literal["fused attention", "softmax", "reformat", "other"]
+    role: Role
 
 
 class EngineProfile(Record):
     layers: tuple[EngineLayer, ...]  # in the order in which they run
     total_ms: float  # the layers timed one by one, which is more than the engine's latency
     reformat_ms: float
-    attention: Literal["fused", "partly fused", "not fused", "none", "unknown"]
+    attention: Attention
     unfused_softmaxes: tuple[str, ...]  # ONNX nodes
 
 
@@ -69,7 +73,7 @@ def _layer(entry: dict[str, Any], time_ms: float | None) -> EngineLayer:
     nodes = tuple(dict.fromkeys(_ONNX_NODE.findall(entry.get("Metadata", ""))))
     softmax = any(map(_SOFTMAX.search, nodes))
     kernel = entry.get("TacticName") or name
-    role: Literal["fused attention", "softmax", "reformat", "other"] = "other"
+    role: Role = "other"
     if name.startswith("{ForeignNode"):
         pass  # a region of many kernels, whose inside is not shown
     elif _FUSED_ATTENTION.search(kernel) or (softmax and len(list(filter(_MATMUL.search, nodes))) >= 2):
@@ -102,7 +106,7 @@ def read_profile(inspector_json: str, times_ms: Mapping[str, float]) -> EnginePr
     # The kernels around a fused one can carry its softmax's name as well.
     inside = set(softmaxes("fused attention"))
     unfused = tuple(node for node in softmaxes("softmax") if node not in inside)
-    attention: Literal["fused", "partly fused", "not fused", "none", "unknown"]
+    attention: Attention
     if any(layer.role == "fused attention" for layer in layers):
         attention = "partly fused" if unfused else "fused"
     elif unfused:

@@ -48,6 +48,8 @@ def _gpu_for(path: Path, plan: Plan) -> Gpu:
         )
     if not cuda.available():
         raise InputError(f"This build of PyTorch cannot use the {gpu.name}. Install one with CUDA support.")
+    if not cuda.device_is_current():
+        raise InputError("Engines run on the first visible GPU. Choose it with CUDA_VISIBLE_DEVICES alone.")
     if not path.is_file() or not path.stat().st_size:
         raise InputError(f"{path} is missing or empty. Run `trtcmp compile BUNDLE`.")
     return gpu

@@ -1,0 +1,34 @@
+import subprocess
+import sys
+
+import pytest
+
+from trtcmp._bundle.manifest import Plan
+from trtcmp._gpu import Gpu
+from trtcmp._runtime.compatibility import plan_mismatch
+
+PLAN = Plan(
+    path="p", key="k", target="sm90", compiler="tensorrt", compiler_version="10.16.1.11", optimization_level=3
+)
+H100 = Gpu("NVIDIA H100", "sm90", 80 << 30, "610.0")
+
+
+@pytest.mark.parametrize("version", ["10.16.1.11", "10.16.1.11.post1", "10.16.1.11+local"])
+def test_the_same_release_on_the_same_gpu_matches(version):
+    assert plan_mismatch(PLAN, H100, {"tensorrt": version}) is None
+
+
+def test_the_other_compiler_does_not_count():
+    assert "TensorRT 10.16.1.11, which is not installed" in plan_mismatch(PLAN, H100, {"tensorrt_rtx": "1.7"})
+
+
+def test_every_difference_is_given_down_to_the_fourth_field():
+    assert plan_mismatch(PLAN.with_(target="sm89"), H100, {"tensorrt": "10.16.1.12"}) == (
+        "it was compiled by TensorRT 10.16.1.11, and 10.16.1.12 is installed; "
+        "it was compiled for sm89, and this NVIDIA H100 is sm90"
+    )
+
+
+def test_it_needs_no_torch():
+    code = "import sys, trtcmp._runtime.compatibility; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
