@@ -10,9 +10,11 @@ import typer
 
 from trtcmp import __version__
 from trtcmp._cli.weights import weights
+from trtcmp._cli.score import score
 from trtcmp._errors import InputError, StageError, TrtcmpError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(score)
 app.command()(weights)
 
 _ENVIRONMENT_FAULTS = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)

@@ -163,7 +163,8 @@ def _outputs_gate(samples: Sequence[SampleResult]) -> Gate:
     compared = len(samples) - len(failed) - len(blanked)
     detail = f"{compared} of {len(samples)} samples compared"
     if failed:
-        detail += f"; {len(failed)} failed ({_name(failed)}), the first because {failed[0].failure}"
+        detail += f"; {len(failed)} failed ({_name(failed)}){', the first' * (len(failed) > 1)}: "
+        detail += (failed[0].failure or "").rstrip(".")
     if blanked:
         detail += f"; {len(blanked)} not comparable, blanked by the safety checker ({_name(blanked)})"
     status: Literal["pass", "fail"] = "pass" if compared and not failed else "fail"

@@ -1,6 +1,8 @@
 """Distances by trained networks. They run on the CPU, and leave the GPU to the engines."""
 
+import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import cache
 
 import numpy as np
@@ -39,7 +41,8 @@ def _lpips() -> Distance:
     import lpips
     import torch
 
-    model = lpips.LPIPS(net="alex", verbose=False)
+    with redirect_stdout(sys.stderr):  # torch announces the download on stdout, which may be JSON
+        model = lpips.LPIPS(net="alex", verbose=False)
 
     def distance(reference: np.ndarray, candidate: np.ndarray) -> float:
         check_size("lpips", *reference.shape[:2])

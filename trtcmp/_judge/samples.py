@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import Field, field_validator
@@ -18,6 +18,8 @@ from trtcmp._sampling import Sampling
 
 _BLANK_LEVELS = 1  # a frame is blank if no channel spans more than this
 _PICTURE_LEVELS = 32  # and surely shows something if one spans this
+
+_Result = TypeVar("_Result", bound=SampleResult)
 
 
 class Scoring(Record):
@@ -81,9 +83,7 @@ def judge_sample(run: Path, reference: Output | None, output: Output, scoring: S
     return score_frames(result, frames[0], frames[1], scoring)
 
 
-def score_frames(
-    result: SampleResult, reference: np.ndarray, candidate: np.ndarray, scoring: Scoring
-) -> SampleResult:
+def score_frames(result: _Result, reference: np.ndarray, candidate: np.ndarray, scoring: Scoring) -> _Result:
     """`result` with the metrics of two FxHxWx3 arrays, or with the reason that they have none."""
     if reference.shape != candidate.shape:
         return result.with_(

@@ -4,10 +4,12 @@ import json
 from pathlib import Path
 
 from trtcmp._errors import InputError
-from trtcmp._files import write_text
+from trtcmp._files import atomic, write_text
 from trtcmp._judge.schema import FORMAT_VERSION, Report
 from trtcmp._report.junit import junit_xml
 from trtcmp._report.markdown import summary_markdown
+from trtcmp._report.page import report_html
+from trtcmp._report.pictures import contact_sheet
 
 REPORT_FILES = ("report.json", "junit.xml", "report.html", "summary.md", "contact-sheet.png")
 MAX_REPORT_BYTES = 2**30
@@ -17,7 +19,10 @@ def write_reports(report: Report, run: Path) -> None:
     """report.json comes first: the rest is drawn from it, and a fault there must not lose it."""
     write_text(run / "report.json", report.model_dump_json(indent=1) + "\n")
     write_text(run / "junit.xml", junit_xml(report))
+    write_text(run / "report.html", report_html(report, run))
     write_text(run / "summary.md", summary_markdown(report))
+    with atomic(run / "contact-sheet.png") as partial:
+        contact_sheet(report, run).save(partial, compress_level=3)
 
 
 def read_report(run: Path | str) -> Report:

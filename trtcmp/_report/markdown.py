@@ -7,7 +7,7 @@ from trtcmp._report import wording
 
 _TOP_LAYERS = 5
 # Markup, and what a code host turns into mentions, links, emoji and formulas.
-_SPECIAL = re.compile(r"[\\`*\[\]<>|&~#@$]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]|(?<=^\d)[.)]")
+_SPECIAL = re.compile(r"[\\`*\[\]<>|&~#@$]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]")
 
 
 def summary_markdown(report: Report) -> str:

@@ -6,53 +6,80 @@ from rich.table import Table
 from rich.text import Text
 
 from trtcmp._judge.schema import Report
+from trtcmp._judge.score import Score
 from trtcmp._report import wording
 
 _TOP_LAYERS = 8
-STYLES = {"pass": "green", "fail": "bold red", "not measured": "yellow"}
+_FAILED_SAMPLES = 10
+_STYLES = {"pass": "green", "fail": "bold red", "not measured": "yellow"}
 
 
-def stdout() -> Console:
+def _stdout() -> Console:
     return Console(markup=False, highlight=False, emoji=False)
 
 
-def table(rows: wording.Rows) -> Table:
-    """Only the first column gives way, so a long name folds and no figure is cut."""
+def _line(text: str, style: str | None = None) -> None:
+    _stdout().print(wording.plain(text), style=style, overflow="fold")
+
+
+def _table(rows: wording.Rows) -> Table:
+    """Only names give way, so a long one folds and no figure is cut."""
     header, *body = rows
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     result.add_column(header[0], overflow="fold")
     for title in header[1:]:
         widest = max(len(row[len(result.columns)]) for row in rows)
-        result.add_column(title, justify="right", no_wrap=widest <= 20, overflow="fold")
+        result.add_column(title, justify="right", no_wrap=widest <= 24, overflow="fold")
     for row in body:
-        result.add_row(*(Text(wording.plain(cell), STYLES.get(cell, "")) for cell in row))
+        result.add_row(*(Text(wording.plain(cell), _STYLES.get(cell, "")) for cell in row))
     return result
 
 
 def print_summary(report: Report) -> None:
-    console = stdout()
-
-    def line(text: str, style: str | None = None) -> None:
-        console.print(wording.plain(text), style=style, overflow="fold")
-
-    line(wording.what_was_judged(report))
+    console = _stdout()
+    _line(wording.what_was_judged(report))
     for rows in (wording.quality_rows(report), wording.cost_rows(report)):
         console.print()
-        console.print(table(rows))
+        console.print(_table(rows))
     for name, candidate in report.candidates.items():
         if candidate.layers or candidate.layer_summary:
             console.print()
-            line(f"{name}: the layers that add most error of their own", "bold")
-            console.print(table(wording.layer_rows(candidate.layers[:_TOP_LAYERS])))
+            _line(f"{name}: the layers that add most error of their own", "bold")
+            console.print(_table(wording.layer_rows(candidate.layers[:_TOP_LAYERS])))
             for finding in wording.layer_findings(candidate):
-                line(finding)
+                _line(finding)
             if suggestion := wording.suggestion(candidate):
-                line("To keep the worst in 16 bits, build again with:")
+                _line("To keep the worst in 16 bits, build again with:")
                 console.print(f"  {wording.plain(suggestion)}", soft_wrap=True)  # unbroken, for pasting
     console.print()
     for remark in wording.remarks(report):
-        line(remark)
+        _line(remark)
     for name, gate in wording.all_gates(report):
         if gate.status == "fail" and gate.detail not in report.reason:
-            line(f"{name}: {gate.detail}", "red")
-    line(f"{report.verdict.upper()}: {report.reason}", STYLES[report.verdict])
+            _line(f"{name}: {gate.detail}", "red")
+    _line(f"{report.verdict.upper()}: {report.reason}", _STYLES[report.verdict])
+
+
+def print_score(score: Score) -> None:
+    names = {sample.index: sample.name for sample in score.samples}
+    rows = [["metric", "mean", "95% interval", "min", "max", "worst"]]
+    for name, found in score.metrics.items():
+        if "." in name and not name.endswith(".psnr_db"):  # of frames and views, --json has the rest
+            continue
+        if found is None:
+            rows.append([name, *[wording.MISSING] * 5])
+            continue
+        interval = wording.interval(found)
+        figures = [wording.number(value, ".5g") for value in (found.mean, found.min, found.max)]
+        rows.append([name, figures[0], interval, *figures[1:], names[found.worst_sample]])
+    if len(score.samples) == 1:
+        rows = [["metric", "value"], *(row[:2] for row in rows[1:])]
+    if any(score.metrics.values()):
+        _stdout().print(_table(rows), "")
+    if score.metrics_reason:
+        _line(f"Not measured: {score.metrics_reason}.")
+    for sample in [sample for sample in score.samples if sample.failure][:_FAILED_SAMPLES]:
+        _line(f"sample {sample.index}, {sample.name}: {sample.failure}")
+    for gate in score.gates:
+        _line(f"{gate.status}: {gate.detail}", _STYLES[gate.status])
+    _line(f"{score.verdict.upper()}: {score.reason}", _STYLES[score.verdict])

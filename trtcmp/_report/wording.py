@@ -53,8 +53,13 @@ def mean_and_spread(summary: Summary | None, spec: str = ".2f") -> str:
     return f"{summary.mean:{spec}} +/- {summary.ci95[1] - summary.mean:{spec}}"
 
 
+def interval(summary: Summary) -> str:
+    return MISSING if summary.ci95 is None else f"{summary.ci95[0]:.5g} to {summary.ci95[1]:.5g}"
+
+
 def status(gates: Sequence[Gate]) -> str:
-    return "fail" if any(gate.status == "fail" for gate in gates) else "pass"
+    statuses = {gate.status for gate in gates}
+    return next((outcome for outcome in ("fail", "pass") if outcome in statuses), "not measured")
 
 
 def sides(report: Report) -> list[tuple[str, Side]]:
