@@ -9,8 +9,9 @@ from typing import Annotated
 import typer
 
 from trtcmp import __version__
-from trtcmp._cli.weights import weights
+from trtcmp._cli import build
 from trtcmp._cli.score import score
+from trtcmp._cli.weights import weights
 from trtcmp._errors import InputError, StageError, TrtcmpError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -33,6 +34,10 @@ def _root(
     ] = False,
 ) -> None:
     """Build FP8 and INT8 TensorRT engines from a diffusion model, and judge them."""
+
+
+app.command("build")(build.build)
+app.command("compile")(build.compile_)
 
 
 def main() -> None:
