@@ -28,13 +28,13 @@ class Thresholds(Record):
     """None turns a gate off."""
 
     gate: str = "none"  # the named set that these started from
-    min_psnr: float | None = Field(None, ge=0, le=PSNR_CAP_DB)
-    max_mae: float | None = Field(None, ge=0)
-    min_cosine: float | None = Field(None, ge=-1, le=1)
-    max_relative_l2: float | None = Field(None, ge=0)
-    min_worst_psnr: float | None = Field(None, ge=0, le=PSNR_CAP_DB)
-    max_latency_ratio: float | None = Field(None, gt=0)
-    max_memory_ratio: float | None = Field(None, gt=0)
+    min_psnr: float | None = Field(default=None, ge=0, le=PSNR_CAP_DB)
+    max_mae: float | None = Field(default=None, ge=0)
+    min_cosine: float | None = Field(default=None, ge=-1, le=1)
+    max_relative_l2: float | None = Field(default=None, ge=0)
+    min_worst_psnr: float | None = Field(default=None, ge=0, le=PSNR_CAP_DB)
+    max_latency_ratio: float | None = Field(default=None, gt=0)
+    max_memory_ratio: float | None = Field(default=None, gt=0)
 
 
 _COST = {"max_latency_ratio": 1.10, "max_memory_ratio": 1.00}

@@ -23,7 +23,7 @@ _Result = TypeVar("_Result", bound=SampleResult)
 
 
 class Scoring(Record):
-    views: int = Field(1, ge=1)
+    views: int = Field(default=1, ge=1)
     perceptual: tuple[str, ...] = ()
 
     @field_validator("perceptual", mode="before")
@@ -40,11 +40,10 @@ def choose_all(what: str, given: str | Iterable[str] | None, known: Iterable[str
 
 def check_scoring(scoring: Scoring, sampling: Sampling | None = None) -> None:
     """Fail now if something asked for cannot be computed. Sizes are checked where `sampling` has them."""
-    sampling = sampling or Sampling()
-    if sampling.num_frames:
+    if sampling and sampling.num_frames:
         check_views(scoring.views, sampling.num_frames)
     for name in scoring.perceptual:
-        if sampling.height and sampling.width:
+        if sampling and sampling.height and sampling.width:
             perceptual.check_size(name, sampling.height, sampling.width)
         perceptual.load(name)
 
@@ -59,7 +58,8 @@ def check_views(views: int, frames: int) -> None:
 
 def judge_sample(run: Path, reference: Output | None, output: Output, scoring: Scoring) -> SampleResult:
     """A fault of either side fails the sample; a safety checker's blanking only sets it aside."""
-    result = SampleResult(**output.model_dump(), reference_file=reference and reference.file, metrics=None)
+    reference_file = reference.file if reference else None
+    result = SampleResult(**output.model_dump(), reference_file=reference_file, metrics=None)
     if output.failure:
         return result
     if reference is None:

@@ -28,10 +28,10 @@ class Pair(SampleResult):
     """A sample that is known by its file name. How it was made is not known."""
 
     name: str
-    seed: int = Field(0, exclude=True)
-    prompt: str | None = Field(None, exclude=True)
-    negative_prompt: str | None = Field(None, exclude=True)
-    blanked: bool = Field(False, exclude=True)
+    seed: int = Field(default=0, exclude=True)
+    prompt: str | None = Field(default=None, exclude=True)
+    negative_prompt: str | None = Field(default=None, exclude=True)
+    blanked: bool = Field(default=False, exclude=True)
 
 
 class Score(Record):
@@ -110,7 +110,7 @@ def _score_folders(reference: Path, candidate: Path, scoring: Scoring) -> list[P
                 try:
                     both = read_frames(ours[name]), read_frames(theirs[name])
                 except InputError as error:
-                    pair = pair.with_(failure=str(error))
+                    pair = pair.with_(failure=_printable(str(error)))
                 else:
                     pair = score_frames(pair, *both, scoring)
             samples.append(pair)

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from trtcmp._judge.schema import Candidate, Report, SampleResult, Timing
+from trtcmp._judge.schema import Candidate, Performance, Report, SampleResult, Timing
 from trtcmp._report import charts, pictures, wording
 
 EMBEDDED_SAMPLES = 24  # of each candidate
@@ -99,6 +99,10 @@ def _drift_charts(candidates: dict[str, Candidate]) -> list[charts.Chart]:
 def _stages(report: Report) -> dict[str, list[Timing | None]]:
     """Stage -> each side's time, the reference's first. Only what a GPU measured."""
     sides = [side.performance for _, side in wording.sides(report)]
-    timed = [(side.stages or {"loop": side.latency}) if side.gpu else {} for side in sides]
-    names = dict.fromkeys(name for stages in timed for name, time in stages.items() if time)
+    timed = [_times(side) if side.gpu else {} for side in sides]
+    names = dict.fromkeys(name for stages in timed for name in stages)
     return {name: [stages.get(name) for stages in timed] for name in names}
+
+
+def _times(side: Performance) -> dict[str, Timing]:
+    return side.stages or ({"loop": side.latency} if side.latency else {})

@@ -1,0 +1,201 @@
+import math
+
+import numpy as np
+import pytest
+
+from tests.support.reports import NO_GPU, judge, noisy, on_gpu, picture, reference, save
+from trtcmp._errors import InputError
+from trtcmp._judge import Scoring, check_scoring, control_gate, parse_require, thresholds, verdict
+from trtcmp._judge.schema import Control
+from trtcmp._sampling import Sampling
+
+PICTURES = [picture(seed) for seed in range(3)]
+BLACK = np.zeros((32, 32, 3))
+CLIP = np.stack([picture(seed) for seed in range(8)])
+
+
+@pytest.fixture
+def ours(tmp_path):
+    return save(tmp_path, "reference", PICTURES)
+
+
+def gates(candidate):
+    return {gate.name: gate for gate in candidate.gates}
+
+
+def failed(candidate):
+    return [gate.name for gate in candidate.gates if gate.status == "fail"]
+
+
+@pytest.mark.parametrize(
+    ("name", "limits"),
+    [("recommended", (20, 12, 0.98, 0.2)), ("GOOD", (25, 6, 0.98, 0.2)), (" Strict", (30, 3, 0.995, 0.08))],
+)
+def test_named_gates(name, limits):
+    found = thresholds(name, min_psnr=None)
+    assert (found.min_psnr, found.max_mae, found.min_cosine, found.max_relative_l2) == limits
+    assert (found.max_latency_ratio, found.max_memory_ratio, found.min_worst_psnr) == (1.1, 1, None)
+
+
+def test_mistaken_options_are_refused():
+    with pytest.raises(InputError, match="Did you mean 'strict'"):
+        thresholds("strikt")
+    for override in ({"min_psnr": math.nan}, {"min_psnr": 101}, {"max_mae": -1}, {"min_cosine": 98}):
+        with pytest.raises(InputError, match=next(iter(override))):
+            thresholds("good", **override)
+    with pytest.raises(InputError, match="Did you mean 'latency'"):
+        parse_require("plan,latancy")
+    with pytest.raises(InputError, match=r"--views 2 .* 9 frames"):
+        check_scoring(Scoring(views=2), Sampling(num_frames=9))
+    assert parse_require(["Plan, memory", "plan"]) == ("plan", "memory")
+    assert parse_require(None) == parse_require("") == ()
+
+
+@pytest.mark.parametrize(
+    ("limits", "expected"),
+    [
+        ({}, []),
+        ({"max_mae": 0}, ["mae"]),
+        ({"min_psnr": 45}, ["psnr_db"]),
+        ({"min_cosine": 1}, ["cosine_similarity"]),
+        ({"max_relative_l2": 0.001}, ["relative_l2"]),
+        ({"min_psnr": 30, "min_worst_psnr": 30}, ["worst_psnr_db"]),
+    ],
+)
+def test_each_override_gates_its_own_figure(tmp_path, ours, limits, expected):
+    theirs = save(tmp_path, "fp8", map(noisy, PICTURES, (1, 30, 1)))
+    candidate = judge(tmp_path, ours, theirs[::-1], "none", **limits)
+    assert failed(candidate) == expected
+    assert len(candidate.gates) == 1 + len(limits)
+    assert candidate.metrics["psnr_db"].worst_sample == 1
+
+
+def test_a_figure_at_its_limit_passes(tmp_path, ours):
+    assert not failed(judge(tmp_path, ours, ours, min_psnr=100, max_mae=0, min_cosine=1))
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("nan", "NaN at step 3"),
+        ("absent", "the output is missing"),
+        ("no file", "the output is missing"),
+        ("deleted", "does not exist"),
+        ("blank", "the output is blank"),
+        ("both blank", "both outputs are blank"),
+        ("size", "is 32x16, but the reference is 32x32"),
+        ("seed", "another seed"),
+        ("reference nan", "the reference failed: NaN"),
+        ("reference absent", "the reference's output is missing"),
+    ],
+)
+def test_faults_fail_with_thresholds_off(tmp_path, ours, fault, cause):
+    first = {"blank": BLACK + np.array([1, 0.5, 0]), "both blank": BLACK, "size": PICTURES[0][:16]}
+    theirs = save(tmp_path, "fp8", [first.get(fault, PICTURES[0]), *PICTURES[1:]])
+    changes = {"nan": {"failure": "NaN at step 3"}, "no file": {"file": None}, "seed": {"seed": 9}}
+    theirs[0] = theirs[0].with_(**changes.get(fault, {}))
+    match fault:
+        case "absent":
+            del theirs[0]
+        case "deleted":
+            (tmp_path / theirs[0].file).unlink()
+        case "both blank":
+            save(tmp_path, "reference", [BLACK])
+        case "reference nan":
+            ours[0] = ours[0].with_(failure="NaN", file=None)
+        case "reference absent":
+            del ours[0]
+    candidate = judge(tmp_path, ours, theirs, "none")
+    assert [sample.metrics is None for sample in candidate.samples] == [True, False, False]
+    outcome, reason = verdict(reference(), {"fp8": candidate}, "onnx", ())
+    assert outcome == "fail" and cause in reason
+
+
+def test_blanked_outputs_are_named_and_left_out(tmp_path, ours):
+    theirs = save(tmp_path, "fp8", [BLACK, *PICTURES[1:]])
+    theirs[0], ours[2] = theirs[0].with_(blanked=True), ours[2].with_(blanked=True, file=None)
+    candidate = judge(tmp_path, ours, theirs)
+    assert not failed(candidate) and candidate.metrics["mae"].max == 0
+    assert "2 not comparable, blanked by the safety checker (samples 0, 2)" in candidate.gates[0].detail
+
+    theirs[1] = theirs[1].with_(blanked=True)
+    nothing = judge(tmp_path, ours, theirs)
+    assert failed(nothing) == ["outputs"] and gates(nothing)["psnr_db"].status == "not measured"
+    assert nothing.metrics["psnr_db"] is None and nothing.metrics_reason
+
+
+def test_a_lost_frame_fails_but_a_shared_fade_does_not(tmp_path):
+    faded = np.concatenate([CLIP[:7], BLACK[None]])
+    whole, fade = save(tmp_path, "a", [CLIP]), save(tmp_path, "b", [faded])
+    assert judge(tmp_path, whole, fade, "none").samples[0].failure == "frame 7 of the output is blank"
+    assert not failed(judge(tmp_path, fade, fade))
+
+
+def test_one_broken_view_fails_though_the_mean_passes(tmp_path):
+    ours = save(tmp_path, "reference", [CLIP])
+    theirs = save(tmp_path, "fp8", [np.concatenate([CLIP[:6], noisy(CLIP[6:], 35)])])
+    assert not failed(judge(tmp_path, ours, theirs))
+    candidate = judge(tmp_path, ours, theirs, views=4)
+    assert failed(candidate) == ["worst_view_psnr_db"]
+    assert "view 3" in gates(candidate)["worst_view_psnr_db"].detail
+
+
+def test_latency_and_memory_are_gated_as_ratios(tmp_path, ours):
+    slow = judge(tmp_path, ours, ours, before=on_gpu([100, 100], 1000), after=on_gpu([111, 111], 500))
+    assert failed(slow) == ["latency"]
+    assert (slow.ratios.latency, slow.ratios.speedup, slow.ratios.plan_size) == (1.11, 100 / 111, 0.5)
+    large = judge(tmp_path, ours, ours, before=on_gpu([100], 100_000), after=on_gpu([109], 100_001))
+    assert failed(large) == ["memory"] and large.ratios.speedup_ci95 is None
+    assert "1.00001, but must be at most 1" in gates(large)["memory"].detail
+
+
+def test_taking_turns_cancels_drift(tmp_path, ours):
+    def width(alternated):
+        before, after = (on_gpu(runs, alternated=alternated) for runs in ([100, 151, 200], [50, 75, 101]))
+        low, high = judge(tmp_path, ours, ours, before=before, after=after).ratios.speedup_ci95
+        return high - low
+
+    assert width(True) < 0.2 < 2 < width(False)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "cause"),
+    [
+        (NO_GPU, NO_GPU, "no GPU was found"),
+        (on_gpu([9], gpu=None), on_gpu([1], gpu=None), "did not run on a GPU"),
+        (on_gpu([9], gpu="A"), on_gpu([1], gpu="B"), "ran on A and the candidate on B"),
+    ],
+)
+def test_what_no_gpu_measured_never_passes(tmp_path, ours, before, after, cause):
+    candidate = judge(tmp_path, ours, ours, before=before, after=after)
+    for name in ("latency", "memory"):
+        assert gates(candidate)[name].status == "not measured" and cause in gates(candidate)[name].detail
+    outcome, reason = verdict(reference(before), {"fp8": candidate}, "onnx", ())
+    assert outcome == "pass" and "Not measured: latency, memory" in reason
+    ungated = {"fp8": judge(tmp_path, ours, ours, "none", before=before, after=after)}
+    for item in ("plan", "latency", "memory"):
+        outcome, reason = verdict(reference(before), ungated, "onnx", (item,))
+        assert outcome == "fail" and item in reason
+
+
+def test_requirements_that_were_measured_pass(tmp_path, ours):
+    candidates = {"fp8": judge(tmp_path, ours, ours, before=on_gpu([2]), after=on_gpu([1]))}
+    assert verdict(reference(on_gpu([2])), candidates, "plan", ("plan", "latency", "memory"))[0] == "pass"
+
+
+def test_a_wrong_reference_cannot_vouch_for_a_candidate(tmp_path, ours):
+    candidates = {"fp8": judge(tmp_path, ours, ours)}
+    for wrong in (reference(error=0.5), reference(error=None), reference(error=0.5).with_(gates=())):
+        outcome, reason = verdict(wrong, candidates, "onnx", ())
+        assert outcome == "fail" and reason.startswith("reference: unet")
+    assert verdict(reference(), {}, "onnx", ())[0] == "fail"
+
+
+def test_each_control_has_its_own_tolerance_and_none_is_no_pass():
+    loose = Control(component="unet", call=0, relative_l2=0.02, tolerance=0.05)
+    tight = Control(component="vae_decoder", call=1, relative_l2=0.001, tolerance=0.0001)
+    assert [control_gate(one).status for one in ([loose], [loose, tight], [])] == [
+        "pass",
+        "fail",
+        "not measured",
+    ]
