@@ -1,13 +1,14 @@
 """`trtcmp weights` beside ModelOpt's fake quantizer with exact quantiles.
 
     python benchmarks/weights.py speed [--model FILE] [--precision int8,fp8] [--threads 1]
-    python benchmarks/weights.py memory [--gib 2]
+    python benchmarks/weights.py memory [--gib 1.25]
 
 Each side runs in a fresh process. Imports are left out of both time and memory. Linux only.
 """
 
 import argparse
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -83,16 +84,21 @@ def memory_mib(key):
     return int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
+def clocks_s():
+    """User CPU time leaves out the kernel's page faults, whose cost differs widely between machines."""
+    return time.perf_counter(), time.process_time(), os.times().user
+
+
 def run_here(args):
     measure = {"trtcmp": load_trtcmp, "modelopt": load_modelopt}[args.mode](args.threads)
-    imports_mib, wall_s, cpu_s = memory_mib("VmRSS"), [], []
+    imports_mib, times_s = memory_mib("VmRSS"), {"wall": [], "CPU": [], "user CPU": []}
     for _ in range(args.runs):
-        wall, cpu = time.perf_counter(), time.process_time()
+        start = clocks_s()
         formats = measure(args.model, args.precision.split(","))
-        wall_s.append(time.perf_counter() - wall)
-        cpu_s.append(time.process_time() - cpu)
+        for times, before, after in zip(times_s.values(), start, clocks_s(), strict=True):
+            times.append(after - before)
     peak_mib = memory_mib("VmHWM") - imports_mib
-    print(json.dumps({"wall_s": wall_s, "cpu_s": cpu_s, "peak_mib": peak_mib, "formats": formats}))
+    print(json.dumps({"times_s": times_s, "peak_mib": peak_mib, "formats": formats}))
 
 
 def run_in_child(side, label, path, args):
@@ -103,11 +109,11 @@ def run_in_child(side, label, path, args):
     if child.returncode:
         sys.exit(child.stderr)
     result = json.loads(child.stdout.splitlines()[-1])
-    wall, cpu = (
-        f"{statistics.median(times):.2f} s ({min(times):.2f} to {max(times):.2f})"
-        for times in (result["wall_s"], result["cpu_s"])
+    clocks = ", ".join(
+        f"{clock} {statistics.median(times):.2f} s ({min(times):.2f} to {max(times):.2f})"
+        for clock, times in result["times_s"].items()
     )
-    print(f"{label:<24} wall {wall}, CPU {cpu}, peak {result['peak_mib']:.0f} MiB above imports", flush=True)
+    print(f"{label}: {clocks}, peak {result['peak_mib']:.0f} MiB above imports", flush=True)
     return result
 
 
@@ -115,8 +121,9 @@ def speed(args, scratch):
     if not args.model:
         write_checkpoint(scratch, BLOCK_SHAPES * args.blocks)
     ours, theirs = (run_in_child(side, side, args.model or scratch, args) for side in ("trtcmp", "modelopt"))
-    wall, cpu = (statistics.median(theirs[key]) / statistics.median(ours[key]) for key in ("wall_s", "cpu_s"))
-    print(f"ModelOpt over trtcmp: wall {wall:.1f}x, CPU {cpu:.1f}x")
+    for clock, times in theirs["times_s"].items():
+        ratio = statistics.median(times) / statistics.median(ours["times_s"][clock])
+        print(f"ModelOpt over trtcmp, {clock}: {ratio:.1f}x")
     for key in ("rmse", "max_abs", "median", "p95"):
         gap = max(
             abs(ours["formats"][name][key] / exact[key] - 1) for name, exact in theirs["formats"].items()
@@ -135,8 +142,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("mode", choices=["speed", "memory", "trtcmp", "modelopt"], help="or one side alone")
     parser.add_argument("--model", help="speed: a safetensors file, instead of random weights")
-    parser.add_argument("--blocks", type=int, default=2, help="speed: transformer blocks of random weights")
-    parser.add_argument("--gib", type=float, default=2, help="memory: the size of the one tensor")
+    parser.add_argument("--blocks", type=int, default=1, help="speed: transformer blocks of random weights")
+    parser.add_argument("--gib", type=float, default=1.25, help="memory: the size of the one tensor")
     parser.add_argument("--precision", default="int8,fp8", help="ModelOpt has int8, fp8 and int4 on a CPU")
     parser.add_argument("--threads", type=int, default=1, help="for both sides")
     parser.add_argument("--runs", type=int, help="default: 3 for speed, else 1")

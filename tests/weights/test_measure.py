@@ -79,6 +79,11 @@ def test_patterns(model, include, exclude, expected):
     assert result["excluded_weights"] == 512 * (4 - len(expected))
 
 
+def test_a_pattern_that_names_a_top_module_goes_no_deeper(save):
+    path = save({"proj_out.weight": normal(2, 2), "blocks.0.proj_out.weight": normal(2, 2)})
+    assert names(measure_weights(path, ["int8"], exclude=["proj_out"])) == {"blocks.0.proj_out"}
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -92,6 +92,7 @@ def test_an_index_under_the_home_folder(tmp_path, monkeypatch):
     [
         ({}, "absent", "does not exist"),
         ({}, "", "holds no safetensors file"),
+        ({"model_index.json": UNET, "everything.safetensors": "x"}, "", "unet holds no safetensors"),
         ({"m.ckpt": b""}, "m.ckpt", "pickled"),
         ({"model_index.json": UNET, f"unet/{STEM}.bin": b""}, "", "unet holds only pickled"),
         ({"model_index.json": WAN} | shards("transformer/"), "", "transformer_2 holds no safetensors"),

@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -59,8 +59,8 @@ def list_layers(component: str | None, paths: Sequence[Path]) -> tuple[list[Laye
         for tensor in _tensors(component, path):
             if tensor.name in tensors:
                 raise InputError(
-                    f"{tensor.name} is in both {tensors[tensor.name].path} and {path}, so they are not shards "
-                    "of one checkpoint. Name one file."
+                    f"{tensor.name} is in both {tensors[tensor.name].path} and {path}, so they are not "
+                    "shards of one checkpoint. Name one file."
                 )
             tensors[tensor.name] = tensor
 
@@ -74,8 +74,8 @@ def list_layers(component: str | None, paths: Sequence[Path]) -> tuple[list[Laye
     ]
     if quantized:
         raise InputError(
-            f"{quantized[0].path} is already quantized: it holds {quantized[0].name} as {quantized[0].dtype}. "
-            "Give the original 16- or 32-bit weights."
+            f"{quantized[0].path} is already quantized: it holds {quantized[0].name} as "
+            f"{quantized[0].dtype}. Give the original 16- or 32-bit weights."
         )
     if not weights:
         raise InputError(f"{paths[0]} holds no floating-point tensor with two or more dimensions.")
@@ -86,7 +86,7 @@ def list_layers(component: str | None, paths: Sequence[Path]) -> tuple[list[Laye
         block, _, leaf = name.rpartition(".")
         if leaf in _OLD_ATTENTION and ".attentions." in name:
             name = f"{block}.{_OLD_ATTENTION[leaf]}"
-        layers.append(Layer(**vars(tensor) | {"name": name}))
+        layers.append(replace(tensor, name=name))
     taken = {tensor.name for tensor in weights}
     return layers, [tensor for tensor in tensors.values() if tensor.name not in taken]
 
@@ -111,11 +111,18 @@ def _tensors(component: str | None, path: Path) -> Iterator[Layer]:
 def select(layers: Sequence[Layer], include: Sequence[str], exclude: Sequence[str]) -> list[Layer]:
     """The layers that some `include` pattern matches, if any is given, and no `exclude` pattern does."""
 
+    def under(module: str) -> set[Layer]:
+        return {
+            layer
+            for layer in layers
+            if any(fnmatchcase(f"{name}.", f"{module}.*") for name in (layer.name, layer.full_name))
+        }
+
     def matching(option: str, patterns: Sequence[str]) -> set[Layer]:
         found: set[Layer] = set()
         for pattern in patterns:
-            # A pattern stands for whole dotted parts of a name, so `blocks.1` leaves `blocks.10` alone.
-            hits = {layer for layer in layers if fnmatchcase(f".{layer.full_name}.", f"*.{pattern}.*")}
+            # As --ignored-layers reads it: from the top of the model or, failing that, from any level.
+            hits = under(pattern) or under(f"*.{pattern}")
             if not hits:
                 hint = suggest(pattern, (layer.name for layer in layers))
                 raise InputError(f"{option} {pattern!r} matches no layer. {hint}")

@@ -38,11 +38,12 @@ def measure_weights(
     every = [layer for layers, _ in listed for layer in layers]
     layers = select(every, include, exclude)
     size = sum(layer.size for layer in layers)
+    tile_count = sum(map(count_tiles, layers))
 
     totals = {name: Tally() for name in names}
     rows: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
     total_squares = 0.0
-    with ThreadPoolExecutor(threads) as pool, progress("Tiles", sum(map(count_tiles, layers))) as advance:
+    with ThreadPoolExecutor(threads) as pool, progress("Measuring tiles", tile_count) as advance:
         for layer in layers:
             tensor_max, split_row_max = _ranges(layer, pool, threads)
             tallies, squares = {name: Tally() for name in names}, 0.0

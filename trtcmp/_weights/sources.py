@@ -49,7 +49,7 @@ def _local_names(folder: Path) -> list[str]:
 def _hub_names(repo: str, revision: str | None) -> list[str]:
     from huggingface_hub import errors, list_repo_files, snapshot_download
 
-    with hub_errors(repo):
+    with hub_errors(f"{repo} at revision {revision}" if revision else repo):
         try:
             return sorted(list_repo_files(repo, revision=revision))
         except (errors.HFValidationError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
@@ -66,7 +66,8 @@ def _in_model(
     if INDEX in names:
         denoisers = _denoisers(read_index(fetch(INDEX).parent), model)
         present = {name.partition("/")[0] for name in names}
-        flat = len(denoisers) == 1  # old pipelines keep their one network's files at the top
+        # Old pipelines keep their one network's files at the top.
+        flat = len(denoisers) == 1 and any(name.startswith(_DIFFUSERS_STEM) for name in names)
         folders = {name: "" if flat and name not in present else f"{name}/" for name in denoisers}
 
     chosen = {}
