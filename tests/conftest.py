@@ -1,3 +1,4 @@
+import functools
 import os
 import tempfile
 
@@ -18,3 +19,28 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """saved(miniatures.sd15) is the folder of that pipeline. Copy it before changing it."""
+
+    @functools.cache
+    def save(make):
+        folder = tmp_path_factory.mktemp(make.__name__)
+        make().save_pretrained(folder)
+        return folder
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def built(saved, tmp_path_factory):
+    """built(miniatures.sd15, **options) is a bundle that tests share. Copy it before changing it."""
+    from tests.support.building import build
+
+    @functools.cache
+    def make_bundle(make, **options):
+        return build(saved(make), tmp_path_factory.mktemp("bundle") / make.__name__, **options)
+
+    return make_bundle

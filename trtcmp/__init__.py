@@ -1,3 +1,10 @@
-"""Build FP8 and INT8 TensorRT engines from diffusion models, and judge them."""
+"""Build FP8 and INT8 TensorRT engines from diffusion models, and judge them.
+
+The names in `__all__` are the public interface. Every module is private.
+"""
+
+from trtcmp._api import build, compare
+from trtcmp._errors import InputError, StageError, TrtcmpError
 
 __version__ = "0.1.0"
+__all__ = ["InputError", "StageError", "TrtcmpError", "__version__", "build", "compare"]

@@ -1,6 +1,8 @@
 """Progress and warnings, on stderr. Text is never read as markup."""
 
+import os
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -18,6 +20,14 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     stderr.print(f"warning: {message}", style="yellow")
+
+
+def quiet_libraries() -> None:
+    """Keep advice that is meant for programmers off the screen. Call it before importing them."""
+    if not os.environ.get("TRTCMP_DEBUG"):
+        warnings.simplefilter("ignore")
+        for library in ("DIFFUSERS", "TRANSFORMERS", "HF_HUB"):
+            os.environ.setdefault(f"{library}_VERBOSITY", "error")
 
 
 @contextmanager

@@ -24,3 +24,4 @@ FP16_MAX = 65504.0
 
 # Relative L2 that one call of a right graph stays within, against PyTorch, by the graph's dtype.
 TOLERANCES = {"float32": 2e-3, "float16": 2e-2, "bfloat16": 8e-2}
+QUANTIZED_TOLERANCE = 0.3  # for a quantized variant that serves as a reference

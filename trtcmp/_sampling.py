@@ -15,21 +15,22 @@ MAX_FRAMES = 4096
 MAX_BATCH = 1024
 MAX_SAMPLES = 1_000_000
 MAX_SEED = 2**32 - 1  # torch's CPU generator ignores the bits above
+CALIBRATION_SEED = 1_000_000_000  # the first; far from any that evaluation takes by default
 
 FILE_FIELDS = ("image", "mask_image", "control_image", "latents")
 PER_PROMPT = ("num_images_per_prompt", "num_videos_per_prompt")
 
 
 class Sampling(Record):
-    height: int | None = Field(None, ge=1, le=MAX_SIDE)
-    width: int | None = Field(None, ge=1, le=MAX_SIDE)
-    num_frames: int | None = Field(None, ge=1, le=MAX_FRAMES)
-    fps: int | None = Field(None, ge=1, le=1000)
-    num_inference_steps: int | None = Field(None, ge=1, le=10000)
-    guidance_scale: float | None = Field(None, ge=0)
+    height: int | None = Field(default=None, ge=1, le=MAX_SIDE)
+    width: int | None = Field(default=None, ge=1, le=MAX_SIDE)
+    num_frames: int | None = Field(default=None, ge=1, le=MAX_FRAMES)
+    fps: int | None = Field(default=None, ge=1, le=1000)
+    num_inference_steps: int | None = Field(default=None, ge=1, le=10000)
+    guidance_scale: float | None = Field(default=None, ge=0)
     negative_prompt: str | None = None
     scheduler: str | None = None
-    batch_size: int = Field(1, ge=1, le=MAX_BATCH)
+    batch_size: int = Field(default=1, ge=1, le=MAX_BATCH)
     image: str | None = None
     mask_image: str | None = None
     control_image: str | None = None

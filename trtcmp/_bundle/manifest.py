@@ -146,6 +146,7 @@ class Manifest(Record):
     layout: Layout = Layout()
     # What the engines serve, as (least, most), for each of batch_size, height, width and num_frames.
     served: dict[str, tuple[int, int]]
+    prompted: bool  # whether the model takes prompts
     recorded: dict[str, Recorded]
     variants: dict[str, Variant]
     files: dict[str, File]

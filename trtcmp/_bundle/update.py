@@ -7,7 +7,7 @@ in the bundle changes until `commit`, which writes down its renames before it ma
 import json
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -93,6 +93,7 @@ def updating(root: Path, force: bool = False) -> Iterator[Update]:
             open_bundle(root)
         elif not root.is_dir() or any(root.iterdir()):
             raise InputError(f"{root} exists and is not a bundle. Give --out a new or empty folder.")
+    created = not root.exists()
     (root / WORK).mkdir(parents=True, exist_ok=True)
     lock = FileLock(root / WORK / "lock")
     try:
@@ -103,6 +104,11 @@ def updating(root: Path, force: bool = False) -> Iterator[Update]:
     try:
         yield Update(root, force)
     finally:
+        # A new folder in which nothing was finished is not left behind.
+        if created and not (root / MANIFEST).exists() and not any((root / WORK).glob("staging/*")):
+            shutil.rmtree(root / WORK)
+            with suppress(OSError):
+                root.rmdir()
         lock.release()
 
 

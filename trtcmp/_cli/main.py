@@ -9,12 +9,16 @@ from typing import Annotated
 import typer
 
 from trtcmp import __version__
-from trtcmp._cli import build
+from trtcmp._cli.build import build, compile_
+from trtcmp._cli.compare import compare
 from trtcmp._cli.score import score
 from trtcmp._cli.weights import weights
 from trtcmp._errors import InputError, StageError, TrtcmpError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(build)
+app.command("compile")(compile_)
+app.command()(compare)
 app.command()(score)
 app.command()(weights)
 
@@ -34,10 +38,9 @@ def _root(
     ] = False,
 ) -> None:
     """Build FP8 and INT8 TensorRT engines from a diffusion model, and judge them."""
+    from trtcmp._console import quiet_libraries
 
-
-app.command("build")(build.build)
-app.command("compile")(build.compile_)
+    quiet_libraries()
 
 
 def main() -> None:

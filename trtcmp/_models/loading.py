@@ -1,7 +1,8 @@
 """Loading a pipeline, with or without the weights that engines replace."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -15,16 +16,10 @@ from trtcmp._bundle.manifest import Source
 from trtcmp._errors import InputError
 from trtcmp._models.family import family_with
 from trtcmp._models.parts import DENOISERS, Part
+from trtcmp._models.patching import replaced
 from trtcmp._models.source import component_classes, component_folder, hub_errors, read_index
 
 _STORED_16_BIT = {"F16": "float16", "BF16": "bfloat16"}
-
-
-def quiet_libraries() -> None:
-    """For processes of our own: keep advice that is meant for programmers off the user's screen."""
-    for library in (diffusers, transformers):
-        library.utils.logging.set_verbosity_error()
-        library.utils.logging.disable_progress_bar()
 
 
 def local_folder(source: Source) -> Path:
@@ -63,9 +58,10 @@ def load_pipeline(source: Source, dtype: torch.dtype, without: Sequence[Part] = 
             for part in without
             if part.method == "forward"  # a VAE keeps its weights, to encode with
         }
-        return diffusers.DiffusionPipeline.from_pretrained(
-            folder, dtype=dtype, **_weight_options(source), **shells
-        )
+        with _no_progress_bars():
+            return diffusers.DiffusionPipeline.from_pretrained(
+                folder, dtype=dtype, **_weight_options(source), **shells
+            )
     except (OSError, ValueError, AttributeError, ImportError, SafetensorError) as error:
         hint = "" if source.allow_pickle else " Pickled weights (.bin) load only with --allow-pickle."
         hint = hint if "safetensors" in str(error) and any(folder.rglob("*.bin")) else ""
@@ -100,6 +96,15 @@ def _from_config(library: str, name: str, folder: Path, dtype: torch.dtype) -> A
             kind = getattr(diffusers, name)
             module = kind.from_config(kind.load_config(folder))
     return weightless(module.eval(), dtype)
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    """The libraries draw one for each component that they load."""
+    with ExitStack() as stack:
+        for logging in (diffusers.utils.logging, transformers.utils.logging):
+            stack.enter_context(replaced(logging, "_tqdm_active", False))
+        yield
 
 
 def _weight_options(source: Source) -> dict[str, Any]:

@@ -43,7 +43,7 @@ def intercepted_attention(root: torch.nn.Module, handle: Callable[..., torch.Ten
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> torch.Tensor:
-        call = partial(handle, running[-1], original) if running else original
+        call = partial(handle, running[-1] if running else "attention", original)
         scale = int(query.shape[-1]) ** -0.5 if scale is None else float(scale)
         return call(
             query, key, value, attn_mask=attn_mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa

@@ -8,37 +8,17 @@ from math import prod
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from trtcmp._bundle.manifest import Layer
 from trtcmp._errors import InputError
 from trtcmp._models.calls import Call, split_result
+from trtcmp._models.hollow import hollow_layers
 from trtcmp._models.parts import Part, intercepted
 from trtcmp._models.patching import intercepted_attention
 from trtcmp._models.running import generate
 from trtcmp._sampling import Sample, Sampling
 
 LAYER_TYPES = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
-
-_aten = torch.ops.aten
-
-
-class Hollow(TorchDispatchMode):
-    """Answers convolutions and matrix products with zeros, so that a call of any size is cheap."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in (_aten.mm.default, _aten.addmm.default, _aten.bmm.default):
-            left, right = args[-2:]
-            return left.new_zeros((*left.shape[:-1], right.shape[-1]))
-        if func is _aten._scaled_dot_product_flash_attention_for_cpu.default:
-            query = args[0]
-            return torch.zeros_like(query), query.new_zeros(query.shape[:-1], dtype=torch.float32)
-        if func is _aten.convolution.default:
-            shape = func(*tree_map_only(torch.Tensor, lambda t: t.to("meta"), args), **kwargs).shape
-            return args[0].new_zeros(shape)
-        return func(*args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -51,8 +31,8 @@ class Probe:
     layers: dict[str, Layer]
 
 
-class _SeenAll(BaseException):  # passes through a pipeline's own error handling
-    pass
+class Stop(BaseException):
+    """Ends a pipeline's run early, through any error handling of its own."""
 
 
 def probe(
@@ -64,24 +44,35 @@ def probe(
 
     def handle(part: Part, call: Call, proceed: Callable[[], Any]) -> Any:
         if part.name not in probes:
-            with _counted_layers(part.module(pipeline)) as layers, Hollow() if hollow else nullcontext():
+            with (
+                hollow_layers() if hollow else nullcontext(),
+                _counted_layers(part.module(pipeline)) as layers,
+            ):
                 results[part.name] = proceed()
             probes[part.name] = Probe(call, *split_result(results[part.name]), layers)
             if len(probes) == len(parts):
-                raise _SeenAll
+                raise Stop
         return results[part.name]
 
     with ExitStack() as stack:
         for part in parts:
             stack.enter_context(intercepted(pipeline, part, partial(handle, part)))
-        try:
-            generate(pipeline, sampling, [sample])
-        except _SeenAll:
-            return {part.name: probes[part.name] for part in parts}
-        except (ValueError, TypeError, RuntimeError, AssertionError, IndexError) as error:
-            raise InputError(f"{type(pipeline).__name__} cannot run with these options: {error}") from error
-    unused = ", ".join(part.name for part in parts if part.name not in probes)
-    raise InputError(f"The pipeline never calls {unused} with these options. Try more --num-inference-steps.")
+        try_out(pipeline, sampling, sample)
+    if unused := ", ".join(part.name for part in parts if part.name not in probes):
+        raise InputError(
+            f"The pipeline never calls {unused} with these options. Try more --num-inference-steps."
+        )
+    return {part.name: probes[part.name] for part in parts}
+
+
+def try_out(pipeline: Any, sampling: Sampling, sample: Sample) -> None:
+    """Run until something raises Stop. What goes wrong so early is the options' fault."""
+    try:
+        generate(pipeline, sampling, [sample])
+    except Stop:
+        pass
+    except (ValueError, TypeError, RuntimeError, AssertionError, IndexError) as error:
+        raise InputError(f"{type(pipeline).__name__} cannot run with these options: {error}") from error
 
 
 @contextmanager

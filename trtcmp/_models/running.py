@@ -43,7 +43,7 @@ def generate(pipeline: Any, sampling: Sampling, samples: Sequence[Sample]) -> li
             family_of(pipeline).calling(pipeline, _arguments(pipeline, sampling, batch))
         )
         _check_accepted(pipeline, sampling, arguments)
-        stack.enter_context(_scheduler(pipeline, sampling))
+        stack.enter_context(chosen_scheduler(pipeline, sampling))
         stack.enter_context(replaced(pipeline, "_progress_bar_config", {"disable": True}))
         stack.enter_context(fp32_noise())
         stack.enter_context(torch.no_grad())
@@ -67,7 +67,7 @@ def fp32_noise() -> Iterator[None]:
 
 
 @contextmanager
-def _scheduler(pipeline: Any, sampling: Sampling) -> Iterator[None]:
+def chosen_scheduler(pipeline: Any, sampling: Sampling) -> Iterator[None]:
     if sampling.scheduler is None and not sampling.scheduler_args:
         yield
     elif getattr(pipeline, "scheduler", None) is None:

@@ -15,12 +15,20 @@ _MODEL_FILES = {".json", ".safetensors", ".bin", ".txt", ".model", ".jinja"}
 
 
 def resolve(
-    model: str | Path,
+    model: Any,
     *,
     revision: str | None = None,
     weight_variant: str | None = None,
     allow_pickle: bool = False,
 ) -> Source:
+    if not isinstance(model, str | Path):
+        from trtcmp._models.objects import describe
+
+        if revision or weight_variant or allow_pickle:
+            raise InputError(
+                "Options for loading a model would have no effect on one that is loaded already."
+            )
+        return describe(model)
     path = Path(model).expanduser()
     common: dict[str, Any] = {"weight_variant": weight_variant, "allow_pickle": allow_pickle}
     if path.exists():

@@ -34,3 +34,9 @@ class Engine(Protocol):
 
     def close(self) -> None:
         """Give the device's memory back."""
+
+
+def relative_l2(found: Tensors, wanted: Tensors) -> float:
+    """The error of the worst output, over that output's norm; NaN if either side has one."""
+    pairs = [(found[name].cpu().double(), tensor.cpu().double()) for name, tensor in wanted.items()]
+    return torch.stack([(a - b).norm() / b.norm().clamp(min=1e-15) for a, b in pairs]).max().item()

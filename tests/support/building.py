@@ -1,0 +1,29 @@
+"""Building bundles in tests, without paying for a new process and its imports at every stage."""
+
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import trtcmp
+from trtcmp import _child
+from trtcmp._builder import compiler
+
+QUICK = {"num_inference_steps": 3, "calibration_size": 2}
+
+
+def _placeholder_plan(onnx, plan, signature, toolchain, timing_cache):
+    plan.write_text(f"not a plan: {onnx} {toolchain}")
+
+
+@contextmanager
+def stages_in_process(*, real_plans=True):
+    """A real plan takes seconds even for a miniature, so tests of other stages leave it out."""
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(_child, "child", _child.in_process))
+        if not real_plans:
+            stack.enter_context(mock.patch.object(compiler, "compile_plan", _placeholder_plan))
+        yield
+
+
+def build(model, out, *, real_plans=False, **options):
+    with stages_in_process(real_plans=real_plans):
+        return trtcmp.build(model, out, **QUICK | options)

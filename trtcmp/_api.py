@@ -1,0 +1,170 @@
+"""The functions that `import trtcmp` offers. Their arguments are the commands' options."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trtcmp._judge.schema import Report
+
+
+def build(
+    model: Any,
+    out: str | Path | None = None,
+    *,
+    precision: str | Sequence[str] | None = None,
+    recipe: str | Path | Mapping[str, Any] | None = None,
+    ignored_layers: str | Sequence[str] | None = None,
+    name: str | None = None,
+    calibration_prompts: str | Path | None = None,
+    calibration_size: int | None = None,
+    calibration_height: int | None = None,
+    calibration_width: int | None = None,
+    calibration_steps: int | None = None,
+    calibration_budget: float = 4.0,
+    components: str | Sequence[str] | None = None,
+    component_precision: str | Sequence[str] | Mapping[str, str] | None = None,
+    dtype: str | None = None,
+    batch_range: str | tuple[int, int] | None = None,
+    height_range: str | tuple[int, int] | None = None,
+    width_range: str | tuple[int, int] | None = None,
+    revision: str | None = None,
+    weight_variant: str | None = None,
+    allow_pickle: bool = False,
+    offload: bool = False,
+    target: str | None = None,
+    compiler: str = "auto",
+    optimization_level: int = 3,
+    timing_cache: str | Path | None = None,
+    weight_streaming: bool = False,
+    force: bool = False,
+    **sampling: Any,
+) -> Path:
+    """Build or update a bundle, and return its folder.
+
+    `model` is a Hub id, a folder, or a pipeline object, which is left as it was.
+    """
+    from trtcmp._builder.build import build_bundle
+    from trtcmp._builder.plans import timing_cache_for
+    from trtcmp._builder.request import Options, wanted_variants
+    from trtcmp._builder.targets import choose_toolchain
+    from trtcmp._models.source import resolve
+
+    options = Options(
+        precision=precision,
+        recipe=recipe,
+        ignored_layers=ignored_layers,
+        name=name,
+        calibration_prompts=calibration_prompts,
+        calibration_size=calibration_size,
+        calibration_sampling={
+            "height": calibration_height,
+            "width": calibration_width,
+            "num_inference_steps": calibration_steps,
+        },
+        calibration_budget_gib=calibration_budget,
+        components=components,
+        component_precision=component_precision,
+        dtype=dtype,
+        ranges={"batch_size": batch_range, "height": height_range, "width": width_range},
+        offload=offload,
+        sampling=sampling,
+    )
+    toolchain = choose_toolchain(target, compiler, optimization_level, weight_streaming)
+    cache = timing_cache_for(toolchain, timing_cache)
+    wanted = wanted_variants(options, toolchain)
+    source = resolve(model, revision=revision, weight_variant=weight_variant, allow_pickle=allow_pickle)
+    pipeline = model if source.kind == "object" else None
+    folder = (
+        Path(out).expanduser() if out else Path("engines", Path(source.model or source.pipeline_class).name)
+    )
+    return build_bundle(source, pipeline, folder, options, wanted, toolchain, cache, force).root
+
+
+def compare(
+    bundle: str | Path,
+    out: str | Path | None = None,
+    *,
+    prompt: str | Sequence[str] | None = None,
+    prompts: str | Path | None = None,
+    samples: int | None = None,
+    seed: int = 0,
+    reference: str | None = None,
+    candidate: str | Sequence[str] | None = None,
+    model: Any = None,
+    runtime: str = "auto",
+    offload: bool = False,
+    gate: str = "recommended",
+    min_psnr: float | None = None,
+    max_mae: float | None = None,
+    min_cosine: float | None = None,
+    max_relative_l2: float | None = None,
+    min_worst_psnr: float | None = None,
+    max_latency_ratio: float | None = None,
+    max_memory_ratio: float | None = None,
+    require: str | Sequence[str] | None = None,
+    views: int = 1,
+    perceptual: str | Sequence[str] | None = None,
+    noise_floor: bool = False,
+    warmup_runs: int = 2,
+    measure_runs: int = 10,
+    **sampling: Any,
+) -> "Report":
+    """Run a bundle's variants against its reference, write the run, and return its report.
+
+    The report has the fields of report.json as attributes. A failed gate raises nothing: see `verdict`.
+    """
+    given = {
+        name: value for name, value in locals().items() if value != compare.__kwdefaults__.get(name, value)
+    }  # type: ignore[union-attr]
+    from trtcmp._bundle.store import open_bundle
+    from trtcmp._compare import request
+    from trtcmp._compare.run_folder import check_run_folder
+    from trtcmp._errors import InputError
+    from trtcmp._judge import Scoring, check_scoring, parse_require, thresholds
+    from trtcmp._runtime.runtimes import choose_runtime, files_to_run
+
+    opened = open_bundle(bundle)
+    run = Path(out).expanduser() if out else Path("runs", opened.root.resolve().name)
+    check_run_folder(run)
+    if warmup_runs < 0 or measure_runs < 1:
+        raise InputError("--warmup-runs must be 0 or more, and --measure-runs 1 or more.")
+    chosen = opened.manifest.sampling.updated(sampling)
+    asked = request.Comparison(
+        bundle=opened,
+        sides=request.contenders(opened, reference, candidate),
+        model=model,
+        run=run,
+        sampling=chosen,
+        samples=request.choose_samples(chosen, prompt, prompts, samples, seed),
+        prompts_given=prompt is not None or prompts is not None,
+        runtime=choose_runtime(runtime),
+        offload=offload,
+        gate=gate.lower(),
+        limits=thresholds(
+            gate,
+            min_psnr=min_psnr,
+            max_mae=max_mae,
+            min_cosine=min_cosine,
+            max_relative_l2=max_relative_l2,
+            min_worst_psnr=min_worst_psnr,
+            max_latency_ratio=max_latency_ratio,
+            max_memory_ratio=max_memory_ratio,
+        ),
+        scoring=Scoring.parse({"views": views, "perceptual": perceptual}, "Scoring"),
+        require=parse_require(require),
+        noise_floor=noise_floor,
+        warmup_runs=warmup_runs,
+        measure_runs=measure_runs,
+        commands=(
+            request.as_command(["trtcmp", "compare", str(bundle), "--out", str(run)], given | sampling),
+        ),
+    )
+    for side in asked.sides:
+        request.check_served(side.bundle, chosen)
+        files_to_run(side.bundle, side.name, asked.runtime)
+    request.warn_if_calibrated_on(asked.sides, asked.samples)
+    check_scoring(asked.scoring, chosen)
+    from trtcmp._compare.compare import run_comparison
+
+    return run_comparison(asked)

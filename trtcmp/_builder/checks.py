@@ -1,0 +1,116 @@
+"""Checking exported graphs against PyTorch's answers, in a process that holds no source model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from trtcmp._builder.stages import EXPECTED
+from trtcmp._bundle.manifest import Signature
+from trtcmp._errors import StageError
+from trtcmp._graph.editing import DTYPES, operand, subgraph
+from trtcmp._graph.files import load_graph
+from trtcmp._graph.layers import ATTENTION, LAYER, attention_span, layer_span, quantized_nodes, tagged
+from trtcmp._graph.session import open_session
+from trtcmp._precisions import TOLERANCES
+
+# A right layer differs from ModelOpt's only where a value lies on a rounding tie. One that was left
+# unquantized, or has a wrong scale, differs by about as much as quantization itself changes it.
+_SHARE_OF_QUANTIZATION_ERROR = 0.3
+_FP32_NOISE = 1e-4
+
+
+def check_reference(onnx: Path, signature: Signature, dtype: str) -> dict[str, Any]:
+    """Hold the graph to PyTorch on calls that it was not traced on."""
+    session = open_session(load_graph(onnx), onnx.parent, optimize=False)
+    expected = np.load(onnx.with_name(EXPECTED))
+    labels = {key.split("/")[0] for key in expected}
+
+    def error(label: str) -> float:
+        feeds = {spec.name: expected[f"{label}/input/{spec.name}"] for spec in signature.inputs}
+        try:
+            outputs = session.run([spec.name for spec in signature.outputs], feeds)
+        except Exception as failure:  # ONNX Runtime's errors share no base class
+            raise StageError(f"The exported {onnx.stem} fails on the {_CALLS[label]}: {failure}") from None
+        wanted = [expected[f"{label}/output/{spec.name}"] for spec in signature.outputs]
+        worst = max(map(_relative_l2, outputs, wanted))
+        if not worst <= TOLERANCES[dtype]:
+            raise StageError(
+                f"The exported {onnx.stem} differs from PyTorch by {worst:.3g} (relative L2) on the "
+                f"{_CALLS[label]}; {dtype} allows {TOLERANCES[dtype]}. If the model needs more precision, "
+                "try --dtype fp32."
+            )
+        return worst
+
+    if "most" in labels:
+        return {"relative_l2": {label: error(label) for label in ("least", "most")}}
+    if "small" in labels:
+        try:
+            return {"relative_l2": {"small": error("small")}}
+        except StageError:
+            pass  # a trace may freeze sizes, which does no harm to a graph that serves only those
+    return {"relative_l2": {"own": error("own")}}
+
+
+_CALLS = {
+    "small": "small call",
+    "own": "call of the bundle's own size",
+    "least": "smallest call of its ranges",
+    "most": "largest call of its ranges",
+}
+
+
+def check_quantized(onnx: Path, wanted: Mapping[str, str], dtype: str) -> dict[str, Any]:
+    """The graph quantizes exactly the `wanted` layers, with valid scales, each as ModelOpt does."""
+    model = load_graph(onnx)
+    found = quantized_nodes(model.graph)
+    if not found:
+        raise StageError(f"Nothing in the exported {onnx.stem} is quantized.")
+    for name in sorted(found.keys() | wanted.keys()):
+        if found.get(name) != wanted.get(name):
+            raise StageError(
+                f"{onnx.stem}'s {name} is {found.get(name, 'unquantized')} in the graph, "
+                f"but {wanted.get(name, 'unquantized')} in the recipe."
+            )
+    _check_scales(model.graph)
+    expected = np.load(onnx.with_name(EXPECTED))
+    spans = {name: [layer_span(node) for node in runs] for name, runs in tagged(model.graph, LAYER).items()}
+    spans |= {
+        name: [attention_span(n) for n in runs] for name, runs in tagged(model.graph, ATTENTION).items()
+    }
+    worst = 0.0
+    for name in wanted:
+        simulated = expected[f"{name}/output"]
+        allowed = _SHARE_OF_QUANTIZATION_ERROR * _relative_l2(expected[f"{name}/unquantized"], simulated)
+        for span in spans[name]:
+            part = subgraph(model, span.inputs, [span.output])
+            for value in (*part.graph.inputs, *part.graph.outputs):
+                value.type = ir.TensorType(DTYPES[dtype])
+            feeds = {value.name: expected[f"{name}/input/{i}"] for i, value in enumerate(span.inputs)}
+            error = _relative_l2(
+                open_session(part, onnx.parent, optimize=False).run(None, feeds)[0], simulated
+            )
+            if not error <= allowed + _FP32_NOISE:
+                raise StageError(
+                    f"{onnx.stem}'s {name} differs from ModelOpt's quantized layer by {error:.3g} "
+                    f"(relative L2), where {allowed + _FP32_NOISE:.3g} is allowed."
+                )
+            worst = max(worst, error)
+    return {"layers": len(wanted), "worst_layer_relative_l2": worst}
+
+
+def _check_scales(graph: ir.Graph) -> None:
+    for node in graph:
+        if node.op_type in ("QuantizeLinear", "DequantizeLinear") and (held := operand(node, 1).const_value):
+            scale = held.numpy().astype(np.float32)
+            if not (np.isfinite(scale) & (scale > 0)).all():
+                raise StageError(f"The scale {operand(node, 1).name} is not positive and finite.")
+
+
+def _relative_l2(found: np.ndarray, wanted: np.ndarray) -> float:
+    if found.shape != wanted.shape or not np.isfinite(found).all():
+        return np.inf
+    wide = wanted.astype(np.float64)
+    return float(np.sqrt(np.square(found - wide).sum() / max(np.square(wide).sum(), 1e-30)))

@@ -1,0 +1,58 @@
+"""One graph to one plan, through Polygraphy. Runs in a process of its own.
+
+Polygraphy chooses between TensorRT and TensorRT-RTX when it is first imported.
+"""
+
+import importlib
+import os
+from pathlib import Path
+from typing import Any
+
+from trtcmp._builder.targets import Toolchain
+from trtcmp._bundle.manifest import Signature
+from trtcmp._errors import StageError
+from trtcmp._gpu import RTX
+
+
+def compile_plan(
+    onnx: Path, plan: Path, signature: Signature, toolchain: Toolchain, timing_cache: Path | None
+) -> None:
+    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1" if toolchain.compiler == RTX else "0"
+    from polygraphy.backend import trt as loaders
+    from polygraphy.exception import PolygraphyException
+    from polygraphy.logger import G_LOGGER
+
+    trt = importlib.import_module(toolchain.compiler)
+    G_LOGGER.module_severity = G_LOGGER.INFO if os.environ.get("TRTCMP_DEBUG") else G_LOGGER.ERROR
+    profile = loaders.Profile()
+    for spec in signature.inputs:
+        profile.add(spec.name, spec.min_shape or spec.shape, spec.shape, spec.max_shape or spec.shape)
+    cache = str(timing_cache) if timing_cache else None
+    options: dict[str, Any] = {
+        "profiles": [profile],
+        "builder_optimization_level": toolchain.optimization_level,
+        "profiling_verbosity": trt.ProfilingVerbosity.DETAILED,  # for `trtcmp inspect`
+        "weight_streaming": toolchain.weight_streaming,
+        "load_timing_cache": cache if timing_cache and timing_cache.exists() else None,
+    }
+    try:
+        builder, network, parser = loaders.network_from_onnx_path(str(onnx), strongly_typed=True)
+        if toolchain.compiler == RTX:
+            from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
+
+            capabilities = [divmod(toolchain.capability, 10)]
+            config = CreateConfigRTX(compute_capabilities=capabilities, **options)(builder, network)
+            config.set_flag(
+                trt.BuilderFlag.REQUIRE_USER_ALLOCATION
+            )  # or a caller's CUDA graph cannot hold it
+        else:
+            config = loaders.CreateConfig(**options)(builder, network)
+        serialized = loaders.engine_bytes_from_network(
+            (builder, network, parser), config, save_timing_cache=cache
+        )
+    except PolygraphyException as error:
+        raise StageError(
+            f"{toolchain.compiler} could not compile {onnx.name} for {toolchain.target}: {error}"
+        ) from None
+    with plan.open("wb") as file:
+        file.write(serialized)

@@ -1,0 +1,96 @@
+"""Giving a bundle's graphs their plans: the last stage of `build`, and all of `compile`."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path, PurePosixPath
+
+from trtcmp import _child
+from trtcmp._builder.stages import announced
+from trtcmp._builder.targets import Toolchain
+from trtcmp._bundle.manifest import REFERENCE, Component, Plan, Variant
+from trtcmp._bundle.store import Bundle, open_bundle
+from trtcmp._bundle.update import Update, updating
+from trtcmp._console import say
+from trtcmp._errors import InputError
+from trtcmp._files import cache_dir, digest
+from trtcmp._gpu import RTX
+
+
+def timing_cache_for(toolchain: Toolchain, given: str | Path | None) -> Path | None:
+    if toolchain.compiler != RTX:
+        name = f"{toolchain.target}-{toolchain.compiler_version}.cache"
+        path = Path(given).expanduser() if given else cache_dir("timing") / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+    if given:
+        raise InputError("--timing-cache would have no effect: TensorRT-RTX times no kernels. Leave it out.")
+    return None
+
+
+def compile_bundle(
+    folder: str | Path, toolchain: Toolchain, timing_cache: Path | None, names: Sequence[str], force: bool
+) -> Bundle:
+    """Plans for the named variants, or for all, from the bundle alone."""
+    with updating(open_bundle(folder).root, force) as update:
+        bundle = update.previous
+        assert bundle is not None
+        variants = bundle.manifest.variants
+        chosen = {REFERENCE, *(bundle.variant(name)[0] for name in names or variants)}
+        for name in sorted(chosen):
+            for component in variants[name].components.values():
+                if component.precision and not toolchain.supports(component.precision):
+                    raise InputError(
+                        f"{toolchain.target} has no {component.precision.upper()}, which the variant {name} needs. "
+                        "Name the other variants with --variant, or choose another --target."
+                    )
+                toolchain.require([component.dtype])
+                bundle.file(component.onnx)
+                bundle.file(component.data)
+        compiled = with_plans(update, variants, chosen, toolchain, timing_cache)
+        return update.commit(bundle.manifest.with_(variants=compiled))
+
+
+def with_plans(
+    update: Update,
+    variants: Mapping[str, Variant],
+    chosen: Collection[str],
+    toolchain: Toolchain,
+    timing_cache: Path | None,
+) -> dict[str, Variant]:
+    """`variants`, where each graph of the chosen ones has a plan from `toolchain`."""
+    graphs = {c.onnx: c for name in variants if name in chosen for c in variants[name].components.values()}
+    compiled = {
+        onnx: _with_plan(update, component, toolchain, timing_cache) for onnx, component in graphs.items()
+    }
+    return {
+        name: variant.with_(
+            components={part: compiled.get(c.onnx, c) for part, c in variant.components.items()}
+        )
+        for name, variant in variants.items()
+    }
+
+
+def _with_plan(
+    update: Update, component: Component, toolchain: Toolchain, timing_cache: Path | None
+) -> Component:
+    """Plans for other targets and compilers are kept. The first is NAME.plan, later ones NAME.TARGET.plan."""
+    key = digest("plan", component.key, asdict(toolchain))
+    slot = (toolchain.target, toolchain.compiler)
+    old = next((plan for plan in component.plans if (plan.target, plan.compiler) == slot), None)
+    if old and old.key == key and not update.force and update.intact(old.path):
+        say(f"Reusing {old.path}")
+        return component.with_(plan=old.path)
+    others = tuple(plan for plan in component.plans if plan is not old)
+    endings = (".plan", f".{toolchain.target}.plan", f".{toolchain.target}.{toolchain.compiler}.plan")
+    names = (str(PurePosixPath(component.onnx).with_suffix(ending)) for ending in endings)
+    path = old.path if old else next(name for name in names if all(name != plan.path for plan in others))
+
+    def make(folder: Path) -> None:
+        doing = f"Compiling {component.onnx} for {toolchain.target} with {toolchain.compiler}"
+        onnx = update.locate(component.onnx)
+        with announced(doing), _child.child("trtcmp._builder.compiler") as call:
+            call(doing, "compile_plan", onnx, folder / "plan", component.signature, toolchain, timing_cache)
+
+    folder, _ = update.stage(key, make)
+    plan = Plan(path=update.add(path, folder / "plan"), key=key, **asdict(toolchain))
+    return component.with_(plan=path, plans=(*others, plan))

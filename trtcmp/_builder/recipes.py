@@ -1,0 +1,125 @@
+"""Recipes: how ranges are chosen, and which layers are quantized."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from trtcmp._bundle.manifest import Recorded
+from trtcmp._bundle.slow import why_slow
+from trtcmp._errors import InputError, choose, suggest
+from trtcmp._files import data_dir
+from trtcmp._records import Record
+from trtcmp._text import parse_json, read_text
+
+_MAX_RECIPE_BYTES = 1 << 20
+
+
+class Recipe(Record):
+    ranges: Literal["max", "percentile", "mse"] = "max"
+    percentile: float = Field(default=99.999, gt=50, le=100)
+    smoothquant_alpha: float | None = Field(default=None, ge=0, le=1)
+    fp8_attention: bool = False
+    fp8_per_channel: bool = False
+    skip_list: tuple[str, ...] = ()  # globs, which need not match anything
+    family_skip_list: bool = True
+    avoid_slow_layers: bool = False
+    ignored_layers: tuple[str, ...] = ()  # each must match something
+
+    @field_validator("ranges", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return value.lower() if isinstance(value, str) else value
+
+
+def load_recipe(given: str | Path | Mapping[str, Any]) -> Recipe:
+    """A recipe by name, from a JSON file, or from JSON itself. Unset fields come from its `base`."""
+    data: Any = given
+    what = "The recipe"
+    if isinstance(given, str | Path):
+        text = str(given).strip()
+        if text.startswith(("{", "[")):
+            data = parse_json(text, what)
+        elif isinstance(given, Path) or Path(text).suffix or "/" in text:
+            what = f"The recipe {text}"
+            data = parse_json(read_text(Path(text), "The recipe", _MAX_RECIPE_BYTES), what)
+        else:
+            return Recipe.parse(_named(text), what)
+    if not isinstance(data, Mapping):
+        raise InputError(f'{what} must be a JSON object, such as {{"ranges": "mse"}}.')
+    fields = dict(data)
+    recipe = Recipe.parse(_named(str(fields.pop("base", "default"))) | fields, what)
+    if recipe.ranges != "percentile" and fields.get("percentile", Recipe().percentile) != Recipe().percentile:
+        raise InputError(f'{what}: percentile would have no effect unless "ranges" is "percentile".')
+    return recipe
+
+
+def _named(name: str) -> dict[str, Any]:
+    shipped = {path.stem: path for path in sorted(data_dir("recipes").glob("*.json"))}
+    path = shipped[choose("recipe", name.replace("_", "-"), shipped)]
+    fields = parse_json(path.read_text(encoding="utf-8"), str(path))
+    return _named(fields.pop("base")) | fields if "base" in fields else fields
+
+
+def check_recipe(recipe: Recipe, precision: str) -> None:
+    """Refuse what would have no effect at this precision."""
+    for field, only in (("smoothquant_alpha", "int8"), ("fp8_attention", "fp8"), ("fp8_per_channel", "fp8")):
+        if getattr(recipe, field) != getattr(Recipe(), field) and precision != only:
+            raise InputError(
+                f"The recipe's {field} is for {only}, and would have no effect on {precision}. "
+                f"Build with --precision {only}, and add {precision} in a second build with another recipe."
+            )
+    if recipe.smoothquant_alpha is not None and recipe.ranges != "max":
+        raise InputError(
+            f'SmoothQuant sets its own ranges, so "ranges": "{recipe.ranges}" would have no effect.'
+        )
+
+
+def select_layers(
+    recipe: Recipe, precisions: Mapping[str, str], recorded: Mapping[str, Recorded]
+) -> dict[str, list[str]]:
+    """The layers and attentions to quantize in each component that has a precision."""
+    names = [name for part in precisions for name in recorded[part].layers]
+    ignored = {name for pattern in recipe.ignored_layers for name in _matching(pattern, names)}
+    selected = {}
+    for part, precision in precisions.items():
+        component = recorded[part]
+        skipped = [*recipe.skip_list, *(component.skip_list if recipe.family_skip_list else ())]
+        selected[part] = [
+            name
+            for name, layer in component.layers.items()
+            if name not in ignored
+            and (layer.kind != "attention" or (recipe.fp8_attention and precision == "fp8"))
+            and not any(_within(name, pattern) for pattern in skipped)
+            and not (recipe.avoid_slow_layers and why_slow(layer, precision))
+        ]
+        if not selected[part]:
+            raise InputError(
+                f"Nothing in {part} would be quantized to {precision}: the recipe and --ignored-layers "
+                f"({', '.join(recipe.ignored_layers) or 'none'}) leave out all {len(component.layers)} layers."
+            )
+    kinds = {recorded[part].layers[name].kind for part in selected for name in selected[part]}
+    if recipe.fp8_attention and "attention" not in kinds:
+        raise InputError(
+            "fp8_attention would have no effect: no attention is left whose head size is a multiple of 16. "
+            'Set "avoid_slow_layers": false to quantize the others.'
+        )
+    if recipe.smoothquant_alpha is not None and "linear" not in kinds:
+        raise InputError("SmoothQuant would have no effect: it smooths Linear layers, and none is quantized.")
+    return selected
+
+
+def _within(name: str, pattern: str) -> bool:
+    """Whether the pattern names this module, or one that holds it."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def _matching(pattern: str, names: Sequence[str]) -> Iterable[str]:
+    """A pattern is read from the top of the model or, if it names nothing there, from any level."""
+    for candidate in (pattern, f"*.{pattern}"):
+        if found := [name for name in names if _within(name, candidate)]:
+            return found
+    known = dict.fromkeys([*names, *(piece for name in names for piece in name.split("."))])
+    raise InputError(f"The ignored layer {pattern!r} matches no layer. {suggest(pattern, known)}")

@@ -1,0 +1,155 @@
+"""The stages of a build that need the source model. It is loaded once, in a child process."""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from trtcmp._builder.calibration import calibrate
+from trtcmp._builder.export import export_reference
+from trtcmp._builder.quantize import quantize
+from trtcmp._builder.recipes import Recipe
+from trtcmp._builder.stages import RECORDING, Job, Recording
+from trtcmp._bundle.manifest import Recorded, Signature
+from trtcmp._errors import InputError
+from trtcmp._files import digest, write_text
+from trtcmp._models.family import family_of
+from trtcmp._models.loading import load_pipeline, natural_dtype
+from trtcmp._models.parts import find_parts
+from trtcmp._models.placement import place
+from trtcmp._models.probing import Probe, probe
+from trtcmp._models.prompting import fitted_samples
+from trtcmp._precisions import FLOAT_DTYPES
+from trtcmp._runtime import cuda
+from trtcmp._sampling import Sampling
+
+Served = dict[str, tuple[int, int]]
+
+_SMALL_CALL = {"height": 128, "width": 128, "num_frames": 9}
+
+
+class SourceModel:
+    def __init__(self, job: Job, pipeline: Any = None) -> None:
+        """`pipeline` is the user's own object, which is used as it is and left as it was."""
+        self._job = job
+        self._small: dict[str, dict[str, Probe]] | None = None
+        if pipeline is None:
+            self._dtype = natural_dtype(job.source)
+            # 16-bit convolutions on a CPU are many times slower than FP32 ones.
+            on_gpu = cuda.available()
+            dtype = job.layout.dtype or self._dtype if on_gpu else "float32"
+            pipeline = load_pipeline(job.source, getattr(torch, dtype))
+            for part in find_parts(pipeline, job.layout.components):
+                if on_gpu and (wider := FLOAT_DTYPES.get(job.layout.precisions.get(part.name, ""))):
+                    part.module(pipeline).to(getattr(torch, wider))
+            place(pipeline, cuda.device() if on_gpu else torch.device("cpu"), offload=job.offload)
+        else:
+            own = str(next(find_parts(pipeline)[0].module(pipeline).parameters()).dtype).removeprefix(
+                "torch."
+            )
+            self._dtype = own if own in ("float16", "bfloat16") else family_of(pipeline).dtype
+        self._pipeline = pipeline
+        self._parts = {part.name: part for part in find_parts(pipeline, job.layout.components)}
+        self._samples = fitted_samples(pipeline, job.samples, given=job.prompts_given)
+
+    def survey(self) -> dict[str, Recorded]:
+        """All that can be known before calibrating, so that mistakes are refused first."""
+        recorded = {}
+        for name, found in self._own_probes.items():
+            part, module = self._parts[name], self._parts[name].module(self._pipeline)
+            recorded[name] = Recorded(
+                key=self._job.key,
+                role=part.role,
+                dtype=self._dtype,
+                skip_list=tuple(
+                    family_of(self._pipeline).skip_list(module) if part.role == "denoiser" else ()
+                ),
+                parameters=sum(parameter.numel() for parameter in module.parameters()),
+                shapes=digest(found.call.shapes(), found.call.frozen()),
+                layers=found.layers,
+                controls=f"controls/{name}.safetensors",
+                control_calls=(),
+            )
+        _ = self._range_probes  # an end that the model cannot take is a mistake too
+        return recorded
+
+    def calibrate(self) -> Recording:
+        job, surveyed = self._job, self.survey()
+        with tempfile.TemporaryDirectory(dir=job.cache.parent, prefix=".partial-") as scratch:
+            folder = Path(scratch) / job.key
+            folder.mkdir()
+            result = calibrate(self._pipeline, list(self._parts.values()), job, self._samples, folder)
+            recorded = {
+                name: part.with_(overflows=result.overflows[name], control_calls=result.control_calls[name])
+                for name, part in surveyed.items()
+            }
+            *frames, height, width, _ = result.output_shape
+            sizes = {"batch_size": job.sampling.batch_size, "height": height, "width": width}
+            sizes |= {"num_frames": frames[0]} if frames else {}
+            asked = {name: getattr(job.sampling, name) or size for name, size in sizes.items()}
+            served = {name: job.layout.ranges.get(name, (size, size)) for name, size in asked.items()}
+            recording = Recording(
+                recorded=recorded, served=served, prompted=self._samples[0].prompt is not None
+            )
+            write_text(folder / RECORDING, recording.model_dump_json())
+            shutil.rmtree(job.cache, ignore_errors=True)
+            folder.rename(job.cache)
+        return recording
+
+    def export(self, name: str, dtype: str, controls: Path, served: Served, folder: Path) -> Signature:
+        control = {key[2:]: tensor for key, tensor in load_file(controls).items() if key.startswith("0/")}
+        others = {
+            label: probes[name]
+            for label, probes in (self._range_probes or self._small_probes(served)).items()
+        }
+        own = self._own_probes[name]
+        return export_reference(self._pipeline, self._parts[name], dtype, own, others, control, folder)
+
+    def quantize(
+        self,
+        name: str,
+        reference: Path,
+        recipe: Recipe,
+        precision: str,
+        selected: Sequence[str],
+        folder: Path,
+    ) -> dict[str, str]:
+        statistics = self._job.cache / f"{name}.statistics.safetensors"
+        module = self._parts[name].module(self._pipeline)
+        return quantize(module, reference, statistics, recipe, precision, selected, folder)
+
+    def _probe(self, sampling: Sampling, *, hollow: bool) -> dict[str, Probe]:
+        return probe(self._pipeline, list(self._parts.values()), sampling, self._samples[0], hollow=hollow)
+
+    @cached_property
+    def _own_probes(self) -> dict[str, Probe]:
+        return self._probe(self._job.sampling, hollow=True)
+
+    @cached_property
+    def _range_probes(self) -> dict[str, dict[str, Probe]]:
+        sampling, ranges = self._job.sampling.with_(latents=None), self._job.layout.ranges
+        return {
+            label: self._probe(
+                sampling.with_(**{name: ends[end] for name, ends in ranges.items()}), hollow=False
+            )
+            for end, label in enumerate(("least", "most") if ranges else ())
+        }
+
+    def _small_probes(self, served: Served) -> dict[str, dict[str, Probe]]:
+        """A cheap real call at shapes that the graph is not traced on, if the model takes one."""
+        if self._small is None:
+            sizes = {name: min(served[name][0], most) for name, most in _SMALL_CALL.items() if name in served}
+            if all(size == served[name][0] for name, size in sizes.items()):
+                sizes = {}  # small already, and the pipeline may take no size
+            batch_size = 1 if self._job.sampling.batch_size > 1 else 2
+            small = self._job.sampling.with_(latents=None, batch_size=batch_size, **sizes)
+            self._small = {}
+            with suppress(InputError):
+                self._small["small"] = self._probe(small, hollow=False)
+        return self._small

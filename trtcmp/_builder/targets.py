@@ -1,0 +1,90 @@
+"""Choosing a compiler for a GPU, and refusing impossible pairs before any work."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from trtcmp import _gpu
+from trtcmp._errors import InputError, choose
+from trtcmp._gpu import CLASSIC, RTX
+from trtcmp._precisions import PRECISIONS
+
+DEFAULT_TARGET = "sm89"
+_RTX_TARGETS = (75, 80, 86, 89, 120, 121)
+_CLASSIC_ONLY = (87, 90, 100, 103, 110)
+_INSTALL_CLASSIC = 'install classic TensorRT (`pip install ".[tensorrt]"` in the trtcmp checkout)'
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """Everything that a plan depends on, beside its graph."""
+
+    target: str
+    compiler: Any  # CLASSIC or RTX
+    compiler_version: str
+    optimization_level: int
+    weight_streaming: bool
+
+    @property
+    def capability(self) -> int:
+        return int(self.target.removeprefix("sm"))
+
+    def supports(self, precision: str) -> bool:
+        if precision in PRECISIONS:
+            return self.capability >= PRECISIONS[precision].oldest_gpu
+        return precision != "bfloat16" or self.capability >= 80
+
+    def require(self, precisions: Iterable[str]) -> None:
+        for precision in precisions:
+            if self.supports(precision):
+                continue
+            if precision not in PRECISIONS:
+                raise InputError(
+                    f"{self.target} has no BF16. Use --dtype fp32, or a --target of sm80 or later."
+                )
+            usable = ",".join(filter(self.supports, PRECISIONS))
+            raise InputError(
+                f"{self.target} has no {precision.upper()}, which needs sm{PRECISIONS[precision].oldest_gpu} "
+                f"or later. Use {usable} on this GPU (--precision), or choose another --target."
+            )
+
+
+def choose_toolchain(
+    target: str | None = None,
+    compiler: str = "auto",
+    optimization_level: int = 3,
+    weight_streaming: bool = False,
+) -> Toolchain:
+    """Classic TensorRT where it is installed and the target is the GPU present, or else TensorRT-RTX."""
+    if optimization_level not in range(6):
+        raise InputError(f"--optimization-level is {optimization_level}, but must be 0 to 5.")
+    gpu, installed = _gpu.find_gpu(), _gpu.installed_compilers()
+    capability = _capability(target) if target else int((gpu.target if gpu else DEFAULT_TARGET)[2:])
+    target = f"sm{capability}"
+    present = gpu is not None and gpu.target == target
+    wanted = choose("compiler", compiler.replace("-", "_"), ("auto", CLASSIC, RTX))
+    if wanted == "auto":
+        wanted = CLASSIC if present and CLASSIC in installed else RTX
+    if wanted == RTX and capability not in _RTX_TARGETS:
+        remedy = (
+            _INSTALL_CLASSIC if present else f"on a machine with that GPU, {_INSTALL_CLASSIC} and build there"
+        )
+        raise InputError(
+            f"TensorRT-RTX cannot compile for {target}, as in an H100, H200 or B200. To do so, {remedy}."
+        )
+    if wanted == CLASSIC and not present:
+        raise InputError(f"Classic TensorRT compiles only for the GPU present, and no {target} GPU is.")
+    if wanted not in installed:
+        remedy = _INSTALL_CLASSIC if wanted == CLASSIC else "run `pip install tensorrt-rtx`"
+        raise InputError(f"The compiler {wanted} is not installed: {remedy}.")
+    if wanted == CLASSIC and int(installed[CLASSIC].split(".")[0]) < 10:
+        raise InputError(f"TensorRT {installed[CLASSIC]} is too old: trtcmp needs 10 or 11.")
+    return Toolchain(target, wanted, installed[wanted], optimization_level, weight_streaming)
+
+
+def _capability(target: str) -> int:
+    spelt = re.sub(r"^(sm_?)?(\d+)\.?(\d)$", r"sm\2\3", target.strip().lower())
+    return int(
+        choose("target", spelt, [f"sm{number}" for number in sorted(_RTX_TARGETS + _CLASSIC_ONLY)])[2:]
+    )

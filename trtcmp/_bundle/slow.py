@@ -1,0 +1,27 @@
+"""The layers that TensorRT has no fast 8-bit kernel for."""
+
+from math import prod
+
+from trtcmp._bundle.manifest import Layer
+
+_FP8_KERNEL_VOLUME = 32
+_FP8_FEWEST_CHANNELS = 17
+_FP8_HEAD_MULTIPLE = 16
+
+
+def why_slow(layer: Layer, precision: str) -> str | None:
+    """Why quantizing this layer would not make it faster, if it would not."""
+    if layer.kind == "attention":
+        if precision == "int8":
+            return "attention has no fused INT8 kernel for these models"
+        if (layer.head_size or 0) % _FP8_HEAD_MULTIPLE:
+            return f"FP8 attention needs a head size that is a multiple of 16, not {layer.head_size}"
+    if layer.kind == "conv" and precision != "int8":
+        outputs, inputs, *kernel = layer.weight_shape
+        if prod(kernel) > _FP8_KERNEL_VOLUME:
+            return f"an FP8 convolution's kernel may hold {_FP8_KERNEL_VOLUME} values, not {prod(kernel)}"
+        if layer.groups > 1:
+            return "grouped convolutions have no fast FP8 kernel"
+        if min(inputs, outputs) < _FP8_FEWEST_CHANNELS:
+            return f"an FP8 convolution needs more than 16 channels, not {min(inputs, outputs)}"
+    return None

@@ -1,0 +1,165 @@
+"""A comparison from start to finish: run each side in turn, then judge what is on disk."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trtcmp import _gpu
+from trtcmp._compare.controls import replay_controls
+from trtcmp._compare.outputs import make_outputs
+from trtcmp._compare.request import Comparison, Contender
+from trtcmp._compare.run_folder import writing_run
+from trtcmp._compare.timing import measure_latency
+from trtcmp._console import say
+from trtcmp._files import versions
+from trtcmp._judge import control_gate, judge_candidate, thresholds, verdict
+from trtcmp._judge.schema import Control, Output, Performance, Reference, Report, Side, Summary
+from trtcmp._models.prompting import fitted_samples
+from trtcmp._models.running import generate
+from trtcmp._report import write_reports
+from trtcmp._runtime import cuda
+from trtcmp._runtime.runner import host_pipeline, open_runner
+from trtcmp._runtime.runtimes import TENSORRT, files_to_run, runtime_device
+from trtcmp._runtime.swap import check_requests
+from trtcmp._sampling import Sample
+
+_ON_THE_CPU = (
+    "ONNX Runtime ran the same graphs on the CPU, with their stored weights and scales, computing in FP32. "
+    "That shows quantization's loss, but not 16-bit rounding, a compiler's fault, speed or memory."
+)
+
+
+@dataclass(frozen=True)
+class _Ran:
+    side: Side
+    outputs: list[Output]
+    controls: tuple[Control, ...]
+
+
+def run_comparison(asked: Comparison) -> Report:
+    first, *others = asked.sides
+    on_gpu = asked.runtime == TENSORRT
+    if not on_gpu:
+        say(
+            f"{'' if _gpu.find_gpu() else 'No GPU was found. '}Judging the ONNX graphs with ONNX Runtime, not the plans."
+        )
+    pipelines = _Pipelines(asked)
+    samples = fitted_samples(pipelines.of(first), asked.samples, given=asked.prompts_given)
+    for side in {side.bundle.root: side for side in reversed(asked.sides)}.values():
+        signatures = {name: component.signature for name, component in side.variant.components.items()}
+        check_requests(pipelines.of(side), signatures, asked.sampling, samples[0])
+    with writing_run(asked.run):
+        reference, *ran = (_run_side(asked, side, pipelines.of(side), samples) for side in asked.sides)
+        del pipelines
+        candidates = {
+            side.label: judge_candidate(
+                asked.run,
+                reference.side,
+                reference.outputs,
+                each.side,
+                each.outputs,
+                asked.limits,
+                asked.scoring,
+            )
+            for side, each in zip(others, ran, strict=True)
+        }
+        judged_reference = Reference(
+            **dict(reference.side),
+            controls=reference.controls,
+            gates=(control_gate(reference.controls),),
+            noise_floor=_noise_floor(asked, reference, samples) if asked.noise_floor else None,
+        )
+        outcome, reason = verdict(judged_reference, candidates, "plan" if on_gpu else "onnx", asked.require)
+        report = Report(
+            verdict=outcome,
+            reason=reason,
+            runtime=asked.runtime,
+            judged="plan" if on_gpu else "onnx",
+            notes=() if on_gpu else (_ON_THE_CPU,),
+            model=first.bundle.manifest.source.model,
+            gate=asked.gate,
+            sampling=asked.sampling.model_dump(exclude_defaults=True),
+            commands=asked.commands,
+            versions=versions("torch", "diffusers")
+            | (_gpu.installed_compilers() if on_gpu else versions("onnxruntime")),
+            reference=judged_reference,
+            candidates=candidates,
+        )
+        write_reports(report, asked.run)
+    return report
+
+
+class _Pipelines:
+    """The pipeline of one bundle at a time, so that two text encoders never share the device."""
+
+    def __init__(self, asked: Comparison) -> None:
+        self._asked = asked
+        self._held: dict[Path, Any] = {}
+
+    def of(self, side: Contender) -> Any:
+        if side.bundle.root not in self._held:
+            self._held.clear()
+            self._held[side.bundle.root] = _load(self._asked, side)
+        return self._held[side.bundle.root]
+
+
+def _load(asked: Comparison, side: Contender, *, whole: bool = False) -> Any:
+    model = asked.model if side.bundle is asked.bundle else None
+    return host_pipeline(
+        side.bundle, runtime_device(asked.runtime), model, offload=asked.offload, whole=whole
+    )
+
+
+def _run_side(asked: Comparison, side: Contender, pipeline: Any, samples: Sequence[Sample]) -> _Ran:
+    manifest, gpu = side.bundle.manifest, _gpu.find_gpu() if asked.runtime == TENSORRT else None
+    files = files_to_run(side.bundle, side.name, asked.runtime)
+    plans = list(files) if gpu else [component.plan for component in side.variant.components.values()]
+    performance = Performance(
+        plan_bytes=sum(manifest.files[p].bytes for p in plans if p) if all(plans) else None
+    )
+    with (
+        cuda.peak_memory() if gpu else nullcontext() as memory,
+        open_runner(pipeline, side.bundle, side.name, asked.runtime, asked.sampling) as runner,
+    ):
+        controls = replay_controls(side, runner.variant) if side is asked.sides[0] else ()
+        outputs = make_outputs(runner.generate, samples, asked.sampling, asked.run, side.label)
+        if gpu:
+            sizes = [engine.memory_bytes for engine in runner.variant.engines.values()]
+            batch = samples[: asked.sampling.batch_size]
+            performance = performance.with_(
+                gpu=gpu.name,
+                latency=measure_latency(runner, batch, asked.warmup_runs, asked.measure_runs),
+                engine_memory_bytes=sum(filter(None, sizes)) if all(sizes) else None,
+            )
+    if memory:
+        performance = performance.with_(peak_device_bytes=memory.peak_bytes)
+    else:
+        performance = performance.with_(reason="the plans were not run on a GPU")
+    described = Side(
+        bundle=str(side.bundle.root),
+        variant=side.name,
+        precision=side.variant.precision,
+        files=files,
+        loop="pipeline",
+        performance=performance,
+    )
+    return _Ran(described, outputs, controls)
+
+
+def _noise_floor(asked: Comparison, reference: _Ran, samples: Sequence[Sample]) -> dict[str, Summary]:
+    """The reference's outputs against those of the stock pipeline in PyTorch."""
+    stock = _load(asked, asked.sides[0], whole=True)
+    outputs = make_outputs(
+        lambda batch: (generate(stock, asked.sampling, batch), None),
+        samples,
+        asked.sampling,
+        asked.run,
+        "pytorch",
+    )
+    side = reference.side
+    judged = judge_candidate(
+        asked.run, side, outputs, side, reference.outputs, thresholds("none"), asked.scoring
+    )
+    return {name: summary for name, summary in judged.metrics.items() if summary}

@@ -1,0 +1,23 @@
+"""Holding the reference to PyTorch, so that a wrong one cannot vouch for a candidate."""
+
+import math
+
+from trtcmp._bundle.controls import control_calls
+from trtcmp._compare.request import Contender
+from trtcmp._judge.schema import Control
+from trtcmp._precisions import QUANTIZED_TOLERANCE, TOLERANCES
+from trtcmp._runtime.engine import relative_l2
+from trtcmp._runtime.swap import Engines
+
+
+def replay_controls(side: Contender, variant: Engines) -> tuple[Control, ...]:
+    controls = []
+    for name, component in side.variant.components.items():
+        tolerance = QUANTIZED_TOLERANCE if component.precision else TOLERANCES[component.dtype]
+        for call in control_calls(side.bundle, name):
+            error = relative_l2(variant.engines[name].run(call.inputs), call.outputs)
+            measured = error if math.isfinite(error) else None
+            controls.append(
+                Control(component=name, call=call.index, relative_l2=measured, tolerance=tolerance)
+            )
+    return tuple(controls)

@@ -1,0 +1,148 @@
+"""A comparison's options, checked and completed before any model is loaded."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trtcmp._bundle.manifest import REFERENCE, Variant
+from trtcmp._bundle.store import Bundle, open_bundle
+from trtcmp._console import warn
+from trtcmp._errors import InputError
+from trtcmp._judge import Scoring, Thresholds
+from trtcmp._options import listed
+from trtcmp._prompts import Prompt, builtin_prompts, read_prompts
+from trtcmp._sampling import MAX_SAMPLES, MAX_SEED, Sample, Sampling, flag
+
+_DEFAULT_SAMPLES = 16
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One side of a comparison."""
+
+    label: str  # its name in the report, and its folder in the run
+    bundle: Bundle
+    name: str
+
+    @property
+    def variant(self) -> Variant:
+        return self.bundle.manifest.variants[self.name]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    bundle: Bundle
+    sides: list[Contender]  # the reference first
+    model: Any  # in place of `bundle`'s own source
+    run: Path
+    sampling: Sampling
+    samples: list[Sample]
+    prompts_given: bool
+    runtime: str
+    offload: bool
+    gate: str
+    limits: Thresholds
+    scoring: Scoring
+    require: tuple[str, ...]
+    noise_floor: bool
+    warmup_runs: int
+    measure_runs: int
+    commands: tuple[str, ...]
+
+
+def contenders(
+    bundle: Bundle, reference: str | None, candidates: str | Sequence[str] | None
+) -> list[Contender]:
+    """The reference, and then the candidates: by default, the bundle's quantized variants."""
+
+    def find(given: str) -> tuple[Bundle, str]:
+        folder, _, name = given.rpartition(":")
+        own = not folder or Path(folder).expanduser().resolve() == bundle.root.resolve()
+        home = bundle if own else open_bundle(folder)
+        return home, home.variant(name)[0]
+
+    sides = [Contender(REFERENCE, *find(reference or REFERENCE))]
+    others = [name for name in bundle.manifest.variants if name != REFERENCE]
+    chosen = listed(candidates) or [n for n in others if sides[0].bundle is not bundle or n != sides[0].name]
+    if not chosen:
+        raise InputError(
+            f"{bundle.root} has no variant to compare. Build one with --precision, or give --candidate."
+        )
+    for home, name in map(find, dict.fromkeys(chosen)):
+        taken = {side.label for side in sides}
+        labels = (name, f"{home.root.resolve().name}-{name}", f"{name}-{len(sides)}")
+        sides.append(Contender(next(label for label in labels if label not in taken), home, name))
+    return sides
+
+
+def check_served(bundle: Bundle, sampling: Sampling) -> None:
+    manifest = bundle.manifest
+    for name, (least, most) in manifest.served.items():
+        value = getattr(sampling, name)
+        if value is None or least <= value <= most:
+            continue
+        command = f"trtcmp build {shlex.quote(manifest.source.model or 'MODEL')} --out {shlex.quote(str(bundle.root))}"
+        change = f"{flag(name)} {value}"
+        if least < most:
+            change = f"{flag(name).removesuffix('-size')}-range {min(least, value)}:{max(most, value)}"
+        raise InputError(
+            f"{flag(name)} is {value}, but the engines in {bundle.root} serve "
+            f"{f'only {least}' if least == most else f'{least} to {most}'}. To serve it: {command} {change}"
+        )
+
+
+def choose_samples(
+    sampling: Sampling,
+    prompt: str | Sequence[str] | None,
+    prompts: str | Path | None,
+    count: int | None,
+    seed: int,
+) -> list[Sample]:
+    """Sample i has the seed `seed + i`, unless its prompt has one. Prompts repeat to make up `count`."""
+    if prompt is not None and prompts is not None:
+        raise InputError("Give --prompt or --prompts, not both.")
+    if prompt is not None:
+        texts = [Prompt(text, None, None) for text in ([prompt] if isinstance(prompt, str) else prompt)]
+    else:
+        texts = builtin_prompts("evaluation") if prompts is None else read_prompts(prompts)
+    each = sampling.samples_per_prompt
+    if count is None:
+        count = (_DEFAULT_SAMPLES if prompt is None and prompts is None else len(texts)) * each
+    if not 1 <= count <= MAX_SAMPLES or not texts:
+        raise InputError(f"--samples is {count}, but must be from 1 to {MAX_SAMPLES}.")
+    if not 0 <= seed <= MAX_SEED - count:
+        raise InputError(f"--seed is {seed}, but must be from 0 to {MAX_SEED - count}.")
+    samples = []
+    for index in range(count):
+        rounds, position = divmod(index // each, len(texts))
+        chosen = texts[position]
+        own = seed + index if chosen.seed is None else chosen.seed + rounds * each + index % each
+        samples.append(Sample(index, own, chosen.text, chosen.negative))
+    return samples
+
+
+def warn_if_calibrated_on(sides: Sequence[Contender], samples: Sequence[Sample]) -> None:
+    for side in sides:
+        seen = side.variant.calibration
+        if seen and any(0 <= sample.seed - seen.first_seed < seen.size for sample in samples):
+            warn(f"{side.label} was calibrated on some of these seeds, so it may score too well.")
+
+
+def as_command(words: Sequence[str], options: dict[str, Any]) -> str:
+    """A command line with those of the Python arguments that are set."""
+    line = list(words)
+    for name, value in options.items():
+        if isinstance(value, dict):
+            line += [
+                word for key, item in value.items() for word in (flag(name)[:-1], f"{key}={json.dumps(item)}")
+            ]
+        elif isinstance(value, list | tuple):
+            line += [word for item in value for word in (flag(name), str(item))]
+        elif isinstance(value, bool):
+            line += [flag(name)] * value
+        elif isinstance(value, str | int | float | Path):
+            line += [flag(name), str(value)]
+    return shlex.join(line)

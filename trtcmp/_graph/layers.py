@@ -1,0 +1,113 @@
+"""Finding the source model's layers, attentions and blocks in a graph, by their module names."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from trtcmp._graph.editing import operand, producer
+
+# Metadata that the export leaves: on a layer's Conv, MatMul or Gemm; on an attention's last MatMul;
+# on the values that a block returns.
+LAYER = "trtcmp.layer"
+ATTENTION = "trtcmp.attention"
+BLOCK = "trtcmp.block"
+
+SMOOTH = "/smooth"  # ends the name of SmoothQuant's Mul
+COMPUTE_OPS = ("Conv", "MatMul", "Gemm")
+
+_PRECISIONS = {ir.DataType.INT8: "int8", ir.DataType.FLOAT8E4M3FN: "fp8", ir.DataType.FLOAT4E2M1: "nvfp4"}
+_QUANTIZING = ("QuantizeLinear", "DequantizeLinear", "TRT_FP4DynamicQuantize")
+
+
+@dataclass(frozen=True)
+class Span:
+    """One run of a layer or attention, with its Q/DQ and its bias."""
+
+    inputs: list[ir.Value]
+    output: ir.Value
+
+
+def tagged(graph: ir.Graph, tag: str) -> dict[str, list[ir.Node]]:
+    """Each module's nodes, one for every time that it runs, in the graph's order."""
+    found = defaultdict(list)
+    for node in graph:
+        if tag in node.metadata_props:
+            found[node.metadata_props[tag]].append(node)
+    return dict(found)
+
+
+def block_outputs(graph: ir.Graph) -> list[tuple[str, ir.Value]]:
+    values = (value for node in graph for value in node.outputs)
+    return [(value.metadata_props[BLOCK], value) for value in values if BLOCK in value.metadata_props]
+
+
+def bias_add(node: ir.Node) -> ir.Node | None:
+    """The Add that gives a MatMul layer its bias."""
+    bias = f"{node.metadata_props[LAYER]}.bias"
+    adds = (user for user in node.outputs[0].consumers() if user.op_type == "Add")
+    return next((add for add in adds if bias in (operand(add, 0).name, operand(add, 1).name)), None)
+
+
+def layer_span(node: ir.Node) -> Span:
+    return Span([_unquantized(operand(node))], (bias_add(node) or node).outputs[0])
+
+
+def attention_nodes(last: ir.Node) -> tuple[ir.Node, ir.Node | None]:
+    """The first MatMul of the attention that ends in `last`, and the Add of its mask."""
+    node, mask = producer(last), None
+    while node is not None and node.op_type != "MatMul":
+        mask = node if node.op_type == "Add" else mask
+        node = producer(node)
+    assert node is not None
+    return node, mask
+
+
+def attention_span(last: ir.Node) -> Span:
+    """From the scaled query, the scaled and transposed key, the value and any mask."""
+    first, mask = attention_nodes(last)
+    inputs = [_unquantized(value) for value in (operand(first, 0), operand(first, 1), operand(last, 1))]
+    users = last.outputs[0].consumers()
+    narrowed = users[0] if _dequantizer(operand(last, 1)) else last
+    return Span(inputs + ([operand(mask, 1)] if mask else []), narrowed.outputs[0])
+
+
+def quantized_nodes(graph: ir.Graph) -> dict[str, str]:
+    """The precision of every Conv and product that has a quantized operand, read from the graph itself.
+
+    Names are modules' where there is one. "mixed" means that its operands or runs disagree.
+    """
+    firsts = {
+        attention_nodes(last)[0]: name for name, runs in tagged(graph, ATTENTION).items() for last in runs
+    }
+    seen: dict[str, set[str | None]] = defaultdict(set)
+    for node in graph:
+        if node.op_type in COMPUTE_OPS:
+            tags = node.metadata_props
+            name = tags.get(LAYER) or tags.get(ATTENTION) or firsts.get(node) or str(node.name)
+            seen[name] |= {_precision(operand(node, index)) for index in (0, 1)}
+    return {
+        name: str(*kinds) if len(kinds) == 1 else "mixed" for name, kinds in seen.items() if kinds != {None}
+    }
+
+
+def _dequantizer(value: ir.Value) -> ir.Node | None:
+    node = value.producer()
+    while node is not None and node.op_type in ("Transpose", "Cast"):
+        node = producer(node)
+    return node if node is not None and node.op_type == "DequantizeLinear" else None
+
+
+def _precision(value: ir.Value) -> str | None:
+    node = _dequantizer(value)
+    stored = operand(node).dtype if node else None
+    return _PRECISIONS.get(stored, str(stored)) if stored else None
+
+
+def _unquantized(value: ir.Value) -> ir.Value:
+    """The value before the nodes that quantization put in front of an operand."""
+    node = _dequantizer(value)
+    while node is not None and (node.op_type in _QUANTIZING or str(node.name).endswith(SMOOTH)):
+        value = operand(node)
+        node = value.producer()
+    return value

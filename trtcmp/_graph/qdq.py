@@ -1,0 +1,76 @@
+"""Putting standard Q/DQ nodes and packed weights into a copy of the reference graph."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from trtcmp._graph.editing import add_after, add_before, add_constant, operand, producer
+from trtcmp._graph.layers import SMOOTH, attention_nodes
+
+STORED_AS = {"int8": ir.DataType.INT8, "fp8": ir.DataType.FLOAT8E4M3FN}
+
+
+@dataclass(frozen=True)
+class PackedLayer:
+    """Scales are FP32 arrays whose values the graph's dtype holds exactly."""
+
+    weight: ir.TensorProtocol  # in the quantized type, laid out as in PyTorch
+    weight_scale: np.ndarray  # one, or one for each output channel
+    input_scale: np.ndarray
+    smoothing: np.ndarray | None = None  # multiplies each input channel; the weight holds its inverse
+
+
+def quantize_layer(graph: ir.Graph, name: str, runs: list[ir.Node], layer: PackedLayer) -> None:
+    """Quantize the input and the weight of each of one layer's nodes."""
+    original = graph.initializers[f"{name}.weight"]
+    assert original.dtype is not None
+    dtype, stored = original.dtype, layer.weight.dtype
+    packed = add_constant(graph, f"{name}.weight_packed", layer.weight)
+    for node in runs:
+        value = operand(node)
+        if layer.smoothing is not None:
+            factors = add_constant(graph, f"{name}.smoothing", layer.smoothing.astype(dtype.numpy()))
+            value = add_before(node, "Mul", f"{node.name}{SMOOTH}", value, factors)
+        scaling = _scaling(graph, f"{name}.input", layer.input_scale, dtype, stored)
+        node.replace_input_with(0, _round_trip(node, f"{node.name}/input", value, scaling))
+
+        scaling = _scaling(graph, f"{name}.weight", layer.weight_scale, dtype, stored)
+        weight = add_before(node, "DequantizeLinear", f"{node.name}/weight/DQ", packed, *scaling, axis=0)
+        if (transpose := producer(node, 1)) is not None:
+            weight = add_before(node, "Transpose", f"{node.name}/weight/T", weight, **transpose.attributes)
+        node.replace_input_with(1, weight)
+
+
+def quantize_attention(
+    graph: ir.Graph, name: str, runs: list[ir.Node], scales: dict[str, np.ndarray]
+) -> None:
+    """The pattern that TensorRT fuses: FP8 on all four operands, and products that accumulate in FP32."""
+    for last in runs:
+        first, _ = attention_nodes(last)
+        dtype = operand(last, 1).dtype
+        assert dtype is not None
+        operands = {"query": (first, 0), "key": (first, 1), "softmax": (last, 0), "value": (last, 1)}
+        for role, (node, index) in operands.items():
+            scaling = _scaling(graph, f"{name}.{role}", scales[role], dtype, STORED_AS["fp8"])
+            value = _round_trip(node, f"{node.name}/{role}", operand(node, index), scaling)
+            wide = add_before(node, "Cast", f"{node.name}/{role}/widen", value, to=int(ir.DataType.FLOAT))
+            node.replace_input_with(index, wide)
+        for node in (first, last):
+            add_after(node.outputs[0], "Cast", f"{node.name}/narrow", to=int(dtype))
+            node.outputs[0].type = ir.TensorType(ir.DataType.FLOAT)
+
+
+def _scaling(
+    graph: ir.Graph, name: str, scale: np.ndarray, dtype: ir.DataType, stored: ir.DataType
+) -> tuple[ir.Value, ir.Value]:
+    return (
+        add_constant(graph, f"{name}_scale", scale.astype(dtype.numpy())),
+        add_constant(graph, f"{name}_zero_point", np.zeros(scale.shape, stored.numpy())),
+    )
+
+
+def _round_trip(anchor: ir.Node, name: str, value: ir.Value, scaling: tuple[ir.Value, ir.Value]) -> ir.Value:
+    quantized = add_before(anchor, "QuantizeLinear", f"{name}/Q", value, *scaling)
+    quantized.type = scaling[1].type
+    return add_before(anchor, "DequantizeLinear", f"{name}/DQ", quantized, *scaling)

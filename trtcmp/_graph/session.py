@@ -1,0 +1,39 @@
+"""Running a graph on a CPU with ONNX Runtime."""
+
+import os
+from pathlib import Path
+
+import onnx_ir as ir
+import onnxruntime
+
+from trtcmp._graph.editing import retype
+
+
+def open_session(model: ir.Model, folder: Path, *, optimize: bool) -> onnxruntime.InferenceSession:
+    """A session that takes any shape, and takes, computes and returns FP32 for every 16-bit type.
+
+    ONNX Runtime has no BF16 kernels and widens most FP16 ones anyway. Weights and scales keep their
+    stored values. `model` is changed, and `folder` holds its data file. Without `optimize`, weights
+    are widened one at a time as they are used, which is slower and takes far less memory.
+    """
+    graph = model.graph
+    retype(graph, (ir.DataType.FLOAT16, ir.DataType.BFLOAT16), ir.DataType.FLOAT)
+    for value in (*graph.inputs, *graph.outputs):
+        value.shape = None
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # errors are raised
+    options.add_session_config_entry(
+        "session.disable_quant_qdq", "1"
+    )  # its Q/DQ rewrites corrupt FP8 attention
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(folder.resolve())
+    )
+    # Torch runs between calls, and needs the cores that idle threads would spin on.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        options.intra_op_num_threads = int(threads)
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_cpu_mem_arena = False
+    proto = ir.to_proto(model).SerializeToString()
+    return onnxruntime.InferenceSession(proto, options, providers=["CPUExecutionProvider"])

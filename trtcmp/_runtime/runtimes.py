@@ -1,0 +1,92 @@
+"""Choosing a runtime, and opening a variant's engines on it. Imports no torch until they are opened."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import TYPE_CHECKING
+
+from trtcmp import _gpu
+from trtcmp._bundle.manifest import Component, Plan
+from trtcmp._bundle.store import Bundle
+from trtcmp._errors import InputError, choose
+from trtcmp._runtime.compatibility import plan_mismatch
+
+if TYPE_CHECKING:
+    import torch
+
+    from trtcmp._runtime.engine import Engine
+
+TENSORRT, ONNXRUNTIME = "tensorrt", "onnxruntime"
+
+
+def choose_runtime(asked: str) -> str:
+    """TensorRT wherever there is a GPU. A GPU that cannot be used is an error, never a reason to fall back."""
+    runtime, gpu = choose("runtime", asked, ("auto", TENSORRT, ONNXRUNTIME)), _gpu.find_gpu()
+    if runtime == TENSORRT and gpu is None:
+        raise InputError(
+            "--runtime tensorrt needs an NVIDIA GPU, and none was found. Check the driver (and `--gpus all` "
+            "under Docker), or judge the ONNX graphs with --runtime onnxruntime."
+        )
+    return (TENSORRT if gpu else ONNXRUNTIME) if runtime == "auto" else runtime
+
+
+def runtime_device(runtime: str) -> "torch.device":
+    import torch
+
+    from trtcmp._runtime import cuda
+
+    if runtime == TENSORRT and not cuda.available():
+        raise InputError(
+            f"There is a GPU, but torch {torch.__version__} cannot use it. Install a CUDA build of torch that "
+            "suits the driver, or pass --runtime onnxruntime."
+        )
+    return cuda.device() if runtime == TENSORRT else torch.device("cpu")
+
+
+def plan_for_this_machine(bundle: Bundle, component: Component) -> Plan:
+    gpu, installed = _gpu.find_gpu(), _gpu.installed_compilers()
+    assert gpu is not None
+    plans = sorted(component.plans, key=lambda plan: plan.path != component.plan)
+    if fitting := next((plan for plan in plans if not plan_mismatch(plan, gpu, installed)), None):
+        return fitting
+    problem = (
+        f"{plans[0].path} cannot run here: {plan_mismatch(plans[0], gpu, installed)}"
+        if plans
+        else f"{component.onnx} has no plan"
+    )
+    raise InputError(f"{problem}. Run `trtcmp compile {bundle.root} --target {gpu.target}`.")
+
+
+def files_to_run(bundle: Bundle, variant: str, runtime: str) -> dict[str, str]:
+    """The hash of each file that the runtime would run, after checking it."""
+    paths = []
+    for component in bundle.manifest.variants[variant].components.values():
+        paths += (
+            [plan_for_this_machine(bundle, component).path]
+            if runtime == TENSORRT
+            else [component.onnx, component.data]
+        )
+    for path in paths:
+        bundle.file(path)
+    return {path: bundle.manifest.files[path].sha256 for path in paths}
+
+
+def open_engine(bundle: Bundle, component: Component, runtime: str) -> "Engine":
+    if runtime == TENSORRT:
+        from trtcmp._runtime.tensorrt_engine import TensorRTEngine
+
+        plan = plan_for_this_machine(bundle, component)
+        return TensorRTEngine(bundle.file(plan.path), plan, component.signature)
+    from trtcmp._runtime.onnx_engine import OnnxEngine
+
+    bundle.file(component.data)
+    return OnnxEngine(bundle.file(component.onnx), component.signature)
+
+
+@contextmanager
+def open_engines(bundle: Bundle, variant: str, runtime: str) -> Iterator[dict[str, "Engine"]]:
+    with ExitStack() as stack:
+        components = bundle.manifest.variants[variant].components
+        yield {
+            name: stack.enter_context(closing(open_engine(bundle, c, runtime)))
+            for name, c in components.items()
+        }
