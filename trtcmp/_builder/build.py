@@ -258,7 +258,7 @@ class _Graphs:
             onnx = self._update.locate(basis.onnx)
             made = self._model(doing, "quantize", part, onnx, wanted.recipe, precision, layers, folder)
             kept = basis.model_dump(include={"signature", "dtype", "basis"})
-            return kept | {"precision": precision, "quantized": made}
+            return kept | made | {"precision": precision}
 
         for part, (precision, layers) in self._selection(wanted, self.recording.recorded).items():
             key = digest("quantized", name, reference[part].key, self._job.key, precision, method, layers)

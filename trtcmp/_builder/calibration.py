@@ -1,6 +1,5 @@
 """Running the stock pipeline over the calibration set, once for all precisions."""
 
-import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save_file
 
+from trtcmp._builder.kept_calls import CALLS, Keeper, Tensors, is_held_out, storable
 from trtcmp._builder.stages import Job
 from trtcmp._builder.statistics import Statistics
 from trtcmp._console import progress
@@ -19,9 +18,6 @@ from trtcmp._models.calls import Call, split_result
 from trtcmp._models.parts import Part, intercepted
 from trtcmp._models.running import generate
 from trtcmp._sampling import Sample, batches
-
-_GOLDEN = (5**0.5 - 1) / 2
-_MOST_KEPT_CALLS = 2048
 
 
 @dataclass(frozen=True)
@@ -31,46 +27,16 @@ class Calibrated:
     output_shape: tuple[int, ...]
 
 
-class KeptCalls:
-    """A sample of calls on disk, within a budget, as "<part>-<trajectory>-<call>.safetensors".
-
-    A call's rank steps round a circle by the golden ratio, so the lowest ranks, which are the ones
-    kept, lie evenly over the steps and the trajectories however many there turn out to be.
-    """
-
-    def __init__(self, folder: Path, budget_bytes: int) -> None:
-        self._folder, self._free_bytes = folder, budget_bytes
-        self._kept: list[tuple[float, Path, int]] = []  # a heap with the highest rank on top
-        folder.mkdir()
-
-    def offer(self, part: str, trajectory: int, index: int, call: Call) -> None:
-        rank = (index * _GOLDEN + trajectory * 2**0.5) % 1
-        size = sum(tensor.nbytes + 256 for tensor in call.tensors.values())  # with its share of the header
-        while size > self._free_bytes or len(self._kept) >= _MOST_KEPT_CALLS:
-            if not self._kept or -self._kept[0][0] <= rank:
-                return
-            _, path, freed = heapq.heappop(self._kept)
-            path.unlink()
-            self._free_bytes += freed
-        path = self._folder / f"{part}-{trajectory:04}-{index:04}.safetensors"
-        save_file(_storable(call.tensors), path)
-        heapq.heappush(self._kept, (-rank, path, size))
-        self._free_bytes -= size
-
-
 class Controls:
     """An early, a middle and a late call of each part with PyTorch's outputs, from one trajectory."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._held: dict[str, dict[int, dict[str, torch.Tensor]]] = {}
+        self._held: dict[str, dict[int, Tensors]] = {}
 
-    def offer(self, part: str, index: int, call: Call, result: Any) -> None:
+    def offer(self, part: str, index: int, inputs: Tensors, outputs: Tensors) -> None:
         held = self._held.setdefault(part, {})
-        sides = {"input": call.tensors, "output": split_result(result)[0]}
-        held[index] = _storable(
-            {f"{side}/{name}": t for side, tensors in sides.items() for name, t in tensors.items()}
-        )
+        held[index] = storable(inputs, outputs)
         stride = 1 << max(0, index.bit_length() - 3)  # holds at most nine, evenly spaced
         for dropped in [earlier for earlier in held if earlier % stride and earlier != index]:
             del held[dropped]
@@ -92,18 +58,19 @@ def calibrate(
 ) -> Calibrated:
     """Leave in `folder` each part's statistics and controls, and the kept calls."""
     statistics = {part.name: Statistics(part.name) for part in parts}
-    kept, controls = KeptCalls(folder / "calls", job.budget_bytes), Controls(folder)
+    kept, controls = Keeper(folder / CALLS, job.budget_bytes), Controls(folder)
     sampling = job.calibration_sampling
     # Controls must fit the engines, so calibration at another size cannot supply them.
     fitting = job.sampling.with_(num_inference_steps=sampling.num_inference_steps, latents=None)
 
     def handle(trajectory: int, name: str, index: int, call: Call, proceed: Callable[[], Any]) -> Any:
-        with statistics[name].watching(Part(name).module(pipeline)):
+        with statistics[name].watching(Part(name).module(pipeline), counting=not is_held_out(trajectory)):
             result = proceed()
+        outputs, _ = split_result(result)
         if trajectory >= 0 and Part(name).role == "denoiser":
-            kept.offer(name, trajectory, index, call)
+            kept.offer(name, trajectory, index, call.tensors, outputs)
         if trajectory == (0 if sampling == fitting else -1):
-            controls.offer(name, index, call, result)
+            controls.offer(name, index, call.tensors, outputs)
         return result
 
     with progress("Calibrating", len(samples)) as advance:
@@ -132,9 +99,3 @@ def _numbered_calls(pipeline: Any, parts: Sequence[Part], handle: Callable[..., 
         for part in parts:
             stack.enter_context(intercepted(pipeline, part, partial(numbered, part.name)))
         yield
-
-
-def _storable(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {
-        name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()
-    }

@@ -4,6 +4,7 @@ Precision is added to the graph, not traced from a quantized model: ModelOpt's e
 quantizers without a word, and one trace then serves every variant.
 """
 
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,99 +16,111 @@ from onnx_ir.tensor_adapters import TorchTensor, to_torch_dtype
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
+from trtcmp._builder.corrections import Denoiser, correct
 from trtcmp._builder.export import save_expected
-from trtcmp._builder.quantizers import Scales, choose_scales, fake_quantize, pack, to_scale
+from trtcmp._builder.quantizers import Scales, choose_scales, fake_quantize, least_error_input, to_scale
 from trtcmp._builder.recipes import Recipe
+from trtcmp._builder.simulation import QuantizedLayer
 from trtcmp._errors import StageError
 from trtcmp._graph.editing import operand
+from trtcmp._graph.epilogue import add_offsets
 from trtcmp._graph.files import load_graph, save_graph
 from trtcmp._graph.layers import ATTENTION, LAYER, tagged
 from trtcmp._graph.qdq import STORED_AS, PackedLayer, quantize_attention, quantize_layer
+from trtcmp._models.calls import TIMESTEP
 
 Tensors = dict[str, torch.Tensor]
 
 
 @torch.no_grad()
 def quantize(
-    root: torch.nn.Module,
+    denoiser: Denoiser,
     reference: Path,
     statistics_file: Path,
     recipe: Recipe,
     precision: str,
     selected: Sequence[str],
     folder: Path,
-) -> dict[str, str]:
-    """Write the graph and its scales into `folder`, and return the precision of each layer."""
+) -> dict[str, Any]:
+    """Write the graph and its scales into `folder`, and return what the manifest says of them."""
     model, statistics = load_graph(reference), load_file(statistics_file)
-    layers, attentions = tagged(model.graph, LAYER), tagged(model.graph, ATTENTION)
-    scales: Tensors = {}
-    expected: Tensors = {}
-    quantized = {}
+    graph = model.graph
+    layers, attentions = tagged(graph, LAYER), tagged(graph, ATTENTION)
     for name in selected:
-        if name in attentions:
-            found, answers = _attention(model.graph, name, attentions[name], statistics)
-        elif name in layers:
-            found, answers = _layer(model.graph, name, layers[name], root, statistics, recipe, precision)
-        elif f"{name}.weight" in model.graph.initializers:
+        if name not in layers and f"{name}.weight" in graph.initializers:
             raise StageError(
                 f"{name} is not a plain Conv or Linear in the graph. Add it to --ignored-layers."
             )
-        else:
-            continue  # it runs in PyTorch, but no output depends on it
-        quantized[name] = precision
-        scales |= {f"{name}.{field}": tensor.clone() for field, tensor in found.items()}
-        expected |= {f"{name}/{field}": tensor for field, tensor in answers.items()}
-    RemoveUnusedNodesPass()(model)
-    save_graph(model, folder / reference.name)
+    # The others run in PyTorch, but no output depends on them.
+    present = [name for name in selected if name in layers or name in attentions]
+    modules: dict[str, Any] = {name: denoiser.root.get_submodule(name) for name in present if name in layers}
+    candidates = {
+        name: layer_scales(
+            module, name, statistics, recipe, precision, _dtype(graph.initializers[f"{name}.weight"])
+        )
+        for name, module in modules.items()
+    }
+    scales: Tensors = {}
+    expected: Tensors = {}
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        corrected = correct(denoiser, candidates, recipe.corrections, Path(scratch))
+        for name in present:
+            if name in layers:
+                example = statistics[f"example/{name}"]
+                found, answers = _layer(
+                    graph, name, layers[name], modules[name], corrected.layers[name], example
+                )
+            else:
+                found, answers = _attention(graph, name, attentions[name], statistics)
+            scales |= {f"{name}.{field}": tensor.clone() for field, tensor in found.items()}
+            expected |= {f"{name}/{field}": tensor for field, tensor in answers.items()}
+        if corrected.offsets:
+            add_offsets(
+                graph, next(value for value in graph.inputs if value.name == TIMESTEP), corrected.offsets
+            )
+        RemoveUnusedNodesPass()(model)
+        save_graph(model, folder / reference.name)
     save_file(scales, folder / f"{reference.stem}.scales.safetensors")
     save_expected(expected, folder)
-    return quantized
+    return {"quantized": dict.fromkeys(present, precision), "corrections": corrected.trials}
+
+
+def layer_scales(
+    module: Any, name: str, statistics: Tensors, recipe: Recipe, precision: str, dtype: torch.dtype
+) -> list[Scales]:
+    """The recipe's own, and then those that the "ranges" correction would put in their place."""
+    amax, histogram = statistics[f"amax/{name}"], statistics[f"histogram/{name}"]
+    scales = choose_scales(module.weight.detach().float().cpu(), amax, histogram, recipe, precision, dtype)
+    return (
+        [scales, least_error_input(scales, histogram, dtype)] if "ranges" in recipe.corrections else [scales]
+    )
 
 
 def _layer(
-    graph: ir.Graph,
-    name: str,
-    runs: list[ir.Node],
-    root: torch.nn.Module,
-    statistics: Mapping[str, torch.Tensor],
-    recipe: Recipe,
-    precision: str,
+    graph: ir.Graph, name: str, runs: list[ir.Node], module: Any, layer: QuantizedLayer, x: torch.Tensor
 ) -> tuple[Tensors, Tensors]:
-    module: Any = root.get_submodule(name)
-    dtype = _dtype(graph.initializers[f"{name}.weight"])
-
-    def weight() -> torch.Tensor:
-        return module.weight.detach().float().cpu()
-
-    amax, histogram = statistics[f"amax/{name}"], statistics[f"histogram/{name}"]
-    scales = choose_scales(weight(), amax, histogram, recipe, precision, dtype)
-    packed = ir.LazyTensor(
-        lambda: TorchTensor(pack(scales.smoothed(weight()), scales.weight, precision)),
-        STORED_AS[precision],
-        ir.Shape(module.weight.shape),
+    scales, dtype = layer.scales, _dtype(graph.initializers[f"{name}.weight"])
+    shape, stored = ir.Shape(module.weight.shape), STORED_AS[scales.precision]
+    bias = None if (exact := layer.bias(module)) is None else exact.to(dtype).float()
+    packed = PackedLayer(
+        weight=ir.LazyTensor(lambda: TorchTensor(layer.packed(module).contiguous()), stored, shape),
+        weight_scale=scales.weight.numpy(),
+        input_scale=scales.input.numpy(),
+        smoothing=None if scales.smoothing is None else scales.smoothing.numpy(),
+        bias=None if bias is None or layer.bias_change is None else bias.numpy(),
     )
-    smoothing = None if scales.smoothing is None else scales.smoothing.numpy()
-    quantize_layer(
-        graph, name, runs, PackedLayer(packed, scales.weight.numpy(), scales.input.numpy(), smoothing)
-    )
+    quantize_layer(graph, name, runs, packed)
 
-    x = statistics[f"example/{name}"]
-    bias = None if module.bias is None else module.bias.detach().to("cpu", dtype).float()
+    own = module.weight.detach().float().cpu()
+    weight = layer.weight(module) if layer.rounded else scales.smoothed(own)
+    rounded_input = fake_quantize(scales.smooth_input(x), scales.input, scales.precision)
     answers = {
         "input/0": x,
-        "output": _apply(module, *_rounded(x, weight(), scales), bias),
-        "unquantized": _apply(module, x, weight(), bias),
+        "output": _apply(module, rounded_input, fake_quantize(weight, scales.weight, scales.precision), bias),
+        "unquantized": _apply(module, x, own, bias),
     }
     found = {"input_scale": scales.input, "weight_scale": scales.weight}
     return found | ({} if scales.smoothing is None else {"smoothing": scales.smoothing}), answers
-
-
-def _rounded(x: torch.Tensor, weight: torch.Tensor, scales: Scales) -> tuple[torch.Tensor, torch.Tensor]:
-    x = x if scales.smoothing is None else x * scales.smoothing
-    return (
-        fake_quantize(x, scales.input, scales.precision),
-        fake_quantize(scales.smoothed(weight), scales.weight, scales.precision),
-    )
 
 
 def _apply(module: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

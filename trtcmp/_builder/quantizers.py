@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import modelopt.torch.quantization as mtq
@@ -32,6 +32,12 @@ class Scales:
     def smoothed(self, weight: torch.Tensor) -> torch.Tensor:
         return weight if self.smoothing is None else weight / self.smoothing
 
+    def smooth_input(self, x: torch.Tensor) -> torch.Tensor:
+        return x if self.smoothing is None else x * self.smoothing.to(x.device)
+
+    def round_input(self, x: torch.Tensor) -> torch.Tensor:
+        return unpack(pack(self.smooth_input(x), self.input, self.precision), self.input)
+
 
 def fake_quantize(x: torch.Tensor, scale: torch.Tensor, precision: str) -> torch.Tensor:
     """`x` as ModelOpt rounds it. `scale` is of rank 0, or runs along the first axis."""
@@ -49,6 +55,18 @@ def pack(weight: torch.Tensor, scale: torch.Tensor, precision: str) -> torch.Ten
     if precision == "int8":
         return steps.round_().clamp_(-largest - 1, largest).to(_STORED_AS[precision])
     return steps.clamp_(-largest, largest).to(_STORED_AS[precision])
+
+
+def unpack(packed: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    return packed.float().mul_(_along_rows(scale, packed))
+
+
+def least_error_input(scales: Scales, histogram: torch.Tensor, dtype: torch.dtype) -> Scales:
+    """`scales`, with the input's range moved to where rounding and clipping together cost least."""
+    amax = scales.input * PRECISIONS[scales.precision].largest
+    if scales.smoothing is None:  # the histogram is of the input before any smoothing
+        amax = _least_squares(bin_magnitudes(), amax, scales.precision, histogram.float())
+    return replace(scales, input=to_scale(amax, scales.precision, dtype))
 
 
 def to_scale(amax: torch.Tensor, precision: str, dtype: torch.dtype) -> torch.Tensor:

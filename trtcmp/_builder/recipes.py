@@ -23,6 +23,7 @@ class Recipe(Record):
     smoothquant_alpha: float | None = Field(default=None, ge=0, le=1)
     fp8_attention: bool = False
     fp8_per_channel: bool = False
+    corrections: tuple[Literal["bias", "rounding", "ranges", "output"], ...] = ()
     skip_list: tuple[str, ...] = ()  # globs, which need not match anything
     family_skip_list: bool = True
     avoid_slow_layers: bool = False
@@ -50,7 +51,10 @@ def load_recipe(given: str | Path | Mapping[str, Any]) -> Recipe:
     if not isinstance(data, Mapping):
         raise InputError(f'{what} must be a JSON object, such as {{"ranges": "mse"}}.')
     fields = dict(data)
-    recipe = Recipe.parse(_named(str(fields.pop("base", "default"))) | fields, what)
+    base = _named(str(fields.pop("base", "default")))
+    if fields.keys() & {"ranges", "smoothquant_alpha"}:  # the ranges that are asked for are the ones used
+        base["corrections"] = [name for name in base.get("corrections", ()) if name != "ranges"]
+    recipe = Recipe.parse(base | fields, what)
     if recipe.ranges != "percentile" and fields.get("percentile", Recipe().percentile) != Recipe().percentile:
         raise InputError(f'{what}: percentile would have no effect unless "ranges" is "percentile".')
     return recipe

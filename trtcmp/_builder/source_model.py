@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,16 @@ import torch
 from safetensors.torch import load_file
 
 from trtcmp._builder.calibration import calibrate
+from trtcmp._builder.corrections import Denoiser
 from trtcmp._builder.export import export_reference
+from trtcmp._builder.kept_calls import CALLS, kept_calls
 from trtcmp._builder.quantize import quantize
 from trtcmp._builder.recipes import Recipe
 from trtcmp._builder.stages import RECORDING, Job, Recording
 from trtcmp._bundle.manifest import Recorded, Signature
 from trtcmp._errors import InputError
 from trtcmp._files import digest, write_text
+from trtcmp._models.calls import split_result
 from trtcmp._models.family import family_of
 from trtcmp._models.loading import load_pipeline, natural_dtype
 from trtcmp._models.parts import find_parts
@@ -119,10 +123,22 @@ class SourceModel:
         precision: str,
         selected: Sequence[str],
         folder: Path,
-    ) -> dict[str, str]:
+    ) -> dict[str, Any]:
         statistics = self._job.cache / f"{name}.statistics.safetensors"
-        module = self._parts[name].module(self._pipeline)
-        return quantize(module, reference, statistics, recipe, precision, selected, folder)
+        return quantize(self._replayable(name), reference, statistics, recipe, precision, selected, folder)
+
+    def _replayable(self, name: str) -> Denoiser:
+        module, first = self._parts[name].module(self._pipeline), self._own_probes[name].call
+        # Calibration's own constants, where it ran at another size.
+        if self._job.calibration_sampling != self._job.sampling.with_(latents=None):
+            first = self._probe(self._job.calibration_sampling, hollow=True)[name].call
+        device = self._pipeline._execution_device
+
+        def run(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+            call = replace(first, tensors={key: tensor.to(device) for key, tensor in inputs.items()})
+            return split_result(module(**call.arguments()))[0]
+
+        return Denoiser(module, run, kept_calls(self._job.cache / CALLS, name))
 
     def _probe(self, sampling: Sampling, *, hollow: bool) -> dict[str, Probe]:
         return probe(self._pipeline, list(self._parts.values()), sampling, self._samples[0], hollow=hollow)
@@ -149,6 +165,7 @@ class SourceModel:
                 sizes = {}  # small already, and the pipeline may take no size
             batch_size = 1 if self._job.sampling.batch_size > 1 else 2
             small = self._job.sampling.with_(latents=None, batch_size=batch_size, **sizes)
+            small = small.updated({"pipeline_args": family_of(self._pipeline).small_call})
             self._small = {}
             with suppress(InputError):
                 self._small["small"] = self._probe(small, hollow=False)

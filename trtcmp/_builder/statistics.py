@@ -39,11 +39,14 @@ class Statistics:
         self._random = torch.Generator().manual_seed(0)
 
     @contextmanager
-    def watching(self, root: torch.nn.Module) -> Iterator[None]:
+    def watching(self, root: torch.nn.Module, *, counting: bool = True) -> Iterator[None]:
+        """Without `counting`, ranges are gathered but the histograms stay as they are."""
         with ExitStack() as stack:
             for name, module in root.named_modules():
                 if isinstance(module, LAYER_TYPES):
-                    stack.enter_context(module.register_forward_pre_hook(partial(self._layer_input, name)))
+                    stack.enter_context(
+                        module.register_forward_pre_hook(partial(self._layer_input, name, counting))
+                    )
                 if name and not isinstance(module, torch.nn.Dropout | torch.nn.SiLU | torch.nn.GELU):
                     stack.enter_context(module.register_forward_hook(partial(self._output, name)))
             stack.enter_context(intercepted_attention(root, self._attention))
@@ -76,7 +79,7 @@ class Statistics:
             raise StageError(f"NaN or infinity in {where} while calibrating. Check the model's weights.")
         self._peaks[name] = max(self._peaks[name], peak)
 
-    def _layer_input(self, name: str, module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+    def _layer_input(self, name: str, counting: bool, module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         x = inputs[0]
         linear = isinstance(module, torch.nn.Linear)
         if not x.numel():
@@ -87,7 +90,8 @@ class Statistics:
         channels = torch.maximum(rows.amax(axes), -rows.amin(axes))
         self._peak(name, channels)
         self._ranges.setdefault(name, MaxCalibrator(axis=1)).collect(channels[None])
-        self._count(name, x)
+        if counting or name not in self._histograms:
+            self._count(name, x)
         if name not in self._examples:
             self._peak(name, module.weight)
             self._examples[name] = (rows[:_EXAMPLE_ROWS] if linear else _corner(x, module)).float().clone()

@@ -40,6 +40,14 @@ class Plan(Record):
     weight_streaming: bool = False
 
 
+class Trial(Record):
+    """A correction, tested on held-out trajectories: the RMS of the denoiser's mean error along them."""
+
+    kept: bool
+    error_before: float
+    error_after: float
+
+
 class Component(Record):
     """One graph of one variant. A variant shares the reference's files for what it leaves alone."""
 
@@ -54,6 +62,7 @@ class Component(Record):
     signature: Signature
     scales: str | None = None
     quantized: dict[str, str] = Field(default_factory=dict)  # layer or attention -> precision
+    corrections: dict[str, Trial] = Field(default_factory=dict)
     checks: dict[str, Any] = Field(default_factory=dict)  # what the export checks measured
 
     def paths(self) -> list[str]:

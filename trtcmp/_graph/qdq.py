@@ -19,6 +19,7 @@ class PackedLayer:
     weight_scale: np.ndarray  # one, or one for each output channel
     input_scale: np.ndarray
     smoothing: np.ndarray | None = None  # multiplies each input channel; the weight holds its inverse
+    bias: np.ndarray | None = None  # in place of the reference's
 
 
 def quantize_layer(graph: ir.Graph, name: str, runs: list[ir.Node], layer: PackedLayer) -> None:
@@ -27,6 +28,8 @@ def quantize_layer(graph: ir.Graph, name: str, runs: list[ir.Node], layer: Packe
     assert original.dtype is not None
     dtype, stored = original.dtype, layer.weight.dtype
     packed = add_constant(graph, f"{name}.weight_packed", layer.weight)
+    if layer.bias is not None:
+        graph.initializers[f"{name}.bias"].const_value = ir.Tensor(layer.bias.astype(dtype.numpy()))
     for node in runs:
         value = operand(node)
         if layer.smoothing is not None:

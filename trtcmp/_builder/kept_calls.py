@@ -1,0 +1,83 @@
+"""The sample of a denoiser's calls that calibration keeps on disk, with PyTorch's outputs."""
+
+import heapq
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+Tensors = dict[str, torch.Tensor]
+
+CALLS = "calls"  # their folder, in a calibration's
+
+_GOLDEN = (5**0.5 - 1) / 2
+_MOST_CALLS = 2048
+
+
+def is_held_out(trajectory: int) -> bool:
+    """One in four is for testing corrections, which never see it. The second is the first such."""
+    return trajectory % 4 == 1
+
+
+def rank(trajectory: int, index: int) -> float:
+    """Steps round a circle by the golden ratio, so that the lowest ranks lie evenly over the steps."""
+    return (index * _GOLDEN + trajectory * 2**0.5) % 1
+
+
+def storable(inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, torch.Tensor]) -> Tensors:
+    return {
+        f"{side}/{name}": tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for side, tensors in (("input", inputs), ("output", outputs))
+        for name, tensor in tensors.items()
+    }
+
+
+class Keeper:
+    """Keeps the calls of lowest rank that fit in a budget, however many turn out to be offered."""
+
+    def __init__(self, folder: Path, budget_bytes: int) -> None:
+        self._folder, self._free_bytes = folder, budget_bytes
+        self._kept: list[tuple[float, Path, int]] = []  # a heap with the highest rank on top
+        folder.mkdir()
+
+    def offer(self, part: str, trajectory: int, index: int, inputs: Tensors, outputs: Tensors) -> None:
+        own = rank(trajectory, index)
+        size = sum(tensor.nbytes + 256 for tensor in (*inputs.values(), *outputs.values()))  # with the header
+        while size > self._free_bytes or len(self._kept) >= _MOST_CALLS:
+            if not self._kept or -self._kept[0][0] <= own:
+                return
+            _, path, freed = heapq.heappop(self._kept)
+            path.unlink()
+            self._free_bytes += freed
+        path = self._folder / f"{part}-{trajectory:04}-{index:04}.safetensors"
+        save_file(storable(inputs, outputs), path)
+        heapq.heappush(self._kept, (-own, path, size))
+        self._free_bytes -= size
+
+
+@dataclass(frozen=True)
+class KeptCall:
+    path: Path
+    trajectory: int
+    index: int
+
+    def load(self) -> tuple[Tensors, Tensors]:
+        """Its inputs and its outputs."""
+        stored = load_file(self.path)
+        inputs, outputs = (
+            {name.removeprefix(side): tensor for name, tensor in stored.items() if name.startswith(side)}
+            for side in ("input/", "output/")
+        )
+        return inputs, outputs
+
+
+def kept_calls(folder: Path, part: str) -> list[KeptCall]:
+    paths = sorted(folder.glob(f"{part}-*.safetensors"))
+    return [KeptCall(path, *map(int, path.stem.split("-")[1:])) for path in paths]
+
+
+def spread(calls: Sequence[KeptCall], count: int) -> list[KeptCall]:
+    """At most `count` of them, evenly over steps and trajectories."""
+    return sorted(calls, key=lambda call: rank(call.trajectory, call.index))[:count]

@@ -1,0 +1,65 @@
+"""A source module that computes as its quantized graph will, for the span of a block."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from trtcmp._builder.quantizers import Scales, pack, unpack
+
+_HELD_WEIGHT_BYTES = 1 << 30  # beyond this, weights are unpacked again at each call
+
+
+@dataclass(frozen=True)
+class QuantizedLayer:
+    scales: Scales
+    rounded: Path | None = None  # a packed weight; None for the nearest to the module's own
+    bias_change: torch.Tensor | None = None
+
+    def packed(self, module: Any) -> torch.Tensor:
+        if self.rounded:
+            return load_file(self.rounded)["weight"]
+        scales = self.scales
+        return pack(scales.smoothed(module.weight.detach().float().cpu()), scales.weight, scales.precision)
+
+    def weight(self, module: Any) -> torch.Tensor:
+        return unpack(self.packed(module), self.scales.weight)
+
+    def bias(self, module: Any) -> torch.Tensor | None:
+        if module.bias is None:
+            return None
+        return module.bias.detach().float().cpu() + (0 if self.bias_change is None else self.bias_change)
+
+
+@contextmanager
+def simulated(root: torch.nn.Module, layers: Mapping[str, QuantizedLayer]) -> Iterator[None]:
+    held: dict[str, dict[str, Any]] = {}
+    own: dict[str, dict[str, Any]] = {}
+    room = _HELD_WEIGHT_BYTES
+
+    def enter(name: str, module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        nonlocal room
+        layer, (x, *rest) = layers[name], inputs
+        own[name] = dict(module._parameters)
+        if (parameters := held.get(name)) is None:
+            parameters = {"weight": torch.empty_like(module.weight).copy_(layer.weight(module))}
+            parameters |= {} if (bias := layer.bias(module)) is None else {"bias": bias.to(module.bias)}
+            if module.weight.nbytes <= room:
+                held[name], room = parameters, room - module.weight.nbytes
+        module._parameters.update(parameters)
+        return (layer.scales.round_input(x.float()).to(x.dtype), *rest)
+
+    def leave(name: str, module: Any, *_: Any) -> None:
+        module._parameters.update(own.pop(name, {}))
+
+    with ExitStack() as stack:
+        for name in layers:
+            module = root.get_submodule(name)
+            stack.enter_context(module.register_forward_pre_hook(partial(enter, name)))
+            stack.enter_context(module.register_forward_hook(partial(leave, name), always_call=True))
+        yield
