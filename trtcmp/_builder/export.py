@@ -1,6 +1,7 @@
 """The reference graph of one component, and PyTorch's answers to check it with."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from trtcmp._graph.files import save_graph
 from trtcmp._models.calls import TIMESTEP
 from trtcmp._models.family import family_of
 from trtcmp._models.parts import Part
+from trtcmp._models.patching import replaced
 from trtcmp._models.probing import Probe
 
 Tensors = Mapping[str, torch.Tensor]
@@ -40,8 +42,9 @@ def export_reference(
         raise InputError(
             f"{part.name} takes arguments that are fixed for one size, so it cannot have these ranges."
         )
+    family = family_of(pipeline)
     signature = Signature(
-        inputs=_specs(own.call.tensors, [end.call.tensors for end in ends], dtype),
+        inputs=_specs(own.call.tensors, [end.call.tensors for end in ends], dtype, family.fp32_inputs),
         outputs=_specs(own.outputs, [end.outputs for end in ends], dtype),
         constants=own.call.frozen(),
         scalars=own.call.scalars,
@@ -56,7 +59,9 @@ def export_reference(
         for name, shape in own.call.shapes().items()
     }
     module = part.module(pipeline)
-    with family_of(pipeline).exporting(module):
+    # The class's own method, without the wrapper that offloading puts on the module.
+    plain = partial(getattr(type(module), part.method), module)
+    with replaced(module, part.method, plain), family.exporting(module):
         model = trace(module, part, own.call, signature, dtype, free_axes)
     save_graph(model, folder / f"{part.name}.onnx")
 
@@ -80,11 +85,15 @@ def _same_but_for_shapes(own: Probe, other: Probe) -> bool:
     return ranks[0] == ranks[1] and own.call.frozen() == other.call.frozen() and own.nesting == other.nesting
 
 
-def _specs(tensors: Tensors, ends: Sequence[Tensors], dtype: str) -> tuple[TensorSpec, ...]:
+def _specs(
+    tensors: Tensors, ends: Sequence[Tensors], dtype: str, fp32: Sequence[str] = ()
+) -> tuple[TensorSpec, ...]:
     specs = []
     for name, tensor in tensors.items():
         kind = dtype if tensor.is_floating_point() else str(tensor.dtype).removeprefix("torch.")
-        spec = TensorSpec(name=name, dtype="float32" if name == TIMESTEP else kind, shape=tuple(tensor.shape))
+        spec = TensorSpec(
+            name=name, dtype="float32" if name in (TIMESTEP, *fp32) else kind, shape=tuple(tensor.shape)
+        )
         if ends and ends[0][name].shape != ends[1][name].shape:
             spec = spec.with_(min_shape=tuple(ends[0][name].shape), max_shape=tuple(ends[1][name].shape))
         specs.append(spec)

@@ -51,7 +51,7 @@ class _Traced(torch.nn.Module):
         names = [spec.name for spec in self._signature.inputs]
         call = Call(dict(zip(names, tensors, strict=False)), self._call.constants, self._call.scalars)
         with _swapped(self.module, dict(zip(self._weights, tensors[len(names) :], strict=True))):
-            result = getattr(type(self.module), self._part.method)(self.module, **call.arguments())
+            result = getattr(self.module, self._part.method)(**call.arguments())
         outputs, _ = split_result(result)
         return tuple(outputs[spec.name].to(getattr(torch, spec.dtype)) for spec in self._signature.outputs)
 

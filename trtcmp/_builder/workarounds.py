@@ -66,6 +66,13 @@ def _unflatten(tensor: torch.Tensor, dim: int, sizes: Sequence[int]) -> torch.Te
     return tensor.reshape(*tensor.shape[:dim], *sizes, *tensor.shape[dim + 1 :])
 
 
+def _squeeze(tensor: torch.Tensor, dim: Any = None) -> torch.Tensor:
+    """PyTorch leaves an axis that is not 1 alone. The exporter fails on it, or emits an If."""
+    if not isinstance(dim, int) or not tensor.ndim:
+        return torch.squeeze(tensor) if dim is None else torch.squeeze(tensor, dim)
+    return tensor.select(dim, 0) if tensor.shape[dim] == 1 else tensor
+
+
 def _rms_norm(
     x: torch.Tensor, shape: Sequence[int], weight: Any = None, eps: float | None = None
 ) -> torch.Tensor:
@@ -81,5 +88,6 @@ def workarounds(module: torch.nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(intercepted_attention(module, _attention))
         stack.enter_context(replaced(torch.Tensor, "unflatten", _unflatten))
+        stack.enter_context(replaced(torch.Tensor, "squeeze", _squeeze))
         stack.enter_context(replaced(functional, "rms_norm", _rms_norm))
         yield

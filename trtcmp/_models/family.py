@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -21,6 +21,8 @@ class Family:
     # Globs of the denoiser's modules that stay unquantized, beside those of the recipe.
     skip_list: Callable[[Any], list[str]] = lambda denoiser: []
     dtype: str = "float16"  # for weights that are stored in FP32
+    fp32_inputs: tuple[str, ...] = ()  # the arguments that, like the timestep, 16 bits would spoil
+    small_call: Arguments = field(default_factory=dict)  # what the pipeline needs to run at a small size
     # Turns the sampling options into the pipeline's arguments, for the span of one call.
     calling: Callable[[Any, Arguments], AbstractContextManager[Arguments]] = lambda pipeline, a: nullcontext(
         a

@@ -1,0 +1,103 @@
+"""Video pipelines with tiny random weights. Their defaults are full-sized, so give them `SIZE`."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import diffusers
+import torch
+import transformers
+
+from tests.support.miniature_transformers import causal_vae, t5_encoder, t5_tokenizer
+from tests.support.miniatures import TEXT_WIDTH
+
+SIZE = {"height": 16, "width": 16, "num_frames": 5}
+_HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}
+
+
+def wan_denoiser(num_layers=1):
+    sizes = {"in_channels": 4, "out_channels": 4, "text_dim": TEXT_WIDTH, "freq_dim": 16, "ffn_dim": 48}
+    return diffusers.WanTransformer3DModel(
+        num_layers=num_layers, rope_max_seq_len=64, **sizes, **_HEADS
+    ).eval()
+
+
+def wan(vae_options=(), **options):
+    torch.manual_seed(9)
+    flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}
+    scales = {"scale_factor_temporal": 2, "scale_factor_spatial": 2}
+    return diffusers.WanPipeline(
+        transformer=wan_denoiser(),
+        scheduler=diffusers.UniPCMultistepScheduler(**flow),
+        vae=causal_vae(diffusers.AutoencoderKLWan, **scales | dict(vae_options)),
+        text_encoder=t5_encoder(kind=transformers.UMT5EncoderModel),
+        tokenizer=t5_tokenizer(),
+        **options,
+    )
+
+
+def wan22():
+    """The second denoiser takes over for the last two of three steps."""
+    torch.manual_seed(10)
+    return wan(transformer_2=wan_denoiser(), boundary_ratio=0.9)
+
+
+def wan22_5b():
+    """One denoiser with a timestep for each token, and a residual VAE on patches."""
+    patches = {"patch_size": 2, "in_channels": 12, "out_channels": 12, "scale_factor_spatial": 4}
+    return wan({"is_residual": True, **patches}, expand_timesteps=True)
+
+
+class Guardrail(torch.nn.Module):
+    """Stands in for Cosmos's, whose models are gated. It passes everything."""
+
+    device, dtype = torch.device("cpu"), torch.float32
+
+    def check_text_safety(self, prompt):
+        return True
+
+    def check_video_safety(self, frames):
+        return frames
+
+
+@contextmanager
+def stand_in_guardrail(kind=Guardrail):
+    """`cosmos` is made and loaded inside this block."""
+    with mock.patch("diffusers.pipelines.cosmos.pipeline_cosmos_text2world.CosmosSafetyChecker", kind):
+        yield
+
+
+def cosmos():
+    """As in the published folders, no guardrail is saved with it: the pipeline makes one when it is loaded."""
+    torch.manual_seed(11)
+    transformer = diffusers.CosmosTransformer3DModel(
+        in_channels=4,
+        out_channels=4,
+        num_layers=1,
+        mlp_ratio=1.5,
+        text_embed_dim=TEXT_WIDTH,
+        adaln_lora_dim=16,
+        max_size=(8, 64, 64),
+        **_HEADS,
+    )
+    vae = diffusers.AutoencoderKLCosmos(
+        latent_channels=4,
+        encoder_block_out_channels=(8, 8, 8),
+        decode_block_out_channels=(8, 8, 8),
+        attention_resolutions=(),
+        num_layers=1,
+        patch_size=2,
+        spatial_compression_ratio=4,
+        temporal_compression_ratio=4,
+        latents_mean=None,
+        latents_std=None,
+    )
+    pipeline = diffusers.CosmosTextToWorldPipeline(
+        transformer=transformer.eval(),
+        scheduler=diffusers.EDMEulerScheduler(),
+        vae=vae.eval(),
+        text_encoder=t5_encoder(),
+        tokenizer=t5_tokenizer(),
+        safety_checker=Guardrail(),
+    )
+    pipeline.register_modules(safety_checker=None)
+    return pipeline
