@@ -88,3 +88,8 @@ def _capability(target: str) -> int:
     return int(
         choose("target", spelt, [f"sm{number}" for number in sorted(_RTX_TARGETS + _CLASSIC_ONLY)])[2:]
     )
+
+
+def gpu_needs_classic() -> bool:
+    gpu = _gpu.find_gpu()
+    return gpu is not None and int(gpu.target.removeprefix("sm")) not in _RTX_TARGETS
