@@ -11,6 +11,8 @@ import typer
 from trtcmp import __version__
 from trtcmp._cli.build import build, compile_
 from trtcmp._cli.compare import compare
+from trtcmp._cli.doctor import doctor
+from trtcmp._cli.inspect import inspect
 from trtcmp._cli.score import score
 from trtcmp._cli.weights import weights
 from trtcmp._errors import InputError, StageError, TrtcmpError
@@ -21,6 +23,8 @@ app.command("compile")(compile_)
 app.command()(compare)
 app.command()(score)
 app.command()(weights)
+app.command()(inspect)
+app.command()(doctor)
 
 _ENVIRONMENT_FAULTS = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 

@@ -1,0 +1,1 @@
+"""Why a variant is inexact or slow, and whether a machine works."""

@@ -1,0 +1,78 @@
+"""Why a candidate is not faster than its reference."""
+
+from collections.abc import Iterator, Sequence
+
+from trtcmp._diagnose.inspection import InspectedComponent, inspect_component
+from trtcmp._diagnose.subject import Subject, is_denoiser
+from trtcmp._gpu import RTX
+from trtcmp._judge.schema import Candidate, Side
+from trtcmp._precisions import FLOAT_DTYPES, PRECISIONS
+
+_LOW_SHARE = 0.8
+_NOTABLE_SHARE = 0.1
+_LAUNCH_BOUND_MS = 0.02  # a kernel this short is mostly its launch
+_NAMED = 3
+
+
+def slow_causes(subject: Subject, candidate: Candidate, reference: Side) -> tuple[str, ...]:
+    """Nothing, unless a GPU measured the candidate as the slower one."""
+    if candidate.ratios.latency is None or candidate.ratios.latency <= 1:
+        return ()
+    found = []
+    if (reference.loop, candidate.loop) == ("fused", "pipeline"):
+        found.append(f"the reference ran the fused loop, and it could not: {candidate.loop_reason}")
+    for part, component in subject.variant.components.items():
+        if component.precision or is_denoiser(subject, part):
+            inspected = inspect_component(subject.bundle, subject.name, part, on_gpu=True)
+            found += [f"{part}: {cause}" for cause in (*graph_causes(inspected), *kernel_causes(inspected))]
+            if inspected.profile_reason:
+                found.append(f"{part} could not be profiled: {inspected.profile_reason}")
+    return tuple(found) or ("no known cause applies; `trtcmp inspect` gives both variants' time per layer",)
+
+
+def graph_causes(component: InspectedComponent) -> Iterator[str]:
+    """Those that need no GPU to see."""
+    for slow in component.slow:
+        yield f"{slow.reason}: {_some(slow.layers)}, {slow.macs_share:.1%} of the multiply-adds"
+    shares, plan = component.shares, component.plan
+    if plan and plan.weight_streaming:
+        yield "its plan streams weights from the host, and so runs without a CUDA graph"
+    if not component.precision:
+        return
+    if shares.quantized_macs is not None and shares.quantized_macs < _LOW_SHARE:
+        yield f"only {shares.quantized_macs:.0%} of the Conv and Linear multiply-adds are quantized"
+    wide = (shares.attention_macs or 0) * (1 - (shares.quantized_attention_macs or 0))
+    if wide > 1 - _LOW_SHARE:
+        yield f"attention that is not quantized makes {wide:.0%} of all multiply-adds"
+    if component.precision == "int8" and plan and plan.compiler == RTX:
+        yield "TensorRT-RTX documents fast INT8 only for weights; try FP8, or classic TensorRT"
+
+
+def kernel_causes(component: InspectedComponent) -> Iterator[str]:
+    if (profile := component.profile) is None:
+        return
+    fell_back = [
+        layer
+        for layer in component.layers
+        if layer.precision in PRECISIONS and layer.ran and layer.ran.precision in FLOAT_DTYPES
+    ]
+    if fell_back:
+        times_ms = {layer.name: layer.ran.time_ms or 0 for layer in fell_back if layer.ran}
+        names = sorted(times_ms, key=lambda name: -times_ms[name])
+        yield (
+            f"quantized layers ran in 16 or 32 bits: {_some(names)}, "
+            f"{sum(times_ms.values()):.3g} of {profile.total_ms:.3g} ms"
+        )
+    if profile.attention in ("not fused", "partly fused"):
+        yield f"attention is {profile.attention}: {_some(profile.unfused_softmaxes)} ran alone"
+    if profile.reformat_ms > _NOTABLE_SHARE * profile.total_ms:
+        yield f"reformatting takes {profile.reformat_ms:.3g} of {profile.total_ms:.3g} ms"
+    if timed := sum(kernel.time_ms is not None for kernel in profile.layers):
+        mean_ms = profile.total_ms / timed
+        if mean_ms < _LAUNCH_BOUND_MS:
+            yield f"its {timed} kernels average {1000 * mean_ms:.2g} us, too little work for 8 bits to pay"
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + more

@@ -1,0 +1,176 @@
+"""`trtcmp doctor`: whether this machine can build and run plans, and what to do if it cannot."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+import pynvml
+
+from trtcmp import _child, _gpu
+from trtcmp._builder.targets import Toolchain, choose_toolchain
+from trtcmp._bundle.manifest import Plan
+from trtcmp._diagnose.miniature import SIGNATURE, write_graph
+from trtcmp._errors import TrtcmpError
+from trtcmp._files import cache_dir, digest
+from trtcmp._precisions import PRECISIONS, TOLERANCES
+from trtcmp._records import Record
+from trtcmp._runtime.compatibility import COMPILER_NAMES
+
+_OLDEST_DRIVER = {13: 580, 12: 525}  # by CUDA's major version
+_REPLAY_TOLERANCE = 1e-3  # both run the same kernels
+_REINSTALL = "Reinstall the compiler for this driver's CUDA version. TRTCMP_DEBUG=1 shows its log."
+
+
+class Check(Record):
+    name: str
+    status: Literal["ok", "problem", "not checked"]
+    detail: str
+    remedy: str | None = None
+
+
+def examine() -> Iterator[Check]:
+    """Each check as it finishes. Having no GPU is not a problem: building and judging need none."""
+    gpu, installed = _gpu.find_gpu(), _gpu.installed_compilers()
+    yield _driver(gpu, installed)
+    if gpu:
+        yield Check(
+            name="GPU", status="ok", detail=f"{gpu.name}, {gpu.target}, {gpu.memory_bytes / 2**30:.0f} GiB"
+        )
+    torch = _torch(gpu)
+    yield torch
+    yield (cache := _cache())
+    listed = ", ".join(f"{COMPILER_NAMES[name]} {version}" for name, version in installed.items()) or "none"
+    try:
+        toolchain = choose_toolchain()
+    except TrtcmpError as error:
+        yield Check(name="compilers", status="problem", detail=f"{listed} installed", remedy=str(error))
+        yield Check(name="miniature", status="not checked", detail="there is no compiler for it")
+        return
+    chosen = (
+        f"{COMPILER_NAMES[toolchain.compiler]} compiles for {toolchain.target}{'' if gpu else ' by default'}"
+    )
+    yield Check(name="compilers", status="ok", detail=f"{listed}; {chosen}")
+    usable = ["fp16", *["bf16"] * toolchain.supports("bfloat16"), *filter(toolchain.supports, PRECISIONS)]
+    lacking = [f"; {n} needs sm{p.oldest_gpu}" for n, p in PRECISIONS.items() if not toolchain.supports(n)]
+    yield Check(
+        name="precisions", status="ok", detail=f"{', '.join(usable)} on {toolchain.target}{''.join(lacking)}"
+    )
+
+    runs = torch.status == "ok" and cache.status == "ok"
+    with (
+        tempfile.TemporaryDirectory(prefix="trtcmp-doctor-") as folder,
+        _child.child("trtcmp._builder.compiler") as compiler,
+    ):
+        tried = [precision for precision in ("fp16", "int8", "fp8") if precision in usable]
+        for precision in tried if runs else tried[-1:]:
+            yield from _miniature(precision, toolchain, Path(folder), compiler, runs=runs)
+    if not runs:
+        why = "needs the problems above solved" if gpu else "needs a GPU"
+        for name in ("plan against ONNX", "replay against a plain call"):
+            yield Check(name=name, status="not checked", detail=why)
+
+
+def _driver(gpu: _gpu.Gpu | None, installed: dict[str, str]) -> Check:
+    if gpu is None:
+        return _no_gpu()
+    for name in installed:
+        builds = [major for major in _OLDEST_DRIVER if _is_installed(f"{name}_cu{major}")]
+        if builds and int(gpu.driver.split(".")[0]) < (oldest := _OLDEST_DRIVER[min(builds)]):
+            return Check(
+                name="driver",
+                status="problem",
+                detail=f"{gpu.driver} is too old for {COMPILER_NAMES[name]}'s CUDA {min(builds)} build",
+                remedy=f"Install driver {oldest} or later, or a build of the compiler for an older CUDA.",
+            )
+    return Check(name="driver", status="ok", detail=gpu.driver)
+
+
+def _is_installed(distribution: str) -> bool:
+    return any(metadata.distributions(name=distribution))
+
+
+def _no_gpu() -> Check:
+    name = "driver and GPU"
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        if error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED):
+            return Check(
+                name=name,
+                status="not checked",
+                detail="no NVIDIA driver was found, so `compare` will judge the ONNX graphs on the CPU",
+                remedy="To run plans, install NVIDIA's driver. Under Docker, pass `--gpus all`.",
+            )
+        remedy = "Reboot if the driver was just updated, and see that `nvidia-smi` works for this user."
+        return Check(
+            name=name, status="problem", detail=f"the driver does not answer: {error}", remedy=remedy
+        )
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return Check(
+        name=name,
+        status="not checked",
+        detail="the driver shows no GPU"
+        + ("" if visible is None else f" with CUDA_VISIBLE_DEVICES={visible!r}"),
+        remedy="To run plans, set CUDA_VISIBLE_DEVICES to a GPU that `nvidia-smi -L` lists, or unset it.",
+    )
+
+
+def _torch(gpu: _gpu.Gpu | None) -> Check:
+    version = metadata.version("torch")
+    if gpu is None:
+        return Check(name="PyTorch", status="not checked", detail=f"{version}; its CUDA support needs a GPU")
+    from trtcmp._runtime import cuda
+
+    if cuda.available():
+        return Check(name="PyTorch", status="ok", detail=f"{version} can use the GPU")
+    remedy = f"Install a CUDA build of torch that driver {gpu.driver} supports."
+    return Check(name="PyTorch", status="problem", detail=f"{version} cannot use the GPU", remedy=remedy)
+
+
+def _cache() -> Check:
+    try:
+        with tempfile.TemporaryFile(dir=cache_dir()):
+            return Check(name="cache", status="ok", detail=str(cache_dir()))
+    except OSError as error:
+        remedy = "Set TRTCMP_CACHE to a folder that you can write."
+        return Check(name="cache", status="problem", detail=str(error), remedy=remedy)
+
+
+def _miniature(
+    precision: str, toolchain: Toolchain, folder: Path, compiler: _child.Caller, *, runs: bool
+) -> Iterator[Check]:
+    onnx, path, name = folder / f"{precision}.onnx", folder / f"{precision}.plan", f"{precision} compile"
+    write_graph(onnx, precision)
+    try:
+        compiler("Compiling", "compile_plan", onnx, path, SIGNATURE, toolchain, None)
+        yield Check(name=name, status="ok", detail=f"a miniature model, for {toolchain.target}")
+        if not runs:
+            return
+        name = f"{precision} plan against ONNX"
+        plan = Plan(path=path.name, key=digest("doctor", precision, asdict(toolchain)), **asdict(toolchain))
+        with _child.child("trtcmp._diagnose.miniature") as call:
+            distance, replay = call("Running", "run_plan", onnx, path, plan)
+    except TrtcmpError as error:
+        yield Check(name=name, status="problem", detail=str(error), remedy=_REINSTALL)
+        return
+    remedy = (
+        f"Do not trust {precision} plans here. Update the driver and the compiler, or try the other compiler."
+    )
+    yield _within(name, distance, TOLERANCES["float16"], remedy)
+    name = f"{precision} replay against a plain call"
+    remedy = "Update the driver and the compiler, and detach any profiler or debugger."
+    if isinstance(replay, str):
+        yield Check(name=name, status="problem", detail=f"no CUDA graph: {replay}", remedy=remedy)
+    else:
+        yield _within(name, replay, _REPLAY_TOLERANCE, remedy)
+
+
+def _within(name: str, distance: float, tolerance: float, remedy: str) -> Check:
+    detail = f"relative L2 {distance:.2g}, of {tolerance:g} allowed"
+    if distance <= tolerance:
+        return Check(name=name, status="ok", detail=detail)
+    return Check(name=name, status="problem", detail=detail, remedy=remedy)

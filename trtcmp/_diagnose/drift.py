@@ -1,0 +1,105 @@
+"""Step by step through one sample: what the denoiser adds, and how far the latents have gone."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trtcmp._diagnose.traces import Traced, load_arrays, save_arrays
+from trtcmp._judge.schema import DriftStep
+from trtcmp._models.calls import TIMESTEP
+from trtcmp._models.parts import Part
+from trtcmp._models.running import generate
+from trtcmp._runtime.engine import Tensors, relative_l2
+from trtcmp._runtime.swap import Engines, swapped_in
+from trtcmp._sampling import Sample, Sampling
+
+_LATENTS = ("sample", "hidden_states")  # what UNets and transformers call them
+
+
+def tensors(file: Path, group: str) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(array) for name, array in load_arrays(file, group).items()}
+
+
+def trace(pipeline: Any, variant: Engines, sampling: Sampling, sample: Sample, folder: Path) -> list[Traced]:
+    """Run the pipeline's own loop, and keep every call that an engine answers."""
+    folder.mkdir()
+    calls: list[Traced] = []
+    counts: Counter[str] = Counter()
+    timesteps: list[float | None] = []
+
+    def keep(component: str, inputs: Tensors, outputs: Tensors) -> None:
+        step = timestep = None
+        if Part(component).role == "denoiser":
+            timestep = float(inputs[TIMESTEP].amax()) if TIMESTEP in inputs else None
+            if timestep is None or timesteps[-1:] != [timestep]:  # guidance may take two calls
+                timesteps.append(timestep)
+            step = len(timesteps)
+        specs = variant.signatures[component].inputs
+        taken = {spec.name: inputs[spec.name].to(getattr(torch, spec.dtype)) for spec in specs}
+        file = save_arrays(folder / f"{len(calls)}.npz", input=taken, output=outputs)
+        calls.append(Traced(component, counts[component], step, timestep, file))
+        counts[component] += 1
+
+    with swapped_in(pipeline, variant, keep):
+        generate(pipeline, sampling, [sample])
+    return calls
+
+
+def answer(variant: Engines, calls: Iterable[Traced], folder: Path) -> dict[Traced, Path]:
+    """The variant's outputs on another's inputs."""
+    folder.mkdir()
+    return {
+        call: save_arrays(
+            folder / call.file.name, output=variant.engines[call.component].run(tensors(call.file, "input"))
+        )
+        for call in calls
+    }
+
+
+def answer_error(call: Traced, answered: Path) -> float:
+    return relative_l2(tensors(answered, "output"), tensors(call.file, "output"))
+
+
+def spread(calls: Sequence[Traced], count: int) -> list[Traced]:
+    """The first, the last, and others evenly between them."""
+    return list(dict.fromkeys(calls[round(i * (len(calls) - 1) / (count - 1))] for i in range(count)))
+
+
+def drift_steps(
+    reference: Collection[Traced],
+    own: Iterable[Traced],
+    errors: Mapping[Traced, float],
+    plan_vs_onnx: Mapping[Traced, float],
+) -> tuple[DriftStep, ...]:
+    """A step with several calls has the figure of its worst."""
+    twins = {(call.component, call.index): call for call in own}
+
+    def moved(call: Traced) -> float:
+        if (twin := twins.get((call.component, call.index))) is None:
+            return math.nan
+        wanted, found = tensors(call.file, "input"), tensors(twin.file, "input")
+        name = next((name for name in _LATENTS if name in wanted), next(iter(wanted)))
+        return relative_l2(found, {name: wanted[name]})
+
+    steps: dict[int, list[Traced]] = {}
+    for call in reference:
+        if call.step is not None:
+            steps.setdefault(call.step, []).append(call)
+    return tuple(
+        DriftStep(
+            step=step,
+            timestep=calls[0].timestep,
+            denoiser_error=_worst([errors[call] for call in calls]),
+            latent_drift=_worst([moved(calls[0])]),
+            plan_vs_onnx=_worst([plan_vs_onnx[call] for call in calls if call in plan_vs_onnx]),
+        )
+        for step, calls in steps.items()
+    )
+
+
+def _worst(errors: Sequence[float]) -> float | None:
+    return max(errors) if errors and all(map(math.isfinite, errors)) else None

@@ -1,0 +1,108 @@
+"""`trtcmp inspect`: a bundle's variants, layer by layer. Without a GPU it imports no torch."""
+
+from collections.abc import Sequence
+
+from trtcmp import _gpu
+from trtcmp._bundle.manifest import Layer, Plan, TensorSpec
+from trtcmp._bundle.store import Bundle
+from trtcmp._console import say
+from trtcmp._diagnose.anatomy import Scale, Shares, SlowLayers, read_scales, shares, slow_layers
+from trtcmp._diagnose.kernels import Ran, profile_component
+from trtcmp._errors import TrtcmpError
+from trtcmp._precisions import FLOAT_DTYPES
+from trtcmp._records import Record
+from trtcmp._runtime.tensorrt_layers import EngineProfile
+
+COUNTING = (
+    "Quantized shares are of Conv and Linear layers, attention's projections included. Attention's own two "
+    "products (QK^T, and its softmax times V) have no weights and are counted apart."
+)
+
+
+class InspectedLayer(Layer):
+    name: str
+    precision: str  # in the graph
+    scales: dict[str, Scale]
+    ran: Ran | None  # on the GPU
+
+
+class InspectedComponent(Record):
+    onnx: str
+    dtype: str
+    precision: str | None
+    plan: Plan | None
+    plan_bytes: int | None
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    shares: Shares
+    slow: tuple[SlowLayers, ...]
+    layers: tuple[InspectedLayer, ...]
+    profile: EngineProfile | None
+    profile_reason: str | None  # why there is none
+
+
+class InspectedVariant(Record):
+    precision: str
+    components: dict[str, InspectedComponent]
+
+
+class Inspection(Record):
+    format_version: int = 1
+    bundle: str
+    model: str | None
+    gpu: str | None
+    counting: str = COUNTING
+    variants: dict[str, InspectedVariant]
+
+
+def inspect_bundle(bundle: Bundle, names: Sequence[str] = ()) -> Inspection:
+    gpu = _gpu.find_gpu()
+    seen: dict[str, InspectedComponent] = {}  # variants share the graphs that they leave alone
+    variants = {}
+    for name, variant in [bundle.variant(name) for name in names or bundle.manifest.variants]:
+        for part, component in variant.components.items():
+            if component.onnx not in seen:
+                seen[component.onnx] = inspect_component(bundle, name, part, on_gpu=gpu is not None)
+        components = {part: seen[component.onnx] for part, component in variant.components.items()}
+        variants[name] = InspectedVariant(precision=variant.precision, components=components)
+    model = bundle.manifest.source.model
+    return Inspection(bundle=str(bundle.root), model=model, gpu=gpu.name if gpu else None, variants=variants)
+
+
+def inspect_component(bundle: Bundle, variant: str, part: str, *, on_gpu: bool) -> InspectedComponent:
+    manifest = bundle.manifest
+    component, layers = manifest.variants[variant].components[part], manifest.recorded[part].layers
+    scales = read_scales(bundle, component)
+    profile, reason = None, None if on_gpu else "there is no GPU"
+    ran: dict[str, Ran] = {}
+    if on_gpu:
+        say(f"Profiling the plan of {component.onnx}")
+        try:
+            profile, ran = profile_component(bundle, variant, part)
+        except TrtcmpError as error:  # a plan for another GPU can still be described
+            reason = str(error)
+    unquantized = next(short for short, full in FLOAT_DTYPES.items() if full == component.dtype)
+    plan = next((plan for plan in component.plans if plan.path == component.plan), None)
+    return InspectedComponent(
+        onnx=component.onnx,
+        dtype=component.dtype,
+        precision=component.precision,
+        plan=plan,
+        plan_bytes=manifest.files[plan.path].bytes if plan else None,
+        inputs=component.signature.inputs,
+        outputs=component.signature.outputs,
+        shares=shares(layers, component.quantized),
+        slow=slow_layers(layers, component.quantized),
+        layers=tuple(
+            InspectedLayer(
+                **dict(layer),
+                name=name,
+                precision=component.quantized.get(name, unquantized),
+                scales=scales.get(name, {}),
+                ran=ran.get(name),
+            )
+            for name, layer in layers.items()
+        ),
+        profile=profile,
+        profile_reason=reason,
+    )

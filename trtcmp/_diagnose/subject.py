@@ -1,0 +1,72 @@
+"""The variants that a diagnosis is about, and what can be held against what."""
+
+import math
+from typing import Protocol
+
+from trtcmp._bundle.manifest import Variant
+from trtcmp._bundle.store import Bundle
+from trtcmp._errors import InputError
+
+_DEFAULT_BUDGET_BYTES = 2 << 30
+
+
+class Subject(Protocol):
+    """One side of a comparison."""
+
+    @property
+    def label(self) -> str: ...
+
+    @property
+    def bundle(self) -> Bundle: ...
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def variant(self) -> Variant: ...
+
+
+def shared_components(reference: Subject, candidate: Subject) -> list[str]:
+    """Those that take the same calls on both sides."""
+
+    def names(side: Subject, part: str) -> list[set[str]]:
+        signature = side.variant.components[part].signature
+        return [{spec.name for spec in specs} for specs in (signature.inputs, signature.outputs)]
+
+    def layers(side: Subject, part: str) -> set[tuple[str, tuple[int, ...]]]:
+        return {(name, one.weight_shape) for name, one in side.bundle.manifest.recorded[part].layers.items()}
+
+    return [
+        part
+        for part in reference.variant.components
+        if part in candidate.variant.components
+        and names(reference, part) == names(candidate, part)
+        and layers(reference, part) & layers(candidate, part)
+    ]
+
+
+def is_denoiser(side: Subject, part: str) -> bool:
+    return side.bundle.manifest.recorded[part].role == "denoiser"
+
+
+def diffed_components(reference: Subject, candidate: Subject) -> list[str]:
+    """The denoisers, and any other component that differs. Refuses a pair with no layer in common."""
+    ours, theirs = reference.variant.components, candidate.variant.components
+    shared = shared_components(reference, candidate)
+    if not any(is_denoiser(reference, part) for part in shared):
+        raise InputError(
+            f"--layers matched no layer of {candidate.bundle.root}:{candidate.name} with one of "
+            f"{reference.bundle.root}:{reference.name}: their denoisers differ in inputs, layer names or "
+            "sizes. Compare two builds of one architecture, or leave --layers out."
+        )
+    return [part for part in shared if is_denoiser(reference, part) or ours[part].key != theirs[part].key]
+
+
+def budget_bytes(budget_gib: float | None, layers: bool) -> int:
+    if budget_gib is None:
+        return _DEFAULT_BUDGET_BYTES
+    if not layers:
+        raise InputError("--layers-budget would have no effect without --layers.")
+    if not 0 < budget_gib < math.inf:
+        raise InputError(f"--layers-budget is {budget_gib}, but must be a positive number of GiB.")
+    return math.ceil(budget_gib * 2**30)
