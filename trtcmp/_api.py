@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trtcmp._judge.schema import Report
+    from trtcmp._models.source import GivenLora
 
 
 def build(
@@ -30,7 +31,11 @@ def build(
     width_range: str | tuple[int, int] | None = None,
     revision: str | None = None,
     weight_variant: str | None = None,
+    config: str | Path | None = None,
+    lora: "GivenLora | Sequence[GivenLora] | None" = None,
+    controlnet: str | Path | None = None,
     allow_pickle: bool = False,
+    trust_remote_code: bool = False,
     offload: bool = False,
     target: str | None = None,
     compiler: str = "auto",
@@ -42,7 +47,7 @@ def build(
 ) -> Path:
     """Build or update a bundle, and return its folder.
 
-    `model` is a Hub id, a folder, or a pipeline object, which is left as it was.
+    `model` is a Hub id, a folder, a single-file checkpoint, or a pipeline or Model, which is left as it was.
     """
     from trtcmp._builder.build import build_bundle
     from trtcmp._builder.plans import timing_cache_for
@@ -73,11 +78,20 @@ def build(
     toolchain = choose_toolchain(target, compiler, optimization_level, weight_streaming)
     cache = timing_cache_for(toolchain, timing_cache)
     wanted = wanted_variants(options, toolchain)
-    source = resolve(model, revision=revision, weight_variant=weight_variant, allow_pickle=allow_pickle)
-    pipeline = model if source.kind == "object" else None
-    folder = (
-        Path(out).expanduser() if out else Path("engines", Path(source.model or source.pipeline_class).name)
+    source = resolve(
+        model,
+        revision=revision,
+        weight_variant=weight_variant,
+        config=config,
+        lora=lora,
+        controlnet=controlnet,
+        allow_pickle=allow_pickle,
+        trust_remote_code=trust_remote_code,
     )
+    pipeline = model if source.kind == "object" else None
+    called = Path(source.model or source.pipeline_class)
+    default = Path("engines", called.stem if source.kind == "file" else called.name)
+    folder = Path(out).expanduser() if out else default
     return build_bundle(source, pipeline, folder, options, wanted, toolchain, cache, force).root
 
 
@@ -93,6 +107,7 @@ def compare(
     candidate: str | Sequence[str] | None = None,
     model: Any = None,
     runtime: str = "auto",
+    loop: str = "auto",
     offload: bool = False,
     gate: str = "recommended",
     min_psnr: float | None = None,
@@ -106,6 +121,8 @@ def compare(
     views: int = 1,
     perceptual: str | Sequence[str] | None = None,
     noise_floor: bool = False,
+    layers: bool = False,
+    layers_budget: float | None = None,
     warmup_runs: int = 2,
     measure_runs: int = 10,
     **sampling: Any,
@@ -120,7 +137,8 @@ def compare(
     from trtcmp._bundle.store import open_bundle
     from trtcmp._compare import request
     from trtcmp._compare.run_folder import check_run_folder
-    from trtcmp._errors import InputError
+    from trtcmp._diagnose.subject import budget_bytes, diffed_components
+    from trtcmp._errors import InputError, choose
     from trtcmp._judge import Scoring, check_scoring, parse_require, thresholds
     from trtcmp._runtime.runtimes import choose_runtime, files_to_run
 
@@ -129,7 +147,7 @@ def compare(
     check_run_folder(run)
     if warmup_runs < 0 or measure_runs < 1:
         raise InputError("--warmup-runs must be 0 or more, and --measure-runs 1 or more.")
-    chosen = opened.manifest.sampling.updated(sampling)
+    chosen = request.served_sampling(opened, sampling)
     asked = request.Comparison(
         bundle=opened,
         sides=request.contenders(opened, reference, candidate),
@@ -139,6 +157,7 @@ def compare(
         samples=request.choose_samples(chosen, prompt, prompts, samples, seed),
         prompts_given=prompt is not None or prompts is not None,
         runtime=choose_runtime(runtime),
+        loop=choose("loop", loop, ("auto", "fused", "pipeline")),
         offload=offload,
         gate=gate.lower(),
         limits=thresholds(
@@ -154,6 +173,8 @@ def compare(
         scoring=Scoring.parse({"views": views, "perceptual": perceptual}, "Scoring"),
         require=parse_require(require),
         noise_floor=noise_floor,
+        layers=layers,
+        layers_budget_bytes=budget_bytes(layers_budget, layers),
         warmup_runs=warmup_runs,
         measure_runs=measure_runs,
         commands=(
@@ -163,6 +184,8 @@ def compare(
     for side in asked.sides:
         request.check_served(side.bundle, chosen)
         files_to_run(side.bundle, side.name, asked.runtime)
+    for side in asked.sides[1:] if layers else ():
+        diffed_components(asked.sides[0], side)
     request.warn_if_calibrated_on(asked.sides, asked.samples)
     check_scoring(asked.scoring, chosen)
     from trtcmp._compare.compare import run_comparison

@@ -35,6 +35,8 @@ class Sampling(Record):
     mask_image: str | None = None
     control_image: str | None = None
     latents: str | None = None
+    vae_tiling: bool = False
+    vae_slicing: bool = False
     pipeline_args: dict[str, Any] = Field(default_factory=dict)
     scheduler_args: dict[str, Any] = Field(default_factory=dict)
 
@@ -42,8 +44,10 @@ class Sampling(Record):
         """This sampling with the options that are not None laid over it."""
         given = {name: value for name, value in options.items() if value is not None}
         for name in FILE_FIELDS:
-            if name in given:
-                given[name] = str(Path(given[name]).expanduser().absolute())
+            if name in given:  # an empty one drops the stored file
+                if not isinstance(given[name], str | Path):
+                    raise InputError(f"{name} is a {type(given[name]).__name__}, but must be a file's path.")
+                given[name] = str(Path(given[name]).expanduser().absolute()) if given[name] else None
         merged = self.model_dump() | given
         merged["pipeline_args"] = self.pipeline_args | given.get("pipeline_args", {})
         if str(merged["scheduler"]).lower() == str(self.scheduler).lower():

@@ -97,8 +97,12 @@ def plan_job(source: Source, options: Options, previous: Manifest | None) -> tup
         stored, layout = Sampling(), Layout()
     else:
         stored, layout = previous.sampling, previous.layout
+        if previous.source.controlnet and not source.controlnet:
+            stored = stored.with_(control_image=None)
         unset = [
-            flag(name) for name in stored.model_dump(exclude_defaults=True) if not options.sampling.get(name)
+            flag(name)
+            for name in stored.model_dump(exclude_defaults=True)
+            if options.sampling.get(name) is None
         ]
         if unset:
             say(f"Keeping the bundle's {', '.join(unset)}")
@@ -111,6 +115,13 @@ def plan_job(source: Source, options: Options, previous: Manifest | None) -> tup
             f"--calibration-budget is {options.calibration_budget_gib}, but must be 0 GiB or more."
         )
     gpu = _gpu.find_gpu()
+    if options.offload and (gpu is None or source.kind == "object"):
+        reason = (
+            "a model that is loaded already stays where it is" if gpu else "there is no GPU to calibrate on"
+        )
+        raise InputError(f"--offload would have no effect: {reason}. Leave it out.")
+    if source.controlnet and not sampling.control_image:
+        raise InputError("--controlnet needs --control-image.")
     calibration = Calibration(
         prompts=Path(options.calibration_prompts).name if options.calibration_prompts else "built-in",
         prompts_digest=digest([(sample.seed, sample.prompt, sample.negative_prompt) for sample in samples]),

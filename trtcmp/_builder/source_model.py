@@ -25,11 +25,13 @@ from trtcmp._files import digest, write_text
 from trtcmp._models.calls import split_result
 from trtcmp._models.family import family_of
 from trtcmp._models.loading import load_pipeline, natural_dtype
+from trtcmp._models.own_sampler import as_pipeline
+from trtcmp._models.mixed_dtypes import widen_components
 from trtcmp._models.parts import find_parts
-from trtcmp._models.placement import place
+from trtcmp._models.placement import check_vae_options, place
 from trtcmp._models.probing import Probe, probe
 from trtcmp._models.prompting import fitted_samples
-from trtcmp._precisions import FLOAT_DTYPES
+from trtcmp._models.tasks import for_task
 from trtcmp._runtime import cuda
 from trtcmp._sampling import Sampling
 
@@ -48,18 +50,20 @@ class SourceModel:
             # 16-bit convolutions on a CPU are many times slower than FP32 ones.
             on_gpu = cuda.available()
             dtype = job.layout.dtype or self._dtype if on_gpu else "float32"
-            pipeline = load_pipeline(job.source, getattr(torch, dtype))
-            for part in find_parts(pipeline, job.layout.components):
-                if on_gpu and (wider := FLOAT_DTYPES.get(job.layout.precisions.get(part.name, ""))):
-                    part.module(pipeline).to(getattr(torch, wider))
+            pipeline = for_task(load_pipeline(job.source, getattr(torch, dtype)), job.sampling)
+            if on_gpu:
+                built = [part.name for part in find_parts(pipeline, job.layout.components)]
+                widen_components(pipeline, built, job.layout.precisions)
             place(pipeline, cuda.device() if on_gpu else torch.device("cpu"), offload=job.offload)
         else:
+            pipeline = for_task(as_pipeline(pipeline), job.sampling)
             own = str(next(find_parts(pipeline)[0].module(pipeline).parameters()).dtype).removeprefix(
                 "torch."
             )
             self._dtype = own if own in ("float16", "bfloat16") else family_of(pipeline).dtype
         self._pipeline = pipeline
         self._parts = {part.name: part for part in find_parts(pipeline, job.layout.components)}
+        check_vae_options(pipeline, job.sampling, job.layout.ranges, self._parts)
         self._samples = fitted_samples(pipeline, job.samples, given=job.prompts_given)
 
     def survey(self) -> dict[str, Recorded]:

@@ -116,22 +116,29 @@ class Recorded(Record):
 class Lora(Record):
     path: str
     scale: float = 1.0
+    sha256: str
 
 
-class Source(Record):
-    """Where the model came from. `model` is None for an object handed over in Python."""
+class Stored(Record):
+    """Where some weights came from. `model` is None for an object handed over in Python."""
 
     model: str | None
     kind: Literal["hub", "folder", "file", "object"]
     revision: str | None = None  # a commit, for the Hub
+    digest: str
+
+
+class Source(Stored):
+    """The model, and what was added to it. Its digest covers all of them."""
+
     weight_variant: str | None = None
-    config: str | None = None  # the pipeline that describes a single-file checkpoint
+    config: Stored | None = None  # the pipeline that describes a single-file checkpoint
     loras: tuple[Lora, ...] = ()
-    controlnet: "Source | None" = None
+    controlnet: Stored | None = None
     modelopt_checkpoint: str | None = None
     allow_pickle: bool = False
-    pipeline_class: str
-    digest: str  # of all the weights and configuration above
+    trust_remote_code: bool = False
+    pipeline_class: str  # the checkpoint's own, whichever task it is put to
 
 
 class File(Record):

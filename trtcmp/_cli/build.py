@@ -25,7 +25,7 @@ Force = Annotated[bool, Option("--force", help="Redo every stage.")]
 
 @with_sampling
 def build(
-    model: Annotated[str, Argument(help="A Hub id, or a diffusers pipeline's folder.")],
+    model: Annotated[str, Argument(help="A Hub id, a diffusers pipeline's folder, or a .safetensors file.")],
     out: Annotated[str | None, Option(help="The bundle. Default: engines/<model>.")] = None,
     precision: Annotated[
         str | None, Option(help="fp8, int8, or none. Default: fp8,int8, as the target allows.")
@@ -61,6 +61,16 @@ def build(
     width_range: Annotated[str | None, Option(help="Serve these widths, as LEAST:MOST.")] = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None,
     weight_variant: Annotated[str | None, Option(help="Which stored weights to load, such as fp16.")] = None,
+    config: Annotated[
+        str | None, Option(help="For a single file: the folder or Hub id of a pipeline that describes it.")
+    ] = None,
+    lora: Annotated[
+        list[str] | None, Option(metavar="PATH[:SCALE]", help="Fuse this LoRA first. Repeatable.")
+    ] = None,
+    controlnet: Annotated[str | None, Option(help="A ControlNet's folder or Hub id.")] = None,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run the Python code that the model brings.")
+    ] = False,
     allow_pickle: Annotated[
         bool, Option("--allow-pickle", help="Load pickled weights, which can run code.")
     ] = False,

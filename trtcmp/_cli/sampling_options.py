@@ -18,9 +18,11 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "scheduler": (str, "ddim, ddpm, euler, euler-a, dpm++, unipc, pndm, lcm, flow-euler, or a class name."),
     "batch_size": (int, "Samples for each call of the pipeline."),
     "image": (str, "For image-to-image and inpainting."),
-    "mask_image": (str, "For inpainting."),
+    "mask_image": (str, "For inpainting. White or transparent is repainted."),
     "control_image": (str, "For a ControlNet."),
     "latents": (str, "Starting latents, a row for each sample: .npy or .safetensors."),
+    "vae_tiling": (bool, "Encode and decode in overlapping tiles, to save memory."),
+    "vae_slicing": (bool, "Encode and decode a batch one sample at a time, to save memory."),
     "pipeline_arg": (list[str], "KEY=JSON for the pipeline's call. Repeatable."),
     "scheduler_arg": (list[str], "KEY=JSON for the scheduler's config. Repeatable."),
 }

@@ -1,17 +1,19 @@
 """A comparison from start to finish: run each side in turn, then judge what is on disk."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trtcmp import _gpu
 from trtcmp._compare.controls import replay_controls
+from trtcmp._compare.diagnosing import diagnose_layers, explained
 from trtcmp._compare.outputs import make_outputs
 from trtcmp._compare.request import Comparison, Contender
 from trtcmp._compare.run_folder import writing_run
-from trtcmp._compare.timing import measure_latency
+from trtcmp._compare.timing import fit_together, time_variants
 from trtcmp._console import say
 from trtcmp._files import versions
 from trtcmp._judge import control_gate, judge_candidate, thresholds, verdict
@@ -20,7 +22,7 @@ from trtcmp._models.prompting import fitted_samples
 from trtcmp._models.running import generate
 from trtcmp._report import write_reports
 from trtcmp._runtime import cuda
-from trtcmp._runtime.runner import host_pipeline, open_runner
+from trtcmp._runtime.runner import Runner, host_pipeline, open_runner
 from trtcmp._runtime.runtimes import TENSORRT, files_to_run, runtime_device
 from trtcmp._runtime.swap import check_requests
 from trtcmp._sampling import Sample
@@ -36,6 +38,7 @@ class _Ran:
     side: Side
     outputs: list[Output]
     controls: tuple[Control, ...]
+    idle_bytes: int | None = None  # what the device held before its engines were opened
 
 
 def run_comparison(asked: Comparison) -> Report:
@@ -52,6 +55,9 @@ def run_comparison(asked: Comparison) -> Report:
         check_requests(pipelines.of(side), signatures, asked.sampling, samples[0])
     with writing_run(asked.run):
         reference, *ran = (_run_side(asked, side, pipelines.of(side), samples) for side in asked.sides)
+        if on_gpu:
+            reference, *ran = _timed(asked, [reference, *ran], pipelines, samples)
+        diagnoses = diagnose_layers(asked, samples, [one.outputs for one in (reference, *ran)], pipelines.of)
         del pipelines
         candidates = {
             side.label: judge_candidate(
@@ -65,6 +71,8 @@ def run_comparison(asked: Comparison) -> Report:
             )
             for side, each in zip(others, ran, strict=True)
         }
+        candidates = explained(asked, reference.side, candidates, diagnoses)
+        notes = [note for diagnosis in diagnoses.values() for note in diagnosis.notes]
         judged_reference = Reference(
             **dict(reference.side),
             controls=reference.controls,
@@ -77,7 +85,7 @@ def run_comparison(asked: Comparison) -> Report:
             reason=reason,
             runtime=asked.runtime,
             judged="plan" if on_gpu else "onnx",
-            notes=() if on_gpu else (_ON_THE_CPU,),
+            notes=(*notes, *([] if on_gpu else [_ON_THE_CPU])),
             model=first.bundle.manifest.source.model,
             gate=asked.gate,
             sampling=asked.sampling.model_dump(exclude_defaults=True),
@@ -106,9 +114,15 @@ class _Pipelines:
 
 
 def _load(asked: Comparison, side: Contender, *, whole: bool = False) -> Any:
-    model = asked.model if side.bundle is asked.bundle else None
+    source = side.bundle.manifest.source
+    model = asked.model if source.model is None or source == asked.bundle.manifest.source else None
     return host_pipeline(
-        side.bundle, runtime_device(asked.runtime), model, offload=asked.offload, whole=whole
+        side.bundle,
+        runtime_device(asked.runtime),
+        model,
+        offload=asked.offload,
+        whole=whole,
+        sampling=asked.sampling,
     )
 
 
@@ -121,16 +135,14 @@ def _run_side(asked: Comparison, side: Contender, pipeline: Any, samples: Sequen
     )
     with (
         cuda.peak_memory() if gpu else nullcontext() as memory,
-        open_runner(pipeline, side.bundle, side.name, asked.runtime, asked.sampling) as runner,
+        open_runner(pipeline, side.bundle, side.name, asked.runtime, asked.sampling, asked.loop) as runner,
     ):
         controls = replay_controls(side, runner.variant) if side is asked.sides[0] else ()
         outputs = make_outputs(runner.generate, samples, asked.sampling, asked.run, side.label)
         if gpu:
             sizes = [engine.memory_bytes for engine in runner.variant.engines.values()]
-            batch = samples[: asked.sampling.batch_size]
             performance = performance.with_(
                 gpu=gpu.name,
-                latency=measure_latency(runner, batch, asked.warmup_runs, asked.measure_runs),
                 engine_memory_bytes=sum(filter(None, sizes)) if all(sizes) else None,
             )
     if memory:
@@ -142,10 +154,36 @@ def _run_side(asked: Comparison, side: Contender, pipeline: Any, samples: Sequen
         variant=side.name,
         precision=side.variant.precision,
         files=files,
-        loop="pipeline",
+        loop="pipeline" if runner.loops.reason else "fused",
+        loop_reason=runner.loops.reason,
         performance=performance,
     )
-    return _Ran(described, outputs, controls)
+    return _Ran(described, outputs, controls, memory.before_bytes if memory else None)
+
+
+def _timed(
+    asked: Comparison, ran: list[_Ran], pipelines: _Pipelines, samples: Sequence[Sample]
+) -> list[_Ran]:
+    """A phase of its own, so that the variants can take turns while each peak of memory is one variant's."""
+
+    def opened(side: Contender) -> AbstractContextManager[Runner]:
+        return open_runner(
+            pipelines.of(side), side.bundle, side.name, asked.runtime, asked.sampling, asked.loop
+        )
+
+    one_pipeline = len({side.bundle.root for side in asked.sides}) == 1
+    times = time_variants(
+        {side.label: partial(opened, side) for side in asked.sides},
+        samples[: asked.sampling.batch_size],
+        asked.warmup_runs,
+        asked.measure_runs,
+        together=one_pipeline and fit_together([each.side.performance for each in ran], ran[0].idle_bytes),
+    )
+    timed = []
+    for each, found in zip(ran, times.values(), strict=True):
+        performance = each.side.performance.with_(**{n: getattr(found, n) for n in found.model_fields_set})
+        timed.append(replace(each, side=each.side.with_(performance=performance)))
+    return timed
 
 
 def _noise_floor(asked: Comparison, reference: _Ran, samples: Sequence[Sample]) -> dict[str, Summary]:

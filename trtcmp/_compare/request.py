@@ -12,6 +12,7 @@ from trtcmp._bundle.store import Bundle, open_bundle
 from trtcmp._console import warn
 from trtcmp._errors import InputError
 from trtcmp._judge import Scoring, Thresholds
+from trtcmp._models.source import as_arguments
 from trtcmp._options import listed
 from trtcmp._prompts import Prompt, builtin_prompts, read_prompts
 from trtcmp._sampling import MAX_SAMPLES, MAX_SEED, Sample, Sampling, flag
@@ -42,12 +43,15 @@ class Comparison:
     samples: list[Sample]
     prompts_given: bool
     runtime: str
+    loop: str
     offload: bool
     gate: str
     limits: Thresholds
     scoring: Scoring
     require: tuple[str, ...]
     noise_floor: bool
+    layers: bool
+    layers_budget_bytes: int
     warmup_runs: int
     measure_runs: int
     commands: tuple[str, ...]
@@ -78,13 +82,22 @@ def contenders(
     return sides
 
 
+def served_sampling(bundle: Bundle, options: dict[str, Any]) -> Sampling:
+    """The bundle's sampling under `options`. A picture of another size is scaled to the engines' own."""
+    sampling = bundle.manifest.sampling.updated(options)
+    if not (options.get("image") or options.get("control_image")):
+        return sampling
+    sides = {name: bundle.manifest.served[name][0] for name in ("height", "width")}
+    return sampling.with_(**{name: getattr(sampling, name) or size for name, size in sides.items()})
+
+
 def check_served(bundle: Bundle, sampling: Sampling) -> None:
     manifest = bundle.manifest
     for name, (least, most) in manifest.served.items():
         value = getattr(sampling, name)
         if value is None or least <= value <= most:
             continue
-        command = f"trtcmp build {shlex.quote(manifest.source.model or 'MODEL')} --out {shlex.quote(str(bundle.root))}"
+        command = shlex.join(["trtcmp", "build", *as_arguments(manifest.source), "--out", str(bundle.root)])
         change = f"{flag(name)} {value}"
         if least < most:
             change = f"{flag(name).removesuffix('-size')}-range {min(least, value)}:{max(most, value)}"

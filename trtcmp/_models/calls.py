@@ -24,6 +24,8 @@ class Call:
         for name, value in _leaves(dict(arguments), ""):
             if name == TIMESTEP and value is not None:  # whole under some schedulers, fractional under others
                 value = torch.as_tensor(value).float()
+            if name == "conditioning_scale" and isinstance(value, int | float):
+                value = torch.tensor(float(value))  # a ControlNet's strength, which may change at any step
             if isinstance(value, torch.Tensor):
                 tensors[name] = value.reshape(1) if value.ndim == 0 else value
                 scalars += [name] * (value.ndim == 0)

@@ -1,54 +1,65 @@
-"""The files among the sampling options, as a pipeline's arguments."""
+"""The images among the sampling options, as a pipeline's arguments."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from PIL import Image
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from PIL import Image, ImageOps
 
+from trtcmp._console import warn
 from trtcmp._errors import InputError
 from trtcmp._media import read_image
 from trtcmp._models.family import Arguments
-from trtcmp._models.parts import find_parts
-from trtcmp._sampling import Sample, Sampling
+from trtcmp._sampling import Sample, Sampling, flag
 
 
 def file_arguments(
     pipeline: Any, accepted: Sequence[str], sampling: Sampling, batch: Sequence[Sample], arguments: Arguments
 ) -> Arguments:
-    """`arguments` with the images and starting latents that `sampling` names."""
-    arguments, files = dict(arguments), sampling.files()
-    if path := files.pop("latents", None):
-        rows = _read_latents(path)
-        denoiser = find_parts(pipeline)[0].module(pipeline)
-        latents = torch.stack([rows[sample.index % len(rows)] for sample in batch])
-        arguments["latents"] = latents.to(pipeline._execution_device, denoiser.dtype)
-    for name, path in files.items():
-        image = Image.fromarray(read_image(path))
-        image = image.resize((sampling.width or image.width, sampling.height or image.height))
-        if name == "control_image" and name not in accepted and hasattr(pipeline, "controlnet"):
-            name = "image"  # what text-to-image ControlNet pipelines call it
-        arguments[name] = [image] * len(batch)
-    if files and "height" not in accepted:  # such a pipeline takes its size from the image
+    """`arguments` with the images that `sampling` names, all of one size."""
+    images = _read_images(sampling)
+    if not images:
+        return arguments
+    first = next(iter(images.values()))
+    size = (sampling.width or first.width, sampling.height or first.height)
+    if "height" not in accepted:  # such a pipeline takes its size from the image, and rounds it down unasked
         arguments = {name: value for name, value in arguments.items() if name not in ("height", "width")}
-    return arguments
+        factor = getattr(pipeline, "vae_scale_factor", 1)
+        for name in ("height", "width"):
+            if (value := getattr(sampling, name) or 0) % factor:
+                raise InputError(f"{flag(name)} is {value}, but must be a multiple of {factor}.")
+    if "control_image" in images and "control_image" not in accepted and hasattr(pipeline, "controlnet"):
+        images["image"] = images.pop("control_image")  # what text-to-image ControlNet pipelines call it
+    return arguments | {name: [image.resize(size)] * len(batch) for name, image in images.items()}
 
 
-def _read_latents(path: Path) -> torch.Tensor:
-    """One row for each sample."""
-    try:
-        if path.suffix.lower() == ".npy":
-            tensors = [torch.from_numpy(np.load(path, allow_pickle=False))]
-        else:
-            tensors = list(load_file(path).values())
-    except (ValueError, EOFError, TypeError, SafetensorError) as error:
-        raise InputError(
-            f"--latents: {path} is not a .npy or .safetensors file of numbers: {error}"
-        ) from None
-    if len(tensors) != 1 or tensors[0].ndim < 3 or not len(tensors[0]) or not tensors[0].isfinite().all():
-        raise InputError(f"--latents: {path} must hold one finite tensor with a row for each sample.")
-    return tensors[0]
+def check_images(sampling: Sampling) -> None:
+    mask = _read_images(sampling).get("mask_image")
+    if mask is not None and np.asarray(mask).max() < 128:
+        warn(f"The mask {sampling.mask_image} selects nothing: white or transparent is what gets repainted.")
+
+
+def read_mask(path: Path) -> Image.Image:
+    """White where the picture is repainted.
+
+    A file with transparency is either white strokes on an empty layer, where the strokes are the
+    mask, or a picture with a part erased, where the hole is.
+    """
+    shown = Image.fromarray(read_image(path)).convert("L")  # over white; this also refuses a bad file
+    with Image.open(path) as file:
+        if not file.has_transparency_data:
+            return shown
+        alpha = ImageOps.exif_transpose(file).convert("RGBA").getchannel("A")
+    if np.asarray(alpha).min() == 255:
+        return shown
+    strokes = np.asarray(shown).min() >= 250 and np.asarray(alpha).any()
+    return alpha if strokes else ImageOps.invert(alpha)
+
+
+def _read_images(sampling: Sampling) -> dict[str, Image.Image]:
+    return {
+        name: read_mask(path) if name == "mask_image" else Image.fromarray(read_image(path))
+        for name, path in sampling.files().items()
+        if name != "latents"
+    }

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -29,6 +29,10 @@ class Family:
     )
     # Turns the denoiser's arguments into equivalent ones that a graph can take.
     denoiser_arguments: Callable[[Arguments], Arguments] = lambda arguments: arguments
+    # What its loop does after guidance, given the guided prediction and the conditional one.
+    after_guidance: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = lambda guided, conditional: guided
+    # Makes a text encoder's call with arguments that a graph can take.
+    encoding: Callable[[Arguments, Callable[[Arguments], Any]], Any] = lambda arguments, call: call(arguments)
     # Makes one of the pipeline's modules traceable, for the span of its export.
     exporting: Callable[[torch.nn.Module], AbstractContextManager[Any]] = lambda module: nullcontext()
 
@@ -46,4 +50,7 @@ def family_with(*class_names: str) -> Family:
 
 
 def family_of(pipeline: Any) -> Family:
-    return family_with(*(type(component).__name__ for component in pipeline.components.values()))
+    family = family_with(*(type(component).__name__ for component in pipeline.components.values()))
+    if getattr(pipeline, "own_sampler", False):  # a user's function is not the family's pipeline
+        return replace(family, calling=Family().calling, small_call={})
+    return family

@@ -1,8 +1,10 @@
 """Loading a pipeline, with or without the weights that engines replace."""
 
+import errno
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -10,36 +12,52 @@ from typing import Any
 import diffusers
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
-from trtcmp._bundle.manifest import Source
+from trtcmp._bundle.manifest import Source, Stored
+from trtcmp._console import say, warn
 from trtcmp._errors import InputError
 from trtcmp._models.family import family_with
 from trtcmp._models.parts import DENOISERS, Part
 from trtcmp._models.patching import replaced
-from trtcmp._models.source import component_classes, component_folder, hub_errors, read_index
+from trtcmp._models.single_file import read_components
+from trtcmp._models.source import (
+    CONFIG,
+    INDEX,
+    PICKLES,
+    TRUST_REMEDY,
+    component_classes,
+    component_folder,
+    hub_errors,
+    read_index,
+    read_json,
+)
+from trtcmp._models.tasks import with_controlnet
 
 _STORED_16_BIT = {"F16": "float16", "BF16": "bfloat16"}
 
 
-def local_folder(source: Source) -> Path:
-    """The pipeline's files, downloaded if need be."""
-    assert source.model is not None
-    if source.kind == "folder":
-        if not Path(source.model).is_dir():
-            raise InputError(f"The source model {source.model} is gone. Give its new place with --model.")
-        return Path(source.model)
-    with hub_errors(source.model):
-        options = {"revision": source.revision, **_weight_options(source)}
-        return Path(diffusers.DiffusionPipeline.download(source.model, **options))
+def local_folder(source: Source, without: Collection[str] = ()) -> Path:
+    """The pipeline's files, downloaded if need be. The components in `without` need not be."""
+    stored = source.config or source
+    assert stored.model is not None
+    if stored.kind != "hub":
+        return _present(stored, "--config" if source.config else None)
+    with _refusals(source), hub_errors(stored.model):
+        options = {"revision": stored.revision, **_weight_options(source), **dict.fromkeys(without)}
+        return Path(diffusers.DiffusionPipeline.download(stored.model, **options))
 
 
 def natural_dtype(source: Source) -> str:
     """The 16-bit type that the denoiser is stored in, or else the one that its family runs in."""
-    folder = local_folder(source)
+    folder = _config_folder(source)
     classes = component_classes(read_index(folder))
     counts: Counter[str] = Counter()
-    for name in classes.keys() & DENOISERS:
+    if source.kind == "file":
+        path = _present(source)
+        counts = Counter() if path.suffix.lower() in PICKLES else _stored_dtypes(path)
+    for name in classes.keys() & DENOISERS if source.kind != "file" else ():
         for path in component_folder(folder, name).glob("*.safetensors"):
             variant = path.name.split(".")[1].split("-")[0] if path.name.count(".") > 1 else None
             if variant == source.weight_variant:
@@ -49,23 +67,33 @@ def natural_dtype(source: Source) -> str:
 
 
 def load_pipeline(source: Source, dtype: torch.dtype, without: Sequence[Part] = ()) -> Any:
-    """The pipeline on the CPU. The parts in `without` are weightless."""
-    folder = local_folder(source)
+    """The pipeline on the CPU, with its LoRAs and ControlNet. The parts in `without` are weightless."""
+    folder = _config_folder(source)
     classes = component_classes(read_index(folder))
-    try:
-        shells = {
-            part.name: _from_config(*classes[part.name], component_folder(folder, part.name), dtype)
-            for part in without
-            if part.method == "forward"  # a VAE keeps its weights, to encode with
+    replaced_names = {part.name for part in without if part.method == "forward"}  # a VAE must still encode
+    if source.trust_remote_code:
+        warn(f"Any code that {source.model} brings will run, as --trust-remote-code allowed.")
+    with _refusals(source), _no_progress_bars():
+        given = {
+            name: _from_config(*classes[name], component_folder(folder, name), dtype)
+            for name in replaced_names & classes.keys()
+            if classes[name][0] in ("diffusers", "transformers")  # remote code loads in its own way
         }
-        with _no_progress_bars():
-            return diffusers.DiffusionPipeline.from_pretrained(
-                folder, dtype=dtype, **_weight_options(source), **shells
-            )
-    except (OSError, ValueError, AttributeError, ImportError, SafetensorError) as error:
-        hint = "" if source.allow_pickle else " Pickled weights (.bin) load only with --allow-pickle."
-        hint = hint if "safetensors" in str(error) and any(folder.rglob("*.bin")) else ""
-        raise InputError(f"Cannot load {source.model}: {error}{hint}") from error
+        if source.kind == "file":
+            given |= read_components(_present(source), folder, dtype, skip=given)
+            folder = local_folder(source, given)
+            say(f"Taking {', '.join(sorted(classes.keys() - given.keys()))} from {_config_name(source)}")
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(
+            folder, dtype=dtype, **_weight_options(source), **given
+        )
+        if source.loras:
+            from trtcmp._models.lora import fuse_loras  # peft takes seconds to import
+
+            fuse_loras(pipeline, source.loras, [given[name] for name in replaced_names & given.keys()])
+        if source.controlnet:
+            controlnet = _load_controlnet(source, dtype, hollow="controlnet" in replaced_names)
+            pipeline = with_controlnet(pipeline, controlnet)
+    return pipeline
 
 
 def weightless(module: Any, dtype: torch.dtype) -> Any:
@@ -85,6 +113,83 @@ def weightless(module: Any, dtype: torch.dtype) -> Any:
     }
     module.__class__ = type(type(module).__name__, (type(module),), members)
     return module
+
+
+def _present(stored: Stored, option: str | None = None) -> Path:
+    assert stored.model is not None
+    if Path(stored.model).exists():
+        return Path(stored.model)
+    if option:
+        raise InputError(f"The bundle's {option}, {stored.model}, is gone. Put it back, or build again.")
+    raise InputError(f"The source model {stored.model} is gone. Give its new place with --model.")
+
+
+def _config_name(source: Source) -> str | None:
+    return (source.config or source).model
+
+
+def _config_folder(source: Source) -> Path:
+    """A folder with every component's config. For a single file, no weights are fetched yet."""
+    if source.config and source.config.kind == "hub":
+        return _snapshot(source.config, ["*.json"])
+    return local_folder(source)
+
+
+def _snapshot(stored: Stored, patterns: list[str]) -> Path:
+    assert stored.model is not None
+    with hub_errors(stored.model):
+        return Path(snapshot_download(stored.model, revision=stored.revision, allow_patterns=patterns))
+
+
+def _load_controlnet(source: Source, dtype: torch.dtype, *, hollow: bool) -> Any:
+    stored = source.controlnet
+    assert stored is not None
+    folder = _snapshot(stored, [CONFIG]) if stored.kind == "hub" else _present(stored, "--controlnet")
+    name = read_json(folder / CONFIG)["_class_name"]
+    if hollow:
+        return _from_config("diffusers", name, folder, dtype)
+    kind = getattr(diffusers, name)
+    options = {"revision": stored.revision, "torch_dtype": dtype, **_weight_options(source)}
+    options.pop("trust_remote_code")
+    if options["variant"]:
+        with suppress(OSError):  # few ControlNets have the variants that their base model has
+            return kind.from_pretrained(stored.model, **options)
+    return kind.from_pretrained(stored.model, **options | {"variant": None})
+
+
+@contextmanager
+def _refusals(source: Source) -> Iterator[None]:
+    """What goes wrong while loading is the files' fault, and the remedy is often one of our options."""
+    try:
+        yield
+    except (
+        OSError,
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        ImportError,
+        RuntimeError,
+        SafetensorError,
+    ) as error:
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+            raise
+        text = re.sub(r"hf_[A-Za-z0-9]{16,}", "hf_...", str(error))[:1000]
+        hint = ""
+        if "trust_remote_code" in text:
+            text, hint = "it brings code of its own.", TRUST_REMEDY
+        elif source.config and "no file named" in text:
+            hint = (
+                f"What the file lacks comes from {_config_name(source)}: put those weights there, "
+                f"or set an optional component to [null, null] in its {INDEX}."
+            )
+        elif "variant" in text:
+            hint = "Check --weight-variant."
+        elif "safetensors" in text and not isinstance(error, SafetensorError):
+            hint = (
+                "Weights named like *.fp16.* need --weight-variant, and pickled ones (.bin) --allow-pickle."
+            )
+        raise InputError(f"Cannot load {source.model}: {text} {hint}".strip()) from None
 
 
 def _from_config(library: str, name: str, folder: Path, dtype: torch.dtype) -> Any:
@@ -108,7 +213,11 @@ def _no_progress_bars() -> Iterator[None]:
 
 
 def _weight_options(source: Source) -> dict[str, Any]:
-    return {"variant": source.weight_variant, "use_safetensors": None if source.allow_pickle else True}
+    return {
+        "variant": source.weight_variant,
+        "use_safetensors": None if source.allow_pickle else True,
+        "trust_remote_code": source.trust_remote_code,
+    }
 
 
 def _stored_dtypes(path: Path) -> Counter[str]:

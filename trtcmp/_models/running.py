@@ -12,7 +12,10 @@ import torch
 from trtcmp._errors import InputError, suggest
 from trtcmp._models.conditioning import file_arguments
 from trtcmp._models.family import Arguments, family_of
+from trtcmp._models.latents import starting_latents
 from trtcmp._models.patching import replaced
+from trtcmp._models.placement import vae_options
+from trtcmp._models.safety import watched_guardrail
 from trtcmp._models.schedulers import make_scheduler
 from trtcmp._sampling import PER_PROMPT, Sample, Sampling, flag
 
@@ -47,8 +50,11 @@ def generate(pipeline: Any, sampling: Sampling, samples: Sequence[Sample]) -> li
         stack.enter_context(replaced(pipeline, "_progress_bar_config", {"disable": True}))
         stack.enter_context(fp32_noise())
         stack.enter_context(torch.no_grad())
+        withheld = stack.enter_context(watched_guardrail(pipeline))
+        stack.enter_context(vae_options(pipeline, sampling))
+        arguments = arguments | stack.enter_context(starting_latents(pipeline, sampling, batch))
         result = pipeline(**arguments, generator=generators, output_type="np")
-    blanked = getattr(result, "nsfw_content_detected", None) or [False] * len(batch)
+    blanked = getattr(result, "nsfw_content_detected", None) or withheld or [False] * len(batch)
     return [Generated(np.asarray(result[0][row]), bool(blanked[row])) for row in range(len(samples))]
 
 

@@ -1,8 +1,10 @@
 """Making samples with one variant of a bundle."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,15 @@ from trtcmp._bundle.manifest import REFERENCE, Source
 from trtcmp._bundle.store import Bundle
 from trtcmp._errors import InputError
 from trtcmp._models.loading import load_pipeline
+from trtcmp._models.own_sampler import as_pipeline
 from trtcmp._models.parts import Part
-from trtcmp._models.placement import place
+from trtcmp._models.patching import replaced
+from trtcmp._models.placement import check_vae_options, place
 from trtcmp._models.running import Generated, generate
-from trtcmp._models.source import resolve
+from trtcmp._models.source import relocated
+from trtcmp._models.tasks import for_task
 from trtcmp._runtime import cuda
+from trtcmp._runtime.fused import Loops
 from trtcmp._runtime.runtimes import open_engines
 from trtcmp._runtime.swap import Engines, FaultWatch, swapped_in
 from trtcmp._sampling import Sample, Sampling
@@ -27,52 +33,113 @@ class Runner:
     pipeline: Any
     variant: Engines
     sampling: Sampling
+    loops: Loops = field(default_factory=Loops)
+
+    def serving(self, watch: FaultWatch | None = None) -> AbstractContextManager[None]:
+        """Within the block, any call of the pipeline runs on the engines, and in a fused loop if it can.
+
+        The block may last as long as the engines. `loops.reason` tells why the last call was not fused.
+        """
+
+        def answer(arguments: dict[str, Any], call: Callable[[], Any]) -> Any:
+            with swapped_in(self.pipeline, self.variant, watch):
+                return self.loops.call(self.pipeline, self.variant, arguments, call, watch)
+
+        return _calls_answered(self.pipeline, answer)
 
     def generate(self, samples: Sequence[Sample]) -> tuple[list[Generated], str | None]:
         """One batch, and where it first went to NaN or infinity, if it did."""
         watch = FaultWatch()
-        with swapped_in(self.pipeline, self.variant, watch):
+        with self.serving(watch):
             outputs = generate(self.pipeline, self.sampling, samples)
         return outputs, watch.fault()
 
 
 @contextmanager
 def open_runner(
-    pipeline: Any, bundle: Bundle, variant: str, runtime: str, sampling: Sampling
+    pipeline: Any, bundle: Bundle, variant: str, runtime: str, sampling: Sampling, loop: str = "auto"
 ) -> Iterator[Runner]:
     components = bundle.manifest.variants[variant].components
     with open_engines(bundle, variant, runtime) as engines:
-        yield Runner(
-            pipeline, Engines(engines, {name: c.signature for name, c in components.items()}), sampling
-        )
+        signatures = {name: component.signature for name, component in components.items()}
+        runner = Runner(pipeline, Engines(engines, signatures), sampling, Loops(loop))
+        try:
+            yield runner
+        finally:
+            runner.loops.clear()
+
+
+@contextmanager
+def _calls_answered(
+    pipeline: Any, answer: Callable[[dict[str, Any], Callable[[], Any]], Any]
+) -> Iterator[None]:
+    """Python looks for __call__ on the class, so for this block the pipeline is of a subclass."""
+    own = type(pipeline)
+    with replaced(pipeline, "_trtcmp_answer", answer):
+        pipeline.__class__ = own if hasattr(own, "_trtcmp_answer") else _answering(own)
+        try:
+            yield
+        finally:
+            pipeline.__class__ = own
+
+
+@cache
+def _answering(kind: Any) -> type:
+    signature = inspect.signature(kind.__call__)
+
+    @wraps(kind.__call__)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        proceed = partial(kind.__call__, self, *args, **kwargs)
+        if self._trtcmp_answer is None:  # another pipeline of this class, as from_pipe makes
+            return proceed()
+        bound = signature.bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        _, *named = ((name, value) for name, value in bound.arguments.items() if name != "kwargs")
+        return self._trtcmp_answer(dict(named) | kwargs, proceed)
+
+    members = {"__call__": call, "_trtcmp_answer": None, "__module__": kind.__module__}
+    return type(kind.__name__, (kind,), members)
 
 
 def host_pipeline(
-    bundle: Bundle, device: torch.device, model: Any = None, *, offload: bool = False, whole: bool = False
+    bundle: Bundle,
+    device: torch.device,
+    model: Any = None,
+    *,
+    offload: bool = False,
+    whole: bool = False,
+    sampling: Sampling | None = None,
 ) -> Any:
     """The pipeline that the bundle's engines go into: without the weights that they replace, unless `whole`.
 
     `model` overrides the bundle's source: a Hub id, a path, or a pipeline, which is used as it is.
+    `sampling`, by default the bundle's own, chooses the task: image-to-image, say.
     """
     source: Source = bundle.manifest.source
     components = bundle.manifest.variants[REFERENCE].components
+    chosen = sampling or bundle.manifest.sampling
+
+    def fitted(pipeline: Any) -> Any:
+        check_vae_options(pipeline, chosen, bundle.manifest.served, components)
+        return for_task(pipeline, chosen)
+
     if model is not None and not isinstance(model, str | Path):
-        return model
-    if model is not None:
-        moved = resolve(model, weight_variant=source.weight_variant, allow_pickle=source.allow_pickle)
-        if moved.pipeline_class != source.pipeline_class:
+        if offload:
             raise InputError(
-                f"{model} is a {moved.pipeline_class}, but {bundle.root} is of a {source.pipeline_class}."
+                "--offload would have no effect: a model that is loaded already stays where it is."
             )
-        source = source.with_(model=moved.model, kind=moved.kind, revision=moved.revision)
+        return fitted(as_pipeline(model))
+    if model is not None:
+        source = relocated(source, model)
     elif source.model is None:
         raise InputError(
-            f"{bundle.root} was built from a pipeline in Python. Pass that as model=, or its folder as --model."
+            f"{bundle.root} was built from an object in Python. Pass that as model=, or a folder as --model."
         )
     # On a GPU the pipeline has the denoiser's type, as it would when deployed. A CPU is quickest in FP32.
     dtype = next(iter(components.values())).dtype if cuda.on_gpu(device) else "float32"
     pipeline = load_pipeline(
         source, getattr(torch, dtype), [] if whole else [Part(name) for name in components]
     )
+    pipeline = fitted(pipeline)
     place(pipeline, device, offload=offload)
     return pipeline
