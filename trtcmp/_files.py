@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from trtcmp import __version__
+from trtcmp._version import __version__
 
 # File times tick coarsely, so a file this young could change again and keep its times.
 _SETTLED_NS = 50_000_000
