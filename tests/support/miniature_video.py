@@ -67,7 +67,7 @@ def stand_in_guardrail(kind=Guardrail):
 
 
 def cosmos():
-    """As in the published folders, no guardrail is saved with it: the pipeline makes one when it is loaded."""
+    """No guardrail is saved with it: the pipeline makes one when it is loaded."""
     torch.manual_seed(11)
     transformer = diffusers.CosmosTransformer3DModel(
         in_channels=4,

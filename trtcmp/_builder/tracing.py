@@ -26,6 +26,7 @@ from trtcmp._graph.tidy import MARK_DOMAIN, tidy
 from trtcmp._models.calls import Call, split_result
 from trtcmp._models.hollow import hollow_layers
 from trtcmp._models.parts import Part
+from trtcmp._models.patching import replaced
 from trtcmp._models.probing import LAYER_TYPES
 
 
@@ -91,6 +92,7 @@ def trace(
         hollow_layers(),
         workarounds(module),
         _marked_blocks(module),
+        replaced(torch._C, "_jit_onnx_log", lambda *_: None),  # on a failure it prints the whole graph
     ):
         warnings.simplefilter("ignore")  # the export check finds the traced constants that matter
         try:
@@ -122,7 +124,10 @@ def _export_dtype(
     """The type that the library's own loader would give this tensor."""
     if not tensor.is_floating_point():
         return tensor.dtype
-    kept_wide = set(getattr(module, "_keep_in_fp32_modules", None) or ()) & set(name.split("."))
+    listed = "_keep_in_fp32_modules"
+    if dtype == "bfloat16" and hasattr(module, f"{listed}_strict"):  # transformers' plain list is for FP16
+        listed = f"{listed}_strict"
+    kept_wide = set(getattr(module, listed, None) or ()) & set(name.split("."))
     return torch.float32 if kept_wide or not stored else getattr(torch, dtype)
 
 
@@ -161,7 +166,7 @@ def _marked_blocks(root: torch.nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for parent, modules in root.named_modules():
             for index, block in enumerate(modules if isinstance(modules, torch.nn.ModuleList) else ()):
-                if sum(isinstance(each, LAYER_TYPES) for each in block.modules()) > 1:
+                if block is not None and sum(isinstance(each, LAYER_TYPES) for each in block.modules()) > 1:
                     stack.enter_context(block.register_forward_hook(partial(marked, f"{parent}.{index}")))
         yield
 
@@ -177,4 +182,10 @@ def _explain(error: BaseException) -> str:
     levels = [level.rpartition("::") for level in scope.split("/")[1:]]
     if not levels:
         return message
-    return f"{message} It is in the module {'.'.join(name for *_, name in levels)} ({levels[-1][0]})."
+    # An item of a container is scoped as "container.0", within "container" if that is called too.
+    names = [name for *_, name in levels]
+    path = [
+        name for name, inner in zip(names, [*names[1:], ""], strict=True) if inner.rpartition(".")[0] != name
+    ]
+    kind = levels[-1][0].rpartition(".")[2]
+    return f"{message.rstrip('.')}. It is in the module {'.'.join(path)} ({kind})."

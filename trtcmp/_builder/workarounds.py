@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from trtcmp._graph.layers import ATTENTION
 from trtcmp._graph.tidy import MARK_DOMAIN
+from trtcmp._models.adapting import wrapped
 from trtcmp._models.hollow import given
 from trtcmp._models.patching import intercepted_attention, replaced
 
@@ -73,6 +74,24 @@ def _squeeze(tensor: torch.Tensor, dim: Any = None) -> torch.Tensor:
     return tensor.select(dim, 0) if tensor.shape[dim] == 1 else tensor
 
 
+def _interpolate(original: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """The exporter has no nearest-exact. At whole factors it picks the same values as nearest."""
+    options = dict(zip(("size", "scale_factor", "mode", "align_corners"), args, strict=False)) | kwargs
+    factors = options.get("scale_factor") or 0.5
+    factors = factors if isinstance(factors, Sequence) else [factors]
+    if options.get("mode") == "nearest-exact" and all(factor % 1 == 0 for factor in factors):
+        return original(x, **options | {"mode": "nearest"})
+    return original(x, *args, **kwargs)
+
+
+def _repeat_interleave(x: torch.Tensor, repeats: Any, dim: int | None = None, **options: Any) -> torch.Tensor:
+    """The exporter's can be a Loop or a Tile with traced counts, even for a count of one."""
+    if dim is None or (isinstance(repeats, torch.Tensor) and repeats.ndim):
+        return torch.repeat_interleave(x, repeats, dim, **options)
+    dim %= x.ndim
+    return torch.stack([x] * int(repeats), dim + 1).flatten(dim, dim + 1) if repeats != 1 else x
+
+
 def _rms_norm(
     x: torch.Tensor, shape: Sequence[int], weight: Any = None, eps: float | None = None
 ) -> torch.Tensor:
@@ -89,5 +108,7 @@ def workarounds(module: torch.nn.Module) -> Iterator[None]:
         stack.enter_context(intercepted_attention(module, _attention))
         stack.enter_context(replaced(torch.Tensor, "unflatten", _unflatten))
         stack.enter_context(replaced(torch.Tensor, "squeeze", _squeeze))
+        stack.enter_context(replaced(torch.Tensor, "repeat_interleave", _repeat_interleave))
+        stack.enter_context(wrapped(functional, "interpolate", _interpolate))
         stack.enter_context(replaced(functional, "rms_norm", _rms_norm))
         yield

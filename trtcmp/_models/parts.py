@@ -10,7 +10,8 @@ import torch
 
 from trtcmp._errors import InputError, choose
 from trtcmp._models.calls import Call
-from trtcmp._models.family import family_of
+from trtcmp._models.family import Arguments, family_of
+from trtcmp._models.mixed_dtypes import in_own_dtype
 from trtcmp._models.patching import replaced
 
 MAIN_DENOISERS = ("unet", "transformer", "transformer_2", "denoiser")
@@ -64,12 +65,17 @@ def intercepted(
     signature = inspect.signature(getattr(type(module), part.method))
     family = family_of(pipeline)
 
+    def answer(arguments: Arguments) -> Any:
+        # Some pipelines hand the VAE their generator, which no graph reads.
+        call = Call.of({name: value for name, value in arguments.items() if name != "generator"})
+        return handle(call, lambda: original(**in_own_dtype(pipeline, module, arguments)))
+
     def method(*args: Any, **kwargs: Any) -> Any:
         _, *positional = signature.bind_partial(module, *args).arguments.items()
         arguments = dict(positional) | kwargs
         if part.role == "denoiser":
             arguments = family.denoiser_arguments(arguments)
-        return handle(Call.of(arguments), lambda: original(**arguments))
+        return family.encoding(arguments, answer) if part.role == "text_encoder" else answer(arguments)
 
     with replaced(module, part.method, method):
         yield

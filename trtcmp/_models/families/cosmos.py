@@ -31,10 +31,24 @@ def _calling(pipeline: Any, arguments: Arguments) -> Iterator[Arguments]:
         yield arguments
 
 
+def _inverse_haar(bands: torch.Tensor, rescale: bool) -> torch.Tensor:
+    """Sums and differences, for transposed convolutions whose kernels the VAE computes as it runs."""
+    for axis in (4, 3, 2):  # the channels hold eight bands, and width tells neighbouring ones apart
+        low, high = bands.unflatten(1, (2 ** (axis - 2), 2, -1)).unbind(2)
+        low, high = low.flatten(1, 2), high.flatten(1, 2)
+        bands = torch.stack([low + high, low - high], dim=axis + 1).flatten(axis, axis + 1)
+    return bands if rescale else bands / 8**0.5
+
+
+def _exporting(module: torch.nn.Module) -> AbstractContextManager[None]:
+    unpatcher = getattr(getattr(module, "decoder", None), "unpatch_embed", None)
+    return _without_torchvision() if unpatcher is None else replaced(unpatcher, "_idwt", _inverse_haar)
+
+
 FAMILY = Family(
     denoisers=("CosmosTransformer3DModel",),
     skip_list=lambda denoiser: ["patch_embed", "crossattn_proj", "img_context_proj", "proj_out"],
     dtype="bfloat16",
     calling=_calling,
-    exporting=lambda module: _without_torchvision(),
+    exporting=_exporting,
 )

@@ -26,8 +26,8 @@ def _calling(pipeline: Any, arguments: Arguments) -> Iterator[Arguments]:
         )
     if arguments.get("guidance_scale", 0) > 1 and not pipeline.transformer.config.guidance_embeds:
         raise InputError(
-            f"--guidance-scale {arguments['guidance_scale']:g} would have no effect: this FLUX, like schnell, "
-            "has no guidance input. Leave it out."
+            f"--guidance-scale {arguments['guidance_scale']:g} would have no effect: this FLUX, "
+            "like schnell, has no guidance input. Leave it out."
         )
     with ExitStack() as stack:  # so that PyTorch in BF16 is a fair baseline for the graphs
         for name in ("transformer", "controlnet"):

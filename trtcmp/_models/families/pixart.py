@@ -12,7 +12,7 @@ _BINNED_SIZES = (32, 64, 128, 256)
 
 
 def _calling(pipeline: Any, arguments: Arguments) -> AbstractContextManager[Arguments]:
-    # The pipelines move a size to the nearest that they were trained at, and refuse a model that has no such table.
+    # The pipelines move a size to the nearest trained one, and refuse a model with no table of those.
     if pipeline.transformer.config.sample_size in _BINNED_SIZES:
         return nullcontext(arguments)
     return nullcontext({"use_resolution_binning": False} | arguments)

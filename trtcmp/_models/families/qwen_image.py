@@ -1,6 +1,6 @@
 """Qwen-Image."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,10 +9,12 @@ from torch.nn import functional
 
 from trtcmp._errors import InputError
 from trtcmp._models.adapting import end_blocks, rotate_pairs, unrounded_conditions, wrapped
+from trtcmp._models.calls import Fields
 from trtcmp._models.family import Arguments, Family
 from trtcmp._models.patching import replaced
 
 _TEXT_TOKENS = 512  # the pipeline's default max_sequence_length
+_ENCODER_TOKENS = 1024 + 34  # the most that it tokenizes, with its template
 
 
 def _skip_list(denoiser: Any) -> list[str]:
@@ -59,6 +61,18 @@ def _denoiser_arguments(arguments: Arguments) -> Arguments:
     }
 
 
+def _encoding(arguments: Arguments, call: Callable[[Arguments], Any]) -> Any:
+    """One shape for every prompt. The encoder is causal, so what follows a prompt does not change it."""
+    if arguments.get("pixel_values") is not None:
+        return call(arguments)
+    length = arguments["input_ids"].shape[1]
+    ids, mask = _padded(arguments["input_ids"], arguments["attention_mask"], _ENCODER_TOKENS)
+    result = call(
+        arguments | {"input_ids": ids, "attention_mask": mask, "use_cache": False, "logits_to_keep": 1}
+    )
+    return Fields(hidden_states=[state[:, :length] for state in result.hidden_states])
+
+
 def _angles(rope: Any, grids: list[torch.Tensor], image_tokens: int, text_tokens: int) -> list[torch.Tensor]:
     """The rotary angles of the image's tokens and the text's. No shape depends on the grids' values."""
     token, places, furthest = torch.arange(image_tokens), torch.tensor(0), torch.tensor(0)
@@ -101,11 +115,18 @@ def _exporting(module: Any) -> Iterator[None]:
         yield
 
 
+def _after_guidance(guided: torch.Tensor, conditional: torch.Tensor) -> torch.Tensor:
+    """Each token keeps the length that it had without guidance."""
+    return guided * (conditional.norm(dim=-1, keepdim=True) / guided.norm(dim=-1, keepdim=True))
+
+
 FAMILY = Family(
     denoisers=("QwenImageTransformer2DModel",),
     skip_list=_skip_list,
     dtype="bfloat16",
     calling=_calling,
     denoiser_arguments=_denoiser_arguments,
+    after_guidance=_after_guidance,
+    encoding=_encoding,
     exporting=_exporting,
 )
