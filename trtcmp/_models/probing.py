@@ -49,7 +49,9 @@ def probe(
                 _counted_layers(part.module(pipeline)) as layers,
             ):
                 results[part.name] = proceed()
-            probes[part.name] = Probe(call, *split_result(results[part.name]), layers)
+            outputs, nesting = split_result(results[part.name])
+            copies = {name: t.clone() for name, t in outputs.items()}  # a pipeline may write into them
+            probes[part.name] = Probe(call, copies, nesting, layers)
             if len(probes) == len(parts):
                 raise Stop
         return results[part.name]
