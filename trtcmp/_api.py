@@ -52,8 +52,9 @@ def build(
     from trtcmp._builder.build import build_bundle
     from trtcmp._builder.plans import timing_cache_for
     from trtcmp._builder.request import Options, wanted_variants
-    from trtcmp._builder.targets import choose_toolchain
+    from trtcmp._builder.targets import choose_toolchain, default_target
     from trtcmp._models.source import resolve
+    from trtcmp._options import listed
 
     options = Options(
         precision=precision,
@@ -75,6 +76,7 @@ def build(
         offload=offload,
         sampling=sampling,
     )
+    target = target or default_target(listed(precision))
     toolchain = choose_toolchain(target, compiler, optimization_level, weight_streaming)
     cache = timing_cache_for(toolchain, timing_cache)
     wanted = wanted_variants(options, toolchain)
@@ -137,6 +139,7 @@ def compare(
     from trtcmp._bundle.store import open_bundle
     from trtcmp._compare import request
     from trtcmp._compare.run_folder import check_run_folder
+    from trtcmp._compare.unscored import scorable
     from trtcmp._diagnose.subject import budget_bytes, diffed_components
     from trtcmp._errors import InputError, choose
     from trtcmp._judge import Scoring, check_scoring, parse_require, thresholds
@@ -148,9 +151,12 @@ def compare(
     if warmup_runs < 0 or measure_runs < 1:
         raise InputError("--warmup-runs must be 0 or more, and --measure-runs 1 or more.")
     chosen = request.served_sampling(opened, sampling)
+    sides = request.contenders(opened, reference, candidate)
+    sides, notes = scorable(sides, choose_runtime(runtime), named=bool(candidate))
     asked = request.Comparison(
         bundle=opened,
-        sides=request.contenders(opened, reference, candidate),
+        sides=sides,
+        notes=notes,
         model=model,
         run=run,
         sampling=chosen,

@@ -22,6 +22,7 @@ def compare(
     ] = None,
     model: Annotated[str | None, Option(help="Where the source model is, if it has moved.")] = None,
     runtime: Annotated[str, Option(help="auto, tensorrt or onnxruntime.")] = "auto",
+    loop: Annotated[str, Option(help="auto, fused (all steps in one CUDA graph) or pipeline.")] = "auto",
     offload: Annotated[
         bool, Option("--offload", help="Keep encoders and decoder off the GPU when idle.")
     ] = False,
@@ -41,6 +42,12 @@ def compare(
     noise_floor: Annotated[
         bool, Option("--noise-floor", help="Also score the reference against PyTorch.")
     ] = False,
+    layers: Annotated[
+        bool, Option("--layers", help="Also rank the layers by their error, and trace the drift per step.")
+    ] = False,
+    layers_budget: Annotated[
+        float | None, Option(metavar="GIB", help="Memory for the tensors that --layers probes. Default: 2.")
+    ] = None,
     warmup_runs: Annotated[int, Option(help="Runs before timing, on a GPU.")] = 2,
     measure_runs: Annotated[int, Option(help="Timed runs, on a GPU.")] = 10,
     **sampling: Any,

@@ -55,6 +55,7 @@ class Comparison:
     warmup_runs: int
     measure_runs: int
     commands: tuple[str, ...]
+    notes: tuple[str, ...] = ()  # for the report
 
 
 def contenders(

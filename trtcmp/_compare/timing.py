@@ -1,21 +1,116 @@
-"""Latency on a GPU, by CUDA events."""
+"""The time of each stage on a GPU, by CUDA events."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 
+import torch
+
+from trtcmp._console import progress, warn
+from trtcmp._errors import StageError
 from trtcmp._judge import timing
-from trtcmp._judge.schema import Timing
+from trtcmp._judge.schema import Performance
 from trtcmp._models.running import generate
 from trtcmp._runtime import cuda
+from trtcmp._runtime.loop_span import around_loops
 from trtcmp._runtime.runner import Runner
-from trtcmp._runtime.swap import swapped_in
 from trtcmp._sampling import Sample
 
+_HEADROOM = 1.1
 
-def measure_latency(runner: Runner, batch: Sequence[Sample], warmup_runs: int, measure_runs: int) -> Timing:
-    def once() -> float:
-        start = cuda.mark()
-        with swapped_in(runner.pipeline, runner.variant):
-            generate(runner.pipeline, runner.sampling, batch)
-        return cuda.elapsed_ms(start, cuda.mark())
+Stages = dict[str, float]  # milliseconds
+Opener = Callable[[], AbstractContextManager[Runner]]
 
-    return timing([once() for _ in range(warmup_runs + measure_runs)][warmup_runs:])
+
+def time_stages(pipeline: object, make_batch: Callable[[], object]) -> Stages:
+    """The host waits only once the batch is done. A pipeline whose loop cannot be seen has only a total."""
+    marks: list[cuda.Event] = []
+    counts: list[int] = []
+
+    def begin(steps: int) -> None:
+        marks.append(cuda.mark())
+        counts.append(steps)
+
+    cuda.synchronize()
+    start = cuda.mark()
+    with around_loops(pipeline, begin, lambda: marks.append(cuda.mark())):
+        make_batch()
+    end = cuda.mark()
+    total = {"total": cuda.elapsed_ms(start, end)}
+    if not marks:
+        return total
+    loop_ms = cuda.elapsed_ms(marks[0], marks[-1])
+    return {
+        "text_encoding": cuda.elapsed_ms(start, marks[0]),
+        "loop": loop_ms,
+        "step": loop_ms / max(sum(counts), 1),
+        "decoding": cuda.elapsed_ms(marks[-1], end),
+    } | total
+
+
+def time_in_turns(
+    timers: Mapping[str, Callable[[], Stages]], warmup_runs: int, measure_runs: int
+) -> dict[str, Performance]:
+    """Each round runs every timer, so that a GPU that heats up slows all alike.
+
+    There is always one run to warm up, since the first one captures graphs.
+    """
+    warmup_runs = max(warmup_runs, 1)
+    runs: dict[str, list[Stages]] = {label: [] for label in timers}
+    with progress(f"Timing {', '.join(timers)}", warmup_runs + measure_runs) as advance:
+        for turn in range(warmup_runs + measure_runs):
+            for label in list(timers)[:: -1 if turn % 2 else 1]:  # none always follows the same one
+                runs[label].append(timers[label]())
+            advance(1)
+    found = {}
+    for label, each in runs.items():
+        stages = {name: timing(run[name] for run in each[warmup_runs:]) for name in each[-1]}
+        found[label] = Performance(
+            latency=stages.get("loop", stages["total"]),
+            stages=stages,
+            warmup_ms=sum(run["total"] for run in each[:warmup_runs]),
+            alternated=len(timers) > 1,
+        )
+    return found
+
+
+def fit_together(alone: Sequence[Performance], idle_bytes: int | None) -> bool:
+    """Whether all can be open at once. `idle_bytes` is what the device held before any was opened."""
+    engines = [each.engine_memory_bytes for each in alone if each.engine_memory_bytes]
+    peaks = [each.peak_device_bytes for each in alone if each.peak_device_bytes]
+    if idle_bytes is None or not len(engines) == len(peaks) == len(alone):
+        return False
+    # What a run needs besides its engines, as to decode, is needed by one at a time.
+    passing = max(0, *(peak - idle_bytes - size for peak, size in zip(peaks, engines, strict=True)))
+    cuda.release()
+    return (sum(engines) + passing) * _HEADROOM <= cuda.free_bytes()
+
+
+def time_variants(
+    openers: Mapping[str, Opener],
+    batch: Sequence[Sample],
+    warmup_runs: int,
+    measure_runs: int,
+    *,
+    together: bool,
+) -> dict[str, Performance]:
+    """Only the times of each Performance are set."""
+
+    def timer(runner: Runner) -> Callable[[], Stages]:
+        def make_batch() -> None:
+            with runner.serving():
+                generate(runner.pipeline, runner.sampling, batch)
+
+        return lambda: time_stages(runner.pipeline, make_batch)
+
+    def time_group(labels: Sequence[str]) -> dict[str, Performance]:
+        with ExitStack() as stack:
+            timers = {label: timer(stack.enter_context(openers[label]())) for label in labels}
+            return time_in_turns(timers, warmup_runs, measure_runs)
+
+    if together:
+        try:
+            return time_group(list(openers))
+        except (torch.OutOfMemoryError, StageError) as error:  # any other cause will show again
+            warn(f"Timing one variant at a time, as they did not run side by side: {error}")
+        cuda.release()
+    return {label: time_group([label])[label] for label in openers}

@@ -1,6 +1,6 @@
 """A stock pipeline whose components' calls are answered by engines."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -115,18 +115,23 @@ class FaultWatch:
     """An Observer that finds the first NaN or infinity, and makes the host wait only when asked."""
 
     def __init__(self) -> None:
-        self._calls: list[tuple[str, torch.Tensor | None, torch.Tensor]] = []
+        self._calls: list[tuple[str, Sequence[torch.Tensor | None], torch.Tensor]] = []
 
     def __call__(self, component: str, inputs: Tensors, outputs: Tensors) -> None:
         # NaN and infinity both survive a maximum of magnitudes.
         peak = torch.stack([t.abs().amax().float() for t in outputs.values() if t.is_floating_point()]).amax()
-        self._calls.append((component, inputs.get(TIMESTEP), peak))
+        self.add(component, [inputs.get(TIMESTEP)], peak.reshape(1))
+
+    def add(self, component: str, timesteps: Sequence[torch.Tensor | None], peaks: torch.Tensor) -> None:
+        """Several calls at once: the timestep of each, and the largest magnitude in its output."""
+        self._calls.append((component, timesteps, peaks))
 
     def fault(self) -> str | None:
-        if not self._calls or torch.stack([peak for *_, peak in self._calls]).isfinite().all():
+        if not self._calls or torch.cat([peaks for *_, peaks in self._calls]).isfinite().all():
             return None
         timesteps: list[float] = []
-        for component, timestep, peak in self._calls:
+        calls = [(name, *one) for name, times, peaks in self._calls for one in zip(times, peaks, strict=True)]
+        for component, timestep, peak in calls:
             if timestep is not None and timesteps[-1:] != [now := float(timestep.amax())]:
                 timesteps.append(now)
             if not peak.isfinite():

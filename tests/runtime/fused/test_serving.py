@@ -1,0 +1,177 @@
+"""Users' own calls of a pipeline: which are fused, which fall back, and that neither changes the result."""
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests.support import miniature_transformers as transformers
+from tests.support import miniature_video, miniatures
+from tests.support.fusing import frames, runners
+from trtcmp._errors import InputError
+from trtcmp._models.running import generate
+from trtcmp._sampling import Sample, Sampling
+
+CAT, DOG = Sample(0, 0, "a cat"), Sample(1, 1, "a dog")
+STEPS = Sampling(num_inference_steps=4)
+
+
+def picture(seed, low=0):
+    return Image.fromarray(np.random.default_rng(seed).integers(low, 256, (16, 16, 3), dtype=np.uint8))
+
+
+def saved(folder, name, image):
+    image.save(folder / name)
+    return str(folder / name)
+
+
+def recast(kind, pipeline, **more):
+    return kind(**pipeline.components, **more, requires_safety_checker=False)
+
+
+def call(runner, seed=0, **arguments):
+    """The images, and the next number that the generator gives."""
+    generator = torch.Generator().manual_seed(seed)
+    runner.pipeline.set_progress_bar_config(disable=True)
+    with runner.serving():
+        options = {"num_inference_steps": 4, "generator": generator, "output_type": "np"}
+        images = runner.pipeline("a cat", **options | arguments).images
+    return images.tolist(), torch.rand(1, generator=generator).item()
+
+
+@pytest.mark.parametrize(
+    "make", [miniatures.sdxl, transformers.flux, transformers.pixart, transformers.qwen_image]
+)
+def test_on_the_torch_engine_it_is_the_stock_pipeline(make):
+    pipeline, sampling = make(), Sampling(num_inference_steps=3, batch_size=2)
+    fused, _ = runners(pipeline, sampling, toy=False)
+    kind = type(pipeline)
+    found = frames(fused, CAT, DOG)
+    assert type(pipeline) is kind and not {"step", "scale_model_input"} & vars(pipeline.scheduler).keys()
+    assert np.array_equal(found, [each.frames for each in generate(pipeline, sampling, [CAT, DOG])])
+
+
+def test_the_generator_is_left_as_the_stock_loop_leaves_it():
+    pipeline = miniatures.sd15()
+    pipeline.scheduler = diffusers.EulerAncestralDiscreteScheduler.from_config(pipeline.scheduler.config)
+    fused, stock = runners(pipeline, STEPS)
+    for seed in (0, 1):
+        assert call(fused, seed) == call(stock, seed)
+    results = []
+    for runner in (fused, stock):  # and with none, the global one
+        torch.manual_seed(5)
+        results.append((call(runner, generator=None, num_inference_steps=3)[0], torch.rand(1).item()))
+    assert results[0] == results[1]
+    assert not pipeline.interrupt
+
+
+def test_the_check_calls_no_engine_and_a_loop_outlives_inference_mode():
+    fused, stock = runners(miniatures.sd21(), STEPS)
+    with torch.inference_mode():
+        call(fused)
+    assert fused.variant.engines["unet"].calls == 4
+    assert call(fused, 1) == call(stock, 1)
+
+
+def test_all_that_a_loop_freezes_is_in_its_key():
+    pipeline = miniatures.sd21()
+    fused, stock = runners(pipeline, STEPS)
+    seen = []
+
+    def check(**arguments):
+        found = call(fused, **arguments)
+        assert found == call(stock, **arguments)
+        assert found not in seen
+        seen.append(found)
+
+    check()
+    check(eta=1.0)
+    check(num_inference_steps=3)
+    pipeline.scheduler.alphas_cumprod = pipeline.scheduler.alphas_cumprod**0.5  # not in its config
+    check()
+    pipeline.scheduler = diffusers.EulerDiscreteScheduler.from_config(pipeline.scheduler.config)
+    check(num_inference_steps=None, sigmas=[9.0, 2.0, 0.0])
+    check(num_inference_steps=None, sigmas=[9.0, 1.0, 0.0])
+
+
+def test_image_to_image_fuses_at_each_strength(tmp_path):
+    pipeline = recast(diffusers.StableDiffusionImg2ImgPipeline, miniatures.sd15())
+    fused, stock = runners(pipeline, STEPS.with_(image=saved(tmp_path, "a.png", picture(0))))
+    for seed, strength in enumerate((0.5, 0.5, 0.75)):
+        options = {"image": picture(seed), "strength": strength}
+        assert call(fused, **options) == call(stock, **options)
+
+
+def inpainting(tmp_path, channels):
+    pipeline = recast(diffusers.StableDiffusionInpaintPipeline, miniatures.sd15(in_channels=channels))
+    path = saved(tmp_path, "a.png", picture(0))
+    return runners(pipeline, STEPS.with_(image=path, mask_image=path), mode="auto")
+
+
+def test_inpainting_fuses_where_the_mask_is_an_input(tmp_path):
+    fused, stock = inpainting(tmp_path, 9)
+    for seed in (1, 2):
+        options = {"image": picture(seed), "mask_image": picture(-seed % 9)}
+        assert call(fused, **options) == call(stock, **options)
+        assert fused.loops.reason is None
+
+
+def test_a_blended_mask_falls_back_even_if_the_first_one_changes_nothing(tmp_path):
+    fused, stock = inpainting(tmp_path, 4)
+    for mask in (picture(0, low=255), picture(3)):
+        assert call(fused, image=picture(1), mask_image=mask) == call(
+            stock, image=picture(1), mask_image=mask
+        )
+        assert "blends in a mask" in fused.loops.reason
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        # With the negative prompt the same, the real predictions would not show the rescaling.
+        ({"guidance_rescale": 0.7, "negative_prompt": "a cat"}, "differs from the pipeline's own loop"),
+        ({"callback_on_step_end": lambda *args: {}}, "callback_on_step_end needs Python"),
+    ],
+)
+def test_auto_falls_back_for_that_call_alone_and_fused_is_an_error(arguments, reason):
+    auto, stock = runners(miniatures.sd15(), STEPS, mode="auto")
+    for seed in (0, 1):
+        assert call(auto, seed, **arguments) == call(stock, seed, **arguments)
+        assert reason in auto.loops.reason
+    assert call(auto) == call(stock) and auto.loops.reason is None
+    auto.loops.mode = "fused"
+    with pytest.raises(InputError, match=f"--loop fused cannot be had: .*{reason}"):
+        call(auto, **arguments)
+
+
+def test_controlnet_falls_back(tmp_path):
+    plain = miniatures.sd15()
+    controlnet = diffusers.ControlNetModel.from_unet(plain.unet, conditioning_embedding_out_channels=(8, 8))
+    pipeline = recast(diffusers.StableDiffusionControlNetPipeline, plain, controlnet=controlnet)
+    sampling = Sampling(num_inference_steps=2, control_image=saved(tmp_path, "a.png", picture(0)))
+    auto, stock = runners(pipeline, sampling, mode="auto", toy=False)
+    assert np.array_equal(frames(auto, CAT), frames(stock, CAT))
+    assert auto.loops.reason == "the pipeline's steps call unet and controlnet"
+
+
+def test_video_keeps_the_pipelines_loop():
+    sampling = Sampling(num_inference_steps=2, height=16, width=16, num_frames=5)
+    auto, _ = runners(miniature_video.wan(), sampling, mode="auto")
+    assert len(frames(auto, CAT)[0]) == 5
+    assert "video" in auto.loops.reason
+
+
+def test_an_engine_that_cannot_be_captured_gives_its_reason():
+    auto, _ = runners(miniatures.sd15(), STEPS, mode="auto")
+    auto.variant.engines["unet"].uncapturable = "it streams its weights"
+    frames(auto, CAT)
+    assert auto.loops.reason == "the unet engine cannot be captured: it streams its weights"
+
+
+@pytest.mark.parametrize(("value", "word"), [(float("nan"), "NaN"), (float("inf"), "infinity")])
+def test_a_fault_is_reported_with_its_step(value, word):
+    fused, stock = runners(miniatures.sd21(), STEPS)
+    fused.variant.engines["unet"].tamper = lambda inputs, x: x.masked_fill(inputs["timestep"] == 251, value)
+    fault = f"{word} in unet's output at step 3 (timestep 251)"
+    assert fused.generate([CAT])[1] == stock.generate([CAT])[1] == fault
