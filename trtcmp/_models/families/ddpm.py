@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from trtcmp._errors import InputError
 from trtcmp._models.family import Arguments, Family
 
 
@@ -13,6 +14,10 @@ def _calling(pipeline: Any, arguments: Arguments) -> Iterator[Arguments]:
     if hasattr(pipeline, "vqvae") or not {"height", "width"} & arguments.keys():
         yield arguments
         return
+    factor = 2 ** (len(pipeline.unet.config.block_out_channels) - 1)  # or its skip connections do not fit
+    for name in ("height", "width"):
+        if arguments.get(name, 0) % factor:
+            raise InputError(f"--{name} is {arguments[name]}, but must be a multiple of {factor}.")
     own = pipeline.unet.config.sample_size
     height, width = (own, own) if isinstance(own, int) else own
     pipeline.unet.register_to_config(
