@@ -42,6 +42,8 @@ def build(
     optimization_level: int = 3,
     timing_cache: str | Path | None = None,
     weight_streaming: bool = False,
+    version_compatible: bool = False,
+    hardware_compatible: str | None = None,
     force: bool = False,
     **sampling: Any,
 ) -> Path:
@@ -78,6 +80,7 @@ def build(
     )
     target = target or default_target(listed(precision))
     toolchain = choose_toolchain(target, compiler, optimization_level, weight_streaming)
+    toolchain = toolchain.portable(version_compatible, hardware_compatible)
     cache = timing_cache_for(toolchain, timing_cache)
     wanted = wanted_variants(options, toolchain)
     source = resolve(

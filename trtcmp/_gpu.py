@@ -10,6 +10,7 @@ import pynvml
 
 CLASSIC = "tensorrt"
 RTX = "tensorrt_rtx"  # both are also the names of the compilers' Python modules
+RTX_CAPABILITIES = (75, 80, 86, 89, 120, 121)  # all that TensorRT-RTX compiles for
 
 
 @dataclass(frozen=True)

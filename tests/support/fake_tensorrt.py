@@ -33,6 +33,7 @@ class FakePlan(NamedTuple):
     cost_ms: float = 1.0  # what a call adds to the stand-in's clock
     weights_bytes: int | None = None  # by default, the size of the plan
     layers: tuple = ({"Name": "everything", "LayerType": "kgen"},)  # as the inspector lists them
+    host_code: bool = False  # as a version-compatible plan has
 
 
 @dataclass
@@ -65,7 +66,9 @@ def bundle_plans(bundle, make_function):
         for component in variant.components.values():
             function = make_function(component)
             for plan in component.plans:
-                fake = FakePlan(function, component.signature, plan.weight_streaming)
+                fake = FakePlan(
+                    function, component.signature, plan.weight_streaming, host_code=plan.version_compatible
+                )
                 plans[(bundle / plan.path).read_bytes()] = fake
     return plans
 

@@ -68,6 +68,8 @@ class IProfiler:
 
 
 class Runtime(_Native):
+    engine_host_code_allowed = False
+
     def __init__(self, state, logger):
         assert isinstance(logger, ILogger) and logger._constructed
         assert state.logger in (None, logger), "TensorRT keeps the first logger, and warns of any other"
@@ -81,6 +83,8 @@ class Runtime(_Native):
             return None
         if blob not in state.plans:
             return state.error("Serialization assertion failed: the magic tag does not match", None)
+        if state.plans[blob].host_code and not self.engine_host_code_allowed:
+            return state.error("Cannot deserialize an engine with a lean runtime: host code is off", None)
         try:
             return ICudaEngine(state, state.plans[blob], len(blob))
         except torch.OutOfMemoryError:

@@ -11,7 +11,7 @@ from typing import Any
 from trtcmp._builder.targets import Toolchain
 from trtcmp._bundle.manifest import Signature
 from trtcmp._errors import StageError
-from trtcmp._gpu import RTX
+from trtcmp._gpu import RTX, RTX_CAPABILITIES
 
 
 def compile_plan(
@@ -40,12 +40,23 @@ def compile_plan(
         if toolchain.compiler == RTX:
             from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
-            capabilities = [divmod(toolchain.capability, 10)]
+            # It ignores a hardware compatibility level, and takes a list of GPUs instead.
+            oldest = toolchain.oldest_gpu
+            served = (
+                [each for each in RTX_CAPABILITIES if each >= oldest] if oldest else [toolchain.capability]
+            )
+            capabilities = [divmod(each, 10) for each in served]
             config = CreateConfigRTX(compute_capabilities=capabilities, **options)(builder, network)
             config.set_flag(
                 trt.BuilderFlag.REQUIRE_USER_ALLOCATION
             )  # or a caller's CUDA graph cannot hold it
         else:
+            levels = {
+                "same": trt.HardwareCompatibilityLevel.SAME_COMPUTE_CAPABILITY,
+                "ampere-plus": trt.HardwareCompatibilityLevel.AMPERE_PLUS,
+            }
+            options["hardware_compatibility_level"] = levels.get(toolchain.hardware_compatible)
+            options["version_compatible"] = toolchain.version_compatible
             config = loaders.CreateConfig(**options)(builder, network)
         serialized = loaders.engine_bytes_from_network(
             (builder, network, parser), config, save_timing_cache=cache

@@ -74,6 +74,7 @@ def _with_plan(
     update: Update, component: Component, toolchain: Toolchain, timing_cache: Path | None
 ) -> Component:
     """Plans for other targets and compilers are kept. The first is NAME.plan, later ones NAME.TARGET.plan."""
+    toolchain = toolchain.for_precision(component.precision)
     key = digest("plan", component.key, asdict(toolchain))
     slot = (toolchain.target, toolchain.compiler)
     old = next((plan for plan in component.plans if (plan.target, plan.compiler) == slot), None)

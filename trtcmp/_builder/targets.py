@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trtcmp import _gpu
 from trtcmp._errors import InputError, choose
-from trtcmp._gpu import CLASSIC, RTX
+from trtcmp._gpu import CLASSIC, RTX, RTX_CAPABILITIES
 from trtcmp._precisions import PRECISIONS
 
 DEFAULT_TARGET = "sm89"
-_RTX_TARGETS = (75, 80, 86, 89, 120, 121)
+_AMPERE = 80
 _CLASSIC_ONLY = (87, 90, 100, 103, 110)
 _INSTALL_CLASSIC = 'install classic TensorRT (`pip install ".[tensorrt]"` in the trtcmp checkout)'
 
@@ -25,10 +25,43 @@ class Toolchain:
     compiler_version: str
     optimization_level: int
     weight_streaming: bool
+    version_compatible: bool = False
+    hardware_compatible: Any = None  # "same" or "ampere-plus"
+    oldest_gpu: int | None = None  # of those that an ampere-plus plan serves
 
     @property
     def capability(self) -> int:
         return int(self.target.removeprefix("sm"))
+
+    def for_precision(self, precision: str | None) -> "Toolchain":
+        """A portable plan serves only the GPUs that have its precision."""
+        if self.oldest_gpu is None or precision not in PRECISIONS:
+            return self
+        return replace(self, oldest_gpu=max(self.oldest_gpu, PRECISIONS[precision].oldest_gpu))
+
+    def portable(self, version_compatible: bool, hardware_compatible: str | None) -> "Toolchain":
+        """This toolchain, making plans that later releases or other GPUs can run too."""
+        level = hardware_compatible and choose(
+            "--hardware-compatible level", hardware_compatible.replace("_", "-"), ("same", "ampere-plus")
+        )
+        if version_compatible and self.compiler == RTX:
+            raise InputError(
+                "--version-compatible needs classic TensorRT: a TensorRT-RTX plan runs only on the release "
+                "that compiled it. Keep the ONNX graphs, and run `trtcmp compile` after an upgrade."
+            )
+        if level == "same" and self.compiler == RTX:
+            raise InputError(
+                "--hardware-compatible same would have no effect: a TensorRT-RTX plan already runs on "
+                f"every {self.target} GPU. Leave it out, or give ampere-plus."
+            )
+        if level == "ampere-plus" and self.capability < _AMPERE:
+            raise InputError(f"--hardware-compatible ampere-plus needs sm80 or later, not {self.target}.")
+        return replace(
+            self,
+            version_compatible=version_compatible,
+            hardware_compatible=level or None,
+            oldest_gpu=_AMPERE if level == "ampere-plus" else None,
+        )
 
     def supports(self, precision: str) -> bool:
         if precision in PRECISIONS:
@@ -50,6 +83,12 @@ class Toolchain:
             )
 
 
+def default_target(precisions: Iterable[str]) -> str | None:
+    """With no GPU to go by, NVFP4 is for the one kind of desktop GPU that has it."""
+    wanted = "nvfp4" in {precision.lower() for precision in precisions}
+    return "sm120" if wanted and _gpu.find_gpu() is None else None
+
+
 def choose_toolchain(
     target: str | None = None,
     compiler: str = "auto",
@@ -66,7 +105,7 @@ def choose_toolchain(
     wanted = choose("compiler", compiler.replace("-", "_"), ("auto", CLASSIC, RTX))
     if wanted == "auto":
         wanted = CLASSIC if present and CLASSIC in installed else RTX
-    if wanted == RTX and capability not in _RTX_TARGETS:
+    if wanted == RTX and capability not in RTX_CAPABILITIES:
         remedy = (
             _INSTALL_CLASSIC if present else f"on a machine with that GPU, {_INSTALL_CLASSIC} and build there"
         )
@@ -86,10 +125,10 @@ def choose_toolchain(
 def _capability(target: str) -> int:
     spelt = re.sub(r"^(sm_?)?(\d+)\.?(\d)$", r"sm\2\3", target.strip().lower())
     return int(
-        choose("target", spelt, [f"sm{number}" for number in sorted(_RTX_TARGETS + _CLASSIC_ONLY)])[2:]
+        choose("target", spelt, [f"sm{number}" for number in sorted(RTX_CAPABILITIES + _CLASSIC_ONLY)])[2:]
     )
 
 
 def gpu_needs_classic() -> bool:
     gpu = _gpu.find_gpu()
-    return gpu is not None and int(gpu.target.removeprefix("sm")) not in _RTX_TARGETS
+    return gpu is not None and int(gpu.target.removeprefix("sm")) not in RTX_CAPABILITIES

@@ -9,6 +9,7 @@ from trtcmp._sampling import Sampling
 
 FORMAT_VERSION = 1
 REFERENCE = "reference"
+PIPELINE_FOLDER = "source"
 
 
 class TensorSpec(Record):
@@ -38,6 +39,9 @@ class Plan(Record):
     compiler_version: str
     optimization_level: int
     weight_streaming: bool = False
+    version_compatible: bool = False  # it holds its own runtime, which later releases of TensorRT can load
+    hardware_compatible: Literal["same", "ampere-plus"] | None = None
+    oldest_gpu: int | None = None  # if set, it runs on this compute capability and on later ones
 
 
 class Trial(Record):
@@ -155,6 +159,14 @@ class Layout(Record):
     ranges: dict[str, tuple[int, int]] = Field(default_factory=dict)  # batch_size, height, width
 
 
+class Packed(Record):
+    """What `trtcmp pack` put into a copy of a bundle, and what it left out."""
+
+    slim: bool = False  # it has plans, but no graphs or scales
+    pipeline: tuple[str, ...] = ()  # the files in PIPELINE_FOLDER: all but the weights that engines replace
+    inputs: dict[str, str] = Field(default_factory=dict)  # field of Sampling -> the copy of its file
+
+
 class Manifest(Record):
     format_version: int = FORMAT_VERSION
     source: Source
@@ -167,9 +179,13 @@ class Manifest(Record):
     variants: dict[str, Variant]
     files: dict[str, File]
     versions: dict[str, str]
+    packed: Packed = Packed()
 
     def paths(self) -> set[str]:
         """Every file that the bundle needs."""
         components = [c for variant in self.variants.values() for c in variant.components.values()]
         controls = {recorded.controls for recorded in self.recorded.values()}
-        return controls.union(*(component.paths() for component in components))
+        own = controls.union(self.packed.pipeline, self.packed.inputs.values())
+        if self.packed.slim:
+            return own | {plan.path for component in components for plan in component.plans}
+        return own.union(*(component.paths() for component in components))

@@ -4,9 +4,10 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtcmp._bundle.manifest import FORMAT_VERSION, Manifest, Variant
+from trtcmp._bundle.manifest import FORMAT_VERSION, PIPELINE_FOLDER, Manifest, Packed, Source, Variant
 from trtcmp._errors import InputError, choose
 from trtcmp._files import sha256
+from trtcmp._sampling import Sampling
 
 MANIFEST = "manifest.json"
 WORK = ".trtcmp"  # the lock, finished stages that wait for the rest, and the journal of a commit
@@ -23,6 +24,22 @@ class Bundle:
         found = choose(f"variant of {self.root}:", name, self.manifest.variants)
         return found, self.manifest.variants[found]
 
+    @property
+    def sampling(self) -> Sampling:
+        """What `build` was given, with a self-contained bundle's own copies of the pictures."""
+        copies = {name: str(self.file(path).absolute()) for name, path in self.manifest.packed.inputs.items()}
+        return self.manifest.sampling.with_(**copies)
+
+    def host_source(self) -> Source:
+        """Where the components that are not engines come from: the bundle, if it is self-contained."""
+        source, own = self.manifest.source, self.manifest.packed.pipeline
+        if not own:
+            return source
+        for relative in own:
+            self.file(relative)
+        folder = str(self.root / PIPELINE_FOLDER)
+        return Source(model=folder, kind="folder", digest=source.digest, pipeline_class=source.pipeline_class)
+
     def fault(self, relative: str) -> str | None:
         """What is wrong with one of the bundle's files, if anything."""
         path, listed = inside(self.root, relative), self.manifest.files.get(relative)
@@ -36,8 +53,16 @@ class Bundle:
 
     def file(self, relative: str) -> Path:
         """The path of a file that has been checked against its hash."""
+        if self.manifest.packed.slim and relative not in self.manifest.files:
+            raise InputError(
+                f"{self.root} is a slim bundle, without {relative}: it runs only as plans, on their GPU. "
+                "For anything else, use the bundle that it was packed from."
+            )
         if fault := self.fault(relative):
-            raise InputError(f"{self.root / relative} {fault}. Run `trtcmp build` again to restore it.")
+            remedy = "Run `trtcmp build` again to restore it."
+            if self.manifest.packed != Packed():
+                remedy = "Copy the bundle again, or run `trtcmp pack` again."
+            raise InputError(f"{self.root / relative} {fault}. {remedy}")
         return self.root / relative
 
 

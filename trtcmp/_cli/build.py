@@ -20,6 +20,13 @@ TimingCache = Annotated[
 WeightStreaming = Annotated[
     bool, Option("--weight-streaming", help="For engines larger than the GPU. Rules out CUDA graphs.")
 ]
+VersionCompatible = Annotated[
+    bool, Option("--version-compatible", help="Plans that later releases of classic TensorRT can run too.")
+]
+HardwareCompatible = Annotated[
+    str | None,
+    Option(metavar="LEVEL", help="Plans for other GPUs too: same (compute capability) or ampere-plus."),
+]
 Force = Annotated[bool, Option("--force", help="Redo every stage.")]
 
 
@@ -28,7 +35,7 @@ def build(
     model: Annotated[str, Argument(help="A Hub id, a diffusers pipeline's folder, or a .safetensors file.")],
     out: Annotated[str | None, Option(help="The bundle. Default: engines/<model>.")] = None,
     precision: Annotated[
-        str | None, Option(help="fp8, int8, or none. Default: fp8,int8, as the target allows.")
+        str | None, Option(help="fp8, int8, nvfp4, or none. Default: fp8,int8, as the target allows.")
     ] = None,
     recipe: Annotated[
         str | None, Option(help="A name (default, stock, mse, ...), a JSON file, or JSON.")
@@ -82,6 +89,8 @@ def build(
     optimization_level: OptimizationLevel = 3,
     timing_cache: TimingCache = None,
     weight_streaming: WeightStreaming = False,
+    version_compatible: VersionCompatible = False,
+    hardware_compatible: HardwareCompatible = None,
     force: Force = False,
     **sampling: Any,
 ) -> None:
@@ -101,6 +110,8 @@ def compile_(
     optimization_level: OptimizationLevel = 3,
     timing_cache: TimingCache = None,
     weight_streaming: WeightStreaming = False,
+    version_compatible: VersionCompatible = False,
+    hardware_compatible: HardwareCompatible = None,
     force: Force = False,
 ) -> None:
     """Compile a bundle's graphs for another GPU. Needs no source model."""
@@ -109,6 +120,7 @@ def compile_(
     from trtcmp._options import listed
 
     toolchain = choose_toolchain(target, compiler, optimization_level, weight_streaming)
+    toolchain = toolchain.portable(version_compatible, hardware_compatible)
     _print_bundle(
         compile_bundle(bundle, toolchain, timing_cache_for(toolchain, timing_cache), listed(variant), force)
     )

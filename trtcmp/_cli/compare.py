@@ -21,7 +21,7 @@ def compare(
         list[str] | None, Option(metavar="[BUNDLE:]V", help="Repeatable. Default: all.")
     ] = None,
     model: Annotated[str | None, Option(help="Where the source model is, if it has moved.")] = None,
-    runtime: Annotated[str, Option(help="auto, tensorrt or onnxruntime.")] = "auto",
+    runtime: Annotated[str, Option(envvar="TRTCMP_RUNTIME", help="auto, tensorrt or onnxruntime.")] = "auto",
     loop: Annotated[str, Option(help="auto, fused (all steps in one CUDA graph) or pipeline.")] = "auto",
     offload: Annotated[
         bool, Option("--offload", help="Keep encoders and decoder off the GPU when idle.")
@@ -35,7 +35,8 @@ def compare(
     max_latency_ratio: gates.MaxLatencyRatio = None,
     max_memory_ratio: gates.MaxMemoryRatio = None,
     require: Annotated[
-        str | None, Option(help="Fail unless these were measured: plan,latency,memory.")
+        str | None,
+        Option(envvar="TRTCMP_REQUIRE", help="Fail unless these were measured: plan,latency,memory."),
     ] = None,
     views: gates.Views = 1,
     perceptual: gates.Perceptual = None,

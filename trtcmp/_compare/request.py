@@ -85,7 +85,7 @@ def contenders(
 
 def served_sampling(bundle: Bundle, options: dict[str, Any]) -> Sampling:
     """The bundle's sampling under `options`. A picture of another size is scaled to the engines' own."""
-    sampling = bundle.manifest.sampling.updated(options)
+    sampling = bundle.sampling.updated(options)
     if not (options.get("image") or options.get("control_image")):
         return sampling
     sides = {name: bundle.manifest.served[name][0] for name in ("height", "width")}

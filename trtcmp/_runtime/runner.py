@@ -117,7 +117,7 @@ def host_pipeline(
     """
     source: Source = bundle.manifest.source
     components = bundle.manifest.variants[REFERENCE].components
-    chosen = sampling or bundle.manifest.sampling
+    chosen = sampling or bundle.sampling
 
     def fitted(pipeline: Any) -> Any:
         check_vae_options(pipeline, chosen, bundle.manifest.served, components)
@@ -131,6 +131,8 @@ def host_pipeline(
         return fitted(as_pipeline(model))
     if model is not None:
         source = relocated(source, model)
+    elif bundle.manifest.packed.pipeline and not whole:
+        source = bundle.host_source()
     elif source.model is None:
         raise InputError(
             f"{bundle.root} was built from an object in Python. Pass that as model=, or a folder as --model."

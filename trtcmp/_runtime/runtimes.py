@@ -5,10 +5,11 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
 from trtcmp import _gpu
-from trtcmp._bundle.manifest import Component, Plan
+from trtcmp._bundle.manifest import Component, Plan, Variant
 from trtcmp._bundle.store import Bundle
 from trtcmp._errors import InputError, choose
-from trtcmp._runtime.compatibility import plan_mismatch
+from trtcmp._precisions import PRECISIONS
+from trtcmp._runtime.compatibility import plan_mismatch, require_trust
 
 if TYPE_CHECKING:
     import torch
@@ -47,13 +48,34 @@ def plan_for_this_machine(bundle: Bundle, component: Component) -> Plan:
     assert gpu is not None
     plans = sorted(component.plans, key=lambda plan: plan.path != component.plan)
     if fitting := next((plan for plan in plans if not plan_mismatch(plan, gpu, installed)), None):
+        require_trust(fitting)
         return fitting
     problem = (
         f"{plans[0].path} cannot run here: {plan_mismatch(plans[0], gpu, installed)}"
         if plans
         else f"{component.onnx} has no plan"
     )
+    if bundle.manifest.packed.slim:
+        raise InputError(
+            f"{problem}. This bundle is slim: run `trtcmp compile BUNDLE --target {gpu.target}` on the one "
+            "that it was packed from, and pack that again."
+        )
     raise InputError(f"{problem}. Run `trtcmp compile {bundle.root} --target {gpu.target}`.")
+
+
+def why_unrunnable(variant: Variant, runtime: str) -> str | None:
+    """Why no file of this variant could run here, however it was compiled."""
+    if not any(component.precision == "nvfp4" for component in variant.components.values()):
+        return None
+    remedy = "Run it with TensorRT on a Blackwell GPU."
+    if runtime == ONNXRUNTIME:
+        return (
+            f"ONNX Runtime cannot run NVFP4, whose inputs are rounded by an operator of TensorRT's. {remedy}"
+        )
+    gpu = _gpu.find_gpu()
+    if gpu and int(gpu.target.removeprefix("sm")) < PRECISIONS["nvfp4"].oldest_gpu:
+        return f"this GPU ({gpu.target}) has no NVFP4. {remedy}"
+    return None
 
 
 def files_to_run(bundle: Bundle, variant: str, runtime: str) -> dict[str, str]:
@@ -84,6 +106,8 @@ def open_engine(bundle: Bundle, component: Component, runtime: str) -> "Engine":
 
 @contextmanager
 def open_engines(bundle: Bundle, variant: str, runtime: str) -> Iterator[dict[str, "Engine"]]:
+    if reason := why_unrunnable(bundle.manifest.variants[variant], runtime):
+        raise InputError(f"{variant} cannot run here: {reason}")
     with ExitStack() as stack:
         components = bundle.manifest.variants[variant].components
         yield {

@@ -15,7 +15,7 @@ from trtcmp._errors import InputError, StageError
 from trtcmp._files import atomic, cache_dir, digest
 from trtcmp._gpu import RTX, Gpu, find_gpu, installed_compilers
 from trtcmp._runtime import cuda
-from trtcmp._runtime.compatibility import COMPILER_NAMES, plan_mismatch
+from trtcmp._runtime.compatibility import COMPILER_NAMES, plan_mismatch, require_trust
 
 # Of the free memory, what a streaming engine may take. The rest is for latents and other components.
 _STREAMING_SHARE = 0.75
@@ -46,6 +46,7 @@ def _gpu_for(path: Path, plan: Plan) -> Gpu:
         raise InputError(
             f"{path} cannot run here: {mismatch}. Run `trtcmp compile BUNDLE --target {gpu.target}`."
         )
+    require_trust(plan)
     if not cuda.available():
         raise InputError(f"This build of PyTorch cannot use the {gpu.name}. Install one with CUDA support.")
     if not cuda.device_is_current():
@@ -81,6 +82,8 @@ class LoadedPlan:
             runtime = trt.Runtime(_logger(trt))  # the engine keeps it alive
         except TypeError:  # how the bindings report a null runtime
             raise self.failure("start") from None
+        if plan.version_compatible:
+            runtime.engine_host_code_allowed = True
         # Mapped, so that the plan is in the page cache and never on our heap as well.
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
             self.engine = self.check(runtime.deserialize_cuda_engine(mapped), "load the plan")
