@@ -75,9 +75,9 @@ def save_output(frames: np.ndarray, stem: Path, fps: int | None = None) -> Path:
         raise StageError(f"The output has shape {frames.shape}; expected HxWxC or FxHxWxC with C 1 or 3.")
     if frames.ndim == 3:
         path = stem.with_name(f"{stem.name}.png")
-        _save_png(_to_uint8(frames), path)
+        _save_png(to_uint8(frames), path)
         return path
-    pixels = [_to_uint8(frame) for frame in frames]
+    pixels = [to_uint8(frame) for frame in frames]
     if stem.exists() and not (stem.is_dir() and all(map(_is_saved_frame, stem.iterdir()))):
         raise InputError(f"{stem} holds something other than a video's frames. Choose another folder.")
     key_frames = np.hstack([pixels[0], pixels[len(pixels) // 2], pixels[-1]])
@@ -129,7 +129,7 @@ def _to_rgb(image: Image.Image, path: Path) -> np.ndarray:
                 f"{path} has values from {values.min()} to {values.max()}; expected 0 to {white}. "
                 "Save it with 8 or 16 bits."
             )
-        return _to_uint8(values[..., None] / white)
+        return to_uint8(values[..., None] / white)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.array(image.convert("RGB"))
@@ -178,7 +178,7 @@ def _decode_video(path: Path) -> Iterator[np.ndarray]:
         raise InputError(f"{path} cannot be read as a video: {cause} Save or copy it again.") from None
 
 
-def _to_uint8(frame: np.ndarray) -> np.ndarray:
+def to_uint8(frame: np.ndarray) -> np.ndarray:
     if not np.isfinite(frame).all():  # a cast would turn them into black
         raise StageError("The output holds NaN or infinity, so it cannot be saved as an image.")
     pixels = np.rint(frame.astype(np.float32).clip(0, 1) * 255).astype(np.uint8)

@@ -44,7 +44,7 @@ class Prompt:
     seed: int | None = None
 
 
-def builtin_prompts(name: Literal["calibration", "evaluation"]) -> list[Prompt]:
+def builtin_prompts(name: Literal["calibration", "evaluation", "tuning"]) -> list[Prompt]:
     from trtcmp._files import data_dir  # which imports pydantic's core
 
     return read_prompts(data_dir("prompts") / f"{name}.txt")

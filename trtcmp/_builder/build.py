@@ -43,6 +43,7 @@ def build_bundle(
     toolchain: Toolchain,
     timing_cache: Path | None,
     force: bool,
+    plans: bool = True,
 ) -> Bundle:
     """`pipeline` is the user's own object, or None to load `source` in a child process."""
     with updating(out, force) as update:
@@ -67,7 +68,7 @@ def build_bundle(
             served=recording.served,
             prompted=recording.prompted,
             recorded=recording.recorded,
-            variants=with_plans(update, variants, chosen, toolchain, timing_cache),
+            variants=with_plans(update, variants, chosen, toolchain, timing_cache) if plans else variants,
             files={},
             versions=versions(*_GRAPH_PACKAGES, "nvidia-modelopt", "polygraphy"),
         )
@@ -248,7 +249,7 @@ class _Graphs:
         components = dict(reference)
         # The choice of layers is in the key by its result, so that a change that picks the same ones is free.
         method = wanted.recipe.model_dump(
-            exclude={"skip_list", "family_skip_list", "avoid_slow_layers", "ignored_layers"}
+            exclude={"skip_list", "family_skip_list", "avoid_slow_layers", "ignored_layers", "unquantized_layers"}
         )
 
         def quantize(

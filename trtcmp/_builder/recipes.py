@@ -28,6 +28,8 @@ class Recipe(Record):
     family_skip_list: bool = True
     avoid_slow_layers: bool = False
     ignored_layers: tuple[str, ...] = ()  # each must match something
+    # By component, exact names that stay in 16 bits. Unlike a pattern, an attention's spares its layers.
+    unquantized_layers: dict[str, tuple[str, ...]] = Field(default_factory=dict)
 
     @field_validator("ranges", mode="before")
     @classmethod
@@ -112,7 +114,21 @@ def select_layers(
         )
     if recipe.smoothquant_alpha is not None and "linear" not in kinds:
         raise InputError("SmoothQuant would have no effect: it smooths Linear layers, and none is quantized.")
-    return selected
+    return _without_named(selected, recipe.unquantized_layers, recorded)
+
+
+def _without_named(
+    selected: dict[str, list[str]], named: Mapping[str, Sequence[str]], recorded: Mapping[str, Recorded]
+) -> dict[str, list[str]]:
+    for part, names in named.items():
+        if part not in selected:
+            raise InputError(f"unquantized_layers: {part!r} is not quantized. {suggest(part, selected)}")
+        known = recorded[part].layers
+        if (unknown := next((name for name in names if name not in known), None)) is not None:
+            raise InputError(f"unquantized_layers: {part} has no {unknown!r}. {suggest(unknown, known)}")
+        if set(selected[part]) <= set(names):
+            raise InputError(f"Nothing in {part} would be quantized: unquantized_layers names all the rest.")
+    return {part: [n for n in names if n not in named.get(part, ())] for part, names in selected.items()}
 
 
 def _within(name: str, pattern: str) -> bool:

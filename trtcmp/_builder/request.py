@@ -127,6 +127,8 @@ def plan_job(source: Source, options: Options, previous: Manifest | None) -> tup
         prompts_digest=digest([(sample.seed, sample.prompt, sample.negative_prompt) for sample in samples]),
         size=len(samples),
         first_seed=samples[0].seed,
+        samples=samples if options.calibration_prompts else (),
+        budget_gib=options.calibration_budget_gib,
         sampling=calibration_sampling,
         device=gpu.name if gpu else "cpu",
     )

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from trtcmp._records import Record
-from trtcmp._sampling import Sampling
+from trtcmp._sampling import Sample, Sampling
 
 FORMAT_VERSION = 1
 REFERENCE = "reference"
@@ -80,6 +80,8 @@ class Calibration(Record):
     prompts_digest: str
     size: int
     first_seed: int
+    samples: tuple[Sample, ...] = ()  # those of a file, so that `tune` can calibrate on them again
+    budget_gib: float = 4.0  # for the calls that were kept
     sampling: Sampling
     device: str
 
