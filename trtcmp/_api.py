@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from trtcmp._judge.schema import Report
     from trtcmp._models.source import GivenLora
+    from trtcmp._tune.report import Tuning
 
 
 def build(
@@ -200,3 +201,33 @@ def compare(
     from trtcmp._compare.compare import run_comparison
 
     return run_comparison(asked)
+
+
+def tune(
+    bundle: str | Path,
+    variant: str,
+    *,
+    min_psnr: float | None = None,
+    min_quantized: float | None = None,
+    name: str | None = None,
+    out: str | Path | None = None,
+    prompts: str | Path | None = None,
+    rank_samples: int = 2,
+    search_samples: int = 8,
+    confirm_samples: int = 16,
+    groups: int = 100,
+    model: Any = None,
+    runtime: str = "auto",
+    offload: bool = False,
+) -> "Tuning":
+    """Add a variant with some of `variant`'s layers back in 16 bits, and return what tune.json holds.
+
+    A target that cannot be reached raises nothing: see `verdict`.
+    """
+    options = dict(locals())
+    from trtcmp._tune.request import make_request
+
+    asked = make_request(**options)
+    from trtcmp._tune.tune import run_tuning
+
+    return run_tuning(asked)

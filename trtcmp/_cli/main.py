@@ -14,6 +14,7 @@ from trtcmp._cli.compare import compare
 from trtcmp._cli.doctor import doctor
 from trtcmp._cli.inspect import inspect
 from trtcmp._cli.score import score
+from trtcmp._cli.tune import tune
 from trtcmp._cli.weights import weights
 from trtcmp._errors import InputError, StageError, TrtcmpError
 
@@ -21,6 +22,7 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_mar
 app.command()(build)
 app.command("compile")(compile_)
 app.command()(compare)
+app.command()(tune)
 app.command()(score)
 app.command()(weights)
 app.command()(inspect)

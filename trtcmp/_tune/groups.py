@@ -1,0 +1,110 @@
+"""The groups of layers that are ranked, and the work that quantizing each one saves."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from os.path import commonprefix
+
+from trtcmp._bundle.manifest import Manifest, Variant
+from trtcmp._records import Record
+
+LayerId = tuple[str, str]  # a component, and a module in it
+
+# A profile that finds less of the work than this has kernels that do not name their layers.
+_LEAST_PROFILED_SHARE = 0.8
+# Of what its multiply-adds promise: all that a layer which 8 bits make no faster is said to save.
+_LEAST_SAVING = 0.02
+
+
+class Group(Record):
+    """Layers that run one after another, and go back to 16 bits together."""
+
+    component: str
+    layers: tuple[str, ...]
+    macs_share: float
+    saving: float = 0.0  # its part of all that the variant's quantization saves
+    mse: float = 0.0  # of the final output, in [0, 1], when only this group is quantized
+
+    @property
+    def ids(self) -> list[LayerId]:
+        return [(self.component, name) for name in self.layers]
+
+    @property
+    def label(self) -> str:
+        return self.layers[0] if len(self.layers) == 1 else f"{self.layers[0]} to {self.layers[-1]}"
+
+
+def calls_per_sample(manifest: Manifest, part: str) -> int:
+    return max(manifest.recorded[part].control_calls, default=0) + 1  # the last call is always a control
+
+
+def macs_shares(manifest: Manifest, variant: Variant) -> dict[LayerId, float]:
+    """Each quantized layer's share of a sample's multiply-adds, in the order in which they run.
+
+    The whole is every Conv and Linear of the quantized components, and the attentions that are quantized.
+    """
+    macs = {
+        (part, name): layer.macs * calls_per_sample(manifest, part)
+        for part, component in variant.components.items()
+        for name, layer in manifest.recorded[part].layers.items()
+        if component.precision and (layer.kind != "attention" or name in component.quantized)
+    }
+    total = sum(macs.values())
+    return {
+        (part, name): count / total
+        for (part, name), count in macs.items()
+        if name in variant.components[part].quantized
+    }
+
+
+def quantized_share(manifest: Manifest, variant: Variant) -> float:
+    return round(sum(macs_shares(manifest, variant).values()), 9)
+
+
+def share_without(groups: Iterable[Group], returned: Iterable[Group]) -> float:
+    return round(sum(g.macs_share for g in groups) - sum(g.macs_share for g in returned), 9)
+
+
+def make_groups(shares: Mapping[LayerId, float], most: int) -> list[Group]:
+    """One for each layer or, beyond `most`, groups of even size that break between modules if they can."""
+    runs = [[layer] for layer in shares]
+
+    def awkwardness(at: int) -> tuple[bool, int, int]:
+        (part, last), (next_part, first) = runs[at][-1], runs[at + 1][0]
+        depth = commonprefix([last, first]).count(".")
+        return part != next_part, len(runs[at]) + len(runs[at + 1]), -depth
+
+    while len(runs) > max(most, len({part for part, _ in shares})):
+        at = min(range(len(runs) - 1), key=awkwardness)
+        runs[at : at + 2] = [runs[at] + runs[at + 1]]
+    return [
+        Group(
+            component=run[0][0],
+            layers=tuple(name for _, name in run),
+            macs_share=sum(shares[layer] for layer in run),
+        )
+        for run in runs
+    ]
+
+
+def timed_savings(
+    shares: Mapping[LayerId, float], saved_ms: Mapping[LayerId, float]
+) -> dict[LayerId, float] | None:
+    """Each layer's saved time, filled in by multiply-adds where there is none. None if too few have one."""
+    timed = [layer for layer in shares if layer in saved_ms]
+    covered, gained_ms = sum(shares[layer] for layer in timed), sum(max(saved_ms[t], 0) for t in timed)
+    if covered < _LEAST_PROFILED_SHARE * sum(shares.values()) or not gained_ms:
+        return None
+    promised = {layer: share * gained_ms / covered for layer, share in shares.items()}
+    return {layer: max(saved_ms.get(layer, ms), _LEAST_SAVING * ms) for layer, ms in promised.items()}
+
+
+def ranked(groups: Sequence[Group], savings: Mapping[LayerId, float]) -> tuple[list[Group], int]:
+    """The groups, with the most error for the least saving first, and how many of them may be returned.
+
+    The best group of each component comes last and stays, or there would be no quantized graph left.
+    """
+    total = sum(savings.values())
+    weighed = [group.with_(saving=sum(savings[layer] for layer in group.ids) / total) for group in groups]
+    weighed.sort(key=lambda group: -group.mse / max(group.saving, 1e-15))
+    staying = list({group.component: group for group in weighed}.values())
+    free = [group for group in weighed if group not in staying]
+    return free + staying, len(free)

@@ -1,0 +1,143 @@
+"""What each group costs the final output when it alone is quantized, against the work that it saves."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from trtcmp._bundle.manifest import REFERENCE
+from trtcmp._console import progress, say, warn
+from trtcmp._diagnose.kernels import profile_component
+from trtcmp._errors import InputError, StageError
+from trtcmp._files import digest
+from trtcmp._graph.files import load_graph
+from trtcmp._models.parts import Part
+from trtcmp._models.prompting import fitted_samples
+from trtcmp._models.running import Generated, generate
+from trtcmp._runtime.runner import host_pipeline
+from trtcmp._runtime.runtimes import TENSORRT, files_to_run, runtime_device
+from trtcmp._sampling import batches
+from trtcmp._tune.groups import (
+    Group,
+    LayerId,
+    calls_per_sample,
+    macs_shares,
+    make_groups,
+    ranked,
+    timed_savings,
+)
+from trtcmp._tune.request import Request
+from trtcmp._tune.saved import recall, remember
+from trtcmp._tune.simulation import only_quantized, stored
+
+_BATCH = 2
+_COMPARED_WEIGHTS = 32
+_SAME_WEIGHT = 0.01  # relative L2: above 16-bit rounding, which a fused LoRA can go through twice
+
+
+@dataclass(frozen=True)
+class Ranking:
+    groups: list[Group]  # the first is the first to go back to 16 bits
+    returnable: int  # how many may
+    work: Literal["multiply-adds", "profiled time"]
+
+
+def rank(asked: Request, setting: str) -> Ranking:
+    """`setting` is a key for the variant and all else that every measurement depends on."""
+    shares = macs_shares(asked.bundle.manifest, asked.variant)
+    groups = _with_errors(asked, setting, make_groups(shares, asked.most_groups))
+    timed = None
+    if asked.runtime == TENSORRT and (timed := timed_savings(shares, _saved_ms(asked, setting))) is None:
+        warn("TensorRT's profile shows no saving by layer, so layers are weighed by their multiply-adds.")
+    return Ranking(*ranked(groups, timed or shares), "profiled time" if timed else "multiply-adds")
+
+
+def _with_errors(asked: Request, setting: str, groups: Sequence[Group]) -> list[Group]:
+    bundle, samples = asked.bundle, asked.samples("ranking")
+    device = runtime_device(asked.runtime)
+    pipeline = host_pipeline(bundle, device, asked.model, offload=asked.offload, whole=True)
+    _check_same_model(asked, pipeline)
+    fitted_samples(pipeline, [*samples, *asked.samples("confirmation")], given=asked.prompts_given)
+    # PyTorch takes any batch, but a video fills a GPU by itself.
+    batch_size = 1 if "num_frames" in bundle.manifest.served else min(_BATCH, len(samples))
+    sampling = bundle.manifest.sampling.with_(latents=None, batch_size=batch_size)
+
+    def outputs() -> list[Generated]:
+        return [one for batch in batches(samples, batch_size) for one in generate(pipeline, sampling, batch)]
+
+    unquantized = cache(outputs)
+    graphs = {part: load_graph(bundle.file(c.onnx)).graph for part, c in asked.quantized.items()}
+    scales = {part: load_file(bundle.file(c.scales or "")) for part, c in asked.quantized.items()}
+    keys = [digest("error", setting, samples, group.ids) for group in groups]
+    errors = [recall(key) for key in keys]
+    missing = [at for at, error in enumerate(errors) if error is None]
+    if len(missing) < len(groups):
+        say(f"Reusing the ranking of {len(groups) - len(missing)} of {len(groups)} groups of layers")
+    with progress("Ranking layers", len(missing)) as advance:
+        for at in missing:
+            part, wanted = groups[at].component, unquantized()
+            root, precisions = Part(part).module(pipeline), asked.quantized[part].quantized
+            with only_quantized(root, groups[at].layers, precisions, graphs[part], scales[part]):
+                errors[at] = _mse(wanted, outputs())
+            remember(keys[at], errors[at])
+            advance(1)
+    # In 16 bits, any change at all reshuffles the rounding of all that follows. That is no layer's own.
+    narrow = next(Part(groups[0].component).module(pipeline).parameters()).dtype != torch.float32
+    floor = min(errors) if narrow else 0
+    return [group.with_(mse=error - floor) for group, error in zip(groups, errors, strict=True)]
+
+
+def _mse(wanted: Sequence[Generated], found: Sequence[Generated]) -> float:
+    """Before rounding to 8 bits, which would hide most single layers. NaN counts as the largest error."""
+    if not all(np.isfinite(one.frames).all() for one in wanted):
+        raise StageError("The unquantized pipeline gives NaN or infinity. See `trtcmp compare`.")
+    pairs = [(a, b) for a, b in zip(wanted, found, strict=True) if not (a.blanked or b.blanked)]
+    if not pairs:
+        raise StageError("The safety checker blanked every ranking sample. Give other --prompts.")
+    mse = float(np.mean([np.square(a.frames - b.frames).mean(dtype=np.float64) for a, b in pairs]))
+    return mse if np.isfinite(mse) else 1.0
+
+
+def _check_same_model(asked: Request, pipeline: Any) -> None:
+    """A variant rebuilt from other weights would sit in the bundle beside a reference that is not its own."""
+    for part, component in asked.quantized.items():
+        reference = asked.bundle.manifest.variants[REFERENCE].components[part]
+        asked.bundle.file(reference.data)
+        asked.bundle.file(component.data)
+        graph = load_graph(asked.bundle.file(reference.onnx)).graph
+        own = dict(Part(part).module(pipeline).named_parameters(remove_duplicate=False))
+        names = [f"{name}.weight" for name in component.quantized if f"{name}.weight" in graph.initializers]
+        for name in names[:: max(1, len(names) // _COMPARED_WEIGHTS)]:
+            built, weight = stored(graph, name).float(), own.get(name)
+            if (
+                weight is None
+                or weight.shape != built.shape
+                or (weight.detach().float().cpu() - built).norm() > _SAME_WEIGHT * built.norm() + 1e-6
+            ):
+                raise InputError(
+                    f"The model is not the one that {asked.bundle.root} was built from: {part}'s {name} "
+                    "differs. Give that one with --model, or run `trtcmp build` again."
+                )
+
+
+def _saved_ms(asked: Request, setting: str) -> dict[LayerId, float]:
+    """For a sample: each layer's time in the reference's plan, less its time in the variant's."""
+    bundle, saved = asked.bundle, {}
+    plans = [files_to_run(bundle, name, TENSORRT) for name in (REFERENCE, asked.source_name)]
+    for part in asked.quantized:
+        key = digest("profile", setting, plans, part)
+        if (by_layer := recall(key)) is None:
+            before, after = (
+                {name: ran.time_ms for name, ran in profile_component(bundle, side, part)[1].items()}
+                for side in (REFERENCE, asked.source_name)
+            )
+            by_layer = {
+                name: wide - narrow for name, wide in before.items() if wide and (narrow := after.get(name))
+            }
+            remember(key, by_layer)
+        saved |= {(part, n): ms * calls_per_sample(bundle.manifest, part) for n, ms in by_layer.items()}
+    return saved

@@ -1,0 +1,206 @@
+"""Rebuilding the variant with other layers, in scratch bundles, and moving the winner into the real one.
+
+A trial goes through all of `build`, checks included, so the graph that was measured is the graph that
+is shipped, and the one that its recipe gives again.
+"""
+
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from trtcmp._builder.build import build_bundle
+from trtcmp._builder.plans import compile_bundle, timing_cache_for
+from trtcmp._builder.recipes import Recipe
+from trtcmp._builder.request import Options, Wanted, plan_job
+from trtcmp._builder.targets import Toolchain, choose_toolchain
+from trtcmp._bundle.manifest import REFERENCE, Plan
+from trtcmp._bundle.store import MANIFEST, WORK, Bundle
+from trtcmp._bundle.update import updating
+from trtcmp._console import say, warn
+from trtcmp._errors import InputError
+from trtcmp._files import digest, remember_sha256, versions, write_text
+from trtcmp._models.source import relocated
+from trtcmp._runtime.runtimes import TENSORRT, plan_for_this_machine
+from trtcmp._tune.groups import Group
+from trtcmp._tune.request import Request
+
+_CALIBRATION_SAMPLING = {"height": "height", "width": "width", "num_inference_steps": "steps"}
+
+
+@contextmanager
+def work_folder(bundle: Bundle) -> Iterator[Path]:
+    """Inside the bundle, so that files can be linked and moved. It outlives only a search that broke off."""
+    folder = bundle.root / WORK / "tune"
+    folder.parent.mkdir(exist_ok=True)
+    lock = FileLock(folder.with_suffix(".lock"))
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        say(f"Waiting for another trtcmp that is tuning {bundle.root}")
+        lock.acquire()
+    try:
+        folder.mkdir(exist_ok=True)
+        yield folder
+        shutil.rmtree(folder)
+    finally:
+        lock.release()
+
+
+def recipe_without(asked: Request, returned: Sequence[Group]) -> Recipe:
+    recipe = Recipe.parse(asked.variant.recipe, "The bundle's recipe")
+    layers = {}
+    for part in asked.quantized:
+        names = {name for group in returned if group.component == part for name in group.layers}
+        names |= set(recipe.unquantized_layers.get(part, ()))
+        layers[part] = tuple(name for name in asked.bundle.manifest.recorded[part].layers if name in names)
+    return recipe.with_(unquantized_layers=layers)
+
+
+def calibration_options(asked: Request, folder: Path) -> dict[str, Any]:
+    """What makes `trtcmp.build` calibrate as it did for the variant. Given prompts are written to `folder`."""
+    calibration, sampling = asked.calibration, asked.bundle.manifest.sampling
+    options: dict[str, Any] = {"calibration_size": calibration.size}
+    if calibration.samples:
+        rows = (
+            {"prompt": sample.prompt, "negative_prompt": sample.negative_prompt, "seed": sample.seed}
+            for sample in calibration.samples
+        )
+        options["calibration_prompts"] = path = folder / "calibration.jsonl"
+        write_text(path, "".join(f"{json.dumps(row)}\n" for row in rows))
+    for field, option in _CALIBRATION_SAMPLING.items():
+        if (value := getattr(calibration.sampling, field)) not in (None, getattr(sampling, field)):
+            options[f"calibration_{option}"] = value
+    if calibration.budget_gib != Options.calibration_budget_gib:
+        options["calibration_budget"] = calibration.budget_gib
+    return options
+
+
+def variant_plan(asked: Request) -> Plan:
+    """The plan whose target and compiler the new variant takes over."""
+    part, component = next(iter(asked.quantized.items()))
+    if asked.runtime == TENSORRT:
+        return plan_for_this_machine(asked.bundle, component)
+    plans = component.plans or asked.bundle.manifest.variants[REFERENCE].components[part].plans
+    return next((plan for plan in plans if plan.path == component.plan), plans[-1])
+
+
+class Rebuilder:
+    """Holds two trials on disk at most: the latest, and the one that is to be kept."""
+
+    def __init__(self, asked: Request, work: Path) -> None:
+        self._asked, self._trials = asked, work / "trials"
+        self._kept: Path | None = None
+        manifest, given = asked.bundle.manifest, calibration_options(asked, work)
+        moved = isinstance(asked.model, str | Path)
+        self._pipeline = None if moved else asked.model
+        self._source = relocated(manifest.source, asked.model) if moved else manifest.source
+        self._options = Options(
+            calibration_prompts=given.get("calibration_prompts"),
+            calibration_size=given["calibration_size"],
+            calibration_sampling={f: given.get(f"calibration_{o}") for f, o in _CALIBRATION_SAMPLING.items()},
+            calibration_budget_gib=asked.calibration.budget_gib,
+            offload=asked.offload,
+            sampling=manifest.sampling.model_dump(),
+        )
+        self._blank = manifest.with_(source=self._source, variants={REFERENCE: manifest.variants[REFERENCE]})
+        plan = variant_plan(asked)
+        self._toolchain = Toolchain(**plan.model_dump(exclude={"path", "key"}))
+        sides = (manifest.variants[REFERENCE], asked.variant)
+        graphs = [path for side in sides for c in side.components.values() for path in (c.onnx, c.data)]
+        # The calibration's key covers the source, the sampling, the device and the libraries.
+        self.setting = digest(
+            plan_job(self._source, self._options, self._blank)[0].key,
+            [manifest.files[path].sha256 for path in graphs],
+            asked.runtime,
+            self._toolchain if asked.runtime == TENSORRT else versions("onnxruntime"),
+        )
+
+    def keep(self, recipe: Recipe) -> None:
+        self._kept = self._folder(recipe)
+
+    def build(self, recipe: Recipe) -> Bundle:
+        """A bundle with the reference and the new variant. It has plans only if they are what runs."""
+        asked, folder = self._asked, self._folder(recipe)
+        for other in self._trials.glob("*"):
+            if other not in (folder, self._kept):
+                shutil.rmtree(other)
+        if not (folder / MANIFEST).exists():
+            self._link_reference(folder)
+        wanted = {asked.name: Wanted(asked.variant.precision, recipe)}
+        trial = build_bundle(
+            self._source,
+            self._pipeline,
+            folder,
+            self._options,
+            wanted,
+            self._toolchain,
+            None,
+            False,
+            plans=False,
+        )
+        _check_same_reference(asked.bundle, trial)
+        return self._compiled(trial, self._installed()) if asked.runtime == TENSORRT else trial
+
+    def adopt(self, trial: Bundle) -> Bundle:
+        """Move the trial's variant into the real bundle, all at once."""
+        asked = self._asked
+        if asked.runtime != TENSORRT:
+            try:
+                toolchain = self._installed()
+            except InputError as error:
+                warn(f"{asked.name} gets no plan. {error} Run `trtcmp compile` where it is to run.")
+            else:
+                trial = self._compiled(trial, toolchain)
+        variant = trial.manifest.variants[asked.name]
+        with updating(asked.bundle.root) as update:
+            assert update.previous is not None
+            _check_same_reference(update.previous, trial)
+            manifest = update.previous.manifest
+            own = {part: component for part, component in variant.components.items() if component.precision}
+            for path in (path for component in own.values() for path in component.paths()):
+                update.add(path, trial.file(path))
+            variant = variant.with_(components=manifest.variants[REFERENCE].components | own)
+            return update.commit(manifest.with_(variants=manifest.variants | {asked.name: variant}))
+
+    def _folder(self, recipe: Recipe) -> Path:
+        return self._trials / digest(self.setting, self._asked.name, recipe)
+
+    def _installed(self) -> Toolchain:
+        old = self._toolchain
+        return choose_toolchain(old.target, old.compiler, old.optimization_level, old.weight_streaming)
+
+    def _compiled(self, trial: Bundle, toolchain: Toolchain) -> Bundle:
+        cache = timing_cache_for(toolchain, None)
+        return compile_bundle(trial.root, toolchain, cache, [self._asked.name], False)
+
+    def _link_reference(self, folder: Path) -> None:
+        bundle = self._asked.bundle
+        shutil.rmtree(folder, ignore_errors=True)
+        files = {path: bundle.manifest.files[path] for path in self._blank.paths()}
+        for path, file in files.items():
+            original, link = bundle.file(path), folder / path
+            link.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                link.hardlink_to(original)
+            except OSError:  # a file system without links
+                shutil.copy(original, link)
+            remember_sha256(link.stat(), file.sha256)  # a link changes ctime
+        (folder / WORK).mkdir()
+        write_text(folder / MANIFEST, self._blank.with_(files=files).model_dump_json())
+
+
+def _check_same_reference(bundle: Bundle, trial: Bundle) -> None:
+    keys = [
+        {part: component.key for part, component in each.manifest.variants[REFERENCE].components.items()}
+        for each in (bundle, trial)
+    ]
+    if keys[0] != keys[1]:
+        raise InputError(
+            f"The reference of {bundle.root} is not the one that its model gives now. "
+            "Run `trtcmp build` again, and then tune."
+        )

@@ -1,0 +1,132 @@
+"""What a search leaves: tune.json, tune.html, the recipe, and a summary on stdout."""
+
+from pathlib import Path
+from typing import Literal
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from trtcmp._errors import InputError
+from trtcmp._files import write_text
+from trtcmp._judge.schema import Summary
+from trtcmp._records import Record
+from trtcmp._report import charts, wording
+from trtcmp._tune.groups import Group
+
+RECIPE, REPORT, PAGE = "recipe.json", "tune.json", "tune.html"
+_MARK = ".trtcmp-tune"
+_LISTED_GROUPS = 10
+_PLOTTED_BEYOND_DB = 6  # the prediction climbs without end as the last layers go
+
+
+class Trial(Record):
+    purpose: str  # "search" or "confirmation"
+    returned_layers: int
+    quantized_share: float
+    psnr_db: Summary
+    psnr_db_by_seed: dict[int, float]
+
+
+class Tuning(Record):
+    format_version: int = 1
+    verdict: Literal["pass", "fail"]
+    bundle: str
+    source_variant: str
+    variant: str
+    min_psnr_db: float | None
+    min_quantized: float | None
+    runtime: str
+    judged: Literal["plan", "onnx"]
+    work: Literal["multiply-adds", "profiled time"]  # what a group's saving is of
+    result: Trial  # the new variant's confirmation
+    trials: tuple[Trial, ...]  # the first is the source variant's
+    ranking: tuple[Group, ...]
+    returned: tuple[int, ...]  # places in the ranking
+    predicted: tuple[tuple[float, float], ...]  # quantized share and PSNR, going down the ranking
+    recipe_file: str
+    rebuild_command: str
+
+
+def check_folder(out: Path) -> None:
+    if out.exists() and not (out / _MARK).exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} holds files that are not a tuning's. Give --out a new or empty folder.")
+
+
+def claim_folder(out: Path) -> None:
+    """Before the search, so that a folder which cannot be written is found early."""
+    out.mkdir(parents=True, exist_ok=True)
+    (out / _MARK).touch()
+
+
+def write_results(tuning: Tuning, recipe_json: str, out: Path) -> None:
+    write_text(out / RECIPE, f"{recipe_json}\n")
+    write_text(out / REPORT, f"{tuning.model_dump_json(indent=1)}\n")
+    write_text(out / PAGE, _page(tuning))
+
+
+def summary(tuning: Tuning) -> str:
+    rows = _trial_rows(tuning)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [_judged(tuning), "", *("  ".join(map(str.rjust, row, widths)) for row in rows), ""]
+    if returned := [tuning.ranking[at] for at in tuning.returned]:
+        lines += ["Back in 16 bits:", *(f"  {g.component}: {g.label}" for g in returned[:_LISTED_GROUPS])]
+        lines += [f"  and {len(returned) - _LISTED_GROUPS} more"] * (len(returned) > _LISTED_GROUPS) + [""]
+    lines += [
+        f"Report:  {Path(tuning.recipe_file).with_name(PAGE)}",
+        f"Recipe:  {tuning.recipe_file}",
+        f"Rebuild: {tuning.rebuild_command}",
+        f"{tuning.verdict.upper()}: {_outcome(tuning)}",
+    ]
+    return "\n".join(map(wording.plain, lines))
+
+
+def _outcome(tuning: Tuning) -> str:
+    result = tuning.result
+    found = (
+        f"{tuning.variant} has {result.psnr_db.mean:.2f} dB on {len(result.psnr_db_by_seed)} unseen samples, "
+        f"with {result.quantized_share:.1%} of its multiply-adds in 8 bits"
+    )
+    if tuning.min_psnr_db is None:
+        return f"{found}."
+    if tuning.verdict == "pass":
+        return f"{found}. The target was {tuning.min_psnr_db:g} dB."
+    return f"{tuning.min_psnr_db:g} dB was not reached. The best found is in the bundle: {found}."
+
+
+def _judged(tuning: Tuning) -> str:
+    ran = "plans with TensorRT" if tuning.judged == "plan" else "ONNX graphs on the CPU, not the plans"
+    return f"Judged the {ran}. Layers were weighed by {tuning.work}."
+
+
+def _trial_rows(tuning: Tuning) -> list[list[str]]:
+    rows = [["trial", "returned", "8-bit share", "samples", "PSNR dB", "95% interval", "worst"]]
+    for trial in tuning.trials:
+        psnr = trial.psnr_db
+        interval = "{:.1f} to {:.1f}".format(*psnr.ci95) if psnr.ci95 else "-"
+        counts = [str(trial.returned_layers), f"{trial.quantized_share:.1%}", str(len(trial.psnr_db_by_seed))]
+        rows.append([trial.purpose, *counts, f"{psnr.mean:.2f}", interval, f"{psnr.min:.2f}"])
+    return rows
+
+
+def _page(tuning: Tuning) -> str:
+    ceiling_db = max(trial.psnr_db.mean for trial in tuning.trials) + _PLOTTED_BEYOND_DB
+    series = {"predicted": [(100 * share, db) for share, db in tuning.predicted if db <= ceiling_db]}
+    for trial in sorted(tuning.trials, key=lambda trial: trial.quantized_share):
+        series.setdefault(trial.purpose, []).append((100 * trial.quantized_share, trial.psnr_db.mean))
+    target = None if tuning.min_psnr_db is None else (tuning.min_psnr_db, "target")
+    environment = Environment(
+        loader=FileSystemLoader([Path(__file__).parent, Path(charts.__file__).with_name("templates")]),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    colours = {"search": "c0", "confirmation": "c1", "predicted": "c2"}
+    environment.globals |= {"charts": charts, "wording": wording, "colours": colours}
+    return environment.get_template(PAGE).render(
+        tuning=tuning,
+        outcome=_outcome(tuning),
+        judged=_judged(tuning),
+        rows=_trial_rows(tuning),
+        chart=charts.line_chart("Mean PSNR, dB", "multiply-adds in 8 bits, %", series, target, False),
+        total_mse=sum(group.mse for group in tuning.ranking) or 1,
+    )

@@ -1,0 +1,155 @@
+"""A search from start to finish: rank, try, confirm, and only then change the bundle."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from trtcmp._bundle.store import Bundle
+from trtcmp._console import say
+from trtcmp._judge.stats import summarize
+from trtcmp._models.source import as_arguments
+from trtcmp._runtime.runtimes import TENSORRT, files_to_run
+from trtcmp._sampling import Sample, flag
+from trtcmp._tune.groups import Group, share_without
+from trtcmp._tune.ranking import rank
+from trtcmp._tune.rebuilding import Rebuilder, calibration_options, recipe_without, variant_plan, work_folder
+from trtcmp._tune.report import RECIPE, Trial, Tuning, claim_folder, write_results
+from trtcmp._tune.request import Purpose, Request
+from trtcmp._tune.scoring import psnr_by_seed, release_memory
+from trtcmp._tune.search import fewest_returned, predicted_gains_db, within_budget
+
+
+class Trials:
+    """Measures choices of layers, and lists what it measured."""
+
+    def __init__(self, asked: Request, work: Path) -> None:
+        self._asked, self._work = asked, work
+        self.rebuilder = Rebuilder(asked, work)
+        self.ranking = rank(asked, self.rebuilder.setting)
+        release_memory()
+        self.done: list[Trial] = []
+
+    def measure(self, returned: Sequence[Group], purpose: Purpose, samples: Sequence[Sample]) -> Trial:
+        """With nothing returned, this is the variant itself. A trial that was scored is not built again."""
+        if not returned:
+            return self._of_files(self._asked.bundle, self._asked.source_name, returned, purpose, samples)
+        asked, setting, recipe = self._asked, self.rebuilder.setting, recipe_without(self._asked, returned)
+        scores = psnr_by_seed(
+            asked, self._work, setting, recipe, lambda: (self.rebuilder.build(recipe), asked.name), samples
+        )
+        return self._note(returned, purpose, scores)
+
+    def confirm(self, returned: Sequence[Group], attempt: int) -> tuple[Trial, Bundle]:
+        """On the very files that would be shipped."""
+        bundle = self.rebuilder.build(recipe_without(self._asked, returned))
+        samples = self._asked.samples("confirmation", attempt)
+        return self._of_files(bundle, self._asked.name, returned, "confirmation", samples), bundle
+
+    def _of_files(
+        self,
+        bundle: Bundle,
+        name: str,
+        returned: Sequence[Group],
+        purpose: Purpose,
+        samples: Sequence[Sample],
+    ) -> Trial:
+        hashes = list(files_to_run(bundle, name, self._asked.runtime).values())
+        setting = self.rebuilder.setting
+        scores = psnr_by_seed(self._asked, self._work, setting, hashes, lambda: (bundle, name), samples)
+        return self._note(returned, purpose, scores)
+
+    def _note(self, returned: Sequence[Group], purpose: Purpose, scores: dict[int, float]) -> Trial:
+        trial = Trial(
+            purpose=purpose,
+            returned_layers=sum(len(group.layers) for group in returned),
+            quantized_share=share_without(self.ranking.groups, returned),
+            psnr_db=summarize("psnr_db", scores),
+            psnr_db_by_seed=scores,
+        )
+        say(
+            f"{purpose.capitalize()}: {trial.psnr_db.mean:.2f} dB with {trial.returned_layers} layers back in "
+            f"16 bits and {trial.quantized_share:.1%} in 8"
+        )
+        self.done.append(trial)
+        return trial
+
+
+def run_tuning(asked: Request) -> Tuning:
+    claim_folder(asked.out)
+    with work_folder(asked.bundle) as work:
+        trials = Trials(asked, work)
+        if asked.min_psnr_db is None:
+            returned, result, winner = _spend_budget(asked, trials)
+        else:
+            returned, result, winner = _reach_target(asked, trials, asked.min_psnr_db)
+        trials.rebuilder.adopt(winner)
+    ranking, recipe = trials.ranking, recipe_without(asked, returned)
+    gains_db = predicted_gains_db(ranking.groups, ranking.returnable)
+    tuning = Tuning(
+        verdict="fail" if result.psnr_db.mean < (asked.min_psnr_db or 0) else "pass",
+        bundle=str(asked.bundle.root),
+        source_variant=asked.source_name,
+        variant=asked.name,
+        min_psnr_db=asked.min_psnr_db,
+        min_quantized=asked.min_quantized,
+        runtime=asked.runtime,
+        judged="plan" if asked.runtime == TENSORRT else "onnx",
+        work=ranking.work,
+        result=result,
+        trials=tuple(trials.done),
+        ranking=tuple(ranking.groups),
+        returned=tuple(at for at, group in enumerate(ranking.groups) if group in returned),
+        predicted=tuple(
+            (share_without(ranking.groups, ranking.groups[:count]), trials.done[0].psnr_db.mean + gain_db)
+            for count, gain_db in enumerate(gains_db)
+        ),
+        recipe_file=str(asked.out / RECIPE),
+        rebuild_command=_rebuild_command(asked),
+    )
+    write_results(tuning, recipe.model_dump_json(indent=2), asked.out)
+    return tuning
+
+
+def _spend_budget(asked: Request, trials: Trials) -> tuple[list[Group], Trial, Bundle]:
+    assert asked.min_quantized is not None
+    returned = within_budget(trials.ranking.groups, trials.ranking.returnable, asked.min_quantized)
+    trials.measure([], "confirmation", asked.samples("confirmation"))  # what the budget is to improve on
+    return returned, *trials.confirm(returned, 0)
+
+
+def _reach_target(asked: Request, trials: Trials, target_db: float) -> tuple[list[Group], Trial, Bundle]:
+    groups, confirmed = trials.ranking.groups, []
+
+    def score(count: int) -> float:
+        psnr_db = trials.measure(groups[:count], "search", asked.samples("search")).psnr_db.mean
+        if psnr_db >= target_db:
+            trials.rebuilder.keep(recipe_without(asked, groups[:count]))
+        return psnr_db
+
+    def confirm(count: int, attempt: int) -> float:
+        confirmed.append(trials.confirm(groups[:count], attempt))
+        return confirmed[-1][0].psnr_db.mean
+
+    counts = range(trials.ranking.returnable + 1)
+    most = max(n for n in counts if share_without(groups, groups[:n]) >= (asked.min_quantized or 0))
+    return groups[: fewest_returned(groups, most, target_db, score, confirm)], *confirmed[-1]
+
+
+def _rebuild_command(asked: Request) -> str:
+    """Into the same bundle, which remembers its sampling and components."""
+    plan, source = variant_plan(asked), asked.bundle.manifest.source
+    if isinstance(asked.model, str | Path):
+        source = source.with_(model=str(asked.model))
+    options = {
+        "out": asked.bundle.root,
+        "precision": asked.variant.precision,
+        "name": asked.name,
+        "recipe": asked.out / RECIPE,
+        **calibration_options(asked, asked.out),
+        "target": plan.target,
+        "compiler": plan.compiler,
+        "optimization_level": plan.optimization_level,
+    }
+    words = [word for name, value in options.items() for word in (flag(name), str(value))]
+    words += ["--weight-streaming"] * plan.weight_streaming
+    return shlex.join(["trtcmp", "build", *as_arguments(source), *words])
