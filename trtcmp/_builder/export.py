@@ -14,7 +14,7 @@ from trtcmp._bundle.manifest import Signature, TensorSpec
 from trtcmp._errors import InputError
 from trtcmp._graph.files import save_graph
 from trtcmp._models.calls import TIMESTEP
-from trtcmp._models.family import family_of
+from trtcmp._models.family import family_of, run_module
 from trtcmp._models.parts import Part
 from trtcmp._models.patching import replaced
 from trtcmp._models.probing import Probe
@@ -60,7 +60,7 @@ def export_reference(
     }
     module = part.module(pipeline)
     # The class's own method, without the wrapper that offloading puts on the module.
-    plain = partial(getattr(type(module), part.method), module)
+    plain = partial(run_module, module, partial(getattr(type(module), part.method), module))
     with replaced(module, part.method, plain), family.exporting(module):
         model = trace(module, part, own.call, signature, dtype, free_axes)
     save_graph(model, folder / f"{part.name}.onnx")

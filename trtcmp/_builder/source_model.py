@@ -23,10 +23,12 @@ from trtcmp._bundle.manifest import Recorded, Signature
 from trtcmp._errors import InputError
 from trtcmp._files import digest, write_text
 from trtcmp._models.calls import split_result
-from trtcmp._models.family import family_of
+from trtcmp._models.family import family_of, run_module
 from trtcmp._models.loading import load_pipeline, natural_dtype
-from trtcmp._models.own_sampler import as_pipeline
 from trtcmp._models.mixed_dtypes import widen_components
+from trtcmp._models.modelopt_files import by_denoiser
+from trtcmp._models.modelopt_state import checkpoints, without_quantizers
+from trtcmp._models.own_sampler import as_pipeline
 from trtcmp._models.parts import find_parts
 from trtcmp._models.placement import check_vae_options, place
 from trtcmp._models.probing import Probe, probe
@@ -43,7 +45,7 @@ _SMALL_CALL = {"height": 128, "width": 128, "num_frames": 9}
 class SourceModel:
     def __init__(self, job: Job, pipeline: Any = None) -> None:
         """`pipeline` is the user's own object, which is used as it is and left as it was."""
-        self._job = job
+        self._job, self._given = job, pipeline
         self._small: dict[str, dict[str, Probe]] | None = None
         if pipeline is None:
             self._dtype = natural_dtype(job.source)
@@ -56,7 +58,7 @@ class SourceModel:
                 widen_components(pipeline, built, job.layout.precisions)
             place(pipeline, cuda.device() if on_gpu else torch.device("cpu"), offload=job.offload)
         else:
-            pipeline = for_task(as_pipeline(pipeline), job.sampling)
+            pipeline = for_task(as_pipeline(without_quantizers(pipeline)), job.sampling)
             own = str(next(find_parts(pipeline)[0].module(pipeline).parameters()).dtype).removeprefix(
                 "torch."
             )
@@ -85,7 +87,17 @@ class SourceModel:
                 control_calls=(),
             )
         _ = self._range_probes  # an end that the model cannot take is a mistake too
+        self._check_calibration_steps()
         return recorded
+
+    def _check_calibration_steps(self) -> None:
+        """Where denoisers take turns, too few steps would leave one of them uncalibrated."""
+        sampling, denoisers = self._job.calibration_sampling, find_parts(self._pipeline)
+        if len(denoisers) > 1 and sampling.num_inference_steps != self._job.sampling.num_inference_steps:
+            try:
+                probe(self._pipeline, denoisers, sampling, self._samples[0], hollow=True)
+            except InputError as error:
+                raise InputError(str(error).replace("--num-inference-steps", "--calibration-steps")) from None
 
     def calibrate(self) -> Recording:
         job, surveyed = self._job, self.survey()
@@ -129,7 +141,11 @@ class SourceModel:
         folder: Path,
     ) -> dict[str, Any]:
         statistics = self._job.cache / f"{name}.statistics.safetensors"
-        return quantize(self._replayable(name), reference, statistics, recipe, precision, selected, folder)
+        denoisers = [part.name for part in self._parts.values() if part.role == "denoiser"]
+        checkpoint = by_denoiser(checkpoints(self._job.source, self._given), denoisers).get(name)
+        return quantize(
+            self._replayable(name), reference, statistics, recipe, precision, selected, folder, checkpoint
+        )
 
     def _replayable(self, name: str) -> Denoiser:
         module, first = self._parts[name].module(self._pipeline), self._own_probes[name].call
@@ -140,7 +156,7 @@ class SourceModel:
 
         def run(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
             call = replace(first, tensors={key: tensor.to(device) for key, tensor in inputs.items()})
-            return split_result(module(**call.arguments()))[0]
+            return split_result(run_module(module, module, **call.arguments()))[0]
 
         return Denoiser(module, run, kept_calls(self._job.cache / CALLS, name))
 

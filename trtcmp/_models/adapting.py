@@ -1,7 +1,7 @@
 """Pieces that several families share."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -22,25 +22,17 @@ def wrapped(owner: Any, method: str, wrapper: Callable[..., Any]) -> AbstractCon
     return replaced(owner, method, partial(wrapper, getattr(owner, method)))
 
 
-@contextmanager
-def unrounded_conditions(denoiser: Any, scales: dict[str, float]) -> Iterator[None]:
-    """Give `time_text_embed` the named arguments, times their scales, in FP32.
+def unrounded_conditions(denoiser: Any, *conditions: torch.Tensor) -> AbstractContextManager[None]:
+    """Give `time_text_embed` these FP32 tensors as its first arguments.
 
     The denoiser would round them to its own dtype first. In BF16 a guidance of 3500 becomes 3504,
     which turns the fastest sinusoids by four radians, so runtimes that round differently disagree.
     """
-    exact: list[torch.Tensor] = []
-
-    def forward(original: Any, *args: Any, **kwargs: Any) -> Any:
-        given = [name for name in scales if kwargs.get(name) is not None]
-        exact[:] = [kwargs[name].float() * scales[name] for name in given]
-        return original(*args, **kwargs)
 
     def embed(original: Any, *args: Any) -> Any:
-        return original(*exact, *args[len(exact) :])
+        return original(*conditions, *args[len(conditions) :])
 
-    with wrapped(denoiser, "forward", forward), wrapped(denoiser.time_text_embed, "forward", embed):
-        yield
+    return wrapped(denoiser.time_text_embed, "forward", embed)
 
 
 def rotate_pairs(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:

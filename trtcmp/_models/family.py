@@ -33,6 +33,8 @@ class Family:
     after_guidance: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = lambda guided, conditional: guided
     # Makes a text encoder's call with arguments that a graph can take.
     encoding: Callable[[Arguments, Callable[[Arguments], Any]], Any] = lambda arguments, call: call(arguments)
+    # Holds for each call of the denoiser, whether PyTorch computes it or traces it.
+    running: Callable[[Any, Arguments], AbstractContextManager[Any]] = lambda denoiser, a: nullcontext()
     # Makes one of the pipeline's modules traceable, for the span of its export.
     exporting: Callable[[torch.nn.Module], AbstractContextManager[Any]] = lambda module: nullcontext()
 
@@ -47,6 +49,12 @@ def _by_denoiser() -> dict[str, Family]:
 def family_with(*class_names: str) -> Family:
     """The family of a pipeline that has components of these classes."""
     return next((_by_denoiser()[name] for name in class_names if name in _by_denoiser()), Family())
+
+
+def run_module(module: torch.nn.Module, method: Callable[..., Any], /, **arguments: Any) -> Any:
+    """Call one of the module's methods as its family needs it to be run."""
+    with family_with(type(module).__name__).running(module, arguments):
+        return method(**arguments)
 
 
 def family_of(pipeline: Any) -> Family:

@@ -10,7 +10,7 @@ import torch
 
 from trtcmp._errors import InputError, choose
 from trtcmp._models.calls import Call
-from trtcmp._models.family import Arguments, family_of
+from trtcmp._models.family import Arguments, family_of, run_module
 from trtcmp._models.mixed_dtypes import in_own_dtype
 from trtcmp._models.patching import replaced
 
@@ -59,7 +59,7 @@ def find_parts(pipeline: Any, asked: Sequence[str] = ()) -> list[Part]:
 def intercepted(
     pipeline: Any, part: Part, handle: Callable[[Call, Callable[[], Any]], Any]
 ) -> Iterator[None]:
-    """Answer the pipeline's calls of `part` with `handle(call, proceed)`; `proceed()` makes the call itself."""
+    """Answer the pipeline's calls of `part` with `handle(call, proceed)`; `proceed()` makes the call."""
     module = part.module(pipeline)
     original = getattr(module, part.method)
     signature = inspect.signature(getattr(type(module), part.method))
@@ -68,7 +68,7 @@ def intercepted(
     def answer(arguments: Arguments) -> Any:
         # Some pipelines hand the VAE their generator, which no graph reads.
         call = Call.of({name: value for name, value in arguments.items() if name != "generator"})
-        return handle(call, lambda: original(**in_own_dtype(pipeline, module, arguments)))
+        return handle(call, lambda: run_module(module, original, **in_own_dtype(pipeline, module, arguments)))
 
     def method(*args: Any, **kwargs: Any) -> Any:
         _, *positional = signature.bind_partial(module, *args).arguments.items()

@@ -7,6 +7,7 @@ import torch
 
 from trtcmp._bundle.manifest import Signature, TensorSpec
 from trtcmp._models.calls import Call, split_result
+from trtcmp._models.family import run_module
 from trtcmp._models.parts import Part, find_parts
 from trtcmp._models.probing import probe
 from trtcmp._runtime.engine import Tensors
@@ -34,7 +35,8 @@ class TorchEngine:
             dtype = own if spec.dtype in ("float16", "bfloat16") else getattr(torch, spec.dtype)
             tensors[spec.name] = inputs[spec.name].to(device, dtype)
         with torch.no_grad():
-            result = self._method(self._module, **Call.from_signature(self._signature, tensors).arguments())
+            arguments = Call.from_signature(self._signature, tensors).arguments()
+            result = run_module(self._module, self._method.__get__(self._module), **arguments)
         return split_result(result)[0]
 
     enqueue = run

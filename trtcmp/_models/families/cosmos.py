@@ -1,7 +1,7 @@
 """Cosmos. Its pipelines need the cosmos_guardrail package, and their licence forbids running without it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -42,7 +42,7 @@ def _inverse_haar(bands: torch.Tensor, rescale: bool) -> torch.Tensor:
 
 def _exporting(module: torch.nn.Module) -> AbstractContextManager[None]:
     unpatcher = getattr(getattr(module, "decoder", None), "unpatch_embed", None)
-    return _without_torchvision() if unpatcher is None else replaced(unpatcher, "_idwt", _inverse_haar)
+    return nullcontext() if unpatcher is None else replaced(unpatcher, "_idwt", _inverse_haar)
 
 
 FAMILY = Family(
@@ -50,5 +50,6 @@ FAMILY = Family(
     skip_list=lambda denoiser: ["patch_embed", "crossattn_proj", "img_context_proj", "proj_out"],
     dtype="bfloat16",
     calling=_calling,
+    running=lambda denoiser, arguments: _without_torchvision(),
     exporting=_exporting,
 )

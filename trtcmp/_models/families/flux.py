@@ -1,24 +1,19 @@
 """FLUX.1, dev and schnell."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
-
-import torch
 
 from trtcmp._errors import InputError
 from trtcmp._models.adapting import unrounded_conditions
 from trtcmp._models.family import Arguments, Family
 
 
-def _unrounded(module: torch.nn.Module | None) -> AbstractContextManager[Any]:
-    if not hasattr(module, "time_text_embed"):
-        return nullcontext()
-    return unrounded_conditions(module, {"timestep": 1000, "guidance": 1000})
+def _running(denoiser: Any, arguments: Arguments) -> AbstractContextManager[None]:
+    given = [arguments[name] for name in ("timestep", "guidance") if arguments.get(name) is not None]
+    return unrounded_conditions(denoiser, *(tensor.float() * 1000 for tensor in given))
 
 
-@contextmanager
-def _calling(pipeline: Any, arguments: Arguments) -> Iterator[Arguments]:
+def _calling(pipeline: Any, arguments: Arguments) -> AbstractContextManager[Arguments]:
     if "negative_prompt" in arguments and arguments.get("true_cfg_scale", 1) <= 1:
         raise InputError(
             "A negative prompt would have no effect: FLUX reads one only under true guidance. "
@@ -29,17 +24,14 @@ def _calling(pipeline: Any, arguments: Arguments) -> Iterator[Arguments]:
             f"--guidance-scale {arguments['guidance_scale']:g} would have no effect: this FLUX, "
             "like schnell, has no guidance input. Leave it out."
         )
-    with ExitStack() as stack:  # so that PyTorch in BF16 is a fair baseline for the graphs
-        for name in ("transformer", "controlnet"):
-            stack.enter_context(_unrounded(getattr(pipeline, name, None)))
-        yield arguments
+    return nullcontext(arguments)
 
 
 FAMILY = Family(
-    denoisers=("FluxTransformer2DModel",),
+    denoisers=("FluxTransformer2DModel", "FluxControlNetModel"),
     skip_list=lambda denoiser: ["proj_out"],  # not those of the single blocks
     dtype="bfloat16",
     fp32_inputs=("guidance",),
     calling=_calling,
-    exporting=_unrounded,
+    running=_running,
 )

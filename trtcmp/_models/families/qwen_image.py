@@ -104,14 +104,16 @@ def _exporting(module: Any) -> Iterator[None]:
     def forward(original: Any, **arguments: Any) -> Any:
         tokens = [arguments[name].shape[1] for name in ("hidden_states", "encoder_hidden_states")]
         angles = _angles(module.pos_embed, arguments["img_shapes"][0], *tokens)
-        with replaced(module.pos_embed, "forward", lambda *args, **kwargs: angles):
+        # With zero_cond_t the model adds a timestep of zero for the images that it edits.
+        timestep = arguments["timestep"]
+        timestep = torch.cat([timestep, timestep * 0]) if module.zero_cond_t else timestep
+        with (
+            replaced(module.pos_embed, "forward", lambda *args, **kwargs: angles),
+            unrounded_conditions(module, timestep),
+        ):
             return original(**arguments)
 
-    with (
-        wrapped(module, "forward", forward),
-        replaced(source, "apply_rotary_emb_qwen", _rotate),
-        unrounded_conditions(module, {"timestep": 1}),
-    ):
+    with wrapped(module, "forward", forward), replaced(source, "apply_rotary_emb_qwen", _rotate):
         yield
 
 
