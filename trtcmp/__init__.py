@@ -3,9 +3,21 @@
 The names in `__all__` are the public interface. Every module is private.
 """
 
-from trtcmp._api import build, compare, tune
+from trtcmp._api import build, compare, generate, load, pack, tune
 from trtcmp._errors import InputError, StageError, TrtcmpError
 from trtcmp._version import __version__
 from trtcmp._models.model import Model
 
-__all__ = ["InputError", "Model", "StageError", "TrtcmpError", "__version__", "build", "compare", "tune"]
+__all__ = [
+    "InputError",
+    "Model",
+    "StageError",
+    "TrtcmpError",
+    "__version__",
+    "build",
+    "compare",
+    "generate",
+    "load",
+    "pack",
+    "tune",
+]

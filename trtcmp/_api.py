@@ -1,10 +1,12 @@
 """The functions that `import trtcmp` offers. Their arguments are the commands' options."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from trtcmp._deploy.generation import Generation
     from trtcmp._judge.schema import Report
     from trtcmp._models.source import GivenLora
     from trtcmp._tune.report import Tuning
@@ -35,6 +37,7 @@ def build(
     config: str | Path | None = None,
     lora: "GivenLora | Sequence[GivenLora] | None" = None,
     controlnet: str | Path | None = None,
+    modelopt_checkpoint: str | Path | None = None,
     allow_pickle: bool = False,
     trust_remote_code: bool = False,
     offload: bool = False,
@@ -54,8 +57,10 @@ def build(
     """
     from trtcmp._builder.build import build_bundle
     from trtcmp._builder.plans import timing_cache_for
+    from trtcmp._builder.prequantized import adopt
     from trtcmp._builder.request import Options, wanted_variants
     from trtcmp._builder.targets import choose_toolchain, default_target
+    from trtcmp._models.modelopt_files import may_be_quantized, with_checkpoint
     from trtcmp._models.source import resolve
     from trtcmp._options import listed
 
@@ -83,7 +88,7 @@ def build(
     toolchain = choose_toolchain(target, compiler, optimization_level, weight_streaming)
     toolchain = toolchain.portable(version_compatible, hardware_compatible)
     cache = timing_cache_for(toolchain, timing_cache)
-    wanted = wanted_variants(options, toolchain)
+    wanted = None if may_be_quantized(model, modelopt_checkpoint) else wanted_variants(options, toolchain)
     source = resolve(
         model,
         revision=revision,
@@ -95,6 +100,12 @@ def build(
         trust_remote_code=trust_remote_code,
     )
     pipeline = model if source.kind == "object" else None
+    if wanted is None:
+        source = with_checkpoint(source, modelopt_checkpoint)
+        options = adopt(source, pipeline, options)
+        target = target or default_target(listed(options.precision))
+        toolchain = choose_toolchain(target, compiler, optimization_level, weight_streaming)
+        wanted = wanted_variants(options, toolchain)
     called = Path(source.model or source.pipeline_class)
     default = Path("engines", called.stem if source.kind == "file" else called.name)
     folder = Path(out).expanduser() if out else default
@@ -131,6 +142,10 @@ def compare(
     layers_budget: float | None = None,
     warmup_runs: int = 2,
     measure_runs: int = 10,
+    baseline: str | Path | None = None,
+    tolerance: float | None = None,
+    workers: int | None = None,
+    ray_address: str | None = None,
     **sampling: Any,
 ) -> "Report":
     """Run a bundle's variants against its reference, write the run, and return its report.
@@ -142,6 +157,8 @@ def compare(
     }  # type: ignore[union-attr]
     from trtcmp._bundle.store import open_bundle
     from trtcmp._compare import request
+    from trtcmp._compare.baseline import read_baseline
+    from trtcmp._compare.cluster import check_workers
     from trtcmp._compare.run_folder import check_run_folder
     from trtcmp._compare.unscored import scorable
     from trtcmp._diagnose.subject import budget_bytes, diffed_components
@@ -187,6 +204,8 @@ def compare(
         layers_budget_bytes=budget_bytes(layers_budget, layers),
         warmup_runs=warmup_runs,
         measure_runs=measure_runs,
+        workers=workers,
+        ray_address=ray_address,
         commands=(
             request.as_command(["trtcmp", "compare", str(bundle), "--out", str(run)], given | sampling),
         ),
@@ -197,6 +216,8 @@ def compare(
     for side in asked.sides[1:] if layers else ():
         diffed_components(asked.sides[0], side)
     request.warn_if_calibrated_on(asked.sides, asked.samples)
+    check_workers(asked)
+    asked = replace(asked, baseline=read_baseline(asked, baseline, tolerance))
     check_scoring(asked.scoring, chosen)
     from trtcmp._compare.compare import run_comparison
 
@@ -231,3 +252,81 @@ def tune(
     from trtcmp._tune.tune import run_tuning
 
     return run_tuning(asked)
+
+
+def load(
+    bundle: str | Path,
+    variant: str | None = None,
+    *,
+    model: Any = None,
+    runtime: str | None = None,
+    loop: str = "auto",
+    offload: bool = False,
+    **sampling: Any,
+) -> Any:
+    """A diffusers pipeline that runs on one variant's engines: by default fp8's, or the only quantized one's.
+
+    Its calls default to the bundle's sampling, under `sampling`. `model` is the source's new place, or a
+    pipeline, which is itself put on the engines until `.trtcmp.close()`.
+    """
+    from trtcmp._deploy.choices import choose_serving
+
+    serving = choose_serving(bundle, variant, runtime, loop, sampling)
+    from trtcmp._deploy.loaded import load_on_engines
+
+    return load_on_engines(serving, model, offload)
+
+
+def generate(
+    bundle: str | Path,
+    out: str | Path,
+    *,
+    variant: str | None = None,
+    prompt: str | Sequence[str] | None = None,
+    prompts: str | Path | None = None,
+    samples: int | None = None,
+    seed: int = 0,
+    model: Any = None,
+    runtime: str | None = None,
+    loop: str = "auto",
+    offload: bool = False,
+    force: bool = False,
+    **sampling: Any,
+) -> "Generation":
+    """Write one variant's images or videos into `out`, and return what generation.json holds."""
+    from trtcmp._compare.request import choose_samples
+    from trtcmp._deploy.choices import choose_serving
+    from trtcmp._deploy.generation import generate_files
+
+    serving = choose_serving(bundle, variant, runtime, loop, sampling)
+    given = prompt is not None or prompts is not None
+    if samples is None and not given:
+        samples = max(serving.sampling.batch_size, serving.sampling.samples_per_prompt)
+    chosen = choose_samples(serving.sampling, prompt, prompts, samples, seed)
+    return generate_files(
+        serving,
+        chosen,
+        Path(out).expanduser(),
+        prompts_given=given,
+        model=model,
+        offload=offload,
+        force=force,
+    )
+
+
+def pack(
+    bundle: str | Path,
+    out: str | Path,
+    *,
+    variant: str | Sequence[str] | None = None,
+    target: str | None = None,
+    slim: bool = False,
+    self_contained: bool = True,
+    model: Any = None,
+) -> Path:
+    """Copy a bundle for shipping, and return the copy's folder."""
+    from trtcmp._deploy.pack import pack_bundle
+
+    return pack_bundle(
+        bundle, out, variant=variant, target=target, slim=slim, self_contained=self_contained, model=model
+    )

@@ -99,7 +99,7 @@ def choose_toolchain(
     if optimization_level not in range(6):
         raise InputError(f"--optimization-level is {optimization_level}, but must be 0 to 5.")
     gpu, installed = _gpu.find_gpu(), _gpu.installed_compilers()
-    capability = _capability(target) if target else int((gpu.target if gpu else DEFAULT_TARGET)[2:])
+    capability = parse_capability(target) if target else int((gpu.target if gpu else DEFAULT_TARGET)[2:])
     target = f"sm{capability}"
     present = gpu is not None and gpu.target == target
     wanted = choose("compiler", compiler.replace("-", "_"), ("auto", CLASSIC, RTX))
@@ -122,7 +122,7 @@ def choose_toolchain(
     return Toolchain(target, wanted, installed[wanted], optimization_level, weight_streaming)
 
 
-def _capability(target: str) -> int:
+def parse_capability(target: str) -> int:
     spelt = re.sub(r"^(sm_?)?(\d+)\.?(\d)$", r"sm\2\3", target.strip().lower())
     return int(
         choose("target", spelt, [f"sm{number}" for number in sorted(RTX_CAPABILITIES + _CLASSIC_ONLY)])[2:]

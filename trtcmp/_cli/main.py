@@ -11,7 +11,9 @@ import typer
 from trtcmp import __version__
 from trtcmp._cli.build import build, compile_
 from trtcmp._cli.compare import compare
+from trtcmp._cli.deploy import export_triton, pack, verify
 from trtcmp._cli.doctor import doctor
+from trtcmp._cli.generate import generate
 from trtcmp._cli.inspect import inspect
 from trtcmp._cli.score import score
 from trtcmp._cli.tune import tune
@@ -23,6 +25,10 @@ app.command()(build)
 app.command("compile")(compile_)
 app.command()(compare)
 app.command()(tune)
+app.command()(generate)
+app.command()(pack)
+app.command()(verify)
+app.command()(export_triton)
 app.command()(score)
 app.command()(weights)
 app.command()(inspect)

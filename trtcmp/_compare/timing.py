@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from typing import Any
 
 import torch
 
@@ -21,29 +22,29 @@ Stages = dict[str, float]  # milliseconds
 Opener = Callable[[], AbstractContextManager[Runner]]
 
 
-def time_stages(pipeline: object, make_batch: Callable[[], object]) -> Stages:
+def time_stages(pipeline: object, make_batch: Callable[[], object], clock: Any = cuda) -> Stages:
     """The host waits only once the batch is done. A pipeline whose loop cannot be seen has only a total."""
     marks: list[cuda.Event] = []
     counts: list[int] = []
 
     def begin(steps: int) -> None:
-        marks.append(cuda.mark())
+        marks.append(clock.mark())
         counts.append(steps)
 
-    cuda.synchronize()
-    start = cuda.mark()
-    with around_loops(pipeline, begin, lambda: marks.append(cuda.mark())):
+    clock.synchronize()
+    start = clock.mark()
+    with around_loops(pipeline, begin, lambda: marks.append(clock.mark())):
         make_batch()
-    end = cuda.mark()
-    total = {"total": cuda.elapsed_ms(start, end)}
+    end = clock.mark()
+    total = {"total": clock.elapsed_ms(start, end)}
     if not marks:
         return total
-    loop_ms = cuda.elapsed_ms(marks[0], marks[-1])
+    loop_ms = clock.elapsed_ms(marks[0], marks[-1])
     return {
-        "text_encoding": cuda.elapsed_ms(start, marks[0]),
+        "text_encoding": clock.elapsed_ms(start, marks[0]),
         "loop": loop_ms,
         "step": loop_ms / max(sum(counts), 1),
-        "decoding": cuda.elapsed_ms(marks[-1], end),
+        "decoding": clock.elapsed_ms(marks[-1], end),
     } | total
 
 

@@ -19,6 +19,7 @@ from trtcmp._bundle.manifest import Source, Stored
 from trtcmp._console import say, warn
 from trtcmp._errors import InputError
 from trtcmp._models.family import family_with
+from trtcmp._models.modelopt_state import refuse_unreadable, restore_weights
 from trtcmp._models.parts import DENOISERS, Part
 from trtcmp._models.patching import replaced
 from trtcmp._models.single_file import read_components
@@ -73,7 +74,9 @@ def load_pipeline(source: Source, dtype: torch.dtype, without: Sequence[Part] = 
     replaced_names = {part.name for part in without if part.method == "forward"}  # a VAE must still encode
     if source.trust_remote_code:
         warn(f"Any code that {source.model} brings will run, as --trust-remote-code allowed.")
-    with _refusals(source), _no_progress_bars():
+    with _refusals(source), no_progress_bars():
+        loaded = (classes.keys() & DENOISERS) - replaced_names if source.kind != "file" else set()
+        refuse_unreadable(source, {name: component_folder(folder, name) for name in loaded})
         given = {
             name: _from_config(*classes[name], component_folder(folder, name), dtype)
             for name in replaced_names & classes.keys()
@@ -93,6 +96,7 @@ def load_pipeline(source: Source, dtype: torch.dtype, without: Sequence[Part] = 
         if source.controlnet:
             controlnet = _load_controlnet(source, dtype, hollow="controlnet" in replaced_names)
             pipeline = with_controlnet(pipeline, controlnet)
+        restore_weights(pipeline, source, replaced_names)
     return pipeline
 
 
@@ -204,7 +208,7 @@ def _from_config(library: str, name: str, folder: Path, dtype: torch.dtype) -> A
 
 
 @contextmanager
-def _no_progress_bars() -> Iterator[None]:
+def no_progress_bars() -> Iterator[None]:
     """The libraries draw one for each component that they load."""
     with ExitStack() as stack:
         for logging in (diffusers.utils.logging, transformers.utils.logging):

@@ -19,7 +19,7 @@ from trtcmp._models.safety import watched_guardrail
 from trtcmp._models.schedulers import make_scheduler
 from trtcmp._sampling import PER_PROMPT, Sample, Sampling, flag
 
-_PLAIN_OPTIONS = ("height", "width", "num_frames", "fps", "num_inference_steps", "guidance_scale")
+PLAIN_OPTIONS = ("height", "width", "num_frames", "fps", "num_inference_steps", "guidance_scale")
 _OURS = ("prompt", "generator", "output_type", "return_dict")
 
 
@@ -86,7 +86,7 @@ def chosen_scheduler(pipeline: Any, sampling: Sampling) -> Iterator[None]:
 
 
 def _arguments(pipeline: Any, sampling: Sampling, batch: Sequence[Sample]) -> Arguments:
-    arguments = {name: value for name in _PLAIN_OPTIONS if (value := getattr(sampling, name)) is not None}
+    arguments = {name: value for name in PLAIN_OPTIONS if (value := getattr(sampling, name)) is not None}
     accepted = parameters(pipeline)
     if "fps" not in accepted and "num_frames" in accepted:
         arguments.pop("fps", None)  # then it is only the rate of the saved video

@@ -1,0 +1,70 @@
+"""Options that the deployment commands share, checked before any model is loaded."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trtcmp import _gpu
+from trtcmp._builder.targets import parse_capability
+from trtcmp._bundle.manifest import REFERENCE, Component, Plan
+from trtcmp._bundle.store import Bundle, open_bundle
+from trtcmp._compare.request import check_served, served_sampling
+from trtcmp._console import warn
+from trtcmp._errors import InputError, choose
+from trtcmp._runtime.compatibility import runs_on_target
+from trtcmp._runtime.runtimes import ONNXRUNTIME, choose_runtime, files_to_run
+from trtcmp._sampling import Sampling
+
+_USUAL = "fp8"
+
+
+@dataclass(frozen=True)
+class Serving:
+    """One variant, and how it is to run here."""
+
+    bundle: Bundle
+    variant: str
+    runtime: str
+    loop: str
+    sampling: Sampling
+    files: dict[str, str]  # path in the bundle -> sha256, of the files that will run
+
+
+def choose_variant(bundle: Bundle, given: str | None) -> str:
+    """By default fp8, or else the only quantized variant, or else the reference."""
+    if given is not None:
+        return bundle.variant(given)[0]
+    quantized = [name for name in bundle.manifest.variants if name != REFERENCE]
+    if _USUAL in quantized:
+        return _USUAL
+    if len(quantized) > 1:
+        raise InputError(f"{bundle.root} has the variants {', '.join(quantized)}. Choose one with --variant.")
+    return quantized[0] if quantized else REFERENCE
+
+
+def choose_serving(
+    folder: str | Path, variant: str | None, runtime: str | None, loop: str, options: Mapping[str, Any]
+) -> Serving:
+    """Hashes, compiler, version and GPU are all checked here, before anything is deserialized."""
+    bundle = open_bundle(folder)
+    name = choose_variant(bundle, variant)
+    sampling = served_sampling(bundle, dict(options))
+    check_served(bundle, sampling)
+    loop = choose("loop", loop, ("auto", "fused", "pipeline"))
+    chosen = choose_runtime(runtime or os.environ.get("TRTCMP_RUNTIME") or "auto")
+    files = files_to_run(bundle, name, chosen)
+    if chosen == ONNXRUNTIME and _gpu.find_gpu() is None:
+        warn(f"No GPU was found, so {name} runs as ONNX graphs on the CPU with ONNX Runtime, not as plans.")
+    return Serving(bundle, name, chosen, loop, sampling, files)
+
+
+def plans_for(bundle: Bundle, component: Component, target: str | None) -> list[Plan]:
+    """The plans that run on `target`, or all. The one that was asked for last comes first."""
+    plans = sorted(component.plans, key=lambda plan: plan.path != component.plan)
+    wanted = target and f"sm{parse_capability(target)}"
+    if fitting := [plan for plan in plans if not wanted or runs_on_target(plan, wanted)]:
+        return fitting
+    missing, option = (f" for {wanted}", f" --target {wanted}") if wanted else ("", "")
+    raise InputError(f"{component.onnx} has no plan{missing}. Run `trtcmp compile {bundle.root}{option}`.")

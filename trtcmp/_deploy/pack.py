@@ -1,0 +1,83 @@
+"""A copy of a bundle that is made for shipping. Its plans are the same bytes as the original's."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from trtcmp._bundle.manifest import PIPELINE_FOLDER, REFERENCE, Component, File, Packed, Variant
+from trtcmp._bundle.store import MANIFEST, Bundle, open_bundle
+from trtcmp._deploy.choices import plans_for
+from trtcmp._deploy.folders import copy_file, new_folder
+from trtcmp._errors import InputError
+from trtcmp._files import sha256, write_text
+from trtcmp._options import listed
+
+
+def pack_bundle(
+    folder: str | Path,
+    out: str | Path,
+    *,
+    variant: str | Sequence[str] | None,
+    target: str | None,
+    slim: bool,
+    self_contained: bool,
+    model: Any,
+) -> Path:
+    bundle, root = open_bundle(folder), Path(out).expanduser()
+    if model is not None and not self_contained:
+        raise InputError("--model would have no effect with --no-self-contained. Leave one of them out.")
+    slim = slim or bundle.manifest.packed.slim
+    variants = _kept_variants(bundle, listed(variant), target, slim)
+    manifest = bundle.manifest.with_(variants=variants, packed=Packed(slim=slim))
+    copies = {relative: bundle.file(relative) for relative in sorted(manifest.paths())}
+    pictures = bundle.sampling.files() if self_contained else {}
+    inputs = {name: f"{PIPELINE_FOLDER}/inputs/{name}{path.suffix}" for name, path in pictures.items()}
+    with new_folder(root) as partial:
+        if self_contained:
+            pipeline = _add_pipeline(bundle, model, partial)
+            manifest = manifest.with_(packed=Packed(slim=slim, pipeline=pipeline, inputs=inputs))
+        for relative, source in (copies | {inputs[name]: path for name, path in pictures.items()}).items():
+            copy_file(source, partial / relative)
+        files = {
+            relative: bundle.manifest.files[relative] if relative in copies else _listing(partial / relative)
+            for relative in sorted(manifest.paths())
+        }
+        write_text(partial / MANIFEST, manifest.with_(files=files).model_dump_json(indent=1))
+    return root
+
+
+def _listing(path: Path) -> File:
+    return File(sha256=sha256(path), bytes=path.stat().st_size)
+
+
+def _kept_variants(bundle: Bundle, names: list[str], target: str | None, slim: bool) -> dict[str, Variant]:
+    """The reference always stays, since it describes the components. Slim and unnamed, it has no plans."""
+    variants = bundle.manifest.variants
+    chosen = {bundle.variant(name)[0] for name in names or variants} | (set() if slim else {REFERENCE})
+    shipped = {c.onnx for name in chosen for c in variants[name].components.values()}
+
+    def kept(component: Component) -> Component:
+        if component.onnx not in shipped:
+            return component.with_(plan=None, plans=())
+        if not slim and target is None:
+            return component
+        plans = plans_for(bundle, component, target)
+        return component.with_(plan=plans[0].path, plans=tuple(plans))
+
+    return {
+        name: each.with_(components={part: kept(c) for part, c in each.components.items()})
+        for name, each in variants.items()
+        if name in chosen or name == REFERENCE
+    }
+
+
+def _add_pipeline(bundle: Bundle, model: Any, root: Path) -> tuple[str, ...]:
+    if model is None and (own := bundle.manifest.packed.pipeline):
+        for relative in own:
+            copy_file(bundle.file(relative), root / relative)
+        return own
+    from trtcmp._deploy.pipeline_copy import save_host_pipeline
+
+    save_host_pipeline(bundle, model, root / PIPELINE_FOLDER)
+    files = (path for path in (root / PIPELINE_FOLDER).rglob("*") if path.is_file())
+    return tuple(sorted(path.relative_to(root).as_posix() for path in files))

@@ -1,0 +1,77 @@
+"""Saving what a bundle's engines go into, as a diffusers folder without the weights that they replace.
+
+The pipeline is saved as it was loaded, so LoRAs are fused and a single file or a ControlNet is a component.
+"""
+
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+
+from trtcmp._bundle.manifest import REFERENCE, Source
+from trtcmp._bundle.store import Bundle
+from trtcmp._console import say
+from trtcmp._errors import InputError
+from trtcmp._models.loading import load_pipeline, no_progress_bars
+from trtcmp._models.parts import Part
+from trtcmp._models.patching import replaced
+from trtcmp._models.source import relocated
+
+_REMEDY = "Pack with --no-self-contained, and ship the model beside the bundle."
+
+
+def save_host_pipeline(bundle: Bundle, model: Any, folder: Path) -> None:
+    """`model` overrides the bundle's source. A pipeline object is left as it was."""
+    source = bundle.manifest.source
+    parts = [Part(name) for name in bundle.manifest.variants[REFERENCE].components]
+    if model is None and source.model is None:
+        raise InputError(
+            f"{bundle.root} was built from an object in Python. Pass that as model=, or a folder as --model."
+        )
+    if model is None or isinstance(model, str | Path):
+        source = source if model is None else relocated(source, model)
+        say(f"Saving the other components of {source.model}")
+        model = load_pipeline(source, torch.float32, parts)
+        _narrow(model)
+    _save(model, parts, folder)
+    del model
+    saved = Source(model=str(folder), kind="folder", digest="", pipeline_class=source.pipeline_class)
+    try:
+        load_pipeline(saved, torch.bfloat16, parts)  # better to fail here than on the machine that serves
+    except InputError as error:
+        raise InputError(f"The saved pipeline does not load on its own. {error} {_REMEDY}") from None
+
+
+def _save(pipeline: Any, parts: list[Part], folder: Path) -> None:
+    if not isinstance(pipeline, diffusers.DiffusionPipeline):
+        raise InputError(f"A {type(pipeline).__name__} cannot be saved as a diffusers pipeline. {_REMEDY}")
+    for each in (pipeline, *pipeline.components.values()):
+        # The second is where diffusers imports remote code to.
+        if type(each).__module__.partition(".")[0] in ("__main__", "diffusers_modules"):
+            raise InputError(f"{type(each).__name__} is custom code, which no bundle carries. {_REMEDY}")
+    with ExitStack() as stack, no_progress_bars():
+        for module in (part.module(pipeline) for part in parts if part.method == "forward"):
+            stack.enter_context(replaced(module, "save_pretrained", partial(_save_config, module)))
+        pipeline.save_pretrained(folder, safe_serialization=True)
+
+
+def _save_config(module: Any, folder: str) -> None:
+    if isinstance(module, diffusers.ConfigMixin):
+        module.save_config(folder)
+    else:
+        module.config.save_pretrained(folder)
+
+
+def _narrow(pipeline: Any) -> None:
+    """Store in 16 bits each weight that loses nothing by it, which is every one that came in 16 bits."""
+    modules = [each for each in pipeline.components.values() if isinstance(each, torch.nn.Module)]
+    for weight in (weight for module in modules for weight in module.parameters()):
+        if weight.is_meta or weight.dtype != torch.float32:
+            continue
+        for dtype in (torch.float16, torch.bfloat16):
+            if torch.equal((narrow := weight.data.to(dtype)).float(), weight.data):
+                weight.data = narrow
+                break

@@ -1,0 +1,128 @@
+"""A Triton model repository: one model for each of a variant's components."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from trtcmp._bundle.manifest import Component, Plan, TensorSpec
+from trtcmp._bundle.store import Bundle, open_bundle
+from trtcmp._deploy.choices import choose_variant, plans_for
+from trtcmp._deploy.folders import copy_file, new_folder
+from trtcmp._errors import InputError
+from trtcmp._files import sha256
+from trtcmp._gpu import CLASSIC
+
+CONFIG = "config.pbtxt"
+_DEFAULT_FILE = "model.plan"
+_VERSION = "1"
+_TYPES = {
+    "float32": "TYPE_FP32",
+    "float16": "TYPE_FP16",
+    "bfloat16": "TYPE_BF16",
+    "int64": "TYPE_INT64",
+    "int32": "TYPE_INT32",
+    "int8": "TYPE_INT8",
+    "uint8": "TYPE_UINT8",
+    "bool": "TYPE_BOOL",
+}
+
+
+@dataclass(frozen=True)
+class TritonModel:
+    folder: Path
+    plans: dict[str, Plan]  # by file name, the default first
+    config: str
+
+
+def export_repository(
+    folder: str | Path, out: str | Path, variant: str | None, target: str | None, name: str | None
+) -> list[TritonModel]:
+    """Other models in the repository are left alone, and so are ours if they are already there."""
+    bundle, repository = open_bundle(folder), Path(out).expanduser()
+    variant = choose_variant(bundle, variant)
+    models = [
+        _model(bundle, component, target, repository, f"{name or variant}_{part}")
+        for part, component in bundle.manifest.variants[variant].components.items()
+    ]
+    if repository.exists() and not repository.is_dir():
+        raise InputError(f"{repository} is a file. Give --out a folder.")
+    for model in [model for model in models if not _exported(bundle, model)]:
+        with new_folder(model.folder) as partial:
+            for file, plan in model.plans.items():
+                copy_file(bundle.file(plan.path), partial / _VERSION / file)
+            (partial / CONFIG).write_text(model.config, encoding="utf-8")
+    return models
+
+
+def _model(
+    bundle: Bundle, component: Component, target: str | None, repository: Path, name: str
+) -> TritonModel:
+    if not re.fullmatch(r"[A-Za-z0-9][\w.+-]{0,127}", name, re.ASCII):
+        raise InputError(f"{name!r} cannot name a Triton model. Give --name letters, digits, - and _.")
+    plans = plans_for(bundle, component, target)
+    classic = [plan for plan in plans if plan.compiler == CLASSIC]
+    if not classic:
+        raise InputError(
+            f"{plans[0].path} is a TensorRT-RTX plan, and Triton's TensorRT backend loads only those of "
+            "classic TensorRT. On the server's kind of GPU, with the server's release of TensorRT, run "
+            f"`trtcmp compile {bundle.root} --compiler tensorrt`, and judge those plans before exporting them."
+        )
+    default, *others = classic
+    # One server has one TensorRT, but may have GPUs of several kinds.
+    files = {_DEFAULT_FILE: default} | {
+        f"model.{plan.target}.plan": plan
+        for plan in others
+        if plan.compiler_version == default.compiler_version
+    }
+    hashes = {}
+    for file, plan in files.items():
+        bundle.file(plan.path)
+        hashes[file] = bundle.manifest.files[plan.path].sha256
+    return TritonModel(repository / name, files, _config(name, component, files, hashes))
+
+
+def _exported(bundle: Bundle, model: TritonModel) -> bool:
+    """Whether this very model is there. Any other of its name is refused."""
+    if not model.folder.exists():
+        return False
+    config = model.folder / CONFIG
+    wanted = {
+        model.folder / _VERSION / file: bundle.manifest.files[plan.path].sha256
+        for file, plan in model.plans.items()
+    }
+    same_plans = all(path.is_file() and sha256(path) == value for path, value in wanted.items())
+    if same_plans and config.is_file() and config.read_bytes() == model.config.encode():
+        return True
+    raise InputError(f"{model.folder} holds another model, or was edited. Move it, or give another --name.")
+
+
+def _config(name: str, component: Component, files: dict[str, Plan], hashes: dict[str, str]) -> str:
+    signature = component.signature
+    lines = [
+        *(f"# {_VERSION}/{file}: sha256 {value}" for file, value in hashes.items()),
+        f"name: {json.dumps(name)}",
+        'platform: "tensorrt_plan"',
+        # Triton batches only if every tensor leads with the batch, and a timestep or position ids may not.
+        "max_batch_size: 0",
+        *_tensors("input", signature.inputs),
+        *_tensors("output", signature.outputs),
+        "instance_group { kind: KIND_GPU }",
+    ]
+    for file, plan in files.items() if len(files) > 1 else ():
+        major, minor = divmod(int(plan.target.removeprefix("sm")), 10)
+        lines.append(f'cc_model_filenames {{ key: "{major}.{minor}" value: "{file}" }}')
+    return "\n".join(lines) + "\n"
+
+
+def _tensors(side: str, specs: Iterable[TensorSpec]) -> list[str]:
+    lines = []
+    for spec in specs:
+        if spec.dtype not in _TYPES:
+            raise InputError(f"The {side} {spec.name} is {spec.dtype}, for which Triton has no type.")
+        ends = zip(spec.min_shape or spec.shape, spec.max_shape or spec.shape, strict=True)
+        dims = [least if least == most else -1 for least, most in ends]
+        shape = f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }"  # dims may not be empty
+        lines.append(f"{side} {{ name: {json.dumps(spec.name)} data_type: {_TYPES[spec.dtype]} {shape} }}")
+    return lines

@@ -1,0 +1,109 @@
+"""Whether the files that are deployed are the ones that a comparison passed. Hashes decide, not names."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trtcmp import _gpu
+from trtcmp._bundle.manifest import REFERENCE, Component
+from trtcmp._bundle.store import MANIFEST, Bundle, open_bundle
+from trtcmp._errors import InputError
+from trtcmp._files import sha256
+from trtcmp._judge.schema import Candidate, Reference, Report
+from trtcmp._report.files import read_report
+from trtcmp._runtime.compatibility import plan_mismatch
+
+
+@dataclass(frozen=True)
+class Finding:
+    file: str
+    ok: bool
+    detail: str
+
+
+def verify(deployed: str | Path, runs: Sequence[str], variant: str | None, graphs: bool) -> list[Finding]:
+    """`deployed` is a bundle, a plan, or a folder of plans. With `graphs`, ONNX files stand in for plans."""
+    path = Path(deployed).expanduser()
+    reports = {run: read_report(run) for run in runs}
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give a bundle, a plan, or a Triton repository.")
+    if not reports and (variant or graphs):
+        raise InputError("--variant and --graphs would have no effect without --report.")
+    if (path / MANIFEST).exists():
+        return _verify_bundle(open_bundle(path), reports, variant, graphs)
+    if not reports or graphs:
+        raise InputError(f"{path} is not a bundle, so it needs --report, and cannot take --graphs.")
+    plans = [path] if path.is_file() else sorted(file for file in path.rglob("*.plan") if file.is_file())
+    if not plans:
+        raise InputError(f"{path} is not a bundle, and holds no .plan file.")
+    return [_judged(str(plan), sha256(plan), reports, variant, "plan") for plan in plans]
+
+
+def _verify_bundle(
+    bundle: Bundle, reports: dict[str, Report], variant: str | None, graphs: bool
+) -> list[Finding]:
+    manifest = bundle.manifest
+    faults = {path: fault for path in sorted(manifest.paths()) if (fault := bundle.fault(path))}
+    findings = [Finding(path, False, fault) for path, fault in faults.items()] or [
+        Finding(MANIFEST, True, f"all {len(manifest.paths())} files have the hashes that it lists")
+    ]
+    if not reports:
+        return findings
+    quantized = [name for name in manifest.variants if name != REFERENCE]
+    names = [bundle.variant(variant)[0]] if variant else quantized or [REFERENCE]
+    components = {c.onnx: c for name in names for c in manifest.variants[name].components.values()}
+    for component in components.values():
+        paths = [component.onnx, component.data] if graphs else _deployed_plans(component)
+        if not paths:
+            findings.append(Finding(component.onnx, False, "has no plan"))
+        findings += [
+            _judged(path, sha256(bundle.file(path)), reports, None, "onnx" if graphs else "plan")
+            for path in paths
+            if path not in faults
+        ]
+    return findings
+
+
+def _deployed_plans(component: Component) -> list[str]:
+    """The plan that this machine would load. If it would load none, any of them may be deployed."""
+    plans = sorted(component.plans, key=lambda plan: plan.path != component.plan)
+    gpu, installed = _gpu.find_gpu(), _gpu.installed_compilers()
+    fitting = [plan for plan in plans if gpu and not plan_mismatch(plan, gpu, installed)]
+    return [plan.path for plan in fitting[:1] or plans]
+
+
+def _judged(file: str, value: str, reports: dict[str, Report], variant: str | None, kind: str) -> Finding:
+    """A file that several variants share has passed if one of them has, and a failure in any run counts."""
+    by_run = [list(_findings(file, value, run, report, variant)) for run, report in reports.items()]
+    if found := [max(each, key=lambda finding: finding.ok) for each in by_run if each]:
+        return min(found, key=lambda finding: finding.ok)
+    if all(report.judged != kind for report in reports.values()):
+        reason = (
+            "was never run: only ONNX graphs were judged. Compare on a GPU, or check those with --graphs"
+            if kind == "plan"
+            else "was never run: plans were judged. Leave out --graphs"
+        )
+        return Finding(file, False, reason)
+    return Finding(file, False, f"is not a file that was judged{f' as {variant}' if variant else ''}")
+
+
+def _findings(file: str, value: str, run: str, report: Report, variant: str | None) -> Iterator[Finding]:
+    sides: list[Reference | Candidate] = [*report.candidates.values(), report.reference]
+    for side in sides:
+        if value in side.files.values() and (variant is None or side.variant == variant.lower()):
+            where = f"as {side.variant} in {run}, on {side.performance.gpu or report.runtime}"
+            if problem := _problem(report, side):
+                yield Finding(file, False, f"did not pass {where}: {problem}")
+            else:
+                yield Finding(file, True, f"passed {where}, with the gate {report.gate}")
+
+
+def _problem(report: Report, side: Reference | Candidate) -> str | None:
+    """A failed run clears a variant only if another is to blame, and all of its own gates were measured."""
+    if report.verdict == "pass":
+        return None
+    gates = (*report.reference.gates, *side.gates)
+    if failed := [gate.detail for gate in gates if gate.status == "fail"]:
+        return failed[0]
+    blamed = any(gate.status == "fail" for other in report.candidates.values() for gate in other.gates)
+    return None if blamed and all(gate.status == "pass" for gate in gates) else report.reason
