@@ -56,6 +56,9 @@ class Sampling(Record):
             merged["scheduler_args"] = given.get("scheduler_args", {})
         return Sampling.parse(merged, "Sampling")
 
+    def negative_for(self, sample: "Sample") -> str | None:
+        return self.negative_prompt if sample.negative_prompt is None else sample.negative_prompt
+
     def files(self) -> dict[str, Path]:
         found = {name: Path(value) for name in FILE_FIELDS if (value := getattr(self, name))}
         for name, path in found.items():

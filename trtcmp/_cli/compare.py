@@ -51,6 +51,18 @@ def compare(
     ] = None,
     warmup_runs: Annotated[int, Option(help="Runs before timing, on a GPU.")] = 2,
     measure_runs: Annotated[int, Option(help="Timed runs, on a GPU.")] = 10,
+    baseline: Annotated[
+        str | None, Option(metavar="RUN", help="Fail on a loss of PSNR against this earlier run.")
+    ] = None,
+    tolerance: Annotated[
+        float | None, Option(metavar="DB", help="The loss that --baseline allows. Default: 0.5.")
+    ] = None,
+    workers: Annotated[
+        int | None, Option(metavar="N", help="Make samples in N processes on Ray, each with one GPU.")
+    ] = None,
+    ray_address: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Use this Ray cluster, and by default all its GPUs.")
+    ] = None,
     **sampling: Any,
 ) -> None:
     """Run a bundle's variants against its reference, and give a verdict."""

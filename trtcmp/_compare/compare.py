@@ -4,26 +4,30 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from trtcmp import _gpu
 from trtcmp._compare.controls import replay_controls
 from trtcmp._compare.diagnosing import diagnose_layers, explained
-from trtcmp._compare.outputs import make_outputs
+from trtcmp._compare.made import encoded
+from trtcmp._compare.outputs import PYTORCH, Outputs, make_batch, open_outputs
+from trtcmp._compare.pipelines import Pipelines, load_for
+from trtcmp._compare.provenance import report_inputs
 from trtcmp._compare.request import Comparison, Contender
-from trtcmp._compare.run_folder import writing_run
+from trtcmp._compare.run_folder import claim_extras
 from trtcmp._compare.timing import fit_together, time_variants
+from trtcmp._compare.workers import make_on_workers
 from trtcmp._console import say
 from trtcmp._files import versions
 from trtcmp._judge import control_gate, judge_candidate, thresholds, verdict
+from trtcmp._judge.regression import held_to_baseline
 from trtcmp._judge.schema import Control, Output, Performance, Reference, Report, Side, Summary
 from trtcmp._models.prompting import fitted_samples
 from trtcmp._models.running import generate
 from trtcmp._report import write_reports
 from trtcmp._runtime import cuda
-from trtcmp._runtime.runner import Runner, host_pipeline, open_runner
-from trtcmp._runtime.runtimes import TENSORRT, files_to_run, runtime_device
+from trtcmp._runtime.runner import Runner, open_runner
+from trtcmp._runtime.runtimes import TENSORRT, files_to_run
 from trtcmp._runtime.swap import check_requests
 from trtcmp._sampling import Sample
 
@@ -48,16 +52,21 @@ def run_comparison(asked: Comparison) -> Report:
         say(
             f"{'' if _gpu.find_gpu() else 'No GPU was found. '}Judging the ONNX graphs with ONNX Runtime, not the plans."
         )
-    pipelines = _Pipelines(asked)
+    pipelines = Pipelines(asked)
     samples = fitted_samples(pipelines.of(first), asked.samples, given=asked.prompts_given)
     for side in {side.bundle.root: side for side in reversed(asked.sides)}.values():
         signatures = {name: component.signature for name, component in side.variant.components.items()}
         check_requests(pipelines.of(side), signatures, asked.sampling, samples[0])
-    with writing_run(asked.run):
-        reference, *ran = (_run_side(asked, side, pipelines.of(side), samples) for side in asked.sides)
+    with open_outputs(asked, samples) as stored:
+        if asked.on_ray:
+            make_on_workers(asked, stored, pipelines)
+        reference, *ran = (
+            _run_side(asked, side, pipelines.of(side), samples, stored[side.label]) for side in asked.sides
+        )
         if on_gpu:
             reference, *ran = _timed(asked, [reference, *ran], pipelines, samples)
         diagnoses = diagnose_layers(asked, samples, [one.outputs for one in (reference, *ran)], pipelines.of)
+        claim_extras(asked.run, (f for one in diagnoses.values() for f in one.layer_summary.results_files))
         del pipelines
         candidates = {
             side.label: judge_candidate(
@@ -71,13 +80,14 @@ def run_comparison(asked: Comparison) -> Report:
             )
             for side, each in zip(others, ran, strict=True)
         }
+        candidates = held_to_baseline(candidates, asked.baseline)
         candidates = explained(asked, reference.side, candidates, diagnoses)
         notes = [note for diagnosis in diagnoses.values() for note in diagnosis.notes]
         judged_reference = Reference(
             **dict(reference.side),
             controls=reference.controls,
             gates=(control_gate(reference.controls),),
-            noise_floor=_noise_floor(asked, reference, samples) if asked.noise_floor else None,
+            noise_floor=_noise_floor(asked, reference, stored[PYTORCH]) if asked.noise_floor else None,
         )
         outcome, reason = verdict(judged_reference, candidates, "plan" if on_gpu else "onnx", asked.require)
         report = Report(
@@ -85,10 +95,11 @@ def run_comparison(asked: Comparison) -> Report:
             reason=reason,
             runtime=asked.runtime,
             judged="plan" if on_gpu else "onnx",
-            notes=(*notes, *([] if on_gpu else [_ON_THE_CPU])),
+            notes=(*asked.notes, *notes, *([] if on_gpu else [_ON_THE_CPU])),
             model=first.bundle.manifest.source.model,
             gate=asked.gate,
             sampling=asked.sampling.model_dump(exclude_defaults=True),
+            inputs=report_inputs(asked),
             commands=asked.commands,
             versions=versions("torch", "diffusers")
             | (_gpu.installed_compilers() if on_gpu else versions("onnxruntime")),
@@ -99,34 +110,9 @@ def run_comparison(asked: Comparison) -> Report:
     return report
 
 
-class _Pipelines:
-    """The pipeline of one bundle at a time, so that two text encoders never share the device."""
-
-    def __init__(self, asked: Comparison) -> None:
-        self._asked = asked
-        self._held: dict[Path, Any] = {}
-
-    def of(self, side: Contender) -> Any:
-        if side.bundle.root not in self._held:
-            self._held.clear()
-            self._held[side.bundle.root] = _load(self._asked, side)
-        return self._held[side.bundle.root]
-
-
-def _load(asked: Comparison, side: Contender, *, whole: bool = False) -> Any:
-    source = side.bundle.manifest.source
-    model = asked.model if source.model is None or source == asked.bundle.manifest.source else None
-    return host_pipeline(
-        side.bundle,
-        runtime_device(asked.runtime),
-        model,
-        offload=asked.offload,
-        whole=whole,
-        sampling=asked.sampling,
-    )
-
-
-def _run_side(asked: Comparison, side: Contender, pipeline: Any, samples: Sequence[Sample]) -> _Ran:
+def _run_side(
+    asked: Comparison, side: Contender, pipeline: Any, samples: Sequence[Sample], stored: Outputs
+) -> _Ran:
     manifest, gpu = side.bundle.manifest, _gpu.find_gpu() if asked.runtime == TENSORRT else None
     files = files_to_run(side.bundle, side.name, asked.runtime)
     plans = list(files) if gpu else [component.plan for component in side.variant.components.values()]
@@ -138,7 +124,9 @@ def _run_side(asked: Comparison, side: Contender, pipeline: Any, samples: Sequen
         open_runner(pipeline, side.bundle, side.name, asked.runtime, asked.sampling, asked.loop) as runner,
     ):
         controls = replay_controls(side, runner.variant) if side is asked.sides[0] else ()
-        outputs = make_outputs(runner.generate, samples, asked.sampling, asked.run, side.label)
+        if gpu and not stored.missing():  # the peak of memory is this process's own, and never reused
+            runner.generate(samples[: asked.sampling.batch_size])
+        outputs = stored.complete(partial(make_batch, runner))
         if gpu:
             sizes = [engine.memory_bytes for engine in runner.variant.engines.values()]
             performance = performance.with_(
@@ -154,16 +142,14 @@ def _run_side(asked: Comparison, side: Contender, pipeline: Any, samples: Sequen
         variant=side.name,
         precision=side.variant.precision,
         files=files,
-        loop="pipeline" if runner.loops.reason else "fused",
-        loop_reason=runner.loops.reason,
+        loop="pipeline" if stored.loop_reason() else "fused",
+        loop_reason=stored.loop_reason(),
         performance=performance,
     )
     return _Ran(described, outputs, controls, memory.before_bytes if memory else None)
 
 
-def _timed(
-    asked: Comparison, ran: list[_Ran], pipelines: _Pipelines, samples: Sequence[Sample]
-) -> list[_Ran]:
+def _timed(asked: Comparison, ran: list[_Ran], pipelines: Pipelines, samples: Sequence[Sample]) -> list[_Ran]:
     """A phase of its own, so that the variants can take turns while each peak of memory is one variant's."""
 
     def opened(side: Contender) -> AbstractContextManager[Runner]:
@@ -186,15 +172,11 @@ def _timed(
     return timed
 
 
-def _noise_floor(asked: Comparison, reference: _Ran, samples: Sequence[Sample]) -> dict[str, Summary]:
+def _noise_floor(asked: Comparison, reference: _Ran, stored: Outputs) -> dict[str, Summary]:
     """The reference's outputs against those of the stock pipeline in PyTorch."""
-    stock = _load(asked, asked.sides[0], whole=True)
-    outputs = make_outputs(
-        lambda batch: (generate(stock, asked.sampling, batch), None),
-        samples,
-        asked.sampling,
-        asked.run,
-        "pytorch",
+    stock = load_for(asked, asked.sides[0], whole=True) if stored.missing() else None
+    outputs = stored.complete(
+        lambda batch: encoded(generate(stock, asked.sampling, batch), None, asked.sampling.fps)
     )
     side = reference.side
     judged = judge_candidate(

@@ -1,38 +1,129 @@
-"""One side's samples, written to the run as they finish."""
+"""Each side's samples: reused where they can be, and otherwise written to the run as they finish."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from trtcmp._console import progress
+from trtcmp._bundle.manifest import REFERENCE
+from trtcmp._compare.made import Made, Outcome, encoded
+from trtcmp._compare.provenance import provenance
+from trtcmp._compare.reference_cache import ReferenceCache
+from trtcmp._compare.request import Comparison
+from trtcmp._compare.run_folder import Slot, clear_other_slots, writing_run
+from trtcmp._console import progress, say
+from trtcmp._files import digest
 from trtcmp._judge.schema import Output
-from trtcmp._media import save_output
-from trtcmp._models.running import Generated
-from trtcmp._sampling import Sample, Sampling, batches
+from trtcmp._runtime.runner import Runner
+from trtcmp._sampling import Sample, batches
 
-Maker = Callable[[Sequence[Sample]], tuple[list[Generated], str | None]]
+PYTORCH = "pytorch"  # the label of the stock pipeline's outputs, for the noise floor
+
+Batch = Sequence[Sample]
 
 
-def make_outputs(
-    make: Maker, samples: Sequence[Sample], sampling: Sampling, run: Path, label: str
-) -> list[Output]:
-    outputs = []
-    with progress(f"Sampling {label}", len(samples)) as advance:
-        for batch in batches(samples, sampling.batch_size):
-            made, fault = make(batch)
-            for sample, generated in zip(batch, made, strict=True):
-                file, failure = None, fault
-                if not np.isfinite(generated.frames).all():
-                    failure = fault or "NaN or infinity in the decoded output"
-                else:
-                    saved = save_output(generated.frames, run / label / f"{sample.index:04}", sampling.fps)
-                    file = saved.relative_to(run).as_posix()
-                negative = (
-                    sampling.negative_prompt if sample.negative_prompt is None else sample.negative_prompt
-                )
-                described = asdict(sample) | {"negative_prompt": negative}
-                outputs.append(Output(**described, file=file, failure=failure, blanked=generated.blanked))
-            advance(len(batch))
-    return outputs
+class Outputs:
+    """One side's. A batch is reused whole or not at all, since a sample's bits can depend on its batch."""
+
+    def __init__(
+        self,
+        asked: Comparison,
+        label: str,
+        samples: Sequence[Sample],
+        origin: Mapping[str, Any],
+        cache: ReferenceCache | None,
+    ) -> None:
+        self.label, self.origin = label, origin
+        self._asked, self._samples, self._cache = asked, samples, cache
+        self._key = digest(origin)
+        self._done: dict[int, Outcome] = {}
+
+    def reuse(self) -> None:
+        """Keep what is valid, take what the cache has, and remove the rest."""
+        resumed = 0
+        for batch in self.missing():
+            if kept := _all([slot.read(key) for slot, key in self._slots(batch)]):
+                self._note(batch, kept)
+                resumed += len(batch)
+                continue
+            for slot, _ in self._slots(batch):
+                slot.clear()
+            if self._cache and (cached := _all([self._cache.read(key) for _, key in self._slots(batch)])):
+                self.add(batch, cached, share=False)
+        if self._done:
+            say(
+                f"Reusing {len(self._done)} of {len(self._samples)} samples of {self.label}: "
+                f"{resumed} from this run's folder, {len(self._done) - resumed} from the cache."
+            )
+
+    def missing(self) -> list[Batch]:
+        every = batches(self._samples, self._asked.sampling.batch_size)
+        return [batch for batch in every if batch[0].index not in self._done]
+
+    def add(self, batch: Batch, made: Sequence[Made], *, share: bool = True) -> None:
+        for (slot, key), one in zip(self._slots(batch), made, strict=True):
+            slot.write(key, one)
+            if share and self._cache and not one.outcome.failure:
+                self._cache.write(key, one)
+        self._note(batch, made)
+
+    def complete(self, make: Callable[[Batch], Sequence[Made]]) -> list[Output]:
+        """Make what is missing, and describe every sample."""
+        if missing := self.missing():
+            with progress(f"Sampling {self.label}", sum(map(len, missing))) as advance:
+                for batch in missing:
+                    self.add(batch, make(batch))
+                    advance(len(batch))
+        return [self._described(sample) for sample in self._samples]
+
+    def loop_reason(self) -> str | None:
+        """Why some sample's loop was not fused, whichever run or process made it."""
+        return next(filter(None, (self._done[sample.index].loop_reason for sample in self._samples)), None)
+
+    def _slots(self, batch: Batch) -> list[tuple[Slot, str]]:
+        key = digest(self._key, batch)
+        return [(Slot(self._asked.run, self.label, one.index), f"{key}-{one.index}") for one in batch]
+
+    def _note(self, batch: Batch, made: Sequence[Made]) -> None:
+        self._done |= {sample.index: one.outcome for sample, one in zip(batch, made, strict=True)}
+
+    def _described(self, sample: Sample) -> Output:
+        outcome = self._done[sample.index]
+        return Output(
+            **asdict(sample) | {"negative_prompt": self._asked.sampling.negative_for(sample)},
+            file=Slot(self._asked.run, self.label, sample.index).judged_file(outcome),
+            failure=outcome.failure,
+            blanked=outcome.blanked,
+        )
+
+
+@contextmanager
+def open_outputs(asked: Comparison, samples: Sequence[Sample]) -> Iterator[dict[str, Outputs]]:
+    """Take the run's folder. Before anything is made, it holds only samples that are this run's too."""
+    origins = {side.label: provenance(asked, side) for side in asked.sides}
+    if asked.noise_floor:
+        origins[PYTORCH] = provenance(asked, asked.sides[0], whole=True)
+    for label in origins:
+        for sample in samples:
+            Slot(asked.run, label, sample.index).check_free()
+    cache = ReferenceCache()
+    sides = {
+        label: Outputs(asked, label, samples, origin, cache if label in (REFERENCE, PYTORCH) else None)
+        for label, origin in origins.items()
+    }
+    with writing_run(asked.run):
+        clear_other_slots(asked.run, sides, len(samples))
+        for outputs in sides.values():
+            outputs.reuse()
+        yield sides
+
+
+def make_batch(runner: Runner, batch: Batch) -> list[Made]:
+    generated, fault = runner.generate(batch)
+    return encoded(generated, fault, runner.sampling.fps, runner.loops.reason)
+
+
+def _all(found: Sequence[Made | None]) -> list[Made]:
+    """All of them or none. A failed sample counts as missing, since its cause may have passed."""
+    good = [one for one in found if one and not one.outcome.failure]
+    return good if len(good) == len(found) else []

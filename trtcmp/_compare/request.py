@@ -13,6 +13,7 @@ from trtcmp._console import warn
 from trtcmp._errors import InputError
 from trtcmp._judge import Scoring, Thresholds
 from trtcmp._models.source import as_arguments
+from trtcmp._judge.regression import Baseline
 from trtcmp._options import listed
 from trtcmp._prompts import Prompt, builtin_prompts, read_prompts
 from trtcmp._sampling import MAX_SAMPLES, MAX_SEED, Sample, Sampling, flag
@@ -56,6 +57,18 @@ class Comparison:
     measure_runs: int
     commands: tuple[str, ...]
     notes: tuple[str, ...] = ()  # for the report
+    baseline: Baseline | None = None
+    workers: int | None = None
+    ray_address: str | None = None
+
+    @property
+    def on_ray(self) -> bool:
+        return self.ray_address is not None or (self.workers or 1) > 1
+
+    def model_for(self, side: Contender) -> Any:
+        """What stands in for the source of this side's bundle, if anything."""
+        source = side.bundle.manifest.source
+        return self.model if source.model is None or source == self.bundle.manifest.source else None
 
 
 def contenders(

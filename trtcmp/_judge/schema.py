@@ -163,6 +163,7 @@ class Report(Record):
     model: str | None
     gate: str
     sampling: dict[str, Any]
+    inputs: dict[str, str] = Field(default_factory=dict)  # hashes of the source model and of sampling's files
     commands: tuple[str, ...] = ()  # that reproduce this run
     versions: dict[str, str]
     reference: Reference

@@ -1,0 +1,79 @@
+"""Reading --baseline, and refusing one that this run cannot be held to."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from trtcmp._compare.provenance import report_inputs
+from trtcmp._compare.request import Comparison
+from trtcmp._errors import InputError
+from trtcmp._judge.regression import DEFAULT_TOLERANCE_DB, Baseline, psnr_by_sample
+from trtcmp._judge.schema import Report
+from trtcmp._report.files import read_report
+from trtcmp._sampling import FILE_FIELDS, Sampling, flag
+
+_FREE = ("batch_size",)  # a sample has its own seed in any batch
+
+
+def read_baseline(asked: Comparison, run: str | Path | None, tolerance_db: float | None) -> Baseline | None:
+    if run is None:
+        if tolerance_db is not None:
+            raise InputError("--tolerance would have no effect without --baseline.")
+        return None
+    if tolerance_db is not None and not 0 <= tolerance_db < math.inf:
+        raise InputError(f"--tolerance is {tolerance_db}, but must be 0 dB or more.")
+    if Path(run).expanduser().resolve() in (asked.run.resolve(), asked.run.resolve() / "report.json"):
+        raise InputError(f"This run would replace its baseline, {run}. Give --out another folder.")
+    report = read_report(run)
+    scores = {
+        side.label: found
+        for side in asked.sides[1:]
+        if side.label in report.candidates
+        and (found := psnr_by_sample(report.candidates[side.label].samples))
+    }
+    refused = f"{run} cannot be this run's baseline"
+    if not scores:
+        raise InputError(
+            f"{refused}: it has no scores of {' or '.join(side.label for side in asked.sides[1:])}. "
+            f"Its candidates are {', '.join(report.candidates)}."
+        )
+    for what, then, now in _conditions(asked, report, next(iter(scores))):
+        if then != now:
+            raise InputError(
+                f"{refused}: {what} was {_shown(then)} there, and is {_shown(now)} here. "
+                "Give both runs the same, or make a new baseline."
+            )
+    return Baseline(scores, DEFAULT_TOLERANCE_DB if tolerance_db is None else tolerance_db)
+
+
+def _conditions(asked: Comparison, report: Report, candidate: str) -> Iterator[tuple[str, Any, Any]]:
+    """What must be equal, with its value then and now. Plans, recipes, GPUs and versions may change."""
+    reference = asked.sides[0]
+    yield "the runtime", report.runtime, asked.runtime
+    yield "the reference", report.reference.variant, reference.name
+    inputs = report_inputs(asked)
+    for name in ("model", *FILE_FIELDS):
+        what = "the model" if name == "model" else flag(name)
+        yield f"the hash of {what}", report.inputs.get(name), inputs.get(name)
+    then, now = Sampling().model_dump() | report.sampling, asked.sampling.model_dump(mode="json")
+    for name in Sampling.model_fields:
+        if name == "scheduler":
+            yield flag(name), *(value and str(value).lower() for value in (then[name], now[name]))
+        elif name not in (*FILE_FIELDS, *_FREE):
+            yield flag(name.replace("_args", "_arg")), then[name], now[name]
+    earlier = report.candidates[candidate].samples
+    yield "the number of samples", len(earlier), len(asked.samples)
+    for old, new in zip(earlier, asked.samples, strict=True):
+        yield f"sample {new.index}'s seed", old.seed, new.seed
+        if reference.bundle.manifest.prompted:
+            yield f"sample {new.index}'s prompt", old.prompt, new.prompt
+            yield (
+                f"sample {new.index}'s negative prompt",
+                old.negative_prompt,
+                asked.sampling.negative_for(new),
+            )
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value is None else f"{value!r:.100}"

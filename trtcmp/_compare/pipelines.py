@@ -1,0 +1,36 @@
+"""The pipelines that a comparison's engines go into."""
+
+from pathlib import Path
+from typing import Any
+
+from trtcmp._compare.request import Comparison, Contender
+from trtcmp._runtime.runner import host_pipeline
+from trtcmp._runtime.runtimes import runtime_device
+
+
+class Pipelines:
+    """The pipeline of one bundle at a time, so that two text encoders never share the device."""
+
+    def __init__(self, asked: Comparison) -> None:
+        self._asked = asked
+        self._held: dict[Path, Any] = {}
+
+    def of(self, side: Contender) -> Any:
+        if side.bundle.root not in self._held:
+            self._held.clear()
+            self._held[side.bundle.root] = load_for(self._asked, side)
+        return self._held[side.bundle.root]
+
+    def release(self) -> None:
+        self._held.clear()
+
+
+def load_for(asked: Comparison, side: Contender, *, whole: bool = False) -> Any:
+    return host_pipeline(
+        side.bundle,
+        runtime_device(asked.runtime),
+        asked.model_for(side),
+        offload=asked.offload,
+        whole=whole,
+        sampling=asked.sampling,
+    )

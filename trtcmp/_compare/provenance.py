@@ -1,0 +1,85 @@
+"""Everything that a side's outputs depend on, besides the samples. Only under the same is one reused."""
+
+import platform
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trtcmp import _gpu
+from trtcmp._bundle.manifest import REFERENCE, Stored
+from trtcmp._compare.request import Comparison, Contender
+from trtcmp._errors import InputError
+from trtcmp._files import digest, sha256, versions
+from trtcmp._models.source import INDEX, relocated, resolve
+from trtcmp._runtime.runtimes import TENSORRT, files_to_run
+from trtcmp._sampling import FILE_FIELDS
+
+_LIBRARIES = ("torch", "diffusers", "transformers", "tokenizers", "accelerate", "peft", "numpy", "pillow")
+
+
+def provenance(asked: Comparison, side: Contender, *, whole: bool = False) -> dict[str, Any]:
+    """By content and not by path, so that a bundle, a model or an input image may move.
+
+    `whole` is for the stock pipeline in PyTorch, in place of the side's engines.
+    """
+    import torch
+
+    on_gpu = asked.runtime == TENSORRT
+    own = side.bundle.manifest.variants[REFERENCE].components
+    return {
+        "device": _gpu_kind() if on_gpu else f"{_cpu_kind()}, {torch.get_num_threads()} threads",
+        **versions(*_LIBRARIES),
+        "runtime": _gpu.installed_compilers() if on_gpu else versions("onnxruntime")["onnxruntime"],
+        "loop": asked.loop,
+        "offload": asked.offload,
+        "engine files": files_to_run(side.bundle, side.name, asked.runtime),
+        "signatures": {
+            name: digest(c.signature, own[name].dtype) for name, c in side.variant.components.items()
+        },
+        "sampling": asked.sampling.model_dump(exclude=set(FILE_FIELDS)),
+        **{name: sha256(path) for name, path in asked.sampling.files().items()},
+        "model": _model_digest(asked, side, whole),
+        "whole": whole,
+    }
+
+
+def report_inputs(asked: Comparison) -> dict[str, str]:
+    """What a later run must have in common with this one to take it as a baseline."""
+    files = {name: sha256(path) for name, path in asked.sampling.files().items()}
+    return {"model": asked.sides[0].bundle.manifest.source.digest, **files}
+
+
+def _gpu_kind() -> str:
+    gpu = _gpu.find_gpu()
+    if gpu is None:
+        raise InputError("The plans need a GPU, and none was found.")
+    return f"{gpu.name} ({gpu.target}, driver {gpu.driver})"
+
+
+def _cpu_kind() -> str:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            if line.startswith(("model name", "CPU part")):
+                return line.partition(":")[2].strip()
+    return f"{platform.machine()} {platform.processor()}"
+
+
+def _model_digest(asked: Comparison, side: Contender, whole: bool) -> str:
+    """Of the model as it is now. Its encoders and decoder may have been edited since the build."""
+    source, given = side.bundle.manifest.source, asked.model_for(side)
+    if given is not None and not isinstance(given, str | Path):
+        return digest(source.digest, resolve(given).digest)
+    now = relocated(source, given) if given else source if whole else side.bundle.host_source()
+    parts = [_contents(part) for part in (now, now.config, now.controlnet) if part]
+    return digest(source.digest, parts, [sha256(Path(lora.path)) for lora in now.loras])
+
+
+def _contents(stored: Stored) -> Any:
+    if stored.kind == "hub" or stored.model is None:
+        return stored.model, stored.revision
+    path = Path(stored.model)
+    if path.is_file():
+        return sha256(path)
+    if (path / INDEX).exists():  # this only hashes, so nothing is trusted by it
+        return resolve(path, allow_pickle=True, trust_remote_code=True).digest
+    return {file.name: sha256(file) for file in path.iterdir() if file.is_file()}
