@@ -17,6 +17,15 @@ PRECISIONS = {
     "nvfp4": Precision(6, (2, 1), per_channel=False, oldest_gpu=100),
 }
 
+NVFP4_BLOCK = 16  # input channels that share a scale
+
+
+def layer_precision(precision: str, weight_shape: tuple[int, ...]) -> str:
+    """NVFP4 is for Linear layers whose inputs make whole blocks. Its variant has the rest in FP8."""
+    fits = len(weight_shape) == 2 and weight_shape[1] % NVFP4_BLOCK == 0
+    return "fp8" if precision == "nvfp4" and not fits else precision
+
+
 # What users type, and what torch, NumPy and manifests call it.
 FLOAT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trtcmp import _child
+from trtcmp._builder import prequantized
 from trtcmp._builder.plans import with_plans
 from trtcmp._builder.recipes import Recipe, select_layers
 from trtcmp._builder.request import MODEL_PACKAGES, Options, Wanted, plan_job
@@ -48,6 +49,7 @@ def build_bundle(
     """`pipeline` is the user's own object, or None to load `source` in a child process."""
     with updating(out, force) as update:
         job, calibration = plan_job(source, options, update.previous.manifest if update.previous else None)
+        prequantized.refuse_mixing(update.previous, job, wanted)
         toolchain.require(
             [
                 *filter(None, [job.layout.dtype]),
@@ -168,7 +170,7 @@ class _Graphs:
     def _calibrate(self) -> None:
         if not self._calibrated:
             prune_calibrations(self._job.cache.parent)
-            with announced(doing := "Calibrating"):
+            with announced(doing := "Recording one sample" if self._job.prequantized else "Calibrating"):
                 self._model(doing, "calibrate")
             self._calibrated = True
         os.utime(self._job.cache)  # for pruning
@@ -187,6 +189,8 @@ class _Graphs:
 
     def _selection(self, wanted: Wanted, recorded: dict[str, Recorded]) -> dict[str, tuple[str, list[str]]]:
         """The precision and the layers of each component that a variant quantizes."""
+        if self._job.prequantized:
+            return prequantized.selection(self._job.prequantized, recorded)
         precisions = {name: self._precision(name, part, wanted.precision) for name, part in recorded.items()}
         quantized = {name: precision for name, precision in precisions.items() if precision}
         layers = select_layers(wanted.recipe, quantized, recorded)
@@ -264,6 +268,9 @@ class _Graphs:
         for part, (precision, layers) in self._selection(wanted, self.recording.recorded).items():
             key = digest("quantized", name, reference[part].key, self._job.key, precision, method, layers)
             components[part] = self._graph(name, part, key, partial(quantize, part, precision, layers))
+        if self._job.prequantized:  # neither a recipe nor a calibration of ours made it
+            prequantized.warn_of_the_rest(self._job.prequantized, self.recording.recorded)
+            return Variant(precision=wanted.precision, components=components)
         recipe = wanted.recipe.model_dump(mode="json")
         return Variant(
             precision=wanted.precision, recipe=recipe, calibration=calibration, components=components
@@ -300,4 +307,4 @@ class _Graphs:
 
 
 def _wanted(variant: Variant) -> Wanted:
-    return Wanted(variant.precision, Recipe.parse(variant.recipe, "The bundle's recipe"))
+    return Wanted(variant.precision, Recipe.parse(variant.recipe or {}, "The bundle's recipe"))

@@ -73,7 +73,7 @@ def calibrate(
             controls.offer(name, index, call.tensors, outputs)
         return result
 
-    with progress("Calibrating", len(samples)) as advance:
+    with progress("Recording" if job.prequantized else "Calibrating", len(samples)) as advance:
         for trajectory, batch in enumerate(batches(samples, sampling.batch_size)):
             with _numbered_calls(pipeline, parts, partial(handle, trajectory)):
                 outputs = generate(pipeline, sampling, batch)

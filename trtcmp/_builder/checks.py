@@ -10,9 +10,10 @@ import onnx_ir as ir
 from trtcmp._builder.stages import EXPECTED
 from trtcmp._bundle.manifest import Signature
 from trtcmp._errors import StageError
-from trtcmp._graph.editing import DTYPES, operand, subgraph
+from trtcmp._graph.editing import DTYPES, operand, producer, subgraph
 from trtcmp._graph.files import load_graph
 from trtcmp._graph.layers import ATTENTION, LAYER, attention_span, layer_span, quantized_nodes, tagged
+from trtcmp._graph.nvfp4 import decoded_weight
 from trtcmp._graph.session import open_session
 from trtcmp._precisions import TOLERANCES
 
@@ -20,6 +21,9 @@ from trtcmp._precisions import TOLERANCES
 # unquantized, or has a wrong scale, differs by about as much as quantization itself changes it.
 _SHARE_OF_QUANTIZATION_ERROR = 0.3
 _FP32_NOISE = 1e-4
+_NVFP4_NOT_CHECKED = (
+    "The rounding of NVFP4 layers' inputs, and so their outputs: only TensorRT on a Blackwell GPU runs it."
+)
 
 
 def check_reference(onnx: Path, signature: Signature, dtype: str) -> dict[str, Any]:
@@ -81,7 +85,8 @@ def check_quantized(onnx: Path, wanted: Mapping[str, str], dtype: str) -> dict[s
         name: [attention_span(n) for n in runs] for name, runs in tagged(model.graph, ATTENTION).items()
     }
     worst = 0.0
-    for name in wanted:
+    in_nvfp4 = {name: runs for name, runs in tagged(model.graph, LAYER).items() if found.get(name) == "nvfp4"}
+    for name in (name for name in wanted if name not in in_nvfp4):
         simulated = expected[f"{name}/output"]
         allowed = _SHARE_OF_QUANTIZATION_ERROR * _relative_l2(expected[f"{name}/unquantized"], simulated)
         for span in spans[name]:
@@ -98,15 +103,36 @@ def check_quantized(onnx: Path, wanted: Mapping[str, str], dtype: str) -> dict[s
                     f"(relative L2), where {allowed + _FP32_NOISE:.3g} is allowed."
                 )
             worst = max(worst, error)
-    return {"layers": len(wanted), "worst_layer_relative_l2": worst}
+    ran = len(wanted) - len(in_nvfp4)
+    checked = {"layers": ran, "worst_layer_relative_l2": worst if ran else None}
+    return checked | (_check_nvfp4(onnx, in_nvfp4, expected) if in_nvfp4 else {})
+
+
+def _check_nvfp4(onnx: Path, layers: Mapping[str, list[ir.Node]], expected: Any) -> dict[str, Any]:
+    """No CPU runtime has these layers' operators, so only their stored weights are held to ModelOpt's."""
+    for name, runs in layers.items():
+        for node in runs:
+            error = _relative_l2(
+                expected[f"{name}/probe"] @ decoded_weight(node).T, expected[f"{name}/product"]
+            )
+            if not error <= _FP32_NOISE:
+                raise StageError(
+                    f"{onnx.stem}'s {name} has weights that differ from ModelOpt's NVFP4 ones by {error:.3g} "
+                    "(relative L2)."
+                )
+    return {"nvfp4_weights_decoded": len(layers), "not_checked": _NVFP4_NOT_CHECKED}
 
 
 def _check_scales(graph: ir.Graph) -> None:
     for node in graph:
-        if node.op_type in ("QuantizeLinear", "DequantizeLinear") and (held := operand(node, 1).const_value):
-            scale = held.numpy().astype(np.float32)
+        if node.op_type not in ("QuantizeLinear", "DequantizeLinear", "TRT_FP4DynamicQuantize"):
+            continue
+        blocks = producer(node, 1)  # NVFP4's block scales are themselves dequantized
+        value = operand(blocks) if blocks else operand(node, 1)
+        if value.const_value:
+            scale = value.const_value.numpy().astype(np.float32)
             if not (np.isfinite(scale) & (scale > 0)).all():
-                raise StageError(f"The scale {operand(node, 1).name} is not positive and finite.")
+                raise StageError(f"The scale {value.name} is not positive and finite.")
 
 
 def _relative_l2(found: np.ndarray, wanted: np.ndarray) -> float:

@@ -6,6 +6,7 @@ quantizers without a word, and one trace then serves every variant.
 
 import tempfile
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from torch.nn import functional
 
 from trtcmp._builder.corrections import Denoiser, correct
 from trtcmp._builder.export import save_expected
+from trtcmp._builder.modelopt_scales import attention_ranges, layer_scales_from
+from trtcmp._builder.nvfp4 import nvfp4_layer, nvfp4_scales
 from trtcmp._builder.quantizers import Scales, choose_scales, fake_quantize, least_error_input, to_scale
 from trtcmp._builder.recipes import Recipe
 from trtcmp._builder.simulation import QuantizedLayer
@@ -28,6 +31,8 @@ from trtcmp._graph.files import load_graph, save_graph
 from trtcmp._graph.layers import ATTENTION, LAYER, tagged
 from trtcmp._graph.qdq import STORED_AS, PackedLayer, quantize_attention, quantize_layer
 from trtcmp._models.calls import TIMESTEP
+from trtcmp._models.modelopt_state import Checkpoint
+from trtcmp._precisions import layer_precision
 
 Tensors = dict[str, torch.Tensor]
 
@@ -41,8 +46,12 @@ def quantize(
     precision: str,
     selected: Sequence[str],
     folder: Path,
+    checkpoint: Checkpoint | None = None,
 ) -> dict[str, Any]:
-    """Write the graph and its scales into `folder`, and return what the manifest says of them."""
+    """Write the graph and its scales into `folder`, and return what the manifest says of them.
+
+    With a `checkpoint`, precisions, ranges and smoothing are its own.
+    """
     model, statistics = load_graph(reference), load_file(statistics_file)
     graph = model.graph
     layers, attentions = tagged(graph, LAYER), tagged(graph, ATTENTION)
@@ -54,10 +63,11 @@ def quantize(
     # The others run in PyTorch, but no output depends on them.
     present = [name for name in selected if name in layers or name in attentions]
     modules: dict[str, Any] = {name: denoiser.root.get_submodule(name) for name in present if name in layers}
+    dtypes = {name: _dtype(graph.initializers[f"{name}.weight"]) for name in modules}
     candidates = {
-        name: layer_scales(
-            module, name, statistics, recipe, precision, _dtype(graph.initializers[f"{name}.weight"])
-        )
+        name: [layer_scales_from(checkpoint, name, dtypes[name])]
+        if checkpoint
+        else layer_scales(module, name, statistics, recipe, precision, dtypes[name])
         for name, module in modules.items()
     }
     scales: Tensors = {}
@@ -65,7 +75,16 @@ def quantize(
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         corrected = correct(denoiser, candidates, recipe.corrections, Path(scratch))
         for name in present:
-            if name in layers:
+            if checkpoint and name in layers:
+                own = partial(checkpoint.weight, name)
+                corrected.layers[name] = QuantizedLayer(candidates[name][0], smoothed=own)
+            elif checkpoint:
+                statistics |= attention_ranges(checkpoint, name, statistics[f"example/{name}/root"])
+            if name in layers and candidates[name][0].precision == "nvfp4":
+                weight = partial(corrected.layers[name].unrounded, modules[name])
+                as_rows = f"example/{name}/odd_rank" in statistics
+                found, answers = nvfp4_layer(model, name, layers[name], weight, candidates[name][0], as_rows)
+            elif name in layers:
                 example = statistics[f"example/{name}"]
                 found, answers = _layer(
                     graph, name, layers[name], modules[name], corrected.layers[name], example
@@ -82,7 +101,8 @@ def quantize(
         save_graph(model, folder / reference.name)
     save_file(scales, folder / f"{reference.stem}.scales.safetensors")
     save_expected(expected, folder)
-    return {"quantized": dict.fromkeys(present, precision), "corrections": corrected.trials}
+    quantized = {name: candidates[name][0].precision if name in layers else "fp8" for name in present}
+    return {"quantized": quantized, "corrections": corrected.trials}
 
 
 def layer_scales(
@@ -90,6 +110,9 @@ def layer_scales(
 ) -> list[Scales]:
     """The recipe's own, and then those that the "ranges" correction would put in their place."""
     amax, histogram = statistics[f"amax/{name}"], statistics[f"histogram/{name}"]
+    precision = layer_precision(precision, tuple(module.weight.shape))
+    if precision == "nvfp4":
+        return [nvfp4_scales(module.weight, amax)]
     scales = choose_scales(module.weight.detach().float().cpu(), amax, histogram, recipe, precision, dtype)
     return (
         [scales, least_error_input(scales, histogram, dtype)] if "ranges" in recipe.corrections else [scales]
@@ -112,15 +135,14 @@ def _layer(
     quantize_layer(graph, name, runs, packed)
 
     own = module.weight.detach().float().cpu()
-    weight = layer.weight(module) if layer.rounded else scales.smoothed(own)
+    weight = layer.weight(module) if layer.rounded else layer.unrounded(module)
     rounded_input = fake_quantize(scales.smooth_input(x), scales.input, scales.precision)
     answers = {
         "input/0": x,
         "output": _apply(module, rounded_input, fake_quantize(weight, scales.weight, scales.precision), bias),
         "unquantized": _apply(module, x, own, bias),
     }
-    found = {"input_scale": scales.input, "weight_scale": scales.weight}
-    return found | ({} if scales.smoothing is None else {"smoothing": scales.smoothing}), answers
+    return scales.tensors(), answers
 
 
 def _apply(module: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

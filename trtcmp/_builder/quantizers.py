@@ -29,6 +29,11 @@ class Scales:
     weight: torch.Tensor  # of rank 0, or one for each output channel
     smoothing: torch.Tensor | None
 
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """As a bundle's scales file has them."""
+        found = {"input_scale": self.input, "weight_scale": self.weight}
+        return found | ({} if self.smoothing is None else {"smoothing": self.smoothing})
+
     def smoothed(self, weight: torch.Tensor) -> torch.Tensor:
         return weight if self.smoothing is None else weight / self.smoothing
 

@@ -9,8 +9,10 @@ from pydantic import Field, field_validator
 
 from trtcmp._bundle.manifest import Recorded
 from trtcmp._bundle.slow import why_slow
+from trtcmp._console import say
 from trtcmp._errors import InputError, choose, suggest
 from trtcmp._files import data_dir
+from trtcmp._precisions import NVFP4_BLOCK, layer_precision
 from trtcmp._records import Record
 from trtcmp._text import parse_json, read_text
 
@@ -72,7 +74,8 @@ def _named(name: str) -> dict[str, Any]:
 def check_recipe(recipe: Recipe, precision: str) -> None:
     """Refuse what would have no effect at this precision."""
     for field, only in (("smoothquant_alpha", "int8"), ("fp8_attention", "fp8"), ("fp8_per_channel", "fp8")):
-        if getattr(recipe, field) != getattr(Recipe(), field) and precision != only:
+        fits = precision == only or (field, precision) == ("fp8_attention", "nvfp4")
+        if getattr(recipe, field) != getattr(Recipe(), field) and not fits:
             raise InputError(
                 f"The recipe's {field} is for {only}, and would have no effect on {precision}. "
                 f"Build with --precision {only}, and add {precision} in a second build with another recipe."
@@ -81,6 +84,20 @@ def check_recipe(recipe: Recipe, precision: str) -> None:
         raise InputError(
             f'SmoothQuant sets its own ranges, so "ranges": "{recipe.ranges}" would have no effect.'
         )
+
+
+def recipe_for(recipe: Recipe, precision: str) -> Recipe:
+    """The recipe as it applies to this precision. Corrections simulate the layers, and NVFP4's cannot be."""
+    if precision != "nvfp4":
+        return recipe
+    if recipe.ranges != "max":
+        raise InputError(
+            f'"ranges": "{recipe.ranges}" is for fp8 and int8: nvfp4 finds each block\'s range as it runs. '
+            "Add nvfp4 in a second build with another recipe."
+        )
+    if recipe.corrections:
+        say(f"The recipe's corrections ({', '.join(recipe.corrections)}) do not apply to nvfp4")
+    return recipe.with_(corrections=())
 
 
 def select_layers(
@@ -93,11 +110,13 @@ def select_layers(
     for part, precision in precisions.items():
         component = recorded[part]
         skipped = [*recipe.skip_list, *(component.skip_list if recipe.family_skip_list else ())]
+        if precision == "nvfp4" and part == "unet" and recipe.family_skip_list:
+            skipped.append("*to_[qkv]")  # as in ModelOpt's NVFP4 preset for UNets
         selected[part] = [
             name
             for name, layer in component.layers.items()
             if name not in ignored
-            and (layer.kind != "attention" or (recipe.fp8_attention and precision == "fp8"))
+            and (layer.kind != "attention" or (recipe.fp8_attention and precision != "int8"))
             and not any(_within(name, pattern) for pattern in skipped)
             and not (recipe.avoid_slow_layers and why_slow(layer, precision))
         ]
@@ -105,6 +124,13 @@ def select_layers(
             raise InputError(
                 f"Nothing in {part} would be quantized to {precision}: the recipe and --ignored-layers "
                 f"({', '.join(recipe.ignored_layers) or 'none'}) leave out all {len(component.layers)} layers."
+            )
+    for part in (part for part, precision in precisions.items() if precision == "nvfp4"):
+        shapes = (recorded[part].layers[name].weight_shape for name in selected[part])
+        if all(layer_precision("nvfp4", shape) != "nvfp4" for shape in shapes):
+            raise InputError(
+                f"Nothing in {part} would be in nvfp4, which is for Linear layers whose input width is a "
+                f"multiple of {NVFP4_BLOCK}. Use fp8."
             )
     kinds = {recorded[part].layers[name].kind for part in selected for name in selected[part]}
     if recipe.fp8_attention and "attention" not in kinds:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trtcmp import _gpu
-from trtcmp._builder.recipes import Recipe, check_recipe, load_recipe
+from trtcmp._builder.recipes import Recipe, check_recipe, load_recipe, recipe_for
 from trtcmp._builder.stages import Job
 from trtcmp._builder.targets import Toolchain
 from trtcmp._bundle.manifest import REFERENCE, Calibration, Layout, Manifest, Source
@@ -41,6 +41,7 @@ class Options:
     dtype: str | None = None
     ranges: dict[str, Any] = field(default_factory=dict)
     offload: bool = False
+    prequantized: dict[str, dict[str, str]] | None = None  # found in the model, not given
     sampling: dict[str, Any] = field(default_factory=dict)
 
 
@@ -58,22 +59,23 @@ def wanted_variants(options: Options, toolchain: Toolchain) -> dict[str, Wanted]
     )
     precisions = list(dict.fromkeys(choose("precision", each, [*PRECISIONS, "none"]) for each in given))
     if not precisions:
-        raise InputError("--precision is empty. Give fp8, int8, or none for the reference alone.")
+        raise InputError("--precision is empty. Give fp8, int8, nvfp4, or none for the reference alone.")
     precisions = [precision for precision in precisions if precision != "none"]
     if not precisions and (options.recipe or options.ignored_layers):
         raise InputError("--recipe and --ignored-layers would have no effect with --precision none.")
     toolchain.require(precisions)
     recipe = load_recipe("default" if options.recipe is None else options.recipe)
+    recipe = Recipe() if options.prequantized else recipe
     recipe = recipe.with_(
         ignored_layers=tuple(dict.fromkeys([*recipe.ignored_layers, *listed(options.ignored_layers)]))
     )
     for precision in precisions:
         check_recipe(recipe, precision)
     if options.name is None:
-        return {precision: Wanted(precision, recipe) for precision in precisions}
+        return {precision: Wanted(precision, recipe_for(recipe, precision)) for precision in precisions}
     if len(precisions) != 1:
         raise InputError(f"--name names one variant, but --precision gives {len(precisions)}.")
-    return {variant_name(options.name): Wanted(precisions[0], recipe)}
+    return {variant_name(options.name): Wanted(precisions[0], recipe_for(recipe, precisions[0]))}
 
 
 def variant_name(given: str) -> str:
@@ -154,6 +156,7 @@ def plan_job(source: Source, options: Options, previous: Manifest | None) -> tup
         options.offload,
         key,
         cache,
+        options.prequantized,
     )
     return job, calibration
 

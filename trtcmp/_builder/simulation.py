@@ -1,6 +1,6 @@
 """A source module that computes as its quantized graph will, for the span of a block."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -20,12 +20,17 @@ class QuantizedLayer:
     scales: Scales
     rounded: Path | None = None  # a packed weight; None for the nearest to the module's own
     bias_change: torch.Tensor | None = None
+    smoothed: Callable[[], torch.Tensor] | None = None  # a checkpoint's weight, in place of the module's
 
     def packed(self, module: Any) -> torch.Tensor:
         if self.rounded:
             return load_file(self.rounded)["weight"]
-        scales = self.scales
-        return pack(scales.smoothed(module.weight.detach().float().cpu()), scales.weight, scales.precision)
+        return pack(self.unrounded(module), self.scales.weight, self.scales.precision)
+
+    def unrounded(self, module: Any) -> torch.Tensor:
+        if self.smoothed:
+            return self.smoothed()
+        return self.scales.smoothed(module.weight.detach().float().cpu())
 
     def weight(self, module: Any) -> torch.Tensor:
         return unpack(self.packed(module), self.scales.weight)

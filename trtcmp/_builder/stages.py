@@ -24,6 +24,7 @@ class Job:
     offload: bool
     key: str  # of the calibration
     cache: Path  # where that is kept
+    prequantized: dict[str, dict[str, str]] | None = None  # by ModelOpt: component -> module -> precision
 
 
 class Recording(Record):

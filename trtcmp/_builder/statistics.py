@@ -89,6 +89,8 @@ class Statistics:
         axes = (0,) if linear else (0, 2)
         channels = torch.maximum(rows.amax(axes), -rows.amin(axes))
         self._peak(name, channels)
+        if linear and x.ndim not in (2, 3):  # which NVFP4 must reshape
+            self._examples[f"{name}/odd_rank"] = torch.tensor([x.ndim])
         self._ranges.setdefault(name, MaxCalibrator(axis=1)).collect(channels[None])
         if counting or name not in self._histograms:
             self._count(name, x)
@@ -109,6 +111,7 @@ class Statistics:
         self, name: str, original: Any, query: Any, key: Any, value: Any, **options: Any
     ) -> torch.Tensor:
         root = options["scale"] ** 0.5  # the graph scales both sides by this before it multiplies them
+        self._examples[f"{name}/root"] = torch.tensor([root])
         for role, tensor in (("query", query * root), ("key", key * root), ("value", value)):
             self._peak(name, tensor)
             self._ranges.setdefault(f"{name}/{role}", MaxCalibrator()).collect(tensor)

@@ -68,7 +68,7 @@ def build(
     width_range: Annotated[str | None, Option(help="Serve these widths, as LEAST:MOST.")] = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None,
     weight_variant: Annotated[str | None, Option(help="Which stored weights to load, such as fp16.")] = None,
-    config: Annotated[
+    pipeline_config: Annotated[
         str | None, Option(help="For a single file: the folder or Hub id of a pipeline that describes it.")
     ] = None,
     lora: Annotated[
@@ -78,6 +78,9 @@ def build(
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run the Python code that the model brings.")
     ] = False,
+    modelopt_checkpoint: Annotated[
+        str | None, Option(help="A quantized denoiser from mto.save. Nothing is calibrated.")
+    ] = None,
     allow_pickle: Annotated[
         bool, Option("--allow-pickle", help="Load pickled weights, which can run code.")
     ] = False,

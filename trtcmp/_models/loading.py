@@ -44,7 +44,7 @@ def local_folder(source: Source, without: Collection[str] = ()) -> Path:
     stored = source.config or source
     assert stored.model is not None
     if stored.kind != "hub":
-        return _present(stored, "--config" if source.config else None)
+        return _present(stored, "--pipeline-config" if source.config else None)
     with _refusals(source), hub_errors(stored.model):
         options = {"revision": stored.revision, **_weight_options(source), **dict.fromkeys(without)}
         return Path(diffusers.DiffusionPipeline.download(stored.model, **options))

@@ -54,7 +54,7 @@ def resolve(
         own = Stored(model=str(path), kind="file", digest=digest(file_hash, pipeline.digest))
     elif config:
         raise InputError(
-            f"--config would have no effect: it describes a single file, and {model} is not one."
+            f"--pipeline-config would have no effect: it describes a single file, and {model} is not one."
         )
     else:
         own, index = _pipeline(model, revision, allow_pickle)
@@ -97,9 +97,10 @@ def as_arguments(source: Source) -> list[str]:
     options = [
         ("--revision", source.revision),
         ("--weight-variant", source.weight_variant),
-        ("--config", source.config and source.config.model),
+        ("--pipeline-config", source.config and source.config.model),
         *(("--lora", f"{lora.path}:{lora.scale}") for lora in source.loras),
         ("--controlnet", source.controlnet and source.controlnet.model),
+        ("--modelopt-checkpoint", source.modelopt_checkpoint),
     ]
     words = [word for name, value in options if value for word in (name, str(value))]
     words += ["--allow-pickle"] * source.allow_pickle + ["--trust-remote-code"] * source.trust_remote_code

@@ -14,11 +14,12 @@ from trtcmp._bundle.manifest import REFERENCE, Source
 from trtcmp._bundle.store import Bundle
 from trtcmp._errors import InputError
 from trtcmp._models.loading import load_pipeline
+from trtcmp._models.modelopt_state import without_quantizers
 from trtcmp._models.own_sampler import as_pipeline
 from trtcmp._models.parts import Part
 from trtcmp._models.patching import replaced
 from trtcmp._models.placement import check_vae_options, place
-from trtcmp._models.running import Generated, generate
+from trtcmp._models.running import Generated, generate, parameters
 from trtcmp._models.source import relocated
 from trtcmp._models.tasks import for_task
 from trtcmp._runtime import cuda
@@ -49,10 +50,17 @@ class Runner:
 
     def generate(self, samples: Sequence[Sample]) -> tuple[list[Generated], str | None]:
         """One batch, and where it first went to NaN or infinity, if it did."""
-        watch = FaultWatch()
-        with self.serving(watch):
-            outputs = generate(self.pipeline, self.sampling, samples)
-        return outputs, watch.fault()
+
+        def once() -> tuple[list[Generated], str | None]:
+            watch = FaultWatch()
+            with self.serving(watch):
+                outputs = generate(self.pipeline, self.sampling, samples)
+            return outputs, watch.fault()
+
+        made = once()
+        # A pipeline with no `latents` gets the file's in place of its first noise, which a rehearsal uses up.
+        lost = self.loops.restarted and self.sampling.latents and "latents" not in parameters(self.pipeline)
+        return once() if lost else made
 
 
 @contextmanager
@@ -128,7 +136,7 @@ def host_pipeline(
             raise InputError(
                 "--offload would have no effect: a model that is loaded already stays where it is."
             )
-        return fitted(as_pipeline(model))
+        return fitted(as_pipeline(without_quantizers(model) if whole else model))
     if model is not None:
         source = relocated(source, model)
     elif bundle.manifest.packed.pipeline and not whole:

@@ -1,0 +1,173 @@
+import json
+import shutil
+
+import onnx
+import pytest
+import torch
+from modelopt.torch.quantization.qtensor import NVFP4QTensor
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+import trtcmp
+from tests.support import miniatures
+from tests.support.building import build, stages_in_process
+from trtcmp import _gpu
+from trtcmp._builder import nvfp4
+from trtcmp._builder.targets import default_target
+from trtcmp._bundle.store import open_bundle
+from trtcmp._cli.main import app
+from trtcmp._errors import InputError, StageError
+from trtcmp._graph.files import load_graph
+
+BLOCK = "down_blocks.1.attentions.0.transformer_blocks.0"
+LINEAR = f"{BLOCK}.ff.net.2"
+
+
+def narrow_text():
+    """Its cross-attention reads 24 channels: a block and a half."""
+    return miniatures.sd15(cross_attention_dim=24, encoder_hid_dim=miniatures.TEXT_WIDTH)
+
+
+@pytest.fixture(scope="module")
+def bundle(saved, tmp_path_factory):
+    out = tmp_path_factory.mktemp("nvfp4") / "bundle"
+    recipe = {"base": "max", "family_skip_list": False}
+    return build(saved(narrow_text), out, precision="nvfp4,fp8", recipe=recipe, target="sm120")
+
+
+def component(bundle, variant="nvfp4"):
+    return open_bundle(bundle).manifest.variants[variant].components["unet"]
+
+
+def test_linear_layers_of_whole_blocks_are_nvfp4_and_the_rest_fp8(bundle):
+    quantized = component(bundle).quantized
+    assert quantized.keys() == component(bundle, "fp8").quantized.keys()
+    assert quantized[LINEAR] == quantized[f"{BLOCK}.attn2.to_q"] == "nvfp4"
+    assert quantized[f"{BLOCK}.attn2.to_k"] == quantized["mid_block.resnets.0.conv1"] == "fp8"
+
+
+def test_the_manifest_says_what_was_not_checked(bundle):
+    built = component(bundle)
+    precisions = list(built.quantized.values())
+    assert built.checks["nvfp4_weights_decoded"] == precisions.count("nvfp4")
+    assert built.checks["layers"] == precisions.count("fp8")
+    assert "Blackwell" in built.checks["not_checked"]
+    assert "not_checked" not in component(bundle, "fp8").checks
+
+
+def test_the_stored_weights_are_modelopts(bundle):
+    packed, block_scales, scale = NVFP4QTensor.quantize(
+        narrow_text().unet.get_submodule(LINEAR).weight.data, 16
+    )
+    theirs = {
+        "packed": packed._quantized_data,
+        "block_scales": block_scales.view(torch.uint8),
+        "scale": scale,
+    }
+    ours = load_graph(bundle / "nvfp4/unet.onnx").graph.initializers
+    for name, tensor in theirs.items():
+        assert ours[f"{LINEAR}.weight_{name}"].const_value.tobytes() == tensor.numpy().tobytes()
+    assert f"{LINEAR}.weight" not in ours
+
+
+def test_an_inputs_scale_spans_the_calibrated_range(bundle):
+    in_fp4, in_fp8 = (load_file(bundle / f"{name}/unet.scales.safetensors") for name in ("nvfp4", "fp8"))
+    key = f"{LINEAR}.input_scale"
+    assert float(in_fp4[key]) * 6 == pytest.approx(float(in_fp8[key]), rel=2e-3)
+    onnx.checker.check_model(bundle / "nvfp4/unet.onnx")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [(lambda scales: scales.flip(0), "differ from ModelOpt's"), (torch.zeros_like, "not positive")],
+)
+def test_wrong_block_scales_fail_the_build(bundle, saved, tmp_path, monkeypatch, spoil, message):
+    copy = shutil.copytree(bundle, tmp_path / "bundle")
+    wrap = nvfp4.TorchTensor
+    monkeypatch.setattr(nvfp4, "TorchTensor", lambda scales: wrap(spoil(scales.float()).to(scales.dtype)))
+    with pytest.raises(StageError, match=message):
+        build(
+            saved(narrow_text),
+            copy,
+            precision="nvfp4",
+            target="sm120",
+            name="spoilt",
+            ignored_layers="*conv*,*proj_*",
+        )
+
+
+class ChannelsLast(torch.nn.Module):
+    """Its first layer takes an input of rank 4, and its second has a width of no whole block."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(16, 20), torch.nn.Linear(20, 3)
+
+    def forward(self, x):
+        return self.second(self.first(x).relu())
+
+
+def test_tensorrt_takes_a_layer_whose_input_has_four_axes(tmp_path):
+    def sample(denoiser, generators):
+        noise = torch.stack([torch.randn(8, 8, 16, generator=each) for each in generators])
+        return denoiser(noise).sigmoid().movedim(-1, 1)
+
+    with stages_in_process():
+        model = trtcmp.Model(ChannelsLast().eval(), sample)
+        bundle = trtcmp.build(
+            model, tmp_path / "bundle", precision="nvfp4", calibration_size=1, target="sm120"
+        )
+    built = open_bundle(bundle).manifest.variants["nvfp4"].components["denoiser"]
+    assert built.quantized == {"first": "nvfp4", "second": "fp8"}
+    assert (bundle / built.plan).stat().st_size
+
+
+def test_the_command_compiles_a_plan_for_blackwell(bundle, saved, tmp_path):
+    copy = shutil.copytree(bundle, tmp_path / "bundle")  # only the new variant is left to compile
+    words = f"build {saved(narrow_text)} --out {copy} --precision nvfp4 --calibration-size 2 --target sm120"
+    with stages_in_process():
+        result = CliRunner().invoke(app, words.split())
+    assert result.exit_code == 0, result.exception
+    assert "do not apply to nvfp4" in result.stderr
+    built = component(copy)
+    assert [plan.target for plan in built.plans] == ["sm120"]
+    assert (copy / built.plan).stat().st_size > (copy / built.data).stat().st_size
+    assert f"{BLOCK}.attn1.to_q" not in built.quantized  # as in ModelOpt's preset
+    assert open_bundle(copy).manifest.variants["nvfp4"].recipe["corrections"] == []
+
+
+def test_with_no_gpu_nvfp4_is_compiled_for_sm120(monkeypatch):
+    monkeypatch.setattr(_gpu, "find_gpu", lambda: None)
+    assert default_target(["fp8", "NVFP4"]) == "sm120"
+    assert default_target(["fp8"]) is None
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target": "sm89"}, "sm89 has no NVFP4"),
+        ({"recipe": "mse"}, "is for fp8 and int8"),
+        ({"recipe": "smoothquant"}, "no effect on nvfp4"),
+        ({"ignored_layers": "*attentions*,encoder_hid_proj"}, "Nothing in unet would be in nvfp4"),
+    ],
+)
+def test_what_nvfp4_cannot_do_is_refused(bundle, saved, tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        build(saved(narrow_text), tmp_path / "bundle", **{"precision": "nvfp4", "target": "sm120"} | options)
+
+
+def test_onnx_runtime_leaves_it_out_of_default_candidates_with_a_note(bundle, tmp_path):
+    trtcmp.compare(bundle, tmp_path / "run", runtime="onnxruntime", samples=1, gate="none")
+    report = json.loads((tmp_path / "run/report.json").read_text())
+    assert list(report["candidates"]) == ["fp8"]
+    assert report["notes"][0].startswith("nvfp4 was not scored")
+    assert "nvfp4 was not scored" in (tmp_path / "run/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    "sides", [{"candidate": "fp8,nvfp4"}, {"reference": "nvfp4"}, {"reference": "fp8"}], ids=str
+)
+def test_onnx_runtime_refuses_it_when_named_or_alone(bundle, tmp_path, sides):
+    with pytest.raises(InputError, match="nvfp4 cannot be scored here: ONNX Runtime cannot run NVFP4"):
+        trtcmp.compare(bundle, tmp_path / "run", runtime="onnxruntime", **sides)
+    assert not (tmp_path / "run").exists()

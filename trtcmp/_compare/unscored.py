@@ -1,0 +1,25 @@
+"""A variant that cannot run here is refused if it was asked for, and otherwise left out with a note."""
+
+from collections.abc import Sequence
+
+from trtcmp._compare.request import Contender
+from trtcmp._console import warn
+from trtcmp._errors import InputError
+from trtcmp._runtime.runtimes import why_unrunnable
+
+
+def scorable(
+    sides: Sequence[Contender], runtime: str, *, named: bool
+) -> tuple[list[Contender], tuple[str, ...]]:
+    """The sides to run, and the report's notes on the others. `named` is whether --candidate chose them."""
+    reasons = {side.label: why_unrunnable(side.variant, runtime) for side in sides}
+    kept = [side for side in sides if not reasons[side.label]]
+    left = [side for side in sides if reasons[side.label]]
+    if left and (named or left[0] is sides[0] or len(kept) < 2):
+        raise InputError(f"{left[0].name} cannot be scored here: {reasons[left[0].label]}")
+    notes = tuple(
+        f"{side.name} was not scored, and is no part of the verdict: {reasons[side.label]}" for side in left
+    )
+    for note in notes:
+        warn(note)
+    return kept, notes
