@@ -22,7 +22,7 @@ def tune(
     confirm_samples: Annotated[int, Option(help="Unseen samples to confirm the result on.")] = 16,
     groups: Annotated[int, Option(help="With more layers than this, neighbours are ranked together.")] = 100,
     model: Annotated[str | None, Option(help="Where the source model is, if it has moved.")] = None,
-    runtime: Annotated[str, Option(help="auto, tensorrt or onnxruntime.")] = "auto",
+    runtime: Annotated[str, Option(envvar="TRTCMP_RUNTIME", help="auto, tensorrt or onnxruntime.")] = "auto",
     offload: Annotated[bool, Option("--offload", help="Keep components off the GPU when idle.")] = False,
 ) -> None:
     """Return the fewest layers to 16 bits that reach a quality, or the best within a budget."""

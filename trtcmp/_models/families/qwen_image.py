@@ -36,7 +36,8 @@ def _calling(pipeline: Any, arguments: Arguments) -> Iterator[Arguments]:
         if "true_cfg_scale" in arguments:
             raise InputError("--guidance-scale sets Qwen-Image's true_cfg_scale. Give only one of the two.")
         arguments["true_cfg_scale"] = arguments.pop("guidance_scale")
-    if arguments.get("true_cfg_scale", 4) > 1:  # without a negative prompt the scale is ignored
+    # Without a negative prompt the scale is ignored. Whoever brings embeddings brings both.
+    if arguments.get("true_cfg_scale", 4) > 1 and "prompt" in arguments:
         arguments.setdefault("negative_prompt", [" "] * len(arguments["prompt"]))
 
     def encode(original: Any, *args: Any, **kwargs: Any) -> Any:
