@@ -25,7 +25,6 @@ from trtcmp._builder.quantizers import Scales, choose_scales, fake_quantize, lea
 from trtcmp._builder.recipes import Recipe
 from trtcmp._builder.simulation import QuantizedLayer
 from trtcmp._errors import StageError
-from trtcmp._graph.editing import operand
 from trtcmp._graph.epilogue import add_offsets
 from trtcmp._graph.files import load_graph, save_graph
 from trtcmp._graph.layers import ATTENTION, LAYER, tagged
@@ -161,7 +160,7 @@ def _attention(
     ranges = {role: statistics[f"amax/{name}/{role}"].max() for role in roles} | {
         "softmax": torch.tensor(1.0)
     }
-    scales = {role: to_scale(amax, "fp8", _dtype(operand(runs[0], 1))) for role, amax in ranges.items()}
+    scales = {role: to_scale(amax, "fp8", _dtype(runs[0].outputs[0])) for role, amax in ranges.items()}
     quantize_attention(graph, name, runs, {role: scale.numpy() for role, scale in scales.items()})
 
     query, key, value = (statistics[f"example/{name}/{role}"] for role in roles)

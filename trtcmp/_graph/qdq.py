@@ -51,7 +51,7 @@ def quantize_attention(
     """The pattern that TensorRT fuses: FP8 on all four operands, and products that accumulate in FP32."""
     for last in runs:
         first, _ = attention_nodes(last)
-        dtype = operand(last, 1).dtype
+        dtype = last.outputs[0].dtype  # the exporter leaves its operands untyped
         assert dtype is not None
         operands = {"query": (first, 0), "key": (first, 1), "softmax": (last, 0), "value": (last, 1)}
         for role, (node, index) in operands.items():
