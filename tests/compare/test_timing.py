@@ -19,7 +19,7 @@ STAGES = ["text_encoding", "loop", "step", "decoding", "total"]
 
 @pytest.fixture(scope="module")
 def bundle(built):
-    return built(miniatures.sd21, precision="fp8", target="sm89")
+    return built(miniatures.sd21, precision="fp8", recipe="stock", target="sm89")
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,6 @@ from torch.utils._pytree import tree_leaves
 
 from tests.support.fake_cuda import fake_cuda
 from tests.support.fake_graph import plain_torch
-from trtcmp._models.calls import TIMESTEP
 from trtcmp._models.parts import find_parts
 from trtcmp._runtime import cuda
 from trtcmp._runtime.fused import Loops
@@ -42,8 +41,7 @@ class ToyEngine:
 
     def run(self, inputs):
         self.calls += 1
-        inputs = {name: inputs[name] for name in self._names}
-        inputs[TIMESTEP] = inputs[TIMESTEP].to(self.device)
+        inputs = {name: inputs[name].to(self.device) for name in self._names}
         self.output.copy_(self.tamper(inputs, toy_prediction(inputs, self._spec.shape[1])))
         return {self._spec.name: self.output}
 

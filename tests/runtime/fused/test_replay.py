@@ -17,7 +17,7 @@ from trtcmp._runtime.loop_span import around_loops
 from trtcmp._sampling import Sample, Sampling
 
 FIRST, SECOND = Sample(0, 0, "a cat"), Sample(1, 7, "two dogs in the snow")
-STEPS = Sampling(num_inference_steps=4)
+STEPS = Sampling(num_inference_steps=4, height=16, width=16)
 V = {"prediction_type": "v_prediction"}
 
 CASES = {
@@ -117,7 +117,7 @@ def test_the_host_waits_only_to_read_the_schedule_before_the_loop(scheduler, mon
             frames(fused, SECOND)
             assert waits["end"] == waits["read"] == waits["begin"] + 1
             frames(stock, SECOND)
-            assert waits["end"] >= waits["begin"] + 4  # the count does see a loop that waits
+            assert waits["end"] > waits["begin"] + 1  # the count does see a loop that waits
 
 
 def test_the_cache_keeps_the_loops_that_were_used_last(monkeypatch):

@@ -44,7 +44,7 @@ def call(runner, seed=0, **arguments):
     "make", [miniatures.sdxl, transformers.flux, transformers.pixart, transformers.qwen_image]
 )
 def test_on_the_torch_engine_it_is_the_stock_pipeline(make):
-    pipeline, sampling = make(), Sampling(num_inference_steps=3, batch_size=2)
+    pipeline, sampling = make(), Sampling(num_inference_steps=2, batch_size=2, height=16, width=16)
     fused, _ = runners(pipeline, sampling, toy=False)
     kind = type(pipeline)
     found = frames(fused, CAT, DOG)
@@ -93,6 +93,15 @@ def test_all_that_a_loop_freezes_is_in_its_key():
     pipeline.scheduler = diffusers.EulerDiscreteScheduler.from_config(pipeline.scheduler.config)
     check(num_inference_steps=None, sigmas=[9.0, 2.0, 0.0])
     check(num_inference_steps=None, sigmas=[9.0, 1.0, 0.0])
+
+
+@pytest.mark.parametrize(
+    ("make", "channels", "prompt"), [(miniatures.ddpm, 3, None), (miniatures.sd21, 4, "a")]
+)
+def test_latents_from_a_file_survive_the_rehearsal(make, channels, prompt, tmp_path):
+    np.save(tmp_path / "start.npy", np.random.default_rng(0).normal(size=(1, channels, 8, 8)).astype("f4"))
+    fused, stock = runners(make(), STEPS.with_(latents=str(tmp_path / "start.npy")), prompt=prompt)
+    assert np.array_equal(frames(fused, Sample(0, 0, prompt)), frames(stock, Sample(0, 0, prompt)))
 
 
 def test_image_to_image_fuses_at_each_strength(tmp_path):

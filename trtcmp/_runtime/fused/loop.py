@@ -102,18 +102,19 @@ def _trace(seen: Rehearsal, denoiser: Denoiser, family: Family) -> FusedLoop:
     buffers: dict[str, torch.Tensor] = {}
     noise: list[torch.Tensor] = []
 
-    def buffer(name: str, shape: Any, dtype: torch.dtype | None) -> torch.Tensor:
-        buffers[name] = recorder.input(name, torch.zeros(shape, dtype=dtype, device=device))
+    def buffer(name: str, like: torch.Tensor) -> torch.Tensor:
+        # With its strides: an encoded image is channels-last, and the decoder's rounding depends on that.
+        buffers[name] = recorder.input(name, torch.zeros_like(like, device=device))
         return buffers[name]
 
     def draw(shape: Any, generator: Any = None, device: Any = None, dtype: Any = None) -> torch.Tensor:
-        noise.append(buffer(f"noise {len(noise)}", shape, dtype))
+        noise.append(buffer(f"noise {len(noise)}", torch.empty(shape, dtype=dtype)))
         return noise[-1]
 
     for name, tensor in first.data(noisy).items():
-        buffer(name, tensor.shape, tensor.dtype)
+        buffer(name, tensor)
     if copies * len(first.calls) == 2:
-        buffer("scale", (), torch.float32)
+        buffer("scale", torch.empty((), dtype=torch.float32))
     module = sys.modules[type(scheduler).step.__module__]
     latents, call_timesteps, peaks = buffers["latents"], iter(seen.call_timesteps), []
     with (

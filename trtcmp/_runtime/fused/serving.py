@@ -34,6 +34,7 @@ class Loops:
     def __init__(self, mode: str = "auto") -> None:
         self.mode = mode  # auto, fused or pipeline
         self.reason: str | None = None  # why the last call was not fused
+        self.restarted = False  # whether the last call began the pipeline more than once
         self._ready: dict[Key, FusedLoop] = {}  # the least recently used first
         self._refused: dict[Hashable, str] = {}  # by request
 
@@ -46,6 +47,7 @@ class Loops:
         watch: FaultWatch | None = None,
     ) -> Any:
         """`call_pipeline()` calls it on the engines with `arguments`, which include the defaults."""
+        self.restarted = False
         if self.mode == "pipeline":
             self.reason = "the pipeline's loop was asked for"
             return call_pipeline()
@@ -92,6 +94,7 @@ class Loops:
                 with suppress(_Unknown):
                     return _in_first_step(pipeline, denoiser, call_pipeline, run)
                 rewind()
+            self.restarted = True
             seen = rehearse(pipeline, denoiser, call_pipeline)
             self._keep(MAX_LOOPS - 1)
             loop = fuse(seen, denoiser, family_of(pipeline), arguments)

@@ -1,0 +1,275 @@
+"""The denoising loop in PyTorch, under Polygraphy's runner and under trtcmp, side by side in one run.
+
+    python benchmarks/speed.py random-sdxl --folder /tmp/speed      (full size, with no download)
+    python benchmarks/speed.py google/ddpm-cifar10-32 --folder /tmp/cifar --scheduler ddim
+    python benchmarks/speed.py BUNDLE
+
+A model is built into FOLDER first. The rows take turns, so all of them must fit on the GPU at once.
+"""
+
+import argparse
+import copy
+import importlib
+import os
+import time
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+
+import trtcmp
+from trtcmp import _gpu
+from trtcmp._bundle.manifest import REFERENCE
+from trtcmp._bundle.store import open_bundle
+from trtcmp._compare.timing import time_in_turns, time_stages
+from trtcmp._console import say
+from trtcmp._judge.stats import speedup_interval
+from trtcmp._models.parts import Part
+from trtcmp._models.patching import replaced
+from trtcmp._models.running import generate
+from trtcmp._runtime import cuda
+from trtcmp._runtime.fused import Loops
+from trtcmp._runtime.loop_span import around_loops
+from trtcmp._runtime.runner import Runner, host_pipeline, open_runner
+from trtcmp._runtime.runtimes import ONNXRUNTIME, TENSORRT, choose_runtime, runtime_device
+from trtcmp._runtime.swap import Engines
+from trtcmp._runtime.torch_engine import TorchEngine
+from trtcmp._sampling import Sample
+
+EAGER, COMPILED, TORCH_FUSED = "PyTorch eager", "torch.compile", "PyTorch, fused loop"
+POLYGRAPHY, PER_CALL, FUSED = "TrtRunner", "per-call graph", "fused loop"
+_SPAN = "trtcmp loop"
+
+
+class PolygraphyEngine:
+    """TrtRunner at its best: on the same loaded plan, with inputs and outputs that stay on the GPU."""
+
+    def __init__(self, engine, signature, stack):
+        os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(engine.plan.is_rtx))
+        from polygraphy.backend.trt import TrtRunner
+
+        self._inputs = signature.inputs
+        self._runner = stack.enter_context(TrtRunner(engine.plan.engine, allocation_strategy="profile"))
+
+    def run(self, inputs):
+        feeds = {
+            s.name: inputs[s.name].to(cuda.device(), getattr(torch, s.dtype)).contiguous()
+            for s in self._inputs
+        }
+        cuda.synchronize()  # it runs on a stream of its own
+        return dict(self._runner.infer(feeds, copy_outputs_to_host=False, check_inputs=False))
+
+
+def compiled(pipeline, names, mode):
+    """A context in which the pipeline's denoisers are compiled."""
+    modules = [Part(name).module(pipeline) for name in names if Part(name).role == "denoiser"]
+    forwards = [torch.compile(module.forward, mode=mode) for module in modules]
+
+    def call(forward, *args, **kwargs):  # under CUDA graphs, a second call overwrites the first one's result
+        return tree_map_only(torch.Tensor, torch.clone, forward(*args, **kwargs))
+
+    @contextmanager
+    def context():
+        with ExitStack() as stack:
+            for module, forward in zip(modules, forwards, strict=True):
+                stack.enter_context(replaced(module, "forward", partial(call, forward)))
+            yield
+
+    return context
+
+
+def row_setups(stack, pipeline, bundle, runtime, compile_mode):
+    """For each row, a function that gives the context to run it in; or the reason that it cannot run."""
+    sampling, variants = bundle.manifest.sampling, bundle.manifest.variants
+    signatures = {name: one.signature for name, one in variants[REFERENCE].components.items()}
+    opened = {}
+
+    def served(engines, loop):
+        runner = Runner(pipeline, engines, sampling, Loops(loop))
+        stack.callback(runner.loops.clear)
+        return runner.serving
+
+    def engines_of(variant):
+        if variant not in opened:
+            opened[variant] = stack.enter_context(open_runner(pipeline, bundle, variant, runtime, sampling))
+        return opened[variant].variant
+
+    def ours(variant, loop):
+        return served(engines_of(variant), loop)
+
+    def polygraphy(variant):
+        own = engines_of(variant)
+        theirs = {
+            name: PolygraphyEngine(one, own.signatures[name], stack) for name, one in own.engines.items()
+        }
+        return served(replace(own, engines=theirs), "pipeline")
+
+    def torch_fused():
+        denoisers = {name: one for name, one in signatures.items() if Part(name).role == "denoiser"}
+        engines = {name: TorchEngine(Part(name).module(pipeline), one) for name, one in denoisers.items()}
+        return served(Engines(engines, denoisers), "fused")
+
+    rows = {
+        EAGER: lambda: nullcontext,
+        COMPILED: "turned off"
+        if compile_mode == "none"
+        else partial(compiled, pipeline, signatures, compile_mode),
+        TORCH_FUSED: torch_fused,
+    }
+    for variant in variants:
+        on_plans = {
+            POLYGRAPHY: partial(polygraphy, variant),
+            PER_CALL: partial(ours, variant, "pipeline"),
+            FUSED: partial(ours, variant, "fused"),
+        }
+        for name, setup in on_plans.items():
+            rows[f"{variant}, {name}"] = setup if runtime == TENSORRT else "needs an NVIDIA GPU"
+        for loop in ("pipeline", "fused") if runtime == ONNXRUNTIME else ():
+            rows[f"{variant}, ONNX Runtime, {loop} loop"] = partial(ours, variant, loop)
+    return rows
+
+
+def time_on_cpu(pipeline, make_batch):
+    marks = [time.perf_counter()]
+
+    def mark(*_):
+        marks.append(time.perf_counter())
+
+    with around_loops(pipeline, mark, mark):
+        make_batch()
+    mark()
+    loop = {"loop": 1000 * (marks[-2] - marks[1])} if len(marks) > 2 else {}
+    return loop | {"total": 1000 * (marks[-1] - marks[0])}
+
+
+def profile_loop(pipeline, make_batch):
+    """The profiler's events on the host, from the loop's beginning to its end."""
+    with torch.profiler.profile() as profile, ExitStack() as span:
+        begin = lambda steps: span.enter_context(torch.profiler.record_function(_SPAN))  # noqa: E731
+        with around_loops(pipeline, begin, span.close):
+            make_batch()
+    events = [
+        (e.time_range, e.name) for e in profile.events() if e.device_type == torch.autograd.DeviceType.CPU
+    ]
+    spans = [when for when, name in events if name == _SPAN]
+    inside = [
+        (when.start, name) for when, name in events if any(s.start <= when.start <= s.end for s in spans)
+    ]
+    return [name for _, name in sorted(inside)]
+
+
+def count_calls(names):
+    """Graph launches; waits of the host; and those of the waits that come after the first launch."""
+    launches = [index for index, name in enumerate(names) if "GraphLaunch" in name]
+    waits = [index for index, name in enumerate(names) if name.startswith("cu") and "Synchronize" in name]
+    return len(launches), len(waits), sum(index > launches[0] for index in waits) if launches else None
+
+
+def speedup(times, row, over):
+    before, after = times[over].latency, times[row].latency
+    interval = speedup_interval(before.runs_ms, after.runs_ms, paired=True)
+    ratio = before.mean_ms / after.mean_ms
+    return ratio, f"{ratio:.2f}x" + (" ({:.2f} to {:.2f})".format(*interval) if interval else "")
+
+
+def print_targets(times, variants):
+    targets = [
+        (f"fp8, {FUSED}", f"{REFERENCE}, {FUSED}", 1.5, "SDXL at 1024 px"),
+        (f"fp8, {FUSED}", COMPILED, 2.0, "SDXL at 1024 px"),
+    ]
+    for least, where in ((1.0, "any model"), (1.2, "a launch-bound model")):
+        targets += [(f"{name}, {FUSED}", f"{name}, {PER_CALL}", least, where) for name in variants]
+    print("\n| Target | Over | At least | Set for | In this run |\n|---|---|---|---|---|")
+    for row, over, least, where in targets:
+        found = "not measured"
+        if row in times and over in times:
+            ratio, text = speedup(times, row, over)
+            found = f"{text}, {'met' if ratio >= least else 'missed'}"
+        print(f"| {row} | {over} | {least}x | {where} | {found} |")
+
+
+def bundle_for(options):
+    if Path(options.model, "manifest.json").is_file():
+        return open_bundle(options.model)
+    model, calibration = options.model, {"calibration_size": options.calibration_size}
+    if model == "random-sdxl":
+        model = options.folder / "random-sdxl"
+        if not (model / "model_index.json").exists():
+            maker = importlib.import_module(f"{'benchmarks.' * bool(__package__)}full_size_sdxl")
+            maker.make_pipeline().save_pretrained(model)
+        # Random weights have no quality to keep.
+        calibration = {"calibration_size": 1, "calibration_steps": 1}
+        calibration |= {"calibration_height": 128, "calibration_width": 128}
+    names = ("precision", "height", "width", "num_inference_steps", "scheduler", "batch_size")
+    chosen = {name: getattr(options, name) for name in names}
+    return open_bundle(trtcmp.build(model, options.folder / "bundle", **chosen, **calibration))
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", help="a Hub id, a folder, a bundle, or random-sdxl")
+    parser.add_argument("--folder", type=Path, default=Path("engines/speed"))
+    parser.add_argument("--precision", help="by default, that of trtcmp build")
+    parser.add_argument("--scheduler")
+    for name, default in {
+        "height": None,
+        "width": None,
+        "batch-size": None,
+        "num-inference-steps": 20,
+    }.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    for name, default in {"calibration-size": 4, "warmup-runs": 3, "measure-runs": 10}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--compile-mode", default="max-autotune", help="torch.compile's, or none")
+    options = parser.parse_args(arguments)
+
+    bundle, runtime, gpu = bundle_for(options), choose_runtime("auto"), _gpu.find_gpu()
+    manifest = bundle.manifest
+    pipeline = host_pipeline(bundle, runtime_device(runtime), whole=True)
+    prompt = "a lighthouse at dusk" if manifest.prompted else None
+    batch = [Sample(index, index, prompt) for index in range(manifest.sampling.batch_size)]
+
+    def make_batch(context, scheduler):  # each row has its own, as a scheduler keeps traces of its last run
+        with replaced(pipeline, "scheduler", scheduler), context():
+            return generate(pipeline, manifest.sampling, batch)[0].frames
+
+    with ExitStack() as stack:
+        rows = row_setups(stack, pipeline, bundle, runtime, options.compile_mode)
+        makers, images = {}, {}
+        for row, setup in rows.items():
+            if callable(setup):
+                say(f"Preparing {row}")
+                try:
+                    maker = partial(make_batch, setup(), copy.deepcopy(pipeline.scheduler))
+                    images[row], makers[row] = maker(), maker
+                except Exception as error:  # one row's failure must not cost the others their figures
+                    rows[row] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        timers = {
+            row: partial(time_stages if gpu else time_on_cpu, pipeline, one) for row, one in makers.items()
+        }
+        times = time_in_turns(timers, options.warmup_runs, options.measure_runs)
+        counts = {row: count_calls(profile_loop(pipeline, one)) for row, one in makers.items() if gpu}
+
+    where = gpu.name if gpu else "a CPU, which says nothing about speed on a GPU"
+    print(f"{manifest.source.model}, {manifest.sampling.model_dump(exclude_defaults=True)}")
+    print(f"The loop, on {where}. Means of {options.measure_runs} runs in turns, with 95% intervals.\n")
+    columns = ["Row", "Loop, ms", "p95, ms", "Over eager", "PSNR to eager, dB"]
+    columns += ["Graph launches", "Host waits", "Waits after a launch"] * bool(gpu)
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for row, found in times.items():
+        cells = [row, f"{found.latency.mean_ms:.1f}", f"{found.latency.p95_ms:.1f}", "-", "-"]
+        if EAGER in times:
+            error = max(np.square(images[row] - images[EAGER], dtype=np.float64).mean(), 1e-10)
+            cells[3:] = speedup(times, row, EAGER)[1], f"{-10 * np.log10(error):.1f}"
+        cells += ["-" if count is None else str(count) for count in counts.get(row, ())]
+        print(f"| {' | '.join(cells)} |")
+    print("", *(f"Not run: {row} ({why})" for row, why in rows.items() if row not in times), sep="\n")
+    print_targets(times, manifest.variants)
+
+
+if __name__ == "__main__":
+    main()
