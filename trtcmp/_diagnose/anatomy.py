@@ -64,7 +64,7 @@ def slow_layers(layers: Mapping[str, Layer], quantized: Mapping[str, str]) -> tu
 def read_scales(bundle: Bundle, component: Component) -> dict[str, dict[str, Scale]]:
     """Each layer's "input_scale", "weight_scale" and so on."""
     scales: dict[str, dict[str, Scale]] = {}
-    if component.scales:
+    if component.scales and not bundle.manifest.packed.slim:
         with safe_open(bundle.file(component.scales), framework="numpy") as stored:
             for key in stored.keys():  # noqa: SIM118 (it is no dict)
                 layer, _, field = key.rpartition(".")

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from trtcmp._diagnose.inspection import InspectedComponent, inspect_component
 from trtcmp._diagnose.subject import Subject, is_denoiser
+from trtcmp._errors import TrtcmpError
 from trtcmp._gpu import RTX
 from trtcmp._judge.schema import Candidate, Side
 from trtcmp._precisions import FLOAT_DTYPES, PRECISIONS
@@ -23,7 +24,11 @@ def slow_causes(subject: Subject, candidate: Candidate, reference: Side) -> tupl
         found.append(f"the reference ran the fused loop, and it could not: {candidate.loop_reason}")
     for part, component in subject.variant.components.items():
         if component.precision or is_denoiser(subject, part):
-            inspected = inspect_component(subject.bundle, subject.name, part, on_gpu=True)
+            try:
+                inspected = inspect_component(subject.bundle, subject.name, part, on_gpu=True)
+            except TrtcmpError as error:  # a file that the run did not need must not cost it its report
+                found.append(f"{part} could not be inspected: {error}")
+                continue
             found += [f"{part}: {cause}" for cause in (*graph_causes(inspected), *kernel_causes(inspected))]
             if inspected.profile_reason:
                 found.append(f"{part} could not be profiled: {inspected.profile_reason}")

@@ -11,7 +11,7 @@ from typing import Any
 from trtcmp import _child
 from trtcmp._console import say, warn
 from trtcmp._diagnose import drift, probes
-from trtcmp._diagnose.findings import Findings, GraphFile, Pair, cpu_can_run, ranked, rows, suggestion
+from trtcmp._diagnose.findings import Findings, GraphFile, Pair, ranked, rows, suggestion
 from trtcmp._diagnose.subject import Subject, diffed_components
 from trtcmp._diagnose.traces import Traced
 from trtcmp._diagnose.walk import Graph
@@ -104,9 +104,6 @@ class _Case:
         faults, plan_vs_onnx = [], {}
         for part in dict.fromkeys(call.component for call in calls):  # in the order in which they run
             pair, its_calls = self._pair(part), [call for call in calls if call.component == part]
-            if not cpu_can_run(pair.reference.component.precision):
-                self._note(f"{part} has no layer diff, since no CPU can run its reference's NVFP4.")
-                continue
             failed = [call for call in its_calls if not math.isfinite(self.errors[call])][:1]
             chosen = sorted({*drift.spread(its_calls, _PROBED_CALLS), *failed}, key=lambda call: call.index)
             findings = self._diff(part, pair, chosen)
@@ -141,8 +138,7 @@ class _Case:
     def _pair(self, part: str) -> Pair:
         def graph(side: Subject) -> GraphFile:
             component = side.variant.components[part]
-            side.bundle.file(component.data)
-            return GraphFile(side.bundle.file(component.onnx), component)
+            return GraphFile(side.bundle.root / component.onnx, component)
 
         ours, theirs = (s.bundle.manifest.recorded[part].layers for s in (self.reference, self.candidate))
         same = {
@@ -164,8 +160,6 @@ class _Case:
             self._results_file(part, "own"),
             None if on_gpu else self._results_file(part, "accumulated"),
         )
-        if findings.not_run:
-            self._note(f"{len(findings.not_run)} layers of {part} have no own error: no CPU can run NVFP4.")
         if on_gpu:
             try:
                 self._probe(part, pair, calls, findings)
@@ -214,14 +208,14 @@ class _Case:
             # The probe stands for the shipped engine only if it goes wrong as well.
             self.probe_checks.append((math.inf, not all(found[name].isfinite().all() for name in wanted)))
             return
+        # The smaller loss of the two, or a broken engine would widen its own tolerance.
+        reference = drift.tensors(call.file, "output")
+        loss = min(self.errors[call], relative_l2(found, reference))
         distance = relative_l2(found, wanted)
-        self.probe_checks.append((distance, distance <= _allowed(side, self.errors[call])))
+        self.probe_checks.append((distance, distance <= _allowed(side, loss)))
 
     def _plan_vs_onnx(self, pair: Pair, calls: Sequence[Traced]) -> Mapping[Traced, float]:
         graph = pair.candidate.component.onnx
-        if not cpu_can_run(pair.candidate.component.precision):
-            self._note(f"{graph} was not held against its plan: no CPU can run NVFP4.")
-            return {}
         affordable = int(_CPU_MACS / max(1, sum(layer.macs for layer in pair.layers.values())))
         chosen = drift.spread(calls, max(_PROBED_CALLS, min(affordable, len(calls))))
         if len(chosen) < len(calls):

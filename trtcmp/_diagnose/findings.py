@@ -55,11 +55,6 @@ class Findings:
     tallies: dict[str, Tally] = field(default_factory=dict)  # in the graph's order
     first_fault: str | None = None
     block_shapes: dict[tuple[str, int], tuple[int, ...]] = field(default_factory=dict)
-    not_run: set[str] = field(default_factory=set)  # layers that ONNX Runtime has no kernel for
-
-
-def cpu_can_run(precision: str | None) -> bool:
-    return precision != "nvfp4"
 
 
 def _pooled(errors: Sequence[Error]) -> float | None:
@@ -105,15 +100,20 @@ def ranked(layers: Iterable[LayerDiff]) -> list[LayerDiff]:
 
 
 def suggestion(layers: Sequence[LayerDiff], already_ignored: Sequence[str]) -> str | None:
-    """The fewest quantized layers that make half of the error, of a ranked list. One always stays."""
+    """The quantized layers that turn a finite input into NaN, or else the fewest that make half of the error.
+
+    An overflow is no reason, since the layer would stay in FP16. One layer always stays quantized.
+    """
     quantized = [row for row in layers if row.precision not in FLOAT_DTYPES]
-    total = sum((row.own_relative_l2 or 0) ** 2 for row in quantized)
-    chosen: list[str] = []
-    removed = 0.0
-    for row in quantized[: min(_MOST_SUGGESTED, len(quantized) - 1)]:
-        if removed >= _SUGGESTED_SHARE * total and not row.fault:
-            break
-        chosen.append(row.name)
-        removed += (row.own_relative_l2 or 0) ** 2
+    chosen = [row.name for row in quantized if row.fault and row.own_relative_l2 is None]
+    if not chosen:
+        squares = sorted(
+            (((row.own_relative_l2 or 0) ** 2, row.name) for row in quantized), key=lambda s: -s[0]
+        )
+        left = _SUGGESTED_SHARE * sum(square for square, _ in squares)
+        for square, name in squares:
+            chosen += [name] * (left > 0)
+            left -= square
+    chosen = chosen[: min(_MOST_SUGGESTED, len(quantized) - 1)]
     # A build does not remember the last one's --ignored-layers.
     return ",".join(dict.fromkeys([*chosen, *already_ignored])) if chosen else None

@@ -11,6 +11,7 @@ from trtcmp._diagnose.kernels import Ran, profile_component
 from trtcmp._errors import TrtcmpError
 from trtcmp._precisions import FLOAT_DTYPES
 from trtcmp._records import Record
+from trtcmp._runtime.runtimes import plan_for_this_machine
 from trtcmp._runtime.tensorrt_layers import EngineProfile
 
 COUNTING = (
@@ -75,14 +76,15 @@ def inspect_component(bundle: Bundle, variant: str, part: str, *, on_gpu: bool) 
     scales = read_scales(bundle, component)
     profile, reason = None, None if on_gpu else "there is no GPU"
     ran: dict[str, Ran] = {}
+    plan = next((plan for plan in component.plans if plan.path == component.plan), None)
     if on_gpu:
         say(f"Profiling the plan of {component.onnx}")
         try:
+            plan = plan_for_this_machine(bundle, component)
             profile, ran = profile_component(bundle, variant, part)
         except TrtcmpError as error:  # a plan for another GPU can still be described
             reason = str(error)
     unquantized = next(short for short, full in FLOAT_DTYPES.items() if full == component.dtype)
-    plan = next((plan for plan in component.plans if plan.path == component.plan), None)
     return InspectedComponent(
         onnx=component.onnx,
         dtype=component.dtype,

@@ -27,10 +27,12 @@ def profile_component(bundle: Bundle, variant: str, part: str) -> tuple[EnginePr
 
     component = bundle.manifest.variants[variant].components[part]
     plan = plan_for_this_machine(bundle, component)
-    graph = load_graph(bundle.file(component.onnx)).graph
-    modules = {str(node.name): name for name, runs in tagged(graph, LAYER).items() for node in runs}
-    for name, runs in tagged(graph, ATTENTION).items():
-        modules |= {str(node.name): name for last in runs for node in (attention_nodes(last)[0], last)}
+    modules = {}
+    if not bundle.manifest.packed.slim:
+        graph = load_graph(bundle.file(component.onnx)).graph
+        modules = {str(node.name): name for name, runs in tagged(graph, LAYER).items() for node in runs}
+        for name, runs in tagged(graph, ATTENTION).items():
+            modules |= {str(node.name): name for last in runs for node in (attention_nodes(last)[0], last)}
     with closing(TensorRTEngine(bundle.file(plan.path), plan, component.signature)) as engine:
         found = profile(engine, control_calls(bundle, part)[0].inputs)
     return found, by_module(found, modules)

@@ -7,13 +7,14 @@ import numpy as np
 import onnx_ir as ir
 
 from trtcmp._console import progress
-from trtcmp._diagnose.findings import Error, Findings, GraphFile, Pair, Tally, cpu_can_run
+from trtcmp._diagnose import nvfp4
+from trtcmp._diagnose.findings import Error, Findings, GraphFile, Pair, Tally
 from trtcmp._diagnose.measures import Results, measure
 from trtcmp._diagnose.traces import load_arrays
 from trtcmp._diagnose.walk import Graph, Key, Walk, between, groups, growth, run_whole
 from trtcmp._errors import InputError
 from trtcmp._graph.editing import DTYPES, operand
-from trtcmp._graph.layers import ATTENTION, BLOCK, SMOOTH, Span
+from trtcmp._graph.layers import ATTENTION, BLOCK, SMOOTH
 from trtcmp._precisions import FP16_MAX, PRECISIONS
 
 Seen = tuple[list[np.ndarray], np.ndarray]  # a span's inputs and its output
@@ -65,37 +66,33 @@ class _Diff:
     def add(self, call: int, wanted: Mapping[Key, Seen], found: Mapping[Key, Seen]) -> None:
         for key, (inputs, output) in wanted.items():
             tag, name, run = key
-            label, own = f"{name}#{run}" if run else name, None
+            label, own = f"{name}#{run}" if run else name, output
             if tag == BLOCK:
                 self.findings.block_shapes[name, run] = output.shape
             else:
                 tally, own = self.findings.tallies[name], self._alone(key, inputs, output)
-                if own is not None:
-                    tally.own += filter(None, [measure(output, own)])
-                    self.own.add(call, label, output, own)
-                    self._count_clipped(key, inputs, tally)
+                tally.own += filter(None, [measure(output, own)])
+                self.own.add(call, label, output, own)
+                self._count_clipped(key, inputs, tally)
                 if key in found and found[key][0][0].shape == inputs[0].shape:
                     tally.reaching += filter(None, [measure(inputs[0], found[key][0][0])])
                     tally.reaching_at = "input"
                     self.reaching.add(call, label, inputs[0], found[key][0][0])
             self._note_fault(call, key, self.reference, self._pair.reference, (inputs, output))
-            seen = found.get(key) or (inputs, output if own is None else own)
+            seen = found.get(key) or (inputs, own)
             self._note_fault(call, key, self.candidate, self._pair.candidate, seen)
 
-    def _alone(self, key: Key, inputs: list[np.ndarray], output: np.ndarray) -> np.ndarray | None:
+    def _alone(self, key: Key, inputs: list[np.ndarray], output: np.ndarray) -> np.ndarray:
         ours, theirs = (
             s.component.quantized.get(key[1]) for s in (self._pair.reference, self._pair.candidate)
         )
         if key[0] == ATTENTION and not ours and not theirs:
             return output  # it has no weights that could differ
-        if not cpu_can_run(theirs):
-            self.findings.not_run.add(key[1])
-            return None
         return self.candidate.run_span(key, inputs, self._pair.budget_bytes)
 
     def _count_clipped(self, key: Key, inputs: list[np.ndarray], tally: Tally) -> None:
         if precision := self._pair.candidate.component.quantized.get(key[1]):
-            for steps in _in_steps(self.candidate.spans[key], inputs):
+            for steps in _in_steps(self.candidate, key, inputs):
                 tally.clipped += int(np.count_nonzero(np.abs(steps) > PRECISIONS[precision].largest))
                 tally.quantized_values += steps.size
 
@@ -126,8 +123,11 @@ def fault(array: np.ndarray, dtype: ir.DataType) -> str | None:
     return "infinity" if np.isinf(peak) else None
 
 
-def _in_steps(span: Span, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+def _in_steps(graph: Graph, key: Key, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     """What each of the span's input quantizers is given, over its scale."""
+    if key in graph.in_nvfp4:
+        return [nvfp4.in_steps(graph.in_nvfp4[key], inputs[0])]
+    span = graph.spans[key]
 
     def constant(node: ir.Node) -> np.ndarray | None:
         held = operand(node, 1).const_value

@@ -59,7 +59,17 @@ def diffed_components(reference: Subject, candidate: Subject) -> list[str]:
             f"{reference.bundle.root}:{reference.name}: their denoisers differ in inputs, layer names or "
             "sizes. Compare two builds of one architecture, or leave --layers out."
         )
-    return [part for part in shared if is_denoiser(reference, part) or ours[part].key != theirs[part].key]
+    parts = [part for part in shared if is_denoiser(reference, part) or ours[part].key != theirs[part].key]
+    for side in (reference, candidate):
+        if side.bundle.manifest.packed.slim:
+            raise InputError(
+                f"--layers needs the ONNX graphs, and {side.bundle.root} was packed without them. "
+                "Give the bundle that it was packed from."
+            )
+        for part in parts:  # on TensorRT, nothing else has checked them
+            side.bundle.file(side.variant.components[part].onnx)
+            side.bundle.file(side.variant.components[part].data)
+    return parts
 
 
 def budget_bytes(budget_gib: float | None, layers: bool) -> int:

@@ -6,6 +6,7 @@ from trtcmp._bundle.manifest import TensorSpec
 from trtcmp._diagnose.anatomy import Scale
 from trtcmp._diagnose.causes import graph_causes, kernel_causes
 from trtcmp._diagnose.inspection import InspectedComponent, Inspection
+from trtcmp._precisions import PRECISIONS
 from trtcmp._report.wording import duration, number, plain, size
 
 
@@ -47,7 +48,7 @@ def _component(component: InspectedComponent) -> Iterator[str]:
         )
     rows = [["layer", "precision", "scales", *(["ran in", "time"] if profile else [])]]
     for layer in component.layers:
-        if layer.scales or profile:
+        if layer.precision in PRECISIONS or profile:
             scales = ", ".join(f"{f.removesuffix('_scale')} {_scale(s)}" for f, s in layer.scales.items())
             ran = [layer.ran.precision, duration(layer.ran.time_ms)] if layer.ran else ["unknown", "-"]
             rows.append([layer.name, layer.precision, scales or "-", *(ran if profile else [])])

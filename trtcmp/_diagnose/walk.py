@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtcmp._bundle.manifest import Layer, Signature
+from trtcmp._diagnose import nvfp4
 from trtcmp._graph.editing import subgraph
 from trtcmp._graph.files import load_graph
 from trtcmp._graph.layers import (
@@ -20,6 +21,7 @@ from trtcmp._graph.layers import (
     attention_span,
     block_outputs,
     layer_span,
+    quantized_nodes,
     tagged,
 )
 from trtcmp._graph.session import open_session
@@ -36,6 +38,7 @@ class Graph:
     model: ir.Model
     folder: Path
     spans: dict[Key, Span]  # in the order in which they finish. A block's has no inputs.
+    in_nvfp4: dict[Key, ir.Node]
 
     @classmethod
     def load(cls, path: Path) -> "Graph":
@@ -49,10 +52,20 @@ class Graph:
             counts[name] = counts.get(name, -1) + 1
             spans[BLOCK, name, counts[name]] = Span([], value)
         order = {value: position for position, node in enumerate(model.graph) for value in node.outputs}
-        return cls(model, path.parent, dict(sorted(spans.items(), key=lambda item: order[item[1].output])))
+        precisions = quantized_nodes(model.graph)
+        in_nvfp4 = {
+            (LAYER, name, index): node
+            for name, runs in tagged(model.graph, LAYER).items()
+            for index, node in enumerate(runs)
+            if precisions.get(name) == "nvfp4"
+        }
+        spans = dict(sorted(spans.items(), key=lambda item: order[item[1].output]))
+        return cls(model, path.parent, spans, in_nvfp4)
 
     def run_span(self, key: Key, inputs: Sequence[np.ndarray], budget_bytes: int) -> np.ndarray:
         """One layer alone. An attention takes as many queries at a time as its logits have room for."""
+        if key in self.in_nvfp4:
+            return nvfp4.run_layer(self.in_nvfp4[key], inputs[0])
         span = self.spans[key]
         run = _Part(self, dict(zip(span.inputs, inputs, strict=True)), [span.output])
         if key[0] != ATTENTION:
@@ -95,10 +108,12 @@ class Walk:
 
     def through(self, keys: Sequence[Key]) -> dict[Key, tuple[list[np.ndarray], np.ndarray]]:
         """The inputs and the output of each of the next spans."""
+        if len(keys) > 1 and not self._graph.in_nvfp4.keys().isdisjoint(keys):
+            return {key: self.through([key])[key] for key in keys}
         spans = [self._graph.spans[key] for key in keys]
         wanted = [value for span in spans for value in _ends(span)]
         self._asks.subtract(wanted)
-        if keys[0][0] == ATTENTION and len(keys) == 1:
+        if len(keys) == 1 and (keys[0][0] == ATTENTION or keys[0] in self._graph.in_nvfp4):
             inputs = self.get(spans[0].inputs)
             found = dict(zip(spans[0].inputs, inputs, strict=True))
             found[spans[0].output] = self._graph.run_span(keys[0], inputs, self._budget_bytes)

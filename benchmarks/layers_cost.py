@@ -1,0 +1,73 @@
+"""What --layers adds to a comparison: python benchmarks/layers_cost.py BUNDLE [--samples 16]
+
+One run, split at the call that --layers makes. CPU time includes child processes.
+"""
+
+import argparse
+import os
+import tempfile
+import time
+from unittest import mock
+
+import trtcmp
+from trtcmp._console import quiet_libraries
+
+TARGET_SAMPLES = 16
+
+
+def clocks_s() -> tuple[float, float]:
+    return time.perf_counter(), sum(os.times()[:4])
+
+
+def since(start: tuple[float, float]) -> list[float]:
+    return [now - then for now, then in zip(clocks_s(), start, strict=True)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bundle")
+    parser.add_argument("--samples", type=int, default=TARGET_SAMPLES)
+    asked = parser.parse_args()
+    quiet_libraries()
+
+    start = clocks_s()
+    from trtcmp._compare import compare  # its imports are part of any comparison
+
+    added: list[float] = []
+    sampling = [0.0, 0.0]
+    diagnose_layers, make_outputs = compare.diagnose_layers, compare.make_outputs
+
+    def timed_diagnosis(*given):
+        begun = clocks_s()
+        found = diagnose_layers(*given)
+        added.extend(since(begun))
+        return found
+
+    def timed_sampling(*given):
+        begun = clocks_s()
+        found = make_outputs(*given)
+        sampling[:] = [before + more for before, more in zip(sampling, since(begun), strict=True)]
+        return found
+
+    with (
+        tempfile.TemporaryDirectory() as run,
+        mock.patch.multiple(compare, diagnose_layers=timed_diagnosis, make_outputs=timed_sampling),
+    ):
+        report = trtcmp.compare(asked.bundle, run, samples=asked.samples, layers=True)
+        whole = since(start)
+    rest = [total - part for total, part in zip(whole, added, strict=True)]
+
+    where = report.reference.performance.gpu or f"{os.cpu_count()} CPU cores"
+    print(
+        f"{asked.samples} samples of reference, {', '.join(report.candidates)}; {report.runtime} on {where}"
+    )
+    print(f"{'':24}{'wall':>8}{'CPU':>8}")
+    rows = {"the rest, s": rest, "  of which sampling, s": sampling, "--layers adds, s": added}
+    for label, (wall, cpu) in rows.items():
+        print(f"{label:24}{wall:8.1f}{cpu:8.1f}")
+    print(f"{'with over without':24}{whole[0] / rest[0]:8.2f}{whole[1] / rest[1]:8.2f}")
+    print(f"The target is at most 2, with {TARGET_SAMPLES} samples.")
+
+
+if __name__ == "__main__":
+    main()

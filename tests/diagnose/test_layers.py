@@ -1,0 +1,248 @@
+"""`compare --layers` on ONNX Runtime."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+import torch
+from polygraphy.comparator import RunResults
+from safetensors.torch import load_file
+
+import trtcmp
+from tests.support import planted
+from tests.support.building import build, stages_in_process
+from trtcmp._bundle.controls import control_calls
+from trtcmp._bundle.store import open_bundle
+from trtcmp._diagnose import layers, walk
+from trtcmp._diagnose.findings import GraphFile, Pair, ranked, rows, suggestion
+from trtcmp._diagnose.traces import load_arrays, save_arrays
+from trtcmp._graph.files import load_graph, save_graph
+from trtcmp._graph.layers import ATTENTION, LAYER
+from trtcmp._judge.schema import LayerDiff
+from trtcmp._runtime.onnx_engine import OnnxEngine
+
+ROOMY = 1 << 30
+ON_CPU = {"runtime": "onnxruntime", "samples": 1, "loop": "pipeline"}
+
+
+def compare(bundle, run, **options):
+    with stages_in_process():
+        return trtcmp.compare(bundle, run, **ON_CPU, **options)
+
+
+@pytest.fixture(scope="module")
+def bundle(built):
+    return built(planted.unet, **planted.OPTIONS)
+
+
+@pytest.fixture(scope="module")
+def diagnosed(bundle, tmp_path_factory):
+    """Through the real child process."""
+    run = tmp_path_factory.mktemp("run")
+    return run, trtcmp.compare(bundle, run, layers=True, **ON_CPU).candidates["int8"]
+
+
+@pytest.mark.parametrize(
+    ("make", "bad"), [(planted.unet, planted.UNET_LAYER), (planted.transformer, planted.TRANSFORMER_LAYER)]
+)
+def test_a_planted_layer_ranks_first_and_the_suggestion_helps(make, bad, built, saved, tmp_path):
+    bundle = shutil.copytree(built(make, **planted.OPTIONS), tmp_path / "bundle")
+    before = compare(bundle, tmp_path / "before", layers=True).candidates["int8"]
+    assert before.layers[0].name == bad == before.layer_summary.suggestion
+    build(saved(make), bundle, ignored_layers=before.layer_summary.suggestion, **planted.OPTIONS)
+    after = compare(bundle, tmp_path / "after").candidates["int8"]
+    assert after.metrics["psnr_db"].mean > before.metrics["psnr_db"].mean + 3
+    assert (after.layers, after.drift, after.layer_summary) == ((), (), None)
+
+
+def test_own_error_is_apart_from_the_error_that_arrives(diagnosed, bundle):
+    run, found = diagnosed
+    by_name = {row.name: row for row in found.layers}
+    assert by_name.keys() == open_bundle(bundle).manifest.recorded["unet"].layers.keys()
+    assert (found.layer_summary.matched, found.layer_summary.calls) == (len(by_name), (0, 1, 2))
+    bad, first, last = by_name[planted.UNET_LAYER], by_name["conv_in"], by_name["conv_out"]
+    assert bad.own_sqnr_db < 10 < 25 < bad.accumulated_sqnr_db
+    assert (first.own_relative_l2, first.accumulated_sqnr_db, first.clipped_share) == (0, 100, None)
+    assert (last.precision, last.own_relative_l2) == ("fp16", 0) and last.accumulated_sqnr_db < 25
+    listed = json.loads((run / "report.json").read_text())["candidates"]["int8"]["layers"]
+    errors = [row["own_relative_l2"] for row in listed]
+    assert errors == sorted(errors, reverse=True)
+
+
+def test_drift_starts_at_nothing_and_follows_the_denoisers_error(diagnosed):
+    steps = diagnosed[1].drift
+    assert [(one.step, one.timestep) for one in steps] == [(1, 666), (2, 333), (3, 0)]
+    assert steps[0].latent_drift == 0 < min(one.latent_drift for one in steps[1:])
+    assert all(0.01 < one.denoiser_error < 1 and one.plan_vs_onnx is None for one in steps)
+
+
+def test_polygraphy_opens_the_results(diagnosed):
+    run, found = diagnosed
+    own, accumulated = (run / file for file in found.layer_summary.results_files)
+    tool = Path(sys.executable).with_name("polygraphy")
+    shown = subprocess.run([tool, "inspect", "data", accumulated], capture_output=True, text=True, check=True)
+    assert planted.UNET_LAYER in shown.stdout
+    results = RunResults.load(str(own))
+    pairs = zip(results["reference"], results["candidate"], strict=True)
+    sampled = [[call[planted.UNET_LAYER] for call in pair] for pair in pairs]
+    errors = [np.linalg.norm(ours - theirs) / np.linalg.norm(ours) for ours, theirs in sampled]
+    assert len(errors) == 3 and np.mean(errors) == pytest.approx(found.layers[0].own_relative_l2, rel=0.1)
+
+
+def diff(bundle, folder, *, budget_bytes=ROOMY, candidate=None, gain=1, variant="int8"):
+    """The first control call, straight through the worker."""
+    opened = open_bundle(bundle)
+    ours, theirs = (opened.manifest.variants[name].components["unet"] for name in ("reference", variant))
+    inputs = control_calls(opened, "unet")[0].inputs
+    call = save_arrays(folder / "call.npz", input=inputs | {"sample": inputs["sample"] * gain})
+    sides = GraphFile(bundle / ours.onnx, ours), GraphFile(candidate or bundle / theirs.onnx, theirs)
+    pair = Pair(*sides, opened.manifest.recorded["unet"].layers, budget_bytes)
+    findings = layers.diff_layers(pair, {7: call}, folder / "own.json", folder / "reaching.json")
+    return findings, ranked(rows("unet", theirs, findings))
+
+
+def edited(bundle, folder, name, change):
+    model = load_graph(bundle / "int8/unet.onnx")
+    value = model.graph.initializers[name]
+    value.const_value = ir.Tensor(np.asarray(change(value.const_value.numpy()), np.float16))
+    save_graph(model, folder / "edited.onnx")
+    return folder / "edited.onnx"
+
+
+def test_the_figures_are_those_of_pytorch(bundle, tmp_path):
+    name = "down_blocks.0.resnets.0.conv1"
+    narrow = edited(bundle, tmp_path, f"{name}.input_scale", lambda scale: scale / 4)
+    row = next(row for row in diff(bundle, tmp_path, candidate=narrow)[1] if row.name == name)
+
+    unet, seen = planted.unet().unet.half().float(), []
+    conv = unet.get_submodule(name)
+    conv.register_forward_hook(lambda module, inputs, output: seen.extend([inputs[0], output]))
+    scales = load_file(bundle / "int8/unet.scales.safetensors")
+    step, weight_step = scales[f"{name}.input_scale"] / 4, scales[f"{name}.weight_scale"].view(-1, 1, 1, 1)
+    with torch.no_grad():
+        unet(**{k: torch.from_numpy(v) for k, v in load_arrays(tmp_path / "call.npz", "input").items()})
+        x, wanted = seen
+        weight = (planted.unet().unet.get_submodule(name).weight / weight_step).round() * weight_step
+        found = torch.conv2d((x / step).round().clamp(-128, 127) * step, weight, conv.bias, padding=1)
+    relative_l2 = float((found - wanted).norm() / wanted.norm())
+    assert row.own_relative_l2 == pytest.approx(relative_l2, rel=1e-2)
+    assert row.own_sqnr_db == pytest.approx(-20 * np.log10(relative_l2), abs=0.1)
+    assert row.own_max_abs == pytest.approx((found - wanted).abs().max().item(), rel=1e-2)
+    assert row.own_cosine == pytest.approx(
+        torch.cosine_similarity(found.flatten(), wanted.flatten(), 0).item(), 1e-3
+    )
+    assert 0.01 < row.clipped_share == pytest.approx((x.abs() > 127 * step).float().mean().item(), abs=1e-3)
+
+
+def test_a_small_budget_holds_less_and_finds_the_same(bundle, tmp_path, monkeypatch):
+    held, through = [], walk.Walk.through
+
+    def watched(self, keys):
+        found = through(self, keys)
+        arrays = [*self._held.values(), *(a for inputs, output in found.values() for a in (*inputs, output))]
+        held.append(sum({id(array): array.nbytes for array in arrays}.values()))
+        return found
+
+    monkeypatch.setattr(walk.Walk, "through", watched)
+    whole = {row.name: row for row in diff(bundle, tmp_path)[1]}
+    at_once, budget_bytes = max(held), 128 << 10
+    held.clear()
+    for row in diff(bundle, tmp_path, budget_bytes=budget_bytes)[1]:
+        assert row.own_relative_l2 == pytest.approx(whole[row.name].own_relative_l2, abs=1e-4)
+        assert row.accumulated_sqnr_db == pytest.approx(whole[row.name].accumulated_sqnr_db, abs=0.5)
+    assert max(held) < budget_bytes < at_once
+
+
+def test_a_walk_with_attention_in_pieces_gives_the_graphs_output(built, tmp_path):
+    opened = open_bundle(built(planted.transformer, **planted.OPTIONS))
+    component = opened.manifest.variants["reference"].components["transformer"]
+    inputs = control_calls(opened, "transformer")[1].inputs
+    feeds = load_arrays(save_arrays(tmp_path / "call.npz", input=inputs), "input")
+    graph, counted = walk.Graph.load(opened.root / component.onnx), opened.manifest.recorded["transformer"]
+    budget_bytes = 1 << 20  # 62 of its 349 queries
+    alone = walk.groups(list(graph.spans), counted.layers, 1, budget_bytes)
+    assert sum(len(group) == 1 and group[0][0] == ATTENTION for group in alone) == 2
+    found = walk.run_whole(graph, feeds, counted.layers, 1, budget_bytes)["output"]
+    wanted = OnnxEngine(opened.root / component.onnx, component.signature).run(inputs)["output"]
+    np.testing.assert_allclose(found, wanted.float().numpy(), atol=5e-3)
+
+
+@pytest.mark.parametrize(("value", "fault"), [(np.nan, "NaN"), (65504, "FP16 overflow")])
+def test_the_layer_that_starts_a_fault_is_named_and_ranks_first(bundle, tmp_path, value, fault):
+    name = "mid_block.resnets.0.conv1"
+    broken = edited(bundle, tmp_path, f"{name}.bias", lambda bias: np.full_like(bias, value))
+    findings, found = diff(bundle, tmp_path, candidate=broken)
+    assert findings.first_fault == f"{fault} at the output of {name}, in call 7"
+    assert [row.name for row in found if row.fault] == [name] == [found[0].name]
+    assert suggestion(found, []) == name
+
+
+def test_an_overflow_in_the_reference_is_not_blamed_on_the_candidate(bundle, tmp_path):
+    findings, _ = diff(bundle, tmp_path, gain=1e5)
+    assert findings.first_fault == "FP16 overflow at the input of the reference's conv_in, in call 7"
+
+
+def test_no_matched_layer_is_an_error(bundle, built, tmp_path):
+    other = built(planted.transformer, **planted.OPTIONS)
+    with pytest.raises(trtcmp.InputError, match="matched no layer"):
+        compare(bundle, tmp_path / "run", layers=True, candidate=f"{other}:int8")
+    assert not (tmp_path / "run").exists()
+    with pytest.raises(trtcmp.InputError, match="matched no layer"):
+        diff(bundle, tmp_path, candidate=other / "int8/transformer.onnx")
+
+
+@pytest.mark.parametrize(
+    "options", [{"layers_budget": 1}, *({"layers": True, "layers_budget": b} for b in (0, float("nan")))]
+)
+def test_a_useless_budget_is_refused(bundle, tmp_path, options):
+    with pytest.raises(trtcmp.InputError, match="--layers-budget"):
+        compare(bundle, tmp_path, **options)
+
+
+def test_the_suggestion_keeps_earlier_ones_and_leaves_something_quantized():
+    def row(name, error, precision="int8"):
+        unset = dict.fromkeys(["own_sqnr_db", "own_cosine", "own_max_abs", "clipped_share"])
+        return LayerDiff(name=name, component="unet", precision=precision, own_relative_l2=error, **unset)
+
+    found = [row("wide", 0.9, "fp16"), row("a", 0.3), row("b", 0.3), row("c", 0.3), row("d", 0.1)]
+    assert suggestion(found, ["old.*"]) == "a,b,old.*"
+    assert suggestion(found[:2], ["old.*"]) is None
+    assert suggestion([row("a", None), row("b", None)], []) is None
+    assert suggestion([row(str(n), 0.1) for n in range(99)], []).count(",") == 7
+
+
+def test_a_damaged_graph_is_refused_before_any_sample_on_tensorrt_too(bundle, stand_in, tmp_path):
+    bundle = shutil.copytree(bundle, tmp_path / "bundle")
+    with stand_in(bundle), pytest.raises(trtcmp.InputError, match=r"unet\.onnx is missing"):
+        (bundle / "int8/unet.onnx").unlink()
+        trtcmp.compare(bundle, tmp_path / "run", layers=True)
+    assert not (tmp_path / "run").exists()
+
+
+def test_nvfp4_layers_are_computed_as_modelopt_rounds_them(bundle, saved, tmp_path):
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    def rounded(x, scale):
+        packed, blocks, _ = NVFP4QTensor.quantize(x, 16, weights_scaling_factor_2=scale)
+        return packed.dequantize(torch.float32, scale=blocks, double_scale=scale, block_sizes={-1: 16})
+
+    bundle, name = shutil.copytree(bundle, tmp_path / "bundle"), "mid_block.attentions.0.to_out.0"
+    build(saved(planted.unet), bundle, recipe="stock", precision="nvfp4", target="sm120")
+    scales, module = (
+        load_file(bundle / "nvfp4/unet.scales.safetensors"),
+        planted.unet().unet.get_submodule(name),
+    )
+    x = torch.randn(1, 16, 32, generator=torch.Generator().manual_seed(0))
+    weight = rounded(module.weight.detach(), scales[f"{name}.weight_scale"])
+    wanted = rounded(x, scales[f"{name}.input_scale"]) @ weight.T + module.bias.detach()
+    found = walk.Graph.load(bundle / "nvfp4/unet.onnx").run_span((LAYER, name, 0), [x.numpy()], ROOMY)
+    np.testing.assert_allclose(found, wanted.numpy(), atol=1e-3)
+
+    by_name = {row.name: row for row in diff(bundle, tmp_path, variant="nvfp4")[1]}
+    assert by_name[name].precision == "nvfp4" and 10 < by_name[name].own_sqnr_db < 25
+    assert by_name[name].clipped_share < 0.01 and 5 < by_name["conv_out"].accumulated_sqnr_db < 60
