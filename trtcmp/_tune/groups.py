@@ -1,7 +1,7 @@
 """The groups of layers that are ranked, and the work that quantizing each one saves."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from os.path import commonprefix
+from itertools import takewhile
 
 from trtcmp._bundle.manifest import Manifest, Variant
 from trtcmp._records import Record
@@ -69,7 +69,7 @@ def make_groups(shares: Mapping[LayerId, float], most: int) -> list[Group]:
 
     def awkwardness(at: int) -> tuple[bool, int, int]:
         (part, last), (next_part, first) = runs[at][-1], runs[at + 1][0]
-        depth = commonprefix([last, first]).count(".")
+        depth = len(list(takewhile(bool, map(str.__eq__, last.split("."), first.split(".")))))
         return part != next_part, len(runs[at]) + len(runs[at + 1]), -depth
 
     while len(runs) > max(most, len({part for part, _ in shares})):

@@ -14,7 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from trtcmp._builder.build import build_bundle
-from trtcmp._builder.plans import compile_bundle, timing_cache_for
+from trtcmp._builder.plans import timing_cache_for, with_plans
 from trtcmp._builder.recipes import Recipe
 from trtcmp._builder.request import Options, Wanted, plan_job
 from trtcmp._builder.targets import Toolchain, choose_toolchain
@@ -23,7 +23,7 @@ from trtcmp._bundle.store import MANIFEST, WORK, Bundle
 from trtcmp._bundle.update import updating
 from trtcmp._console import say, warn
 from trtcmp._errors import InputError
-from trtcmp._files import digest, remember_sha256, versions, write_text
+from trtcmp._files import atomic, digest, remember_sha256, versions, write_text
 from trtcmp._models.source import relocated
 from trtcmp._runtime.runtimes import TENSORRT, plan_for_this_machine
 from trtcmp._tune.groups import Group
@@ -34,7 +34,7 @@ _CALIBRATION_SAMPLING = {"height": "height", "width": "width", "num_inference_st
 
 @contextmanager
 def work_folder(bundle: Bundle) -> Iterator[Path]:
-    """Inside the bundle, so that files can be linked and moved. It outlives only a search that broke off."""
+    """Inside the bundle, so that the winner can be moved in. It outlives only a search that broke off."""
     folder = bundle.root / WORK / "tune"
     folder.parent.mkdir(exist_ok=True)
     lock = FileLock(folder.with_suffix(".lock"))
@@ -62,7 +62,7 @@ def recipe_without(asked: Request, returned: Sequence[Group]) -> Recipe:
 
 
 def calibration_options(asked: Request, folder: Path) -> dict[str, Any]:
-    """What makes `trtcmp.build` calibrate as it did for the variant. Given prompts are written to `folder`."""
+    """What makes `trtcmp.build` calibrate as it did for the variant. Given prompts go in `folder`."""
     calibration, sampling = asked.calibration, asked.bundle.manifest.sampling
     options: dict[str, Any] = {"calibration_size": calibration.size}
     if calibration.samples:
@@ -107,7 +107,11 @@ class Rebuilder:
             offload=asked.offload,
             sampling=manifest.sampling.model_dump(),
         )
-        self._blank = manifest.with_(source=self._source, variants={REFERENCE: manifest.variants[REFERENCE]})
+        reference = manifest.variants[REFERENCE]
+        # A trial never runs the reference of a component that it quantizes, so those plans are not copied.
+        bare = {part: reference.components[part].with_(plan=None, plans=()) for part in asked.quantized}
+        reference = reference.with_(components=reference.components | bare)
+        self._blank = manifest.with_(source=self._source, variants={REFERENCE: reference})
         plan = variant_plan(asked)
         self._toolchain = Toolchain(**plan.model_dump(exclude={"path", "key"}))
         sides = (manifest.variants[REFERENCE], asked.variant)
@@ -126,11 +130,10 @@ class Rebuilder:
     def build(self, recipe: Recipe) -> Bundle:
         """A bundle with the reference and the new variant. It has plans only if they are what runs."""
         asked, folder = self._asked, self._folder(recipe)
-        for other in self._trials.glob("*"):
+        self._bring_reference(folder)
+        for other in list(self._trials.iterdir()):
             if other not in (folder, self._kept):
                 shutil.rmtree(other)
-        if not (folder / MANIFEST).exists():
-            self._link_reference(folder)
         wanted = {asked.name: Wanted(asked.variant.precision, recipe)}
         trial = build_bundle(
             self._source,
@@ -176,22 +179,27 @@ class Rebuilder:
 
     def _compiled(self, trial: Bundle, toolchain: Toolchain) -> Bundle:
         cache = timing_cache_for(toolchain, None)
-        return compile_bundle(trial.root, toolchain, cache, [self._asked.name], False)
+        with updating(trial.root) as update:
+            variants = with_plans(update, trial.manifest.variants, [self._asked.name], toolchain, cache)
+            return update.commit(trial.manifest.with_(variants=variants))
 
-    def _link_reference(self, folder: Path) -> None:
+    def _bring_reference(self, folder: Path) -> None:
+        """One copy goes from trial to trial. Not links: ONNX's readers refuse weights that have two names."""
         bundle = self._asked.bundle
-        shutil.rmtree(folder, ignore_errors=True)
         files = {path: bundle.manifest.files[path] for path in self._blank.paths()}
         for path, file in files.items():
-            original, link = bundle.file(path), folder / path
-            link.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                link.hardlink_to(original)
-            except OSError:  # a file system without links
-                shutil.copy(original, link)
-            remember_sha256(link.stat(), file.sha256)  # a link changes ctime
-        (folder / WORK).mkdir()
-        write_text(folder / MANIFEST, self._blank.with_(files=files).model_dump_json())
+            if (target := folder / path).exists():
+                continue
+            with atomic(target) as partial:
+                if held := next((t / path for t in self._trials.iterdir() if (t / path).exists()), None):
+                    held.replace(partial)
+                else:
+                    shutil.copy(bundle.file(path), partial)
+            if not held:
+                remember_sha256(target.stat(), file.sha256)
+        if not (folder / MANIFEST).exists():
+            (folder / WORK).mkdir(exist_ok=True)
+            write_text(folder / MANIFEST, self._blank.with_(files=files).model_dump_json())
 
 
 def _check_same_reference(bundle: Bundle, trial: Bundle) -> None:

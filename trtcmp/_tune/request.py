@@ -101,8 +101,8 @@ def make_request(
     _check_tunable(opened, source_name, found)
     if min_quantized is not None and (share := quantized_share(opened.manifest, found)) < min_quantized:
         raise InputError(
-            f"--min-quantized is {min_quantized}, but {source_name} has only {share:.4f} of its multiply-adds "
-            "in 8 bits, and tuning only lowers that. Ask for less, or build with a shorter skip list."
+            f"--min-quantized is {min_quantized}, but {source_name} has only {share:.4f} of its "
+            "multiply-adds in 8 bits, and tuning only lowers that. Ask for less, or skip fewer layers."
         )
     goal = f"{min_psnr:g}db" if min_psnr is not None else f"{100 * (min_quantized or 0):g}pct"
     new_name = variant_name(f"{source_name[:48]}-{goal}" if name is None else name)

@@ -7,12 +7,15 @@ choice's gain in dB. Trials then only have to find the line from that prediction
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from trtcmp._tune.groups import Group, share_without
 
 _MARGIN_DB = 0.25  # aimed above the target, and doubled after each miss
 _LEAST_SLOPE = 0.25  # real dB for each predicted one
 _NARROWING_TRIALS = 4  # after this many, the search settles for any choice that passed
 _NOT_WORTH_A_TRIAL = 0.01  # of all that quantization saves
+_BUDGET_STEPS = 50_000
 
 
 def predicted_gains_db(ranking: Sequence[Group], most: int) -> list[float]:
@@ -22,22 +25,20 @@ def predicted_gains_db(ranking: Sequence[Group], most: int) -> list[float]:
 
 
 def within_budget(ranking: Sequence[Group], most: int, min_share: float) -> list[Group]:
-    """The groups that remove most error while `min_share` stays quantized.
-
-    Going down the ranking can leave no room for one large group, so each is also tried first.
-    """
-
-    def filled(order: Sequence[Group]) -> list[Group]:
-        room, taken = share_without(ranking, []) - min_share + 1e-9, []
-        for group in order:
-            if group.macs_share <= room:
-                room -= group.macs_share
-                taken.append(group)
-        return taken
-
-    free = list(ranking[:most])
-    choices = [filled([group, *free[:at], *free[at + 1 :]]) for at, group in enumerate(free)]
-    return max(choices, key=lambda choice: round(sum(group.mse for group in choice), 18), default=[])
+    """The groups that remove most error while `min_share` stays quantized: a knapsack, solved in steps."""
+    step = max(share_without(ranking, []) - min_share, 1e-12) / _BUDGET_STEPS
+    sizes = [min(max(math.ceil(group.macs_share / step), 1), _BUDGET_STEPS + 1) for group in ranking[:most]]
+    removed, taken = np.zeros(_BUDGET_STEPS + 1), []  # both by the room that is used
+    for group, size in zip(ranking, sizes, strict=False):
+        with_group = np.concatenate([np.full(size, -np.inf), removed[:-size] + group.mse])
+        taken.append(with_group > removed)
+        removed = np.maximum(removed, with_group)
+    chosen, room = [], _BUDGET_STEPS
+    for at in reversed(range(most)):
+        if taken[at][room]:
+            chosen.append(ranking[at])
+            room -= sizes[at]
+    return chosen[::-1]
 
 
 def fewest_returned(

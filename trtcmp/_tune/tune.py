@@ -67,8 +67,8 @@ class Trials:
             psnr_db_by_seed=scores,
         )
         say(
-            f"{purpose.capitalize()}: {trial.psnr_db.mean:.2f} dB with {trial.returned_layers} layers back in "
-            f"16 bits and {trial.quantized_share:.1%} in 8"
+            f"{purpose.capitalize()}: {trial.psnr_db.mean:.2f} dB with {trial.returned_layers} layers back "
+            f"in 16 bits and {trial.quantized_share:.1%} in 8"
         )
         self.done.append(trial)
         return trial

@@ -1,0 +1,145 @@
+"""Times one search, and then holds its choice of layers against two others at the same 8-bit share.
+
+    python benchmarks/tune.py BUNDLE --variant int8
+
+Every row is a real rebuild with the variant's recipe, run from its ONNX on seeds that neither
+calibration nor the search saw. The other choices overshoot the share where they cannot meet it, so
+they never keep more in 8 bits than tune's does. The search adds its variant to the bundle.
+"""
+
+import argparse
+import os
+import random
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from unittest import mock
+
+from trtcmp import _child
+from trtcmp._console import quiet_libraries
+
+UNSEEN = 100  # a set of confirmation seeds that no search gets as far as
+
+
+@contextmanager
+def timed():
+    """Yields a function that tells the wall and CPU time so far, with that of finished children."""
+    wall, cpu = time.monotonic(), sum(os.times()[:4])
+    yield lambda: f"{time.monotonic() - wall:.0f} s wall, {sum(os.times()[:4]) - cpu:.0f} s CPU"
+
+
+def first_and_last(groups):
+    """From both ends inwards, with as much work taken at each. `groups` are in the order that they run."""
+    left, taken, order = list(groups), {0: 0.0, -1: 0.0}, []
+    while left:
+        end = min(taken, key=taken.get)
+        order.append(left.pop(end))
+        taken[end] += order[-1].macs_share
+    return order
+
+
+def as_much_as(chosen, order):
+    lacking, taken = sum(group.macs_share for group in chosen), []
+    for group in order[:-1]:  # something must stay quantized
+        if lacking < 1e-9:
+            break
+        taken.append(group)
+        lacking -= group.macs_share
+    return taken
+
+
+def search(options, out):
+    from trtcmp._bundle.store import WORK
+    from trtcmp._files import cache_dir
+    from trtcmp._tune.report import summary
+    from trtcmp._tune.request import make_request
+    from trtcmp._tune.tune import Trials, run_tuning
+
+    if saved := len(list(cache_dir("tune").iterdir())):
+        print(f"{cache_dir('tune')} holds {saved} measurements. Any that fit are reused, and not timed.")
+    asked = make_request(
+        options.bundle,
+        options.variant,
+        min_psnr=options.min_psnr or 1,
+        name=f"{options.variant}-benchmark",
+        out=out,
+        runtime="onnxruntime",
+    )
+    if options.min_psnr is None:  # the search's own first steps, which it then finds saved
+        own = Trials(asked, asked.bundle.root / WORK / "tune").measure([], "search", asked.samples("search"))
+        asked = replace(asked, min_psnr_db=round(own.psnr_db.mean + options.gain, 1))
+    print(summary(run_tuning(asked)))
+    return asked
+
+
+def compare_choices(asked, options):
+    from trtcmp._judge.stats import summarize
+    from trtcmp._tune.groups import macs_shares
+    from trtcmp._tune.rebuilding import work_folder
+    from trtcmp._tune.search import within_budget
+    from trtcmp._tune.tune import Trials
+
+    asked = replace(asked, counts=asked.counts | {"confirmation": options.samples})
+    with work_folder(asked.bundle) as work:
+        trials = Trials(asked, work)
+        groups = trials.ranking.groups
+        running = list(macs_shares(asked.bundle.manifest, asked.variant))
+        in_order = sorted(groups, key=lambda group: running.index(group.ids[0]))
+
+        def row(label, returned, tuned=None):
+            with timed() as took:
+                trial = trials.measure(returned, "confirmation", asked.samples("confirmation", UNSEEN))
+            lead = ""
+            if tuned:
+                pairs = {seed: tuned[seed] - psnr_db for seed, psnr_db in trial.psnr_db_by_seed.items()}
+                paired = summarize("psnr_db", pairs)
+                lead = "{:+.2f} ({:+.2f} to {:+.2f})".format(paired.mean, *paired.ci95)
+            cells = [label, f"{trial.quantized_share:.1%}", trial.returned_layers]
+            cells += [f"{trial.psnr_db.mean:.2f}", f"{trial.psnr_db.min:.2f}", lead, took()]
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
+            return trial.psnr_db_by_seed
+
+        print("\n| Choice | 8-bit share | Layers returned | PSNR dB | Worst | tune's lead (95%) | Time |")
+        print("|---|---|---|---|---|---|---|", flush=True)
+        row(asked.source_name, [])
+        for share in options.shares:
+            chosen = within_budget(groups, trials.ranking.returnable, share)
+            tuned = row("tune", chosen)
+            shuffled = (
+                random.Random(f"{share} {n}").sample(in_order, len(groups)) for n in range(options.draws)
+            )
+            others = chain(
+                (("random", order) for order in shuffled), [("first and last", first_and_last(in_order))]
+            )
+            for label, order in others:
+                row(label, as_much_as(chosen, order), tuned)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("bundle")
+    parser.add_argument("--variant", default="int8")
+    parser.add_argument("--min-psnr", type=float, help="default: the variant's own PSNR plus --gain")
+    parser.add_argument("--gain", type=float, default=3.0, help="dB")
+    parser.add_argument("--shares", type=float, nargs="+", default=[0.9, 0.75, 0.5])
+    parser.add_argument("--samples", type=int, default=16)
+    parser.add_argument("--draws", type=int, default=1, help="random choices at each share")
+    parser.add_argument("--out", help="keep the search's recipe and report here")
+    options = parser.parse_args()
+    if options.samples < 2:
+        parser.error("--samples must be 2 or more")
+    quiet_libraries()
+    with tempfile.TemporaryDirectory() as scratch, timed() as whole:
+        asked = search(options, options.out or Path(scratch, "tuning"))
+        print(f"\nOne search, on {os.cpu_count()} cores: {whole()}", flush=True)
+        # These rows' times are not the result, so they need not pay for each child's imports.
+        with mock.patch.object(_child, "child", _child.in_process):
+            compare_choices(asked, options)
+        print(f"\nIn all: {whole()}")
+
+
+if __name__ == "__main__":
+    main()
