@@ -209,6 +209,13 @@ def test_formats_that_no_graph_holds_are_refused(formats, message):
         survey(None, pipeline)
 
 
+def test_a_compressed_model_is_refused():
+    pipeline = quantized(config({f"{LINEAR}.{role}_quantizer": FP8 for role in ("input", "weight")}))
+    mtq.compress(pipeline.unet)
+    with pytest.raises(InputError, match=r"before mtq\.compress"):
+        survey(None, pipeline)
+
+
 def test_a_pickle_of_other_classes_needs_allow_pickle(checkpoint, saved, tmp_path):
     torch.save(torch.load(checkpoint) | {"extra": fractions.Fraction(1, 2)}, path := tmp_path / "other.pt")
     with pytest.raises(InputError, match=r"fractions\.Fraction.*--allow-pickle"):

@@ -82,8 +82,8 @@ def warn_of_the_rest(found: Found, recorded: Mapping[str, Recorded]) -> None:
             n for n, each in modules.items() if n not in recorded[part].layers and each != UNCALIBRATED
         ]:
             warn(
-                f"{len(rest)} of ModelOpt's quantizers in {part} feed no Conv, Linear or attention that runs, "
-                f"and are left out of the graph: {', '.join(rest[:3])}{', ...' * (len(rest) > 3)}"
+                f"{len(rest)} of ModelOpt's quantizers in {part} feed no Conv, Linear or attention that "
+                f"runs, and are left out of the graph: {', '.join(rest[:3])}{', ...' * (len(rest) > 3)}"
             )
 
 

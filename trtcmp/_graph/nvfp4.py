@@ -4,6 +4,7 @@ Each block of 16 input channels has an FP8 scale, which one FP32 scale for the t
 A weight's block scales are stored. An input's are found by TensorRT at each call.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -67,7 +68,7 @@ def decoded_weight(node: ir.Node) -> np.ndarray:
     return _held(operand(outer)) * scales.repeat(block, axis)
 
 
-def _as_rows(graph: ir.Graph, node: ir.Node, weight_shape: tuple[int, ...]) -> ir.Value:
+def _as_rows(graph: ir.Graph, node: ir.Node, weight_shape: Sequence[int]) -> ir.Value:
     """The layer's input as a matrix. Its product gets the input's leading axes back."""
     outputs, inputs = weight_shape
     rows = add_constant(graph, f"{node.name}/rows_shape", np.array([-1, inputs], np.int64))

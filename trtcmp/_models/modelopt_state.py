@@ -168,7 +168,7 @@ def _read(path: Path, source: Source) -> Checkpoint:
         raise InputError(
             f"{path} holds no model that ModelOpt quantized. Write one with mto.save(model, path)."
         ) from None
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for file in _weight_files(path.parent, source):
         with safe_open(file, "pt") as opened:  # mapped, so only what is used is read
             tensors |= {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118 (not a dict)
