@@ -1,0 +1,289 @@
+"""Whole searches, on a miniature with two layers that INT8 ruins."""
+
+import json
+import shlex
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+import trtcmp
+from tests.support import miniatures
+from tests.support.building import build, stages_in_process
+from trtcmp._builder.recipes import load_recipe, select_layers
+from trtcmp._bundle.controls import control_calls
+from trtcmp._bundle.store import open_bundle
+from trtcmp._cli.main import app
+from trtcmp._diagnose.kernels import Ran
+from trtcmp._graph.files import load_graph
+from trtcmp._graph.layers import quantized_nodes
+from trtcmp._prompts import builtin_prompts
+from trtcmp._runtime.runtimes import open_engine
+from trtcmp._tune import ranking, rebuilding, scoring
+from trtcmp._tune.request import make_request
+from trtcmp._tune.simulation import only_quantized
+
+PLANTED = {"up_blocks.1.resnets.0.conv2", "down_blocks.0.resnets.0.conv2"}
+FEW = {"search_samples": 2, "confirm_samples": 3}
+TARGET_DB = 32
+# Six layers of the miniature, so that ranking them is quick.
+RECIPE = json.dumps(
+    {"base": "stock", "ignored_layers": ["mid_block", "*_blocks.?.*samplers", "down_blocks.1", "up_blocks.0"]}
+)
+
+
+@torch.no_grad()
+def planted():
+    """Each of these layers ignores an input channel that is 300 times the others."""
+    pipeline = miniatures.ddpm()
+    for name in PLANTED:
+        pipeline.unet.get_submodule(name.replace("conv2", "norm2")).bias[0] = 300
+        pipeline.unet.get_submodule(name).weight[:, 0] = 0
+    return pipeline
+
+
+@pytest.fixture(autouse=True)
+def quickly(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with stages_in_process(real_plans=False):
+        yield
+
+
+@pytest.fixture(scope="module")
+def original(built):
+    return built(planted, precision="int8", recipe=RECIPE, scheduler="ddim")
+
+
+@pytest.fixture
+def bundle(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "bundle")
+
+
+@pytest.fixture(scope="module")
+def tuned(original, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tuned")
+    bundle = shutil.copytree(original, folder / "bundle")
+    with stages_in_process(real_plans=False):
+        return trtcmp.tune(bundle, "int8", min_psnr=TARGET_DB, out=folder / "out", **FEW)
+
+
+def graph_hashes(folder, variant):
+    manifest = open_bundle(folder).manifest
+    unet = manifest.variants[variant].components["unet"]
+    return [manifest.files[path].sha256 for path in (unet.onnx, unet.data)]
+
+
+def rebuild(tuning, out, *more):
+    words = shlex.split(tuning.rebuild_command)[1:]
+    words[words.index("--out") + 1] = str(out)
+    result = CliRunner().invoke(app, [*words, *more])
+    assert result.exit_code == 0, result.exception
+
+
+def test_the_planted_layers_rank_first_and_are_all_that_is_returned(tuned, original):
+    assert {name for group in tuned.ranking[:2] for name in group.layers} == PLANTED
+    assert tuned.trials[0].psnr_db.mean < TARGET_DB <= tuned.result.psnr_db.mean
+    assert (tuned.verdict, tuned.variant, tuned.returned) == ("pass", "int8-32db", (0, 1))
+    bundle, before = open_bundle(tuned.bundle), open_bundle(original).manifest
+    unet = bundle.manifest.variants[tuned.variant].components["unet"]
+    left = before.variants["int8"].components["unet"].quantized.keys() - PLANTED
+    assert quantized_nodes(load_graph(bundle.file(unet.onnx)).graph).keys() == left
+    layers = before.recorded["unet"].layers
+    whole = sum(layer.macs for layer in layers.values() if layer.kind != "attention")
+    assert tuned.result.quantized_share == pytest.approx(sum(layers[name].macs for name in left) / whole)
+    assert bundle.file(unet.plan)
+
+
+def test_the_bundle_gains_one_variant_and_nothing_else_changes(tuned, original):
+    bundle, before = open_bundle(tuned.bundle), open_bundle(original).manifest
+    after = bundle.manifest
+    assert list(after.variants) == [*before.variants, tuned.variant]
+    assert {name: after.variants[name] for name in before.variants} == before.variants
+    assert before.files.items() <= after.files.items()
+    assert not any(map(bundle.fault, after.files))
+    on_disk = {str(path.relative_to(bundle.root)) for path in bundle.root.rglob("*") if path.is_file()}
+    assert {path for path in on_disk if not path.endswith("lock")} == {*after.files, "manifest.json"}
+
+
+def test_compare_finds_the_psnr_that_was_confirmed_on_unseen_seeds(tuned):
+    seeds = tuned.result.psnr_db_by_seed
+    assert not any(seeds.keys() & trial.psnr_db_by_seed.keys() for trial in tuned.trials[:-1])
+    report = trtcmp.compare(tuned.bundle, "run", candidate=tuned.variant, seed=min(seeds), samples=len(seeds))
+    found = {sample.seed: sample.metrics["psnr_db"] for sample in report.candidates[tuned.variant].samples}
+    assert found == pytest.approx(seeds)
+
+
+def test_the_recipe_rebuilds_the_same_graph_in_a_new_bundle(tuned):
+    rebuild(tuned, "again", "--num-inference-steps", "3", "--scheduler", "ddim")
+    assert graph_hashes("again", tuned.variant) == graph_hashes(tuned.bundle, tuned.variant)
+
+
+def test_the_report_plots_every_trial(tuned):
+    out = Path(tuned.recipe_file).parent
+    assert (
+        json.loads((out / "tune.json").read_text())["result"]["psnr_db"]["mean"] == tuned.result.psnr_db.mean
+    )
+    page = (out / "tune.html").read_text()
+    for colour, purpose in (("c0", "search"), ("c1", "confirmation")):
+        line = page.split(f'<g class="{colour}">')[1].split("</g>")[0]
+        assert line.count("<circle") == sum(trial.purpose == purpose for trial in tuned.trials)
+
+
+def test_a_budget_is_kept(bundle):
+    share = 0.25
+    tuning = trtcmp.tune(bundle, "int8", min_quantized=share, **FEW)
+    assert tuning.variant == "int8-25pct"
+    assert share <= tuning.result.quantized_share < tuning.trials[0].quantized_share
+    assert tuning.result.psnr_db.mean > tuning.trials[0].psnr_db.mean
+
+
+def test_an_unreachable_target_exits_1_with_the_best_found(bundle):
+    options = ["--variant", "int8", "--min-psnr", "150", "--search-samples", "2", "--confirm-samples", "2"]
+    result = CliRunner().invoke(app, ["tune", str(bundle), *options, "--name", "best", "--out", "out"])
+    assert result.exit_code == 1, result.exception
+    assert "FAIL: 150 dB was not reached" in result.stdout
+    assert json.loads(Path("out/tune.json").read_text())["result"]["psnr_db"]["mean"] > TARGET_DB
+    assert open_bundle(bundle).manifest.variants["best"].components["unet"].quantized
+
+
+def test_an_interrupted_search_leaves_the_bundle_alone_and_resumes(tuned, bundle, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRTCMP_CACHE", str(tmp_path / "cache"))  # so that it must calibrate again, too
+    before, finished = (bundle / "manifest.json").read_bytes(), []
+
+    def stopping(module, name, at):
+        real = getattr(module, name)
+
+        def call(*args):
+            if finished.count(name) == at and not stopped.get(name):
+                stopped[name] = True
+                raise KeyboardInterrupt
+            finished.append(name)
+            return real(*args)
+
+        return mock.patch.object(module, name, call)
+
+    stopped = {}
+    with stopping(ranking, "_mse", 3), stopping(scoring, "_psnr_db", 3):
+        for _ in range(2):
+            with pytest.raises(KeyboardInterrupt):
+                trtcmp.tune(bundle, "int8", min_psnr=TARGET_DB, **FEW)
+            assert (bundle / "manifest.json").read_bytes() == before
+        tuning = trtcmp.tune(bundle, "int8", min_psnr=TARGET_DB, **FEW)
+    assert finished.count("_mse") == len(tuning.ranking)
+    assert finished.count("_psnr_db") == sum(len(trial.psnr_db_by_seed) for trial in tuning.trials)
+    assert (tuning.ranking, tuning.trials) == (tuned.ranking, tuned.trials)
+
+
+def test_other_weights_are_refused(bundle, saved):
+    with pytest.raises(trtcmp.InputError, match="not the one that"):
+        trtcmp.tune(bundle, "int8", min_psnr=TARGET_DB, model=saved(miniatures.ddpm), **FEW)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "Give a target"),
+        ({"min_psnr": float("nan")}, "--min-psnr is nan"),
+        ({"min_quantized": 90}, "a share above 0 and up to 1"),
+        ({"min_quantized": 0.99}, "tuning only lowers that"),
+        ({"min_psnr": 30, "variant": "reference"}, "not a variant that trtcmp quantized"),
+        ({"min_psnr": 30, "variant": "int9"}, "Did you mean 'int8'"),
+        ({"min_psnr": 30, "name": "int8"}, "would replace the variant int8"),
+        ({"min_psnr": 30, "confirm_samples": 0}, "--confirm-samples is 0"),
+        ({"min_psnr": 30, "prompts": "mine/notes.txt"}, "takes none"),
+        ({"min_psnr": 30, "out": "mine"}, "not a tuning's"),
+    ],
+)
+def test_bad_input_is_refused(original, options, message):
+    Path("mine").mkdir()
+    Path("mine/notes.txt").write_text("a cat")
+    with pytest.raises(trtcmp.InputError, match=message):
+        trtcmp.tune(original, **{"variant": "int8"} | options)
+
+
+@pytest.mark.parametrize(
+    ("named", "message"),
+    [({"unte": []}, "Did you mean 'unet'"), ({"unet": ["mid_block"]}, "has no 'mid_block'")],
+)
+def test_a_recipe_must_name_exact_layers(original, named, message):
+    recorded = open_bundle(original).manifest.recorded
+    with pytest.raises(trtcmp.InputError, match=message):
+        select_layers(load_recipe({"unquantized_layers": named}), {"unet": "int8"}, recorded)
+
+
+def test_with_tensorrt_a_layer_that_saves_no_time_ranks_above_its_error(tuned, original, tmp_path):
+    useless = tuned.ranking[-1].layers[0]
+
+    def profile(bundle, variant, part):
+        names = [name for group in tuned.ranking for name in group.layers]
+        times_ms = {name: 2.0 if variant == "reference" or name == useless else 1.0 for name in names}
+        return None, {name: Ran(precision="int8", time_ms=ms) for name, ms in times_ms.items()}
+
+    asked = make_request(original, "int8", min_psnr=TARGET_DB)
+    setting = rebuilding.Rebuilder(asked, tmp_path).setting
+    stand_ins = {
+        "profile_component": profile,
+        "files_to_run": lambda *_: {},
+        "runtime_device": lambda _: torch.device("cpu"),
+    }
+    with mock.patch.multiple(ranking, **stand_ins):
+        found = ranking.rank(replace(asked, runtime="tensorrt"), setting)
+    assert found.work == "profiled time"
+    assert [group.layers[0] for group in found.groups].index(useless) <= 2
+
+
+@pytest.fixture(scope="module")
+def prompted(saved, tmp_path_factory):
+    """Corrected FP8 with attention, calibrated on a file that has since gone."""
+    folder = tmp_path_factory.mktemp("prompted")
+    prompts = folder / "prompts.json"
+    prompts.write_text(json.dumps(["a cat", {"prompt": "a dog", "negative": "blur", "seed": 2_000_000_000}]))
+    recipe = {"fp8_attention": True, "corrections": ["bias", "rounding"], "ignored_layers": ["*_blocks.?.*s"]}
+    options = {"precision": "fp8", "recipe": recipe, "num_inference_steps": 2, "calibration_steps": 3}
+    bundle = build(saved(miniatures.sd21), folder / "bundle", calibration_prompts=prompts, **options)
+    prompts.unlink()
+    return bundle
+
+
+def test_seeds_and_prompts_stay_apart(prompted):
+    asked = make_request(prompted, "fp8", min_psnr=30)
+    searching = [*asked.samples("ranking"), *asked.samples("search")]
+    confirming = [*asked.samples("confirmation"), *asked.samples("confirmation", 1)]
+    seeds = [sample.seed for sample in [*searching, *confirming, *asked.calibration.samples]]
+    assert len(set(seeds)) == len(seeds) and min(seeds) >= 1_000_000_000
+    assert not {sample.prompt for sample in searching} & {sample.prompt for sample in confirming}
+    assert not set(asked.prompts) & {*builtin_prompts("calibration"), *builtin_prompts("evaluation")}
+
+
+def test_a_corrected_variant_is_tuned_on_its_own_calibration(prompted, tmp_path):
+    bundle = shutil.copytree(prompted, tmp_path / "bundle")
+    tuning = trtcmp.tune(bundle, "fp8", min_quantized=0.02, groups=4, rank_samples=1, confirm_samples=1)
+    variants = open_bundle(bundle).manifest.variants
+    assert len(tuning.ranking) == 4 and tuning.returned
+    assert variants[tuning.variant].calibration.with_(prompts="prompts.json") == variants["fp8"].calibration
+    shipped = open_bundle(bundle).manifest
+    rebuild(tuning, bundle)
+    assert open_bundle(bundle).manifest.files == shipped.files
+
+
+def test_the_simulation_computes_as_the_graph_does(prompted):
+    bundle, unet = open_bundle(prompted), miniatures.sd21().unet
+    component = bundle.manifest.variants["fp8"].components["unet"]
+    assert any(trial.kept for trial in component.corrections.values())
+    call = control_calls(bundle, "unet")[0]
+    wanted = open_engine(bundle, component, "onnxruntime").run(call.inputs)["output"].float()
+    graph, scales = load_graph(bundle.file(component.onnx)).graph, load_file(bundle.file(component.scales))
+
+    @torch.no_grad()
+    def error(names):
+        with only_quantized(unet, names, component.quantized, graph, scales):
+            return (unet(**call.inputs).sample - wanted).norm()
+
+    attentions = [name for name in component.quantized if f"{name}.query_scale" in scales]
+    assert attentions and error(attentions) != error([])
+    assert error(list(component.quantized)) < 0.6 * error([])
