@@ -32,3 +32,26 @@ def test_every_difference_is_given_down_to_the_fourth_field():
 def test_it_needs_no_torch():
     code = "import sys, trtcmp._runtime.compatibility; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("version", "runs"),
+    [
+        ("10.16.1.11", True),
+        ("10.17.0.1", True),
+        ("11.4.0.106", True),
+        ("10.9.0.34", False),
+        ("12.0.0.1", False),
+    ],
+)
+def test_a_version_compatible_plan_runs_on_later_releases_only(version, runs):
+    assert (plan_mismatch(PLAN.with_(version_compatible=True), H100, {"tensorrt": version}) is None) == runs
+
+
+@pytest.mark.parametrize(
+    ("compiler", "oldest_gpu", "runs"),
+    [("tensorrt", 80, True), ("tensorrt", 100, False), ("tensorrt_rtx", 80, False)],
+)
+def test_a_hardware_compatible_plan_runs_on_the_gpus_of_its_compiler(compiler, oldest_gpu, runs):
+    plan = PLAN.with_(target="sm120", compiler=compiler, oldest_gpu=oldest_gpu)
+    assert (plan_mismatch(plan, H100, {compiler: PLAN.compiler_version}) is None) == runs

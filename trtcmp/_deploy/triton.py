@@ -67,7 +67,7 @@ def _model(
         raise InputError(
             f"{plans[0].path} is a TensorRT-RTX plan, and Triton's TensorRT backend loads only those of "
             "classic TensorRT. On the server's kind of GPU, with the server's release of TensorRT, run "
-            f"`trtcmp compile {bundle.root} --compiler tensorrt`, and judge those plans before exporting them."
+            f"`trtcmp compile {bundle.root} --compiler tensorrt`, and judge those plans first."
         )
     default, *others = classic
     # One server has one TensorRT, but may have GPUs of several kinds.

@@ -1,0 +1,27 @@
+# From the checkout's root: docker build --file docker/Dockerfile --tag trtcmp .
+# Triton loads only plans of its own TensorRT release, so use the tag of the server that will serve them.
+ARG NGC_TAG=26.07-py3
+FROM nvcr.io/nvidia/pytorch:${NGC_TAG}
+
+ARG EXTRAS=video
+RUN --mount=type=bind,target=/opt/checkout \
+    python /opt/checkout/docker/install.py gpu --extras "${EXTRAS}"
+
+# The folders are open to any user id, so that `docker run --user` can match the owner of a mount.
+RUN useradd --uid 10001 --no-create-home --home-dir /cache trtcmp \
+    && install --directory --mode 1777 /cache /data /data/engines /data/runs
+
+# A job whose GPU is lost fails, where it would otherwise judge the ONNX graphs. Flags override these.
+ENV TRTCMP_RUNTIME=tensorrt \
+    TRTCMP_REQUIRE=plan,latency,memory
+# torch asks for the user's name, and an id that is not in /etc/passwd has none.
+ENV HOME=/cache \
+    USER=trtcmp \
+    HF_HOME=/cache/huggingface \
+    TRTCMP_CACHE=/cache/trtcmp
+
+USER 10001
+WORKDIR /data
+VOLUME ["/cache", "/data/engines"]
+ENTRYPOINT ["trtcmp"]
+CMD ["--help"]

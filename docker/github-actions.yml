@@ -1,0 +1,50 @@
+# Copy to .github/workflows/. Set the repository variable TRTCMP_IMAGE to where you pushed the image.
+name: engines
+
+on:
+  push:
+    branches: [main]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  gate:
+    runs-on: [self-hosted, linux, x64] # add the label of your runners that have a GPU
+    timeout-minutes: 180
+    container:
+      image: ${{ vars.TRTCMP_IMAGE }}
+      # The runner mounts its workspace into the container: give --user the id that owns it.
+      options: --gpus all --shm-size 8g --user 1001
+      volumes:
+        - /srv/trtcmp/cache:/cache
+        - /srv/trtcmp/engines:/data/engines
+    env:
+      MODEL: stabilityai/stable-diffusion-xl-base-1.0
+      BUNDLE: /data/engines/sdxl
+      HF_TOKEN: ${{ secrets.HF_TOKEN }}
+    steps:
+      - name: Clear the last job's files
+        run: rm -rf run release
+      - name: Build
+        run: trtcmp build "$MODEL" --out "$BUNDLE" --precision fp8
+      - name: Compare
+        run: trtcmp compare "$BUNDLE" --out run --candidate fp8 --samples 64
+      - name: Pack the plans that passed
+        run: |
+          trtcmp pack "$BUNDLE" --out release --variant fp8 --slim
+          trtcmp verify release --report run
+      - name: Show the summary
+        if: ${{ !cancelled() }}
+        run: if [ -f run/summary.md ]; then cat run/summary.md >> "$GITHUB_STEP_SUMMARY"; fi
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: report
+          path: run
+      - uses: actions/upload-artifact@v4
+        with:
+          name: release
+          path: release
+          compression-level: 0

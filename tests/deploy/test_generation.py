@@ -1,0 +1,87 @@
+import json
+
+import numpy as np
+import pytest
+
+import trtcmp
+from tests.support import miniature_video, miniatures
+from tests.support.deploying import files_in, gpu_for
+from tests.support.stock import PROMPT, build_reference, command, same, saved_image, stock_image
+from trtcmp._runtime.onnx_engine import OnnxEngine
+
+
+def test_the_images_are_those_that_compare_judges(shared, tmp_path, capsys):
+    prompts = ["--prompt", PROMPT, "--prompt", "a dog", "--seed", 7]
+    assert command("generate", shared, "--variant", "INT8", "--out", tmp_path / "out", *prompts) == 0
+    out, err = capsys.readouterr()
+    assert f"{tmp_path}/out/0001.png" in out and "not an engine's latency" in out and "No GPU" in err
+    trtcmp.compare(shared, tmp_path / "run", prompt=[PROMPT, "a dog"], seed=7, candidate="int8", gate="none")
+    for index in range(2):
+        assert np.array_equal(
+            saved_image(tmp_path, index, "out"), saved_image(tmp_path / "run", index, "int8")
+        )
+    record = json.loads((tmp_path / "out/generation.json").read_text())
+    assert [(each["prompt"], each["seed"]) for each in record["samples"]] == [(PROMPT, 7), ("a dog", 8)]
+    assert (record["device"], list(record["files"])) == ("CPU", ["int8/unet.onnx", "int8/unet.onnx.data"])
+    for stages in record["stages_ms"]:
+        assert stages["total"] == pytest.approx(stages["text_encoding"] + stages["loop"] + stages["decoding"])
+
+
+def test_a_short_last_batch_changes_no_sample(saved, tmp_path):
+    bundle = build_reference(saved(miniatures.ddpm), tmp_path / "b", batch_size=2, scheduler="ddim")
+    made = trtcmp.generate(bundle, tmp_path / "three", samples=3)
+    assert [each.file for each in made.samples] == ["0000.png", "0001.png", "0002.png"]
+    assert len(made.stages_ms) == 2
+    trtcmp.generate(bundle, tmp_path / "two", seed=1)
+    assert same(saved_image(tmp_path, 2, "three"), saved_image(tmp_path, 1, "two"))
+    own = miniatures.ddpm()
+    own.scheduler = trtcmp.load(bundle).scheduler
+    assert same(saved_image(tmp_path, 0, "three"), stock_image(own, prompt=None))
+    assert len(trtcmp.load(bundle)().images) == 2
+
+
+def test_video(saved, tmp_path):
+    bundle = build_reference(saved(miniature_video.wan), tmp_path / "b", height=16, width=16, num_frames=5)
+    (sample,) = trtcmp.generate(bundle, tmp_path / "out", prompt=PROMPT).samples
+    assert len(files_in(tmp_path / "out" / sample.file)) == 5 and (tmp_path / "out/0000.mp4").stat().st_size
+
+
+def test_on_a_gpu_the_times_are_the_gpus(shared, tmp_path):
+    with gpu_for(shared):
+        made = trtcmp.generate(shared, tmp_path, prompt=PROMPT, samples=2)
+    assert (made.device, made.loop, list(made.files)) == ("Stand-in GPU", "fused", ["fp8/unet.plan"])
+    assert made.stages_ms[1]["step"] == pytest.approx(
+        1.0, abs=0.5
+    )  # what a call costs on the stand-in's clock
+
+
+def test_nothing_is_overwritten_unasked(shared, tmp_path, capsys):
+    (tmp_path / "0000.png").write_text("mine")
+    assert command("generate", shared, "--out", tmp_path) == 2
+    assert "0000.png exists" in capsys.readouterr().err and (tmp_path / "0000.png").read_text() == "mine"
+    assert command("generate", shared, "--out", tmp_path, "--force") == 0
+    assert saved_image(tmp_path, side="").shape == (8, 8, 3)
+
+
+def test_nan_fails_and_leaves_no_image(shared, tmp_path, monkeypatch, capsys):
+    def run(self, inputs, original=OnnxEngine.run):
+        return {name: tensor * np.nan for name, tensor in original(self, inputs).items()}
+
+    monkeypatch.setattr(OnnxEngine, "run", run)
+    assert command("generate", shared, "--out", tmp_path, "--loop", "pipeline") == 3
+    assert "NaN in unet's output at step 1" in capsys.readouterr().err
+    assert files_in(tmp_path) == ["generation.json"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--variant", "fp9"], "Did you mean 'fp8'"),
+        (["--height", 64], "serve only 8"),
+        (["--guidance-scale", 1], "changes the batch"),
+        (["--samples", 0], "--samples is 0"),
+    ],
+)
+def test_bad_options_write_nothing(shared, tmp_path, capsys, options, message):
+    assert command("generate", shared, "--out", tmp_path / "out", *options) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()

@@ -1,0 +1,198 @@
+import gc
+import shutil
+import subprocess
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import trtcmp
+from tests.support import miniature_transformers, miniatures
+from tests.support.deploying import flip_a_byte, gpu_for, image
+from tests.support.stock import PROMPT, STEPS, build_reference, same, saved_image, stock_image
+from trtcmp import InputError
+from trtcmp._runtime import cuda
+
+BUILT_WITH = {"guidance_scale": 4.0, "negative_prompt": "blur", "height": 8, "width": 8}
+
+
+@pytest.fixture
+def source(saved):
+    return diffusers.DiffusionPipeline.from_pretrained(saved(miniatures.sd15))
+
+
+@pytest.fixture
+def stock(source):
+    """With the scheduler that the bundle was built with."""
+    source.scheduler = diffusers.DDIMScheduler.from_config(source.scheduler.config)
+    return source
+
+
+@pytest.fixture
+def pipeline(shared):
+    return trtcmp.load(shared, "reference")
+
+
+def test_it_makes_the_very_images_that_were_judged(shared, tmp_path, capsys):
+    trtcmp.compare(shared, tmp_path, prompt=PROMPT, seed=5, gate="none")
+    capsys.readouterr()
+    loaded = trtcmp.load(shared, variant="fp8")
+    assert "No GPU was found, so fp8 runs as ONNX graphs on the CPU" in capsys.readouterr().err
+    assert isinstance(loaded, diffusers.StableDiffusionPipeline)
+    assert all(weight.is_meta for weight in loaded.unet.parameters())
+    found = image(loaded, PROMPT, seed=5)
+    assert np.array_equal(found, saved_image(tmp_path, side="fp8"))
+    assert not np.array_equal(found, saved_image(tmp_path, side="int8"))
+    assert (loaded.trtcmp.runtime, loaded.trtcmp.loop_reason) == ("onnxruntime", None)
+    assert isinstance(loaded(PROMPT).images[0], Image.Image)
+
+
+def test_a_calls_own_arguments_overrule_the_bundles(pipeline, stock):
+    own = {"guidance_scale": 9.0, "negative_prompt": "rain", "num_inference_steps": 2}
+    assert same(image(pipeline, PROMPT, **own), stock_image(stock, **BUILT_WITH | own))
+    plain = stock_image(stock, **BUILT_WITH | {"negative_prompt": None})
+    assert same(image(pipeline, PROMPT, negative_prompt=None), plain)
+    assert not same(image(pipeline, PROMPT), plain)
+    with pytest.raises(InputError, match=r"takes sample as \(2, 4, 4, 4\), not \(2, 4, 8, 8\)"):
+        pipeline(PROMPT, 16, 16)
+    assert same(image(pipeline, PROMPT), stock_image(stock, **BUILT_WITH))
+
+
+def test_a_callback_takes_the_stock_loop_and_can_change_the_latents(pipeline, stock):
+    seen = []
+
+    def halve(owner, step, timestep, tensors):
+        seen.append(owner)
+        return {"latents": tensors["latents"] / 2}
+
+    found = image(pipeline, PROMPT, callback_on_step_end=halve)
+    assert seen == [pipeline] * STEPS and "callback_on_step_end" in pipeline.trtcmp.loop_reason
+    assert same(found, stock_image(stock, **BUILT_WITH, callback_on_step_end=halve))
+
+
+def test_a_swapped_scheduler_and_a_users_generator_act_as_in_diffusers(pipeline, stock):
+    before, kind = image(pipeline, PROMPT), diffusers.EulerAncestralDiscreteScheduler
+    pipeline.scheduler = kind.from_config(pipeline.scheduler.config)
+    stock.scheduler = kind.from_config(stock.scheduler.config)
+    generators = [torch.Generator().manual_seed(0) for _ in range(2)]
+    options = BUILT_WITH | {"num_inference_steps": STEPS, "output_type": "np"}
+    for _ in range(2):  # the second call goes on from the state that the first one left
+        ours, wanted = (
+            each(PROMPT, generator=generator, **options).images[0] * 255
+            for each, generator in zip((pipeline, stock), generators, strict=True)
+        )
+        assert same(ours, wanted) and not same(ours, before)
+    assert torch.equal(*(generator.get_state() for generator in generators))
+
+
+def test_to_and_embeddings_and_from_pipe(pipeline, stock):
+    wanted = image(pipeline, PROMPT)
+    assert pipeline.to("cpu") is pipeline and pipeline.device.type == "cpu"
+    assert pipeline.to(torch.float64).unet.dtype == torch.float64
+    assert same(image(pipeline, PROMPT), wanted)
+    pipeline.to(torch.float32)
+    positive, negative = pipeline.encode_prompt(PROMPT, "cpu", 1, True, "blur")
+    assert same(image(pipeline, prompt_embeds=positive, negative_prompt_embeds=negative), wanted)
+    start = {"image": Image.new("RGB", (8, 8), "red"), "num_inference_steps": STEPS}
+    ours, theirs = map(diffusers.AutoPipelineForImage2Image.from_pipe, (pipeline, stock))
+    assert same(image(ours, PROMPT, **start), image(theirs, PROMPT, **start))
+
+
+def test_what_could_not_reach_the_engines_is_refused(pipeline, tmp_path):
+    with pytest.raises(InputError, match="Build a bundle with --lora"):
+        pipeline.load_lora_weights(tmp_path)
+    with pytest.raises(InputError, match="trtcmp pack"):
+        pipeline.save_pretrained(tmp_path)
+
+
+def test_threads_take_turns(pipeline):
+    wanted = [image(pipeline, PROMPT, seed=seed) for seed in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda seed: image(pipeline, PROMPT, seed=seed), range(4)))
+    assert np.array_equal(found, wanted)
+
+
+def test_a_users_pipeline_is_given_back_as_it_was(shared, source):
+    own = source
+    before = stock_image(own)
+    assert trtcmp.load(shared, "int8", model=own) is own
+    assert np.array_equal(image(own, PROMPT), image(trtcmp.load(shared, "int8"), PROMPT))
+    with pytest.raises(InputError, match="on engines already"):
+        trtcmp.load(shared, model=own)
+    own.trtcmp.close()
+    assert type(own) is diffusers.StableDiffusionPipeline and np.array_equal(stock_image(own), before)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_on_a_gpu_it_runs_the_plans_and_frees_them_when_it_is_dropped(shared, tmp_path, capsys):
+    capsys.readouterr()
+    with gpu_for(shared) as gpu:
+        trtcmp.generate(shared, tmp_path / "out", prompt=PROMPT, loop="pipeline")
+        gpu.tensorrt.calls.clear()
+        loaded = trtcmp.load(shared).to(cuda.device())
+        assert "No GPU" not in capsys.readouterr().err
+        assert same(image(loaded, PROMPT), saved_image(tmp_path, side="out"))
+        assert list(loaded.trtcmp.files) == ["fp8/unet.plan"] and loaded.trtcmp.loop_reason is None
+        assert gpu.tensorrt.calls["execute_async_v3"] and gpu.used_bytes
+        dropped = weakref.ref(loaded)
+        del loaded
+        gc.collect()
+        gc.collect()  # what the first one's finalizers let go of
+        assert dropped() is None and gpu.used_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("machine", "message"),
+    [
+        (
+            {"capability": (12, 0)},
+            "compiled for sm89, and this Stand-in GPU is sm120.*compile .* --target sm120",
+        ),
+        ({"version": "9.9.0.1"}, r"and 9\.9\.0\.1 is installed.*trtcmp compile"),
+        ({"compiler": "tensorrt", "version": "11.4.0.1"}, "TensorRT-RTX .*, which is not installed"),
+        ({}, "fp8/unet.plan is altered"),
+    ],
+)
+def test_a_plan_that_does_not_fit_is_never_deserialized(bundle, machine, message):
+    if not machine:
+        flip_a_byte(bundle / "fp8/unet.plan")
+    with gpu_for(bundle, **machine) as gpu, pytest.raises(InputError, match=message):
+        trtcmp.load(bundle)
+    assert not gpu.tensorrt.calls
+
+
+def test_the_environment_can_forbid_the_cpu(shared, monkeypatch):
+    monkeypatch.setenv("TRTCMP_RUNTIME", "tensorrt")
+    with pytest.raises(InputError, match="needs an NVIDIA GPU"):
+        trtcmp.load(shared)
+    assert trtcmp.load(shared, runtime="auto").trtcmp.runtime == "onnxruntime"
+
+
+def test_a_familys_own_way_of_calling_applies(saved, tmp_path):
+    """Qwen-Image's prompts are padded to the engine's length, and its guidance has another name."""
+    model = saved(miniature_transformers.qwen_image)
+    bundle = build_reference(model, tmp_path / "b", height=16, width=16, guidance_scale=3.0)
+    trtcmp.generate(bundle, tmp_path / "out", prompt=PROMPT)
+    loaded, wanted = trtcmp.load(bundle), saved_image(tmp_path, side="out")
+    assert np.array_equal(image(loaded, PROMPT), wanted)
+    assert np.array_equal(image(loaded, PROMPT, true_cfg_scale=3.0), wanted)
+    positive, mask = loaded.encode_prompt(PROMPT)
+    unguided = image(loaded, PROMPT, true_cfg_scale=1.0)
+    assert same(image(loaded, prompt_embeds=positive, prompt_embeds_mask=mask), unguided)
+
+
+def test_it_needs_neither_the_replaced_weights_nor_modelopt(shared, saved, tmp_path):
+    source = shutil.copytree(saved(miniatures.sd15), tmp_path / "source")
+    (source / "unet/diffusion_pytorch_model.safetensors").unlink()
+    code = (
+        f"import sys, trtcmp; pipeline = trtcmp.load({str(shared)!r}, model={str(source)!r}); pipeline('a');"
+        "print([name for name in sys.modules if name.startswith(('modelopt', 'polygraphy'))])"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "[]\n"), done.stderr
+    assert "Exception ignored" not in done.stderr

@@ -1,0 +1,93 @@
+import subprocess
+import sys
+
+import pytest
+
+import trtcmp
+from tests.support import building, miniatures
+from tests.support.deploying import gpu_for, unet
+from tests.support.fake_tensorrt import fake_tensorrt
+from tests.support.stock import command
+from trtcmp import InputError
+from trtcmp._builder.plans import compile_bundle
+from trtcmp._builder.targets import choose_toolchain
+
+# Runs compile_plan up to the build. TensorRT-RTX's real builder config stands in for classic TensorRT's.
+CONFIGURE = """
+import os, sys, pathlib, unittest.mock
+os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1"
+import tensorrt_rtx as trt
+from polygraphy.backend import trt as loaders
+from trtcmp._builder.compiler import compile_plan
+from trtcmp._builder.targets import Toolchain
+from trtcmp._bundle.store import open_bundle
+sys.modules["tensorrt"] = trt
+bundle = open_bundle(sys.argv[1])
+unet = bundle.manifest.variants["fp8"].components["unet"]
+plain = Toolchain("sm90", "tensorrt", "11.4", 3, False)
+for toolchain in (plain, plain.portable(True, "same"), plain.portable(False, "ampere-plus")):
+    with unittest.mock.patch.object(loaders, "engine_bytes_from_network", return_value=b"") as build, \\
+            unittest.mock.patch.object(loaders, "CreateConfig", wraps=loaders.CreateConfig) as create:
+        compile_plan(bundle.root / unet.onnx, pathlib.Path(sys.argv[2]), unet.signature, toolchain, None)
+    level = create.call_args.kwargs["hardware_compatibility_level"]
+    flag = build.call_args.args[1].get_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+    print("=", flag, getattr(level, "name", None))
+rtx = Toolchain("sm89", "tensorrt_rtx", "1.7", 3, False)
+portable = rtx.portable(False, "ampere-plus").for_precision("fp8")
+with unittest.mock.patch.object(loaders, "engine_bytes_from_network", return_value=b"") as build:
+    compile_plan(bundle.root / unet.onnx, pathlib.Path(sys.argv[2]), unet.signature, portable, None)
+config = build.call_args.args[1]
+print("=", *(config.get_compute_capability(i).name for i in range(config.num_compute_capabilities)))
+"""
+
+
+def test_the_options_reach_the_builders_config(shared, tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-c", CONFIGURE, shared, tmp_path / "plan"], capture_output=True, text=True
+    )
+    assert [line for line in done.stdout.splitlines() if line.startswith("= ")] == [
+        "= False None",
+        "= True SAME_COMPUTE_CAPABILITY",
+        "= False AMPERE_PLUS",
+        "= SM89 SM120 SM121",
+    ], done.stderr
+
+
+def test_a_plan_serves_every_gpu_that_has_its_precision(bundle):
+    assert command("compile", bundle, "--hardware-compatible", "ampere-plus") == 0
+    assert [unet(bundle, name).plans[0].oldest_gpu for name in ("reference", "fp8")] == [80, 89]
+    with gpu_for(bundle, capability=(12, 0)):
+        assert trtcmp.load(bundle).trtcmp.runtime == "tensorrt"
+    with gpu_for(bundle, capability=(8, 6)):
+        assert trtcmp.load(bundle, "reference").trtcmp.runtime == "tensorrt"
+        with pytest.raises(InputError, match=r"compiled for sm89 and later RTX targets, and this .* is sm86"):
+            trtcmp.load(bundle)
+
+
+def test_a_version_compatible_plan_loads_on_a_later_release_once_it_is_trusted(saved, tmp_path, monkeypatch):
+    with fake_tensorrt({}, compiler="tensorrt", version="10.16.1.11"):
+        toolchain = choose_toolchain().portable(True, None)
+    bundle = building.build(saved(miniatures.ddpm), tmp_path / "b", precision="none")
+    with building.stages_in_process(real_plans=False):
+        compile_bundle(bundle, toolchain, None, [], False)
+    with gpu_for(bundle, compiler="tensorrt", version="11.4.0.106") as gpu:
+        with pytest.raises(InputError, match="TRTCMP_TRUST_PLANS=1"):
+            trtcmp.load(bundle)
+        assert not gpu.tensorrt.calls
+        monkeypatch.setenv("TRTCMP_TRUST_PLANS", "1")
+        assert trtcmp.load(bundle).trtcmp.runtime == "tensorrt"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--version-compatible"], "needs classic TensorRT"),
+        (["--hardware-compatible", "same"], "would have no effect"),
+        (["--hardware-compatible", "ampere"], "Did you mean 'ampere-plus'"),
+        (["--hardware-compatible", "ampere-plus", "--target", "sm75"], "needs sm80 or later"),
+    ],
+)
+@pytest.mark.parametrize("name", ["build", "compile"])
+def test_impossible_plans_are_refused_before_any_work(tmp_path, capsys, name, options, message):
+    assert command(name, tmp_path / "absent", *options) == 2
+    assert message in capsys.readouterr().err

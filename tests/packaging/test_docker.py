@@ -1,0 +1,104 @@
+"""What can be shown of docker/ without an engine. .ci/lint-docker lints it."""
+
+import re
+import shlex
+import shutil
+import sysconfig
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+import typer
+import yaml
+
+import trtcmp
+from tests.support import miniatures
+from tests.support.stock import command
+from trtcmp._cli.main import app
+
+DOCKER = Path(__file__).parents[2] / "docker"
+NVIDIAS_TORCH = "2.13.0a0+1234abc.nv26.7"  # below 2.13, as pip sorts versions
+
+
+def described(name, version):
+    return f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+
+
+def pretend_installed(image, name, version):
+    folder = image.site / f"{name}-{version}.dist-info"
+    folder.mkdir()
+    (folder / "METADATA").write_text(described(name, version))
+    return folder
+
+
+@pytest.fixture
+def context(snapshot, tmp_path):
+    """What .dockerignore lets through, with constraints for the packages that are here to borrow."""
+    root = tmp_path / "context"
+    for pattern in re.findall(r"^!(.*?)/?$", (snapshot / ".dockerignore").read_text(), re.MULTILINE):
+        for path in snapshot.glob(pattern):
+            target = root / path.relative_to(snapshot)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            (shutil.copytree if path.is_dir() else shutil.copy)(path, target)
+    installed = metadata.distributions(path=[sysconfig.get_path("purelib")])
+    pins = {f"{each.name}=={each.version.partition('+')[0]}" for each in installed}
+    (root / "constraints.txt").write_text("# The tested set\n" + "\n".join(sorted(pins)))
+    return root
+
+
+def install_step(dockerfile, context):
+    text = (DOCKER / dockerfile).read_text()
+    line = re.search(r"python /opt/checkout/.*", text)[0]
+    extras = re.search(r"ARG EXTRAS=(.*)", text)[1]
+    return shlex.split(line.replace("/opt/checkout", shlex.quote(str(context))).replace("${EXTRAS}", extras))
+
+
+def test_the_gpu_image_keeps_its_torch_and_tensorrt(environment, context, tmp_path):
+    image = environment(without=("torch-", "tensorrt-", "tensorrt_cu"))
+    step = install_step("Dockerfile", context)
+    torch = pretend_installed(image, "torch", NVIDIAS_TORCH)
+    assert "has no tensorrt" in image.run(*step, status=1)
+    tensorrt = pretend_installed(image, "tensorrt", "11.1.0.1")
+    (tmp_path / "nvidia.txt").write_text("nvidia-modelopt==0.1.0\n")
+    output = image.run(*step, PIP_CONSTRAINT=str(tmp_path / "nvidia.txt"))
+    assert f"torch {NVIDIAS_TORCH}" in output and torch.is_dir() and tensorrt.is_dir()
+    assert image.run("trtcmp", "--version") == f"trtcmp {trtcmp.__version__}\n"
+
+
+def test_the_cpu_image_installs_the_pinned_torch_first(environment, context, tmp_path):
+    image = environment(without=("torch-",))
+    version = metadata.version("torch").partition("+")[0] + "+cpu"
+    (tmp_path / "wheels").mkdir()
+    with zipfile.ZipFile(tmp_path / f"wheels/torch-{version}-py3-none-any.whl", "w") as empty:
+        empty.writestr(f"torch-{version}.dist-info/METADATA", described("torch", version))
+        empty.writestr(f"torch-{version}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        empty.writestr(f"torch-{version}.dist-info/RECORD", "")
+    output = image.run(*install_step("Dockerfile.cpu", context), PIP_FIND_LINKS=str(tmp_path / "wheels"))
+    assert f"torch {version}" in output and (image.root / "bin/trtcmp").exists()
+
+
+def test_with_the_images_defaults_a_lost_gpu_fails_the_job(built, tmp_path, monkeypatch, capsys):
+    defaults = dict(re.findall(r"(TRTCMP_(?:RUNTIME|REQUIRE))=(\S+)", (DOCKER / "Dockerfile").read_text()))
+    assert defaults == {"TRTCMP_RUNTIME": "tensorrt", "TRTCMP_REQUIRE": "plan,latency,memory"}
+    bundle = built(miniatures.ddpm, precision="none")
+    for name, value in (defaults | {"CUDA_VISIBLE_DEVICES": ""}).items():
+        monkeypatch.setenv(name, value)
+    compare = ("compare", bundle, "--out", tmp_path / "run", "--candidate", "reference", "--samples", 1)
+    assert command(*compare) == command("generate", bundle, "--out", tmp_path / "out") == 2
+    assert capsys.readouterr().err.count("needs an NVIDIA GPU") == 2
+    assert command(*compare, "--runtime", "onnxruntime") == 1
+    assert command(*compare, "--runtime", "onnxruntime", "--require", "") == 0
+
+
+@pytest.mark.parametrize("example", ["github-actions.yml", "gitlab-ci.yml"])
+def test_the_examples_commands_parse(example):
+    document = yaml.safe_load((DOCKER / example).read_text())
+    if "jobs" in document:
+        script = "\n".join(step.get("run", "") for step in document["jobs"]["gate"]["steps"]).splitlines()
+    else:
+        script = document["gate"]["script"]
+    calls = [shlex.split(line)[1:] for line in script if line.startswith("trtcmp ")]
+    assert [words[0] for words in calls] == ["build", "compare", "pack", "verify"]
+    for name, *words in calls:
+        typer.main.get_command(app).commands[name].make_context(name, words)  # raises if it cannot

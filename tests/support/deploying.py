@@ -1,0 +1,43 @@
+"""What the tests of deployment share."""
+
+import gc
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from tests.support.fake_tensorrt import bundle_plans, fake_tensorrt
+from trtcmp._bundle.store import open_bundle
+from trtcmp._runtime.onnx_engine import OnnxEngine
+
+
+@contextmanager
+def gpu_for(bundle, **options):
+    """A stand-in GPU on which the bundle's plans compute what its ONNX graphs do."""
+    plans = bundle_plans(bundle, lambda c: OnnxEngine(bundle / c.onnx, c.signature).run)
+    with fake_tensorrt(plans, **options) as gpu:
+        try:
+            yield gpu
+        finally:
+            gc.collect()  # dropped pipelines close their engines, which needs their GPU
+
+
+def image(pipeline, *prompt, seed=0, **arguments):
+    """The first image of a call as a user makes it, in levels of 255."""
+    pipeline.set_progress_bar_config(disable=True)
+    result = pipeline(*prompt, generator=torch.Generator().manual_seed(seed), output_type="np", **arguments)
+    return np.rint(result[0][0] * 255)
+
+
+def unet(bundle, variant="fp8"):
+    return open_bundle(bundle).manifest.variants[variant].components["unet"]
+
+
+def flip_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[-1] ^= 1
+    path.write_bytes(content)
+
+
+def files_in(folder):
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
