@@ -62,13 +62,13 @@ def scaling(path, name, factor):
 
 
 def test_a_wrong_plan_is_told_from_quantization_and_from_its_probe(bundle, stand_in, tmp_path):
-    with stand_in(bundle, alter=scaling("int8/unet.onnx", "output", 3)):
+    with stand_in(bundle, alter=scaling("int8/unet.onnx", "output", -1)):
         report = trtcmp.compare(bundle, tmp_path / "run", **QUICK)
     found = report.candidates["int8"]
     assert [step.plan_vs_onnx for step in found.drift] == pytest.approx([2] * 3, abs=0.05)
     assert "Suspect the compiler" in report.notes[0]
     assert found.layer_summary.probe_agrees is False
-    assert found.layer_summary.probe_relative_l2 == pytest.approx(2 / 3, abs=0.01)
+    assert found.layer_summary.probe_relative_l2 == pytest.approx(2, abs=0.01)
 
 
 def test_a_fault_that_only_the_gpu_has_is_traced_to_its_block(bundle, stand_in, tmp_path):

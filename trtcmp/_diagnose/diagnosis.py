@@ -15,7 +15,7 @@ from trtcmp._diagnose.findings import Findings, GraphFile, Pair, ranked, rows, s
 from trtcmp._diagnose.subject import Subject, diffed_components
 from trtcmp._diagnose.traces import Traced
 from trtcmp._diagnose.walk import Graph
-from trtcmp._errors import StageError
+from trtcmp._errors import TrtcmpError
 from trtcmp._files import cache_dir
 from trtcmp._judge.schema import DriftStep, LayerDiff, LayerSummary
 from trtcmp._precisions import TOLERANCES
@@ -101,7 +101,8 @@ class _Case:
 
         layers: list[LayerDiff] = []
         probed: list[Traced] = []
-        faults, plan_vs_onnx = [], {}
+        faults: list[str] = []
+        plan_vs_onnx: dict[Traced, float] = {}
         for part in dict.fromkeys(call.component for call in calls):  # in the order in which they run
             pair, its_calls = self._pair(part), [call for call in calls if call.component == part]
             failed = [call for call in its_calls if not math.isfinite(self.errors[call])][:1]
@@ -163,7 +164,7 @@ class _Case:
         if on_gpu:
             try:
                 self._probe(part, pair, calls, findings)
-            except StageError as error:  # a probe needs more memory than the plan that it stands for
+            except TrtcmpError as error:  # a probe needs more memory than the plan that it stands for
                 warn(str(error))
                 self._note(f"{part} has no accumulated error, since its probe engine failed: {error}")
         return findings

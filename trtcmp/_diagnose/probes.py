@@ -83,7 +83,7 @@ def probe_engine(bundle: Bundle, component: Component, shapes: Mapping[Boundary,
     for boundary, shape in shapes.items():
         value, name = graph.spans[BLOCK, *boundary].output, output_name(boundary)
         dtype = value.dtype or DTYPES[component.dtype]
-        node = ir.node("Identity", [value], name=name)
+        node = ir.node("Cast", [value], {"to": int(dtype)}, name=name)  # the export leaves some types unsaid
         node.outputs[0].name, node.outputs[0].type = name, ir.TensorType(dtype)
         graph.model.graph.append(node)
         graph.model.graph.outputs.append(node.outputs[0])
