@@ -9,21 +9,21 @@ from typing import Annotated
 import typer
 
 from trtcmp import __version__
-from trtcmp._cli.build import build, compile_
-from trtcmp._cli.compare import compare
+from trtcmp._cli.build import compile_
 from trtcmp._cli.deploy import export_triton, pack, verify
 from trtcmp._cli.doctor import doctor
 from trtcmp._cli.generate import generate
 from trtcmp._cli.inspect import inspect
+from trtcmp._cli.project_options import with_project
 from trtcmp._cli.score import score
 from trtcmp._cli.tune import tune
 from trtcmp._cli.weights import weights
 from trtcmp._errors import InputError, StageError, TrtcmpError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(build)
+app.command()(with_project("build"))
 app.command("compile")(compile_)
-app.command()(compare)
+app.command()(with_project("compare"))
 app.command()(tune)
 app.command()(generate)
 app.command()(pack)

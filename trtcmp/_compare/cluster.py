@@ -84,23 +84,28 @@ def connected(address: str | None, cpus: int) -> Iterator[Any]:
         stack.callback(ray.shutdown, wait_for_processes=True)
         try:
             ray.init(**options, log_to_driver=False, logging_level=logging.ERROR)
-        except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
+        except Exception as error:  # Ray raises even the base class
             doing = f"join {address} (this machine must be one of its nodes)" if address else "start"
-            raise InputError(f"Ray could not {doing}: {error}") from None
+            raise InputError(f"Ray could not {doing}: {error}") from error
         yield ray
 
 
 def _local_options(stack: ExitStack, cpus: int) -> dict[str, Any]:
     from ray._private.node import Node
 
+    parent = None if len(tempfile.gettempdir()) <= _MAX_TEMP_CHARACTERS else "/tmp"
+    folder = stack.enter_context(tempfile.TemporaryDirectory("", "ray", parent, ignore_cleanup_errors=True))
+
+    def no_api_server(node: Any, **_: Any) -> None:
+        # ray.shutdown() does not know of a node whose start failed or was interrupted.
+        stack.callback(node.kill_all_processes, check_alive=False, allow_graceful=True, wait=True)
+
     # With the dashboard and usage statistics both off, Ray still starts this server for its statistics
     # module, which asks three clouds' metadata addresses where it runs. No setting stops that, and tasks
     # do not need the server. A Ray without the method fails here, before any process starts.
-    stack.enter_context(patch.object(Node, "start_api_server"))
+    stack.enter_context(patch.object(Node, "start_api_server", no_api_server))
     # Workers on a CPU have the driver's number of threads, and must not spin on each other's cores.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    parent = None if len(tempfile.gettempdir()) <= _MAX_TEMP_CHARACTERS else "/tmp"
-    folder = tempfile.TemporaryDirectory(prefix="ray", dir=parent, ignore_cleanup_errors=True)
     return {
         "address": "local",  # whatever RAY_ADDRESS says
         "num_cpus": cpus,
@@ -108,5 +113,5 @@ def _local_options(stack: ExitStack, cpus: int) -> dict[str, Any]:
         "include_dashboard": False,
         "object_store_memory": _OBJECT_STORE_BYTES,
         "_node_ip_address": _LOOPBACK,
-        "_temp_dir": stack.enter_context(folder),
+        "_temp_dir": folder,
     }

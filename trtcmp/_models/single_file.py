@@ -1,7 +1,8 @@
 """Checkpoints in one file, as ComfyUI and the original trainers save them.
 
 The pipelines' own `from_single_file` drops the safety checker, and refuses a file that holds only a
-denoiser. So the components that the file holds are read one by one, and the rest come from --config.
+denoiser. So the components that the file holds are read one by one, and the rest come from
+--pipeline-config.
 """
 
 from collections.abc import Collection
@@ -31,7 +32,7 @@ def infer_config(path: Path) -> str:
     # "v1" is also diffusers' answer for whatever it does not know.
     if kind == "v1" and formats.CHECKPOINT_KEY_NAMES["v1"] not in checkpoint:
         raise InputError(
-            f"Cannot tell which model {path} holds. Give --config, the folder or Hub id of a pipeline "
+            f"Cannot tell which model {path} holds. Give --pipeline-config, the folder or Hub id of a pipeline "
             "with the same architecture."
         )
     return formats.DIFFUSERS_DEFAULT_PIPELINE_PATHS[kind]["pretrained_model_name_or_path"]
@@ -49,11 +50,13 @@ def read_components(path: Path, config: Path, dtype: torch.dtype, skip: Collecti
             # A copy, because the converters take the keys out.
             module = _component(name, kind, dict(checkpoint), str(config), dtype)
         except Exception as error:  # each converter fails in its own way
-            raise InputError(f"{unfit}: {type(error).__name__}: {error!s:.300} Check --config.") from error
+            raise InputError(
+                f"{unfit}: {type(error).__name__}: {error!s:.300} Check --pipeline-config."
+            ) from error
         if module is None:
             continue
         if missing := [key for key, weight in module.named_parameters() if weight.is_meta]:
-            raise InputError(f"{unfit}: {missing[0]} is missing. Check --config.")
+            raise InputError(f"{unfit}: {missing[0]} is missing. Check --pipeline-config.")
         found[name] = module
     return found
 
