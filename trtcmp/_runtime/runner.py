@@ -82,7 +82,7 @@ def _calls_answered(
     pipeline: Any, answer: Callable[[dict[str, Any], Callable[[], Any]], Any]
 ) -> Iterator[None]:
     """Python looks for __call__ on the class, so for this block the pipeline is of a subclass."""
-    own = type(pipeline)
+    own = pipeline.__class__
     with replaced(pipeline, "_trtcmp_answer", answer):
         pipeline.__class__ = own if hasattr(own, "_trtcmp_answer") else _answering(own)
         try:

@@ -29,13 +29,18 @@ class Engines:
     signatures: Mapping[str, Signature]
 
 
+def dtype_of(pipeline: Any, component: str) -> torch.dtype:
+    """The type in which the pipeline expects that component's outputs."""
+    return getattr(pipeline, Part(component).attribute).dtype
+
+
 @contextmanager
 def swapped_in(pipeline: Any, variant: Engines, observe: Observer | None = None) -> Iterator[None]:
     def answer(name: str, call: Call, proceed: Any) -> Any:
         signature = variant.signatures[name]
         check_call(name, call, signature)
         outputs = variant.engines[name].run(call.tensors)
-        dtype, device = Part(name).module(pipeline).dtype, next(iter(call.tensors.values())).device
+        dtype, device = dtype_of(pipeline, name), next(iter(call.tensors.values())).device
         # Copies, or guidance in two calls would overwrite its first result.
         outputs = {
             key: t.to(device, dtype if t.is_floating_point() else t.dtype, copy=True)
@@ -64,7 +69,7 @@ def check_requests(
         if Part(name).role == "denoiser":
             raise Stop
         first = next(iter(call.tensors.values()))
-        dtype = Part(name).module(pipeline).dtype
+        dtype = dtype_of(pipeline, name)
         zeros = {
             s.name: first.new_zeros((len(first), *s.shape[1:]), dtype=dtype) for s in signatures[name].outputs
         }

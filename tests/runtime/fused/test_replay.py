@@ -127,7 +127,7 @@ def test_the_cache_keeps_the_loops_that_were_used_last(monkeypatch):
         captures = []
         for steps in (2, 3, 2, 4, 2, 3):
             with fused.serving():
-                generate(pipeline, Sampling(num_inference_steps=steps), [Sample(0, 0)])
+                generate(pipeline, STEPS.with_(num_inference_steps=steps), [Sample(0, 0)])
             captures.append(gpu.captures)
     assert captures == [1, 2, 2, 3, 3, 4]
 

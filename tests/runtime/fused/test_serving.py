@@ -104,6 +104,20 @@ def test_latents_from_a_file_survive_the_rehearsal(make, channels, prompt, tmp_p
     assert np.array_equal(frames(fused, Sample(0, 0, prompt)), frames(stock, Sample(0, 0, prompt)))
 
 
+def test_each_size_in_an_engines_range_gets_a_loop_of_its_own():
+    fused, stock = runners(miniatures.sd21(), STEPS, toy=False)
+    signature = fused.variant.signatures["unet"]
+    sample, *others = signature.inputs
+    ranged = sample.with_(min_shape=(2, 4, 4, 4), max_shape=(2, 4, 8, 8))
+    fused.variant.signatures["unet"] = signature.with_(inputs=(ranged, *others))
+    with fused.serving():  # one block around several calls
+        for rows in (4, 8, 4):  # only the latents tell these calls apart
+            start = torch.linspace(-1, 1, rows * 32).reshape(1, 4, rows, 8)
+            options = {"latents": start, "num_inference_steps": 2, "output_type": "np"}
+            assert fused.pipeline("a cat", **options).images.tolist() == call(stock, **options)[0]
+    assert not fused.loops.restarted
+
+
 def test_image_to_image_fuses_at_each_strength(tmp_path):
     pipeline = recast(diffusers.StableDiffusionImg2ImgPipeline, miniatures.sd15())
     fused, stock = runners(pipeline, STEPS.with_(image=saved(tmp_path, "a.png", picture(0))))

@@ -7,7 +7,7 @@ from typing import Any
 from trtcmp._errors import InputError
 from trtcmp._models.calls import TIMESTEP, Call, join_result
 from trtcmp._models.family import family_of
-from trtcmp._models.parts import DENOISERS, Part
+from trtcmp._models.parts import DENOISERS
 from trtcmp._models.patching import replaced
 from trtcmp._runtime import cuda
 from trtcmp._runtime.fused.loop import FusedLoop, fuse
@@ -16,7 +16,7 @@ from trtcmp._runtime.fused.state import checkpoint, request_key, schedule_key
 from trtcmp._runtime.fused.steps import Denoiser, Step, intercepted_steps
 from trtcmp._runtime.fused.tape import CannotFuse
 from trtcmp._runtime.loop_span import around_loops
-from trtcmp._runtime.swap import Engines, FaultWatch, check_call
+from trtcmp._runtime.swap import Engines, FaultWatch, check_call, dtype_of
 
 MAX_LOOPS = 4
 _MAX_REFUSALS = 64
@@ -134,7 +134,7 @@ def _lone_denoiser(pipeline: Any, variant: Engines, arguments: Mapping[str, Any]
         raise CannotFuse(f"{name} does not turn latents and a timestep into one prediction")
     if engine.uncapturable:
         raise CannotFuse(f"the {name} engine cannot be captured: {engine.uncapturable}")
-    return Denoiser(name, engine, signature, Part(name).module(pipeline).dtype)
+    return Denoiser(name, engine, signature, dtype_of(pipeline, name))
 
 
 def _in_first_step(

@@ -20,7 +20,7 @@ def request_key(pipeline: Any, arguments: Mapping[str, Any]) -> Hashable:
         if "prompt" not in name and name not in _NOT_OF_THE_LOOP
     }
     config = {name: value for name, value in pipeline.scheduler.config.items() if not name.startswith("_")}
-    return type(pipeline.scheduler), hashable(config), hashable(options)
+    return hashable(pipeline.scheduler), hashable(config), hashable(options)
 
 
 def schedule_key(scheduler: Any) -> Hashable:
@@ -42,7 +42,7 @@ def hashable(value: Any, tables: bool = False) -> Hashable:
         return value.dtype, value.device, value.shape, value.detach().cpu().double().numpy().tobytes()
     if tables and isinstance(value, np.ndarray):
         return value.dtype, value.shape, value.tobytes()
-    return type(value)
+    return value.__class__
 
 
 def copy_of(scheduler: Any) -> Any:
