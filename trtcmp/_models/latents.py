@@ -34,14 +34,15 @@ def starting_latents(pipeline: Any, sampling: Sampling, batch: Sequence[Sample])
                 f"(samples, {', '.join(map(str, expected))}). Check the file, --height and --width."
             )
 
-    if "latents" in inspect.signature(pipeline.__call__).parameters:
+    accepted = inspect.signature(pipeline.__call__).parameters
+    unused = f"--latents would have no effect: {type(pipeline).__name__} does not start from pure noise."
+    if sampling.image and not sampling.mask_image and "strength" in accepted:  # image-to-image
+        raise InputError(unused)
+    if "latents" in accepted:
         dtype = find_parts(pipeline)[0].module(pipeline).dtype
         with _checked_by_pipeline(pipeline, check):
             yield {"latents": latents.to(pipeline._execution_device, dtype)}
         return
-    unused = f"--latents would have no effect: {type(pipeline).__name__} does not start from pure noise."
-    if sampling.image:
-        raise InputError(unused)
     with _as_first_noise(latents, check) as waiting:
         yield {}
     if waiting:

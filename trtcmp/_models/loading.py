@@ -187,12 +187,12 @@ def _refusals(source: Source) -> Iterator[None]:
                 f"What the file lacks comes from {_config_name(source)}: put those weights there, "
                 f"or set an optional component to [null, null] in its {INDEX}."
             )
-        elif "variant" in text:
-            hint = "Check --weight-variant."
         elif "safetensors" in text and not isinstance(error, SafetensorError):
             hint = (
                 "Weights named like *.fp16.* need --weight-variant, and pickled ones (.bin) --allow-pickle."
             )
+        elif "variant" in text:
+            hint = "Check --weight-variant."
         raise InputError(f"Cannot load {source.model}: {text} {hint}".strip()) from None
 
 

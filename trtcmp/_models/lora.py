@@ -35,7 +35,9 @@ def fuse_loras(pipeline: Any, loras: Sequence[Lora], weightless: Sequence[torch.
         try:
             _load(pipeline, path, weightless)
             layers = _adapted_layers(pipeline)
-            pipeline.fuse_lora(lora_scale=lora.scale, safe_fusing=True)
+            # Named, since FLUX and SD3 would by default leave their text encoders out.
+            components = pipeline._lora_loadable_modules
+            pipeline.fuse_lora(components=components, lora_scale=lora.scale, safe_fusing=True)
         except Exception as error:  # each format's converter fails in its own way
             raise InputError(
                 f"The LoRA {path} is damaged, or matches no layer of this {kind} by name and shape: "

@@ -32,8 +32,8 @@ def infer_config(path: Path) -> str:
     # "v1" is also diffusers' answer for whatever it does not know.
     if kind == "v1" and formats.CHECKPOINT_KEY_NAMES["v1"] not in checkpoint:
         raise InputError(
-            f"Cannot tell which model {path} holds. Give --pipeline-config, the folder or Hub id of a pipeline "
-            "with the same architecture."
+            f"Cannot tell which model {path} holds. Give --pipeline-config, the folder or Hub id of a "
+            "pipeline with the same architecture."
         )
     return formats.DIFFUSERS_DEFAULT_PIPELINE_PATHS[kind]["pretrained_model_name_or_path"]
 

@@ -1,0 +1,86 @@
+from unittest import mock
+
+import onnx
+import pytest
+import torch
+
+import trtcmp
+from tests.support import miniatures
+from tests.support.stock import QUICK_FLAGS, build_reference, command, reference_image, same, stock_image
+from trtcmp import InputError
+from trtcmp._models.loading import weightless
+from trtcmp._models.placement import enable_offload
+
+
+def test_tiling_is_stored_and_can_be_turned_off(saved, tmp_path):
+    size, bundle = {"height": 32, "width": 32}, tmp_path / "b"
+    flags = ("--height", 32, "--width", 32, "--vae-tiling", *QUICK_FLAGS)
+    assert command("build", saved(miniatures.sd15), "--out", bundle, *flags) == 0
+    stock = miniatures.sd15()
+    whole = stock_image(stock, **size)
+    stock.vae.enable_tiling()
+    tiled = reference_image(bundle, tmp_path / "run")
+    assert same(tiled, stock_image(stock, **size)) and not same(tiled, whole)
+    assert same(reference_image(bundle, tmp_path / "run", vae_tiling=False), whole)
+
+
+def test_slicing_decodes_one_sample_at_a_time_and_leaves_the_pipeline_as_it_was(tmp_path):
+    pipeline, batches = miniatures.sd15(), set()
+    pipeline.vae.decoder.register_forward_pre_hook(lambda module, inputs: batches.add(len(inputs[0])))
+    bundle = build_reference(pipeline, tmp_path / "b", batch_size=2, vae_slicing=True)
+    reference_image(bundle, tmp_path / "run", model=pipeline)
+    assert batches == {1} and not pipeline.vae.use_slicing
+    reference_image(bundle, tmp_path / "run", model=pipeline, vae_slicing=False)
+    assert batches == {1, 2}
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "reason"),
+    [
+        (miniatures.ddpm, {"vae_tiling": True}, "has no VAE"),
+        (miniatures.sd15, {"vae_tiling": True}, "16x16 pixels fit in one tile"),
+        (miniatures.sd15, {"vae_slicing": True}, "--batch-size is 1"),
+        (miniatures.sd15, {"vae_slicing": True, "batch_size": 2, "components": "all"}, "is an engine"),
+        (miniatures.sd15, {"offload": True}, "no GPU|loaded already"),
+    ],
+)
+def test_build_refuses_an_option_with_no_effect(tmp_path, make, options, reason):
+    with pytest.raises(InputError, match=f"would have no effect: .*({reason})"):
+        build_reference(make(), tmp_path / "b", **options)
+
+
+@pytest.mark.parametrize("option", ["offload", "vae_tiling", "vae_slicing"])
+def test_compare_refuses_an_option_with_no_effect(built, tmp_path, option):
+    bundle = built(miniatures.sd15, precision="int8", recipe="stock")
+    with pytest.raises(InputError, match=f"--{option.replace('_', '-')} would have no effect"):
+        reference_image(bundle, tmp_path / "run", runtime="onnxruntime", **{option: True})
+
+
+def test_offload_evicts_the_text_encoder_before_an_engine_runs():
+    pipeline, events = miniatures.sd15(), []
+    weightless(pipeline.unet, torch.float32)
+    enable_offload(pipeline, torch.device("cpu"))
+    pipeline.encode_prompt("a cat", "cpu", 1, False)
+    pipeline.unet.forward = lambda: events.append("engine")
+    with mock.patch.object(pipeline.text_encoder, "to", events.append):
+        pipeline.unet()
+        pipeline.unet()
+    assert events == ["cpu", "engine", "engine"]
+
+
+@pytest.mark.gpu
+def test_offload_changes_no_picture(saved, tmp_path):
+    bundle = build_reference(saved(miniatures.sd15), tmp_path / "b", offload=True, real_plans=True)
+    offloaded = reference_image(bundle, tmp_path / "run", offload=True)
+    assert same(offloaded, reference_image(bundle, tmp_path / "run"))
+
+
+def test_weights_lie_in_one_data_file_so_that_no_graph_meets_the_2_gb_limit(built, tmp_path):
+    bundle = built(miniatures.sd15, precision="int8", recipe="stock")
+    for variant in ("reference", "int8"):
+        graph = onnx.load(bundle / variant / "unet.onnx", load_external_data=False).graph
+        entries = [entry for tensor in graph.initializer for entry in tensor.external_data]
+        assert {entry.value for entry in entries if entry.key == "location"} == {"unet.onnx.data"}
+        assert max(len(tensor.raw_data) for tensor in graph.initializer) <= 1024
+    report = trtcmp.compare(bundle, tmp_path, samples=1, runtime="onnxruntime")
+    assert "int8/unet.onnx.data" in report.candidates["int8"].files
