@@ -126,7 +126,8 @@ def _check_same_model(asked: Request, pipeline: Any) -> None:
 
 def _saved_ms(asked: Request, setting: str) -> dict[LayerId, float]:
     """For a sample: each layer's time in the reference's plan, less its time in the variant's."""
-    bundle, saved = asked.bundle, {}
+    bundle = asked.bundle
+    saved: dict[LayerId, float] = {}
     plans = [files_to_run(bundle, name, TENSORRT) for name in (REFERENCE, asked.source_name)]
     for part in asked.quantized:
         key = digest("profile", setting, plans, part)
