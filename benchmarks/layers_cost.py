@@ -32,10 +32,11 @@ def main() -> None:
 
     start = clocks_s()
     from trtcmp._compare import compare  # its imports are part of any comparison
+    from trtcmp._runtime.runner import Runner
 
     added: list[float] = []
     sampling = [0.0, 0.0]
-    diagnose_layers, make_outputs = compare.diagnose_layers, compare.make_outputs
+    diagnose_layers, generate = compare.diagnose_layers, Runner.generate
 
     def timed_diagnosis(*given):
         begun = clocks_s()
@@ -45,13 +46,14 @@ def main() -> None:
 
     def timed_sampling(*given):
         begun = clocks_s()
-        found = make_outputs(*given)
+        found = generate(*given)
         sampling[:] = [before + more for before, more in zip(sampling, since(begun), strict=True)]
         return found
 
     with (
         tempfile.TemporaryDirectory() as run,
-        mock.patch.multiple(compare, diagnose_layers=timed_diagnosis, make_outputs=timed_sampling),
+        mock.patch.object(compare, "diagnose_layers", timed_diagnosis),
+        mock.patch.object(Runner, "generate", timed_sampling),
     ):
         report = trtcmp.compare(asked.bundle, run, samples=asked.samples, layers=True)
         whole = since(start)
