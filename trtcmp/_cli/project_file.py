@@ -5,6 +5,7 @@ import os
 import sys
 import tomllib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,10 +45,9 @@ def read_project(path: Path, kinds: Kinds) -> dict[str, dict[str, Any]]:
             if own or option not in found[command]:
                 found[command][option] = typed
     except tomllib.TOMLDecodeError as error:
-        raise InputError(
-            f"Project file {path} is not valid TOML: {error}. Text needs straight quotes, and single ones "
-            "if it has backslashes."
-        ) from None
+        hint = "Text needs straight quotes, and single ones if it has backslashes."
+        hint += " The file has no-break spaces: retype them as plain ones." * ("\xa0" in text)
+        raise InputError(f"Project file {path} is not valid TOML: {error}. {hint}") from None
     except (RecursionError, ValueError):
         raise InputError(f"Project file {path} has a value that is too long or nested too deeply.") from None
     except InputError as error:
@@ -108,6 +108,9 @@ def _typed(place: str, option: str, value: Any, kind: Any) -> Any:
         return texts if kind == list[str] else ",".join(texts)
     if option.endswith("_range") and isinstance(value, list):
         return ":".join(str(_typed(place, "", item, int)) for item in value)
+    if kind in (int, float) and isinstance(value, str):
+        with suppress(ValueError):  # a number in quotes
+            value = kind(value)
     if kind is float and type(value) in (int, float) and abs(value) <= sys.float_info.max:
         return float(value)
     if kind is not float and type(value) is kind:
