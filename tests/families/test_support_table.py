@@ -1,0 +1,94 @@
+"""Every cell of the support table in docs/models.md is read from the page and checked.
+
+A row is slow, so an ordinary run takes four of them, and TRTCMP_ALL_ROWS=1 takes all. The trained model
+is tested in tests/cli/test_trained_model.py.
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+
+import trtcmp
+from tests.support import miniature_transformers as images
+from tests.support import miniature_video as videos
+from tests.support import miniatures
+from tests.support.building import build
+from trtcmp._builder.compiler import compile_plan
+from trtcmp._builder.targets import choose_toolchain
+from trtcmp._bundle.store import open_bundle
+
+ALWAYS = ("FLUX.1", "Qwen-Image", "Wan 2.2 A14B", "Cosmos")
+SHORT_VIDEO = videos.SIZE | {"num_frames": 3}
+MINIATURES = {
+    "DDPM": (miniatures.ddpm, {}),
+    "SD 1.5": (miniatures.sd15, {}),
+    "SD 2.1": (miniatures.sd21, {}),
+    "SDXL": (miniatures.sdxl, {}),
+    "SD3": (images.sd3, {}),
+    "SD3.5": (images.sd35, {}),
+    "FLUX.1": (images.flux, images.SIZE),
+    "PixArt": (images.pixart, {}),
+    "Qwen-Image": (images.qwen_image, images.SIZE),
+    "Wan 2.1": (videos.wan, SHORT_VIDEO),
+    "Wan 2.2 A14B": (videos.wan22, SHORT_VIDEO),
+    "Wan 2.2 5B": (videos.wan22_5b, SHORT_VIDEO),
+    "Cosmos": (videos.cosmos, videos.SIZE),
+}
+
+
+def read_table():
+    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    lines = [line for line in page.split("## Support")[1].split("\n## ")[0].splitlines() if line[:1] == "|"]
+    head, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
+    return {row[0]: dict(zip(head, row, strict=True)) for row in rows}
+
+
+TABLE = read_table()
+
+
+def test_the_table_has_a_row_for_each_miniature():
+    assert list(TABLE) == list(MINIATURES)
+    assert [family for family, row in TABLE.items() if row["Weights"] != "miniature"] == ["DDPM"]
+
+
+@pytest.mark.parametrize("family", TABLE)
+def test_row(family, saved, tmp_path):
+    if family not in ALWAYS and not os.environ.get("TRTCMP_ALL_ROWS"):
+        pytest.skip("set TRTCMP_ALL_ROWS=1")
+    row, (make, sampling) = TABLE[family], MINIATURES[family]
+    options = {} if row["Other components"].startswith("as ") else {"components": "all"}
+    folder = build(
+        saved(make),
+        tmp_path / "bundle",
+        precision="fp8,int8,nvfp4",
+        recipe="stock",
+        calibration_size=1,
+        target="sm120",
+        **options | sampling,
+    )
+    report = trtcmp.compare(folder, tmp_path / "run", samples=1, noise_floor=True)
+
+    manifest = open_bundle(folder).manifest
+    reference = manifest.variants["reference"]
+    assert reference.precision.upper() == row["Reference"]
+    # A full-sized model can be checked on a CPU only if its graph also takes a small call.
+    assert all("small" in part.checks["relative_l2"] for part in reference.components.values())
+    assert report.reference.noise_floor["psnr_db"].min > 45
+    assert report.verdict == "pass"
+    denoisers = [name for name, part in manifest.recorded.items() if part.role == "denoiser"]
+    for precision in ("fp8", "int8", "nvfp4"):
+        verified = "judged" if precision in report.candidates else "exported"
+        assert row[precision.upper()] == (f"plan, {verified}" if precision == "fp8" else verified)
+        for name, part in manifest.variants[precision].components.items():
+            assert (precision in part.quantized.values()) == (name in denoisers)
+    for candidate in report.candidates.values():
+        assert 25 < candidate.metrics["psnr_db"].mean < 100
+    if options:
+        others = [name for name in manifest.recorded if name not in denoisers]
+        assert (", ".join(others) or "none") == row["Other components"]
+    for name in denoisers:
+        part, plan = manifest.variants["fp8"].components[name], tmp_path / f"{name}.plan"
+        compile_plan(folder / part.onnx, plan, part.signature, choose_toolchain("sm120"), None)
+        assert plan.stat().st_size > 10_000
+    assert (row["Ran on"], report.judged) == ("CPU", "onnx")
