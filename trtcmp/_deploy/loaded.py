@@ -5,7 +5,7 @@ import inspect
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 from weakref import WeakSet
 
@@ -78,6 +78,7 @@ def load_on_engines(serving: Serving, model: Any, offload: bool) -> Any:
     if pipeline.__dict__.get("trtcmp") in _open:
         raise InputError("That pipeline is on engines already. Call its .trtcmp.close() first.")
     defaults = _defaults(pipeline, sampling)
+    complete = partial(_completed, defaults, _overruled(pipeline, defaults))
     with ExitStack() as stack:
         runner = stack.enter_context(
             open_runner(pipeline, bundle, serving.variant, serving.runtime, sampling, serving.loop)
@@ -88,7 +89,7 @@ def load_on_engines(serving: Serving, model: Any, offload: bool) -> Any:
         stack.enter_context(swapped_in(pipeline, runner.variant))
         stack.enter_context(runner.serving())
         stack.callback(setattr, pipeline, "__class__", type(pipeline))
-        pipeline.__class__ = _loaded_class(type(pipeline), defaults)
+        pipeline.__class__ = _loaded_class(type(pipeline), complete)
         loaded = Loaded(serving, runner.loops, stack.pop_all())
     loaded._stack.enter_context(replaced(pipeline, "trtcmp", loaded))
     _open.add(loaded)
@@ -106,15 +107,22 @@ def _defaults(pipeline: Any, sampling: Sampling) -> Arguments:
     return {name: value for name, value in values.items() if name in accepted} | extra
 
 
-def _completed(defaults: Arguments, given: Arguments) -> Arguments:
-    """Prompts become lists, as they were when the engines were judged."""
-    overruled = {"negative_prompt_embeds": "negative_prompt", "true_cfg_scale": "guidance_scale"}
-    given = {name: value for name, value in given.items() if value is not None or name not in defaults}
-    dropped = {overruled[name] for name in overruled if given.get(name) is not None and name not in defaults}
-    arguments = {name: value for name, value in defaults.items() if name not in dropped} | given
-    for name in ("prompt", "negative_prompt"):
-        if name in arguments and arguments[name] is None:
-            del arguments[name]
+def _overruled(pipeline: Any, defaults: Arguments) -> dict[str, set[str]]:
+    """For an argument, the defaults that it stands in for. A family may call guidance by another name."""
+    with family_of(pipeline).calling(pipeline, dict(defaults)) as mapped:
+        renamed = dict.fromkeys(mapped.keys() - defaults.keys(), defaults.keys() - mapped.keys())
+    return renamed | {"negative_prompt_embeds": {"negative_prompt"}}
+
+
+def _completed(defaults: Arguments, overruled: dict[str, set[str]], given: Arguments) -> Arguments:
+    """None asks for the default, or for no prompt. Prompts become lists, as they were when judged."""
+    dropped = {name for own, names in overruled.items() if given.get(own) is not None for name in names}
+    arguments = {name: value for name, value in defaults.items() if name not in dropped}
+    for name, value in given.items():
+        if value is None and name in ("prompt", "negative_prompt"):
+            arguments.pop(name, None)
+        elif value is not None or name not in arguments:
+            arguments[name] = value
     if isinstance(arguments.get("prompt"), str):
         arguments["prompt"] = [arguments["prompt"]]
     if isinstance(arguments.get("negative_prompt"), str) and "prompt" in arguments:
@@ -122,14 +130,14 @@ def _completed(defaults: Arguments, given: Arguments) -> Arguments:
     return arguments
 
 
-def _loaded_class(kind: Any, defaults: Arguments) -> type:
+def _loaded_class(kind: Any, complete: Callable[[Arguments], Arguments]) -> type:
     signature = inspect.signature(kind.__call__)
 
     @wraps(kind.__call__)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         signature.bind(self, *args, **kwargs)  # raises the TypeError that the stock pipeline would
         given = dict(zip(list(signature.parameters)[1:], args, strict=False)) | kwargs
-        with _turn, family_of(self).calling(self, _completed(defaults, given)) as arguments, fp32_noise():
+        with _turn, family_of(self).calling(self, complete(given)) as arguments, fp32_noise():
             return kind.__call__(self, **arguments)
 
     @wraps(kind.to)
