@@ -121,7 +121,7 @@ def _saved(sample: Sample, made: "Generated", fault: str | None, sampling: Sampl
         fault = "NaN or infinity in the decoded output"
     file = None if fault else save_output(made.frames, out / f"{sample.index:04}", sampling.fps).name
     negative = sampling.negative_prompt if sample.negative_prompt is None else sample.negative_prompt
-    described = asdict(sample) | {"negative_prompt": negative}
+    described: dict[str, Any] = asdict(sample) | {"negative_prompt": negative}
     return Output(**described, file=file, failure=fault, blanked=made.blanked)
 
 
