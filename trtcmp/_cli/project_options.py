@@ -38,7 +38,7 @@ def with_project(name: str) -> Callable[..., None]:
             raise InputError(f"Give {argument.name.upper()}, or a --config file that sets {argument.name}.")
         command(**options | off)
 
-    added = {"context": (typer.Context, None), "config": (_CONFIG, None)}
+    added: dict[str, tuple[Any, Any]] = {"context": (typer.Context, None), "config": (_CONFIG, None)}
     added |= {
         f"no_{switch}": (
             Annotated[bool, typer.Option(f"--no-{switch.replace('_', '-')}", hidden=True)],

@@ -59,7 +59,7 @@ def _conditions(asked: Comparison, report: Report, candidate: str) -> Iterator[t
     then, now = Sampling().model_dump() | report.sampling, asked.sampling.model_dump(mode="json")
     for name in Sampling.model_fields:
         if name == "scheduler":
-            yield flag(name), *(value and str(value).lower() for value in (then[name], now[name]))
+            yield flag(name), then[name] and str(then[name]).lower(), now[name] and now[name].lower()
         elif name not in (*FILE_FIELDS, *_FREE):
             yield flag(name.replace("_args", "_arg")), then[name], now[name]
     earlier = report.candidates[candidate].samples

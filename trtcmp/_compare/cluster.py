@@ -76,8 +76,8 @@ def connected(address: str | None, cpus: int) -> Iterator[Any]:
             yield ray
             return
         # Ray reads these on import, which may have come earlier.
-        flags = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
-        stack.enter_context(patch.multiple(ray_constants, **flags))
+        for name in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
+            stack.enter_context(patch.object(ray_constants, name, False))
         options = {"address": address} if address else _local_options(stack, cpus)
         if threading.current_thread() is threading.main_thread():  # Ray sets a handler and leaves it
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import Any
 
 from trtcmp._bundle.manifest import REFERENCE
@@ -90,7 +89,10 @@ class Outputs:
     def _described(self, sample: Sample) -> Output:
         outcome = self._done[sample.index]
         return Output(
-            **asdict(sample) | {"negative_prompt": self._asked.sampling.negative_for(sample)},
+            index=sample.index,
+            seed=sample.seed,
+            prompt=sample.prompt,
+            negative_prompt=self._asked.sampling.negative_for(sample),
             file=Slot(self._asked.run, self.label, sample.index).judged_file(outcome),
             failure=outcome.failure,
             blanked=outcome.blanked,
