@@ -1,0 +1,238 @@
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import trtcmp
+from tests.support import miniatures
+from tests.support.scaling import images, smallest
+from trtcmp import InputError
+from trtcmp._compare import provenance
+from trtcmp._compare.made import Made, Outcome, encoded
+from trtcmp._compare.reference_cache import ReferenceCache
+from trtcmp._compare.run_folder import Slot, claim_extras, clear_other_slots, writing_run
+from trtcmp._models.running import Generated
+from trtcmp._runtime.runner import Runner
+
+VIDEO = Made(
+    Outcome(endings=(".mp4", "/0000.png", "/0001.png")), {".mp4": b"m", "/0000.png": b"a", "/0001.png": b"b"}
+)
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRTCMP_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache/references"
+
+
+@pytest.fixture
+def compare(built, tmp_path, monkeypatch):
+    """Returns the report, and the index of each sample that was really made."""
+    made, generate = [], Runner.generate
+
+    def counted(runner, batch):
+        made.extend(sample.index for sample in batch)
+        return generate(runner, batch)
+
+    def run(out="run", bundle=None, **options):
+        made.clear()
+        report = trtcmp.compare(bundle or smallest(built), tmp_path / out, **{"samples": 3} | options)
+        return report, list(made)
+
+    monkeypatch.setattr(Runner, "generate", counted)
+    return run
+
+
+def test_a_killed_compare_is_finished_by_a_rerun(compare, built, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRTCMP_REFERENCE_CACHE_GIB", "0")
+    monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
+    run = tmp_path / "run"
+    command = [sys.executable, "-m", "trtcmp", "compare", smallest(built), "--out", run, "--samples", "60"]
+    with subprocess.Popen(command) as process:
+        while not (run / "reference/0004.png").exists() and process.poll() is None:
+            time.sleep(0.002)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    assert not (run / "report.json").exists()
+    finished = len(images(run))
+    resumed, made = compare(samples=60)
+    assert len(made) == 120 - finished
+    whole, _ = compare("whole", samples=60)
+    assert resumed.candidates == whole.candidates
+    assert images(run) == images(tmp_path / "whole")
+
+
+def test_a_rerun_makes_nothing_and_reports_the_same(compare):
+    first, made = compare(loop="pipeline")
+    assert made == [0, 1, 2] * 2
+    assert compare(loop="pipeline") == (first, [])
+    assert first.reference.loop == "pipeline"
+    assert compare(loop="pipeline", samples=4, gate="strict")[1] == [3, 3]
+
+
+def test_damaged_files_are_made_again(compare, tmp_path):
+    run = tmp_path / "run"
+    first, _ = compare(samples=5)
+    before = images(run)
+    (run / "int8/0000.png").write_bytes(before["int8/0000.png"][:-20])
+    (run / "int8/0001.png").write_bytes(before["reference/0001.png"])
+    (run / "int8/0002.png").unlink()
+    (run / ".trtcmp-run/samples/int8/0003.json").write_text("")
+    assert compare(samples=5) == (first, [0, 1, 2, 3])
+    assert images(run) == before
+
+
+def test_reference_outputs_are_shared_unless_they_are_damaged(compare, built, cache, tmp_path):
+    compare()
+    moved = shutil.copytree(smallest(built), tmp_path / "moved")
+    assert compare("second", bundle=moved)[1] == [0, 1, 2]
+    cut, swapped, intact = sorted(cache.iterdir())
+    cut.write_bytes(cut.read_bytes()[:-30])
+    swapped.write_bytes(intact.read_bytes())
+    assert len(compare("third")[1]) == 2 + 3
+    assert images(tmp_path / "run") == images(tmp_path / "second") == images(tmp_path / "third")
+
+
+@pytest.mark.parametrize(
+    "change", [{"seed": 1}, {"num_inference_steps": 2}, {"batch_size": 2}, {"loop": "pipeline"}], ids=str
+)
+def test_nothing_is_reused_under_other_options(compare, change):
+    compare()
+    assert compare(**change)[1] == [0, 1, 2] * 2
+
+
+def test_a_sample_is_reused_only_with_its_batch(compare):
+    compare(batch_size=2)
+    assert compare(batch_size=2, samples=4)[1] == [2, 3] * 2
+
+
+def test_other_engines_redo_only_their_side(compare):
+    compare(reference="reference", candidate="int8")
+    assert compare(reference="int8", candidate="int8")[1] == [0, 1, 2]
+
+
+def test_nothing_is_reused_on_another_device_or_version(compare, monkeypatch):
+    compare()
+    monkeypatch.setattr(provenance, "_cpu_kind", lambda: "another processor")
+    assert len(compare()[1]) == 6
+    monkeypatch.setattr(provenance, "versions", lambda *names: dict.fromkeys(names, "99"))
+    assert len(compare()[1]) == 6
+
+
+def test_files_count_by_their_contents(compare, saved, tmp_path):
+    model = shutil.copytree(saved(miniatures.ddpm), tmp_path / "model")
+    options = {"model": model, "latents": tmp_path / "start.npy"}
+    for seed, count in ((0, 6), (0, 0), (1, 6)):
+        np.save(options["latents"], np.random.default_rng(seed).normal(size=(3, 3, 8, 8)).astype("float32"))
+        assert len(compare(**options)[1]) == count
+    config = model / "scheduler/scheduler_config.json"
+    config.write_text(config.read_text().replace('"beta_end": 0.02', '"beta_end": 0.01'))
+    assert len(compare(**options)[1]) == 6
+
+
+def test_a_failed_sample_is_tried_again(compare, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "generate", lambda *_: ([Generated(np.full((8, 8, 3), np.nan), False)], None))
+        assert compare(gate="none")[0].verdict == "fail"
+    report, made = compare(gate="none")
+    assert (report.verdict, len(made)) == ("pass", 6)
+
+
+def test_a_rerun_removes_its_stale_images_and_nothing_else(compare, tmp_path):
+    run = tmp_path / "run"
+    compare(noise_floor=True)
+    theirs = [run / name for name in ("notes.txt", "int8/0002.mp4", "int8/0007.png", "int8/best.png")]
+    for path in theirs:
+        path.write_text("mine")
+    compare(samples=1)
+    assert sorted(images(run)) == ["int8/0000.png", "int8/0007.png", "int8/best.png", "reference/0000.png"]
+    assert not (run / "pytorch").exists()
+    theirs[1].rename(run / "kept.mp4")
+    with pytest.raises(InputError, match=r"int8/0007\.png is not this run's file"):
+        compare(samples=8)
+    assert (run / "report.json").exists()
+    assert theirs[0].read_text() == theirs[2].read_text() == "mine"
+
+
+def test_stale_images_are_gone_before_any_new_one_is_made(compare, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    compare()
+    monkeypatch.setattr(Runner, "generate", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        compare(seed=100)
+    assert [path for path in (tmp_path / "run").glob("[!.]*") if path.is_file()] == []
+    assert images(tmp_path / "run") == {}
+
+
+def test_a_write_that_stops_at_any_point_is_never_whole_and_leaves_no_orphan(tmp_path, monkeypatch):
+    replace = Path.replace
+    for allowed in itertools.count():
+        run, calls = tmp_path / str(allowed), itertools.count()
+
+        def failing(path, target, calls=calls, allowed=allowed):
+            if next(calls) == allowed:
+                raise OSError("No space left on device")
+            return replace(path, target)
+
+        slot = Slot(run, "fp8", 0)
+        with writing_run(run), monkeypatch.context() as patch:
+            patch.setattr(Path, "replace", failing)
+            try:
+                slot.write("key", VIDEO)
+                break
+            except OSError:
+                assert slot.read("key") is None
+        with writing_run(run):
+            clear_other_slots(run, [], 0)
+        assert list(run.glob("[!.]*/*")) == []
+    assert (allowed, slot.read("key"), slot.read("another")) == (3, VIDEO, None)
+    (run / "fp8/0000/0002.png").write_bytes(b"a frame that someone added")
+    assert slot.read("key") is None
+    slot.clear()
+    assert [path.name for path in run.glob("fp8/**/*.*")] == ["0002.png"]
+
+
+def test_a_video_is_stored_as_its_frames(tmp_path):
+    (made,) = encoded([Generated(np.random.default_rng(0).random((3, 16, 16, 3)), False)], None, 8)
+    slot = Slot(tmp_path, "fp8", 7)
+    with writing_run(tmp_path):
+        slot.write("key", made)
+    ReferenceCache().write("key", made)
+    assert slot.read("key") == ReferenceCache().read("key") == made
+    assert len(list((tmp_path / slot.judged_file(made.outcome)).iterdir())) == 3
+
+
+def test_a_run_has_one_writer_and_clears_its_own_extras(tmp_path):
+    with writing_run(tmp_path):
+        for name in ("layers.json", "theirs.json", ".partial-0123abcd-report.html"):
+            (tmp_path / name).touch()
+        claim_extras(tmp_path, ["layers.json"])
+        with pytest.raises(InputError, match="Another trtcmp"), writing_run(tmp_path):
+            pass
+    with writing_run(tmp_path):
+        assert sorted(path.name for path in tmp_path.iterdir()) == [".trtcmp-run", "theirs.json"]
+
+
+def test_the_cache_is_bounded_and_keeps_what_is_used(cache, monkeypatch):
+    limit = 100_000
+    monkeypatch.setenv("TRTCMP_REFERENCE_CACHE_GIB", str(limit / 2**30))
+    shared, made = ReferenceCache(), Made(Outcome(endings=(".png",)), {".png": bytes(3000)})
+    for number in range(100):
+        shared.write(str(number), made)
+        os.utime(cache / f"{number}.zip", (number, number))
+        assert shared.read("0") == made
+        assert sum(path.stat().st_size for path in cache.iterdir()) <= limit
+    assert (shared.read("1"), shared.read("99")) == (None, made)
+    monkeypatch.setenv("TRTCMP_REFERENCE_CACHE_GIB", "lots")
+    with pytest.raises(InputError, match="must be a number of GiB"):
+        ReferenceCache()
