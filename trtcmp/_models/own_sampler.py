@@ -31,9 +31,10 @@ def as_pipeline(model: Any) -> Any:
         return (self.run(generator, given),)
 
     # trtcmp reads a pipeline's options from this signature.
-    names = dict.fromkeys(("self", *options, "batch_size"))
+    names = dict.fromkeys(("self", *options, "batch_size", "generator", "output_type"))
     keyword = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    call.__signature__ = inspect.Signature([inspect.Parameter(name, keyword) for name in names])  # type: ignore[attr-defined]
+    parameters = [inspect.Parameter(name, keyword, default=None) for name in names]
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     title = f"The sampler {getattr(model.sample, '__name__', '')}".strip()  # as messages name it
     return type(title, (_Sampler,), {"__call__": call})(model)
 
