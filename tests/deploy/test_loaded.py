@@ -139,6 +139,8 @@ def test_on_a_gpu_it_runs_the_plans_and_frees_them_when_it_is_dropped(shared, tm
         assert same(image(loaded, PROMPT), saved_image(tmp_path, side="out"))
         assert list(loaded.trtcmp.files) == ["fp8/unet.plan"] and loaded.trtcmp.loop_reason is None
         assert gpu.tensorrt.calls["execute_async_v3"] and gpu.used_bytes
+        assert same(image(loaded.to("cpu"), PROMPT), saved_image(tmp_path, side="out"))
+        assert "not on the unet engine's device" in loaded.trtcmp.loop_reason
         dropped = weakref.ref(loaded)
         del loaded
         gc.collect()

@@ -132,6 +132,8 @@ def _lone_denoiser(pipeline: Any, variant: Engines, arguments: Mapping[str, Any]
     engine, signature = variant.engines[name], variant.signatures[name]
     if len(signature.outputs) != 1 or all(spec.name != TIMESTEP for spec in signature.inputs):
         raise CannotFuse(f"{name} does not turn latents and a timestep into one prediction")
+    if cuda.on_gpu(getattr(pipeline, "_execution_device", engine.device)) != cuda.on_gpu(engine.device):
+        raise CannotFuse(f"the pipeline is not on the {name} engine's device")
     if engine.uncapturable:
         raise CannotFuse(f"the {name} engine cannot be captured: {engine.uncapturable}")
     return Denoiser(name, engine, signature, dtype_of(pipeline, name))
