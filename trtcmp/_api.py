@@ -22,6 +22,7 @@ def build(
     name: str | None = None,
     calibration_prompts: str | Path | None = None,
     calibration_size: int | None = None,
+    calibration_seed: int | None = None,
     calibration_height: int | None = None,
     calibration_width: int | None = None,
     calibration_steps: int | None = None,
@@ -71,6 +72,7 @@ def build(
         name=name,
         calibration_prompts=calibration_prompts,
         calibration_size=calibration_size,
+        calibration_seed=calibration_seed,
         calibration_sampling={
             "height": calibration_height,
             "width": calibration_width,
@@ -84,10 +86,14 @@ def build(
         offload=offload,
         sampling=sampling,
     )
-    target = target or default_target(listed(precision))
-    toolchain = choose_toolchain(target, compiler, optimization_level, weight_streaming)
-    toolchain = toolchain.portable(version_compatible, hardware_compatible)
-    cache = timing_cache_for(toolchain, timing_cache)
+
+    def tools(precisions: str | Sequence[str] | None) -> tuple[Any, Path | None]:
+        gpu = target or default_target(listed(precisions))
+        chosen = choose_toolchain(gpu, compiler, optimization_level, weight_streaming)
+        chosen = chosen.portable(version_compatible, hardware_compatible)
+        return chosen, timing_cache_for(chosen, timing_cache)
+
+    toolchain, cache = tools(precision)
     wanted = None if may_be_quantized(model, modelopt_checkpoint) else wanted_variants(options, toolchain)
     source = resolve(
         model,
@@ -103,8 +109,7 @@ def build(
     if wanted is None:
         source = with_checkpoint(source, modelopt_checkpoint)
         options = adopt(source, pipeline, options)
-        target = target or default_target(listed(options.precision))
-        toolchain = choose_toolchain(target, compiler, optimization_level, weight_streaming)
+        toolchain, cache = tools(options.precision)
         wanted = wanted_variants(options, toolchain)
     called = Path(source.model or source.pipeline_class)
     default = Path("engines", called.stem if source.kind == "file" else called.name)

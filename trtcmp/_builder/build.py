@@ -253,7 +253,13 @@ class _Graphs:
         components = dict(reference)
         # The choice of layers is in the key by its result, so that a change that picks the same ones is free.
         method = wanted.recipe.model_dump(
-            exclude={"skip_list", "family_skip_list", "avoid_slow_layers", "ignored_layers", "unquantized_layers"}
+            exclude={
+                "skip_list",
+                "family_skip_list",
+                "avoid_slow_layers",
+                "ignored_layers",
+                "unquantized_layers",
+            }
         )
 
         def quantize(

@@ -15,9 +15,12 @@ from trtcmp._builder.stages import Job
 from trtcmp._builder.statistics import Statistics
 from trtcmp._console import progress
 from trtcmp._models.calls import Call, split_result
+from trtcmp._models.hollow import hollow_layers
 from trtcmp._models.parts import Part, intercepted
 from trtcmp._models.running import generate
 from trtcmp._sampling import Sample, batches
+
+_DECODER = Part("vae_decoder")
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,12 @@ def calibrate(
     return Calibrated(overflows, controls.save(), outputs[0].frames.shape)
 
 
+def _for_its_shape(call: Call, proceed: Callable[[], Any]) -> Any:
+    """Nobody looks at calibration's images, and decoding one costs about as much as a step."""
+    with hollow_layers():
+        return proceed()
+
+
 @contextmanager
 def _numbered_calls(pipeline: Any, parts: Sequence[Part], handle: Callable[..., Any]) -> Iterator[None]:
     counts: Counter[str] = Counter()
@@ -98,4 +107,6 @@ def _numbered_calls(pipeline: Any, parts: Sequence[Part], handle: Callable[..., 
     with ExitStack() as stack:
         for part in parts:
             stack.enter_context(intercepted(pipeline, part, partial(numbered, part.name)))
+        if hasattr(getattr(pipeline, "vae", None), "decode") and _DECODER not in parts:
+            stack.enter_context(intercepted(pipeline, _DECODER, _for_its_shape))
         yield

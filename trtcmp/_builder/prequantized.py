@@ -107,6 +107,7 @@ def _refuse_idle(options: Options) -> None:
         "--ignored-layers": bool(options.ignored_layers),
         "--calibration-prompts": options.calibration_prompts is not None,
         "--calibration-size": options.calibration_size is not None,
+        "--calibration-seed": options.calibration_seed is not None,
         "--calibration-height": sampling.get("height") is not None,
         "--calibration-width": sampling.get("width") is not None,
         "--calibration-steps": sampling.get("num_inference_steps") is not None,

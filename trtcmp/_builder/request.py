@@ -10,14 +10,14 @@ from trtcmp import _gpu
 from trtcmp._builder.recipes import Recipe, check_recipe, load_recipe, recipe_for
 from trtcmp._builder.stages import Job
 from trtcmp._builder.targets import Toolchain
-from trtcmp._bundle.manifest import REFERENCE, Calibration, Layout, Manifest, Source
+from trtcmp._bundle.manifest import REFERENCE, VARIANT_NAME, Calibration, Layout, Manifest, Source
 from trtcmp._console import say
 from trtcmp._errors import InputError, choose
 from trtcmp._files import cache_dir, digest, sha256, versions
 from trtcmp._options import listed, pairs
 from trtcmp._precisions import FLOAT_DTYPES, PRECISIONS
 from trtcmp._prompts import builtin_prompts, read_prompts
-from trtcmp._sampling import CALIBRATION_SEED, MAX_SAMPLES, Sample, Sampling, flag
+from trtcmp._sampling import CALIBRATION_SEED, MAX_SAMPLES, MAX_SEED, Sample, Sampling, flag
 
 MODEL_PACKAGES = ("torch", "diffusers", "transformers")
 _PROMPTED_SIZE, _UNPROMPTED_SIZE = 32, 8
@@ -34,6 +34,7 @@ class Options:
     name: str | None = None
     calibration_prompts: str | Path | None = None
     calibration_size: int | None = None
+    calibration_seed: int | None = None
     calibration_sampling: dict[str, Any] = field(default_factory=dict)
     calibration_budget_gib: float = 4.0
     components: str | Sequence[str] | None = None
@@ -81,7 +82,7 @@ def wanted_variants(options: Options, toolchain: Toolchain) -> dict[str, Wanted]
 def variant_name(given: str) -> str:
     """Names become folders, in bundles and in runs, on file systems that may ignore case."""
     name = given.lower()
-    if not re.fullmatch(r"[a-z0-9][a-z0-9_.+-]{0,63}", name) or name in (
+    if not re.fullmatch(VARIANT_NAME, name) or name in (
         REFERENCE,
         "controls",
         "pytorch",
@@ -95,7 +96,9 @@ def variant_name(given: str) -> str:
 
 def plan_job(source: Source, options: Options, previous: Manifest | None) -> tuple[Job, Calibration]:
     """Sampling and layout that are not given stay as the bundle has them, if it is of the same model."""
-    if previous is None or previous.source.model != source.model:
+    if previous is None or (
+        previous.source.model != source.model and previous.source.digest != source.digest
+    ):
         stored, layout = Sampling(), Layout()
     else:
         stored, layout = previous.sampling, previous.layout
@@ -175,6 +178,9 @@ def _calibration_samples(source: Source, options: Options) -> tuple[Sample, ...]
     size = size if options.calibration_size is None else options.calibration_size
     if not 1 <= size <= MAX_SAMPLES:
         raise InputError(f"--calibration-size is {size}, but must be from 1 to {MAX_SAMPLES}.")
+    first = CALIBRATION_SEED if options.calibration_seed is None else options.calibration_seed
+    if not 0 <= first <= MAX_SEED - size:
+        raise InputError(f"--calibration-seed is {first}, but must be from 0 to {MAX_SEED - size}.")
     samples = []
     for index in range(size):
         prompt = prompts[index % len(prompts)]
@@ -182,7 +188,7 @@ def _calibration_samples(source: Source, options: Options) -> tuple[Sample, ...]
         samples.append(
             Sample(
                 index,
-                CALIBRATION_SEED + index if own_seed is None else own_seed,
+                first + index if own_seed is None else own_seed,
                 prompt.text,
                 prompt.negative,
             )

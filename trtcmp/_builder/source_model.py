@@ -24,7 +24,7 @@ from trtcmp._errors import InputError
 from trtcmp._files import digest, write_text
 from trtcmp._models.calls import split_result
 from trtcmp._models.family import family_of, run_module
-from trtcmp._models.loading import load_pipeline, natural_dtype
+from trtcmp._models.loading import load_pipeline, natural_dtype, weightless
 from trtcmp._models.mixed_dtypes import widen_components
 from trtcmp._models.modelopt_files import by_denoiser
 from trtcmp._models.modelopt_state import checkpoints, without_quantizers
@@ -120,7 +120,17 @@ class SourceModel:
             write_text(folder / RECORDING, recording.model_dump_json())
             shutil.rmtree(job.cache, ignore_errors=True)
             folder.rename(job.cache)
+        self._drop_other_components(served)
         return recording
+
+    def _drop_other_components(self, served: Served) -> None:
+        """Make the last calls that need the whole pipeline, then free the weights that no graph takes."""
+        if self._given is None and not cuda.available():  # a GPU holds them outside the host's memory
+            _ = self._range_probes or self._small_probes(served), self._calibration_probes
+            needed = {part.attribute for part in self._parts.values()}
+            for name, component in self._pipeline.components.items():
+                if name not in needed and isinstance(component, torch.nn.Module):
+                    weightless(component, torch.float32)
 
     def export(self, name: str, dtype: str, controls: Path, served: Served, folder: Path) -> Signature:
         control = {key[2:]: tensor for key, tensor in load_file(controls).items() if key.startswith("0/")}
@@ -148,10 +158,7 @@ class SourceModel:
         )
 
     def _replayable(self, name: str) -> Denoiser:
-        module, first = self._parts[name].module(self._pipeline), self._own_probes[name].call
-        # Calibration's own constants, where it ran at another size.
-        if self._job.calibration_sampling != self._job.sampling.with_(latents=None):
-            first = self._probe(self._job.calibration_sampling, hollow=True)[name].call
+        module, first = self._parts[name].module(self._pipeline), self._calibration_probes[name].call
         device = self._pipeline._execution_device
 
         def run(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -166,6 +173,13 @@ class SourceModel:
     @cached_property
     def _own_probes(self) -> dict[str, Probe]:
         return self._probe(self._job.sampling, hollow=True)
+
+    @cached_property
+    def _calibration_probes(self) -> dict[str, Probe]:
+        """For calibration's own constants, where it ran at another size."""
+        if self._job.calibration_sampling == self._job.sampling.with_(latents=None):
+            return self._own_probes
+        return self._probe(self._job.calibration_sampling, hollow=True)
 
     @cached_property
     def _range_probes(self) -> dict[str, dict[str, Probe]]:

@@ -1,14 +1,16 @@
 """manifest.json. Paths are relative to the bundle; dtypes are torch's names ("float16")."""
 
-from typing import Any, Literal
+import re
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from trtcmp._records import Record
 from trtcmp._sampling import Sample, Sampling
 
 FORMAT_VERSION = 1
 REFERENCE = "reference"
+VARIANT_NAME = r"[a-z0-9][a-z0-9_.+-]{0,63}"
 PIPELINE_FOLDER = "source"
 
 
@@ -182,6 +184,19 @@ class Manifest(Record):
     files: dict[str, File]
     versions: dict[str, str]
     packed: Packed = Packed()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if REFERENCE not in self.variants:
+            raise ValueError("it has no reference")
+        for name, variant in self.variants.items():
+            if not re.fullmatch(VARIANT_NAME, name):
+                raise ValueError(f"{name!r} cannot name a variant")
+            if variant.components.keys() != self.recorded.keys() or not all(
+                map(str.isidentifier, self.recorded)
+            ):
+                raise ValueError(f"{name} does not have the bundle's components")
+        return self
 
     def paths(self) -> set[str]:
         """Every file that the bundle needs."""

@@ -48,6 +48,7 @@ def build(
         str | None, Option(help="A prompt file. Default: the built-in set.")
     ] = None,
     calibration_size: Annotated[int | None, Option(help="Samples to calibrate on.")] = None,
+    calibration_seed: Annotated[int | None, Option(help="The first one's seed. Default: 1000000000.")] = None,
     calibration_height: Annotated[int | None, Option(help="Calibrate at another height.")] = None,
     calibration_width: Annotated[int | None, Option(help="Calibrate at another width.")] = None,
     calibration_steps: Annotated[int | None, Option(help="Calibrate with another number of steps.")] = None,

@@ -1,5 +1,6 @@
 """A graph on disk: NAME.onnx, and its weights in NAME.onnx.data beside it."""
 
+from itertools import chain
 from pathlib import Path
 
 import onnx_ir as ir
@@ -17,10 +18,15 @@ def load_graph(path: Path) -> ir.Model:
         model = ir.load(path)
     except DecodeError as error:
         raise InputError(f"{path} is damaged: {error}") from None
-    for name, value in model.graph.initializers.items():
-        tensor = value.const_value
+    tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+    nodes = chain(model.graph.all_nodes(), *(function.all_nodes() for function in model.functions.values()))
+    for attribute in (attribute for node in nodes for attribute in node.attributes.values()):
+        tensors += attribute.value if attribute.type == ir.AttributeType.TENSORS else [attribute.value]
+    for tensor in tensors:
         if isinstance(tensor, ir.ExternalTensor) and str(tensor.location) != f"{path.name}.data":
-            raise InputError(f"{path} looks for {name} in {tensor.location}, outside its own data file.")
+            raise InputError(
+                f"{path} looks for {tensor.name} in {tensor.location}, outside its own data file."
+            )
     return model
 
 

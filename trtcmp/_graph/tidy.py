@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
+from onnx import shape_inference
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from trtcmp._bundle.manifest import Signature, TensorSpec
@@ -31,6 +32,7 @@ def tidy(
     model.opset_imports.pop(MARK_DOMAIN, None)
     retype(graph, (ir.DataType.DOUBLE,), ir.DataType.FLOAT)  # TensorRT has no FP64
     RemoveUnusedNodesPass()(model)
+    _infer_types(model)
     _tag_layers(graph, layers)
     _widen_bf16_resizes(graph)
     for node in graph:
@@ -55,6 +57,23 @@ def _read_marks(graph: ir.Graph) -> None:
         else:
             marked.replace_all_uses_with(value)
             graph.remove(node, safe=True)
+
+
+def _infer_types(model: ir.Model) -> None:
+    """The exporter records no type between the inputs and the outputs, and later edits need them."""
+    graph = model.graph
+    weights = list(graph.initializers.values())
+    graph.initializers.clear()  # as inputs they are not read
+    graph.inputs.extend(weights)
+    inferred = shape_inference.infer_shapes(ir.to_proto(model)).graph.value_info
+    for _ in weights:
+        graph.inputs.pop()
+    for weight in weights:
+        graph.register_initializer(weight)
+    types = {info.name: info.type.tensor_type.elem_type for info in inferred}
+    for value in (value for node in graph for value in node.outputs):
+        if value.type is None and types.get(str(value.name)):
+            value.type = ir.TensorType(ir.DataType(types[str(value.name)]))
 
 
 def _tag_layers(graph: ir.Graph, layers: Iterable[str]) -> None:

@@ -26,6 +26,7 @@ from trtcmp._errors import InputError
 from trtcmp._files import atomic, digest, remember_sha256, versions, write_text
 from trtcmp._models.source import relocated
 from trtcmp._runtime.runtimes import TENSORRT, plan_for_this_machine
+from trtcmp._sampling import CALIBRATION_SEED
 from trtcmp._tune.groups import Group
 from trtcmp._tune.request import Request
 
@@ -65,6 +66,8 @@ def calibration_options(asked: Request, folder: Path) -> dict[str, Any]:
     """What makes `trtcmp.build` calibrate as it did for the variant. Given prompts go in `folder`."""
     calibration, sampling = asked.calibration, asked.bundle.manifest.sampling
     options: dict[str, Any] = {"calibration_size": calibration.size}
+    if calibration.first_seed != CALIBRATION_SEED and not calibration.samples:
+        options["calibration_seed"] = calibration.first_seed
     if calibration.samples:
         rows = (
             {"prompt": sample.prompt, "negative_prompt": sample.negative_prompt, "seed": sample.seed}
@@ -102,6 +105,7 @@ class Rebuilder:
         self._options = Options(
             calibration_prompts=given.get("calibration_prompts"),
             calibration_size=given["calibration_size"],
+            calibration_seed=given.get("calibration_seed"),
             calibration_sampling={f: given.get(f"calibration_{o}") for f, o in _CALIBRATION_SAMPLING.items()},
             calibration_budget_gib=asked.calibration.budget_gib,
             offload=asked.offload,

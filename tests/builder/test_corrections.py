@@ -1,0 +1,141 @@
+from collections import Counter
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+import torch
+from torch import nn
+
+from tests.support import miniatures
+from trtcmp._builder import moments as moments_module
+from trtcmp._builder.corrections import Denoiser, correct
+from trtcmp._builder.kept_calls import Keeper, is_held_out, kept_calls
+from trtcmp._builder.moments import gather_moments
+from trtcmp._builder.quantizers import Scales, pack, to_scale, unpack
+from trtcmp._builder.rounding import round_weight
+from trtcmp._bundle.store import open_bundle
+from trtcmp._graph.epilogue import Offsets, add_offsets
+from trtcmp._graph.files import load_graph
+from trtcmp._graph.session import open_session
+
+
+def correlated(channels, batch=8):
+    """Smooth in space and of low rank over channels, with a mean, as activations are."""
+    coarse = nn.functional.interpolate(torch.randn(batch, 3, 4, 4), size=12, mode="bilinear")
+    mixing = torch.randn(channels, 3, 1, 1, generator=torch.Generator().manual_seed(0))
+    return nn.functional.conv2d(coarse, mixing) + 0.1 * torch.randn(batch, channels, 12, 12) + 1
+
+
+def scales_for(layer, x, precision):
+    ranges = (x.abs().max(), layer.weight.detach().abs().max())
+    return Scales(precision, *(to_scale(amax, precision, torch.float32) for amax in ranges), None)
+
+
+def moments_of(layer, x, scales):
+    ((_, moments),) = gather_moments(nn.Sequential(layer), {"0": [scales]}, lambda: layer(x))
+    return moments
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"padding": 1}, {"stride": 2}, {"dilation": 2, "padding": 2}, {"groups": 2, "padding": 1}],
+    ids=str,
+)
+def test_mean_output_is_the_layers_own(options):
+    layer, x = nn.Conv2d(8, 6, 3, bias=False, **options), correlated(8)
+    scales = scales_for(layer, x, "fp8")
+    moments = moments_of(layer, x, scales)
+    torch.testing.assert_close(moments.mean_output(layer.weight, None), layer(x).mean((0, 2, 3)))
+    torch.testing.assert_close(
+        moments.mean_output(layer.weight, 0), layer(scales.round_input(x)).mean((0, 2, 3))
+    )
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_compensated_rounding_beats_nearest_on_unseen_inputs(precision):
+    layer, x, unseen = nn.Conv2d(80, 16, 3), correlated(80), correlated(80)
+    scales = scales_for(layer, x, precision)
+    moments = moments_of(layer, x, scales)
+
+    def error(packed):
+        change = nn.functional.conv2d(unseen, unpack(packed, scales.weight) - layer.weight)
+        return (change - change.mean((0, 2, 3), keepdim=True)).norm()
+
+    compensated = round_weight(layer.weight, scales, moments.channels(), moments.taps)
+    assert error(compensated) < 0.3 * error(pack(layer.weight, scales.weight, precision))
+
+
+def test_moments_are_gathered_in_blocks_that_fit_the_budget(monkeypatch):
+    model, x = nn.Sequential(*(nn.Linear(16, 16) for _ in range(5))), torch.randn(4, 16)
+    monkeypatch.setattr(moments_module, "BUDGET_BYTES", 2 * 4 * 16 * 16)
+    watched = []
+
+    def replay():
+        watched.append(sum(len(layer._forward_pre_hooks) for layer in model))
+        model(x)
+
+    candidates = {str(index): [scales_for(layer, x, "int8")] for index, layer in enumerate(model)}
+    assert [name for name, moments in gather_moments(model, candidates, replay) if moments.seen] == list(
+        candidates
+    )
+    assert watched == [2, 2, 1]
+
+
+@pytest.mark.parametrize(("held_out_sign", "kept"), [(1, True), (-1, False)])
+def test_a_correction_is_kept_only_if_it_helps_on_held_out_trajectories(tmp_path, held_out_sign, kept):
+    model = nn.Sequential(nn.Conv2d(8, 4, 3, padding=1))
+    keeper = Keeper(tmp_path / "calls", 1 << 30)
+    for trajectory in range(4):
+        for step in range(3):
+            x = correlated(8, batch=1)
+            wanted = model(x) + (held_out_sign if is_held_out(trajectory) else 1) * step
+            keeper.offer(
+                "unet",
+                trajectory,
+                step,
+                {"x": x, "timestep": torch.tensor([10.0 * step])},
+                {"output": wanted},
+            )
+    denoiser = Denoiser(
+        model, lambda inputs: {"output": model(inputs["x"])}, kept_calls(tmp_path / "calls", "unet")
+    )
+    corrected = correct(denoiser, {"0": [scales_for(model[0], 2 * x, "int8")]}, ["output"], tmp_path)
+    assert corrected.trials["output"].kept is kept
+    if kept:
+        np.testing.assert_allclose(corrected.offsets.at(15.0), np.full((1, 4, 1, 1), 1.5), atol=0.05)
+    else:
+        assert corrected.offsets is None
+
+
+@pytest.mark.parametrize(("axis", "shape"), [(1, (5, 3, 2, 2)), (2, (5, 4, 3))])
+def test_the_graph_interpolates_offsets_between_timesteps(tmp_path, axis, shape):
+    x, timestep = (ir.Value(name=name, type=ir.TensorType(ir.DataType.FLOAT)) for name in ("x", "timestep"))
+    node = ir.node("Identity", [x], outputs=[ir.Value(name="output", type=x.type)])
+    graph = ir.Graph([x, timestep], node.outputs, nodes=[node], opset_imports={"": 20}, name="g")
+    table = np.array([[1, 2, 3], [3, 2, 1], [0, 0, 8]], np.float32)
+    add_offsets(graph, timestep, Offsets(np.array([100.0, 200.0, 600.0]), table, axis, len(shape)))
+    session = open_session(ir.Model(graph, ir_version=10), tmp_path, optimize=False)
+    feeds = {"x": np.ones(shape, np.float32), "timestep": np.array([0, 150, 200, 500, 999], np.float32)}
+    found = np.moveaxis(session.run(["output"], feeds)[0], axis, -1).reshape(5, -1, 3)
+    expected = np.array([[1, 2, 3], [2, 2, 2], [3, 2, 1], [0.75, 0.5, 6.25], [0, 0, 8]]) + 1
+    np.testing.assert_allclose(found, np.broadcast_to(expected[:, None], found.shape), atol=1e-5)
+
+
+def test_the_default_keeps_stocks_layers_and_its_convs_and_products(built):
+    def summary(**options):
+        bundle = open_bundle(built(miniatures.ddpm, precision="int8", **options))
+        unet = bundle.manifest.variants["int8"].components["unet"]
+        counts = Counter(node.op_type for node in load_graph(bundle.file(unet.onnx)).graph)
+        return unet, [counts[op] for op in ("Conv", "MatMul", "Gemm", "QuantizeLinear", "DequantizeLinear")]
+
+    (stock, stock_counts), (default, default_counts) = summary(recipe="stock"), summary()
+    assert (default.quantized, default_counts) == (stock.quantized, stock_counts)
+    assert not stock.corrections
+    assert set(default.corrections) == {"bias", "rounding", "ranges", "output"}

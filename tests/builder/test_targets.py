@@ -1,0 +1,67 @@
+import pytest
+
+import trtcmp
+from trtcmp import InputError, _gpu
+from trtcmp._builder.plans import timing_cache_for
+from trtcmp._builder.targets import choose_toolchain, gpu_needs_classic
+from trtcmp._gpu import CLASSIC, RTX, Gpu
+
+ONLY_RTX, BOTH = {RTX: "1.7.1.116"}, {RTX: "1.7.1.116", CLASSIC: "10.16.1.11"}
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def set_up(target, compilers):
+        monkeypatch.setattr(_gpu, "find_gpu", lambda: target and Gpu("a GPU", target, 1 << 30, "610"))
+        monkeypatch.setattr(_gpu, "installed_compilers", lambda: compilers)
+
+    return set_up
+
+
+@pytest.mark.parametrize(
+    ("gpu", "compilers", "asked", "expected"),
+    [
+        (None, ONLY_RTX, None, ("sm89", RTX)),
+        (None, BOTH, "SM_120", ("sm120", RTX)),
+        ("sm86", ONLY_RTX, None, ("sm86", RTX)),
+        ("sm90", BOTH, None, ("sm90", CLASSIC)),
+        ("sm90", BOTH, "8.9", ("sm89", RTX)),
+    ],
+)
+def test_choice(machine, gpu, compilers, asked, expected):
+    machine(gpu, compilers)
+    toolchain = choose_toolchain(asked)
+    assert (toolchain.target, toolchain.compiler) == expected
+
+
+@pytest.mark.parametrize(
+    ("gpu", "compilers", "options", "remedy"),
+    [
+        (None, ONLY_RTX, {"target": "sm86", "precision": "FP8"}, "Use int8"),
+        ("sm90", ONLY_RTX, {}, r"pip install .*tensorrt"),
+        (None, BOTH, {"target": "sm90"}, "on a machine with that GPU"),
+        (None, BOTH, {"compiler": "tensorrt"}, "only for the GPU present"),
+        (None, {}, {}, "pip install tensorrt-rtx"),
+        (None, ONLY_RTX, {"target": "sm899"}, "Did you mean 'sm89'"),
+        (None, ONLY_RTX, {"optimization_level": 6}, "0 to 5"),
+        (None, ONLY_RTX, {"timing_cache": "cache"}, "no effect"),
+    ],
+)
+def test_an_impossible_pair_is_refused_before_the_model_is_looked_for(
+    machine, tmp_path, gpu, compilers, options, remedy
+):
+    machine(gpu, compilers)
+    with pytest.raises(InputError, match=remedy):
+        trtcmp.build(tmp_path / "no model", tmp_path / "bundle", **options)
+    assert not (tmp_path / "bundle").exists()
+
+
+def test_classic_tensorrt_has_a_timing_cache_for_each_gpu_and_version(machine):
+    machine("sm90", BOTH)
+    assert timing_cache_for(choose_toolchain(), None).name == "sm90-10.16.1.11.cache"
+
+
+@pytest.mark.parametrize(("gpu", "needed"), [(None, False), ("sm89", False), ("sm90", True)])
+def test_which_gpus_need_the_tensorrt_extra(machine, gpu, needed):
+    machine(gpu, ONLY_RTX)
+    assert gpu_needs_classic() is needed

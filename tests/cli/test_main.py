@@ -1,0 +1,49 @@
+import subprocess
+import sys
+
+import pytest
+
+from trtcmp._cli import main
+from trtcmp._cli.sampling_options import _arguments
+
+
+def test_help_imports_no_heavy_library():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "trtcmp", "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "compare" in done.stdout and "typer" in imported
+    assert not imported & {"torch", "numpy", "pydantic", "onnx", "diffusers"}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("compare nowhere", "is not a bundle"),
+        ("compile nowhere", "is not a bundle"),
+        ("build .", "not a diffusers pipeline"),
+        ("build . --precision fp9", "Did you mean 'fp8'"),
+        ("build . --pipeline-arg eta", "KEY=JSON"),
+    ],
+)
+def test_bad_input_exits_with_2_and_one_message(line, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRTCMP_DEBUG", "")
+    monkeypatch.setattr(sys, "argv", ["trtcmp", *line.split()])
+    with pytest.raises(SystemExit) as exit_:
+        main.main()
+    printed = capsys.readouterr()
+    assert (exit_.value.code, printed.out) == (2, "")
+    assert message in printed.err and "Traceback" not in printed.err
+
+
+def test_an_unexpected_error_is_not_taken_for_a_failed_gate(monkeypatch):
+    monkeypatch.setattr(main, "app", lambda: 1 / 0)
+    with pytest.raises(SystemExit, match="3"):
+        main.main()
+
+
+def test_key_value_options():
+    given = ["eta=0.5", "spacing=trailing", "clip=False", "size=[1, 2]", 'word="1"']
+    expected = {"eta": 0.5, "spacing": "trailing", "clip": False, "size": [1, 2], "word": "1"}
+    assert _arguments("--pipeline-arg", given) == expected
