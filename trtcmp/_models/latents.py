@@ -39,7 +39,7 @@ def starting_latents(pipeline: Any, sampling: Sampling, batch: Sequence[Sample])
     if sampling.image and not sampling.mask_image and "strength" in accepted:  # image-to-image
         raise InputError(unused)
     if "latents" in accepted:
-        dtype = find_parts(pipeline)[0].module(pipeline).dtype
+        dtype: Any = find_parts(pipeline)[0].module(pipeline).dtype
         with _checked_by_pipeline(pipeline, check):
             yield {"latents": latents.to(pipeline._execution_device, dtype)}
         return

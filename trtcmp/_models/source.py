@@ -64,7 +64,10 @@ def resolve(
     control = _controlnet(controlnet, allow_pickle) if controlnet else None
     added = [[(each.sha256, each.scale) for each in loras], control and control.digest]
     return Source(
-        **dict(own) | {"digest": digest(own.digest, weight_variant, added)},
+        model=own.model,
+        kind=own.kind,
+        revision=own.revision,
+        digest=digest(own.digest, weight_variant, added),
         weight_variant=weight_variant,
         config=pipeline if is_file else None,
         loras=loras,
