@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import tempfile
 
@@ -12,6 +13,10 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="trtcmp-test-cache-")
     config.add_cleanup(cache.cleanup)
     os.environ["TRTCMP_CACHE"] = cache.name
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks the millions of objects that the imports made
 
 
 def pytest_collection_modifyitems(items):

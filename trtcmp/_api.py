@@ -157,9 +157,8 @@ def compare(
 
     The report has the fields of report.json as attributes. A failed gate raises nothing: see `verdict`.
     """
-    given = {
-        name: value for name, value in locals().items() if value != compare.__kwdefaults__.get(name, value)
-    }  # type: ignore[union-attr]
+    arguments, defaults = dict(locals()), compare.__kwdefaults__ or {}
+    given = {name: arguments[name] for name, default in defaults.items() if arguments[name] != default}
     from trtcmp._bundle.store import open_bundle
     from trtcmp._compare import request
     from trtcmp._compare.baseline import read_baseline

@@ -71,7 +71,7 @@ def rebuild(home, capsys):
         ({"optimization_level": 1}, PLANS),
         ({"force": True}, CALIBRATION | REFERENCE | INT8),
     ],
-    ids=str,
+    ids=lambda value: str(value) if isinstance(value, dict) else "",
 )
 def test_a_changed_option(rebuild, change, expected):
     assert rebuild(**change) == expected

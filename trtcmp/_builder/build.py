@@ -309,7 +309,7 @@ class _Graphs:
         for relative in files.values():
             update.add(relative, folder / Path(relative).name)
         self._fresh.add(onnx)
-        return Component(key=key, **files, **fields)
+        return Component.model_validate({"key": key, **files, **fields})
 
 
 def _wanted(variant: Variant) -> Wanted:

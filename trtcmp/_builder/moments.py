@@ -90,7 +90,7 @@ class Moments:
             [slice(start, size - r + start + 1, stride) for start in range(0, r, gap)]
             for size, r, gap, stride in zip(x.shape[2:], reach, module.dilation, module.stride, strict=True)
         ]
-        return [x[(..., *window)] for window in product(*axes)]
+        return [x[(slice(None), slice(None), *window)] for window in product(*axes)]
 
 
 def gather_moments(

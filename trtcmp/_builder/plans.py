@@ -40,7 +40,7 @@ def compile_bundle(
             for component in variants[name].components.values():
                 if component.precision and not toolchain.supports(component.precision):
                     raise InputError(
-                        f"{toolchain.target} has no {component.precision.upper()}, which the variant {name} needs. "
+                        f"{toolchain.target} has no {component.precision.upper()}, which {name} needs. "
                         "Name the other variants with --variant, or choose another --target."
                     )
                 toolchain.require([component.dtype])

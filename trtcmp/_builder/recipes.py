@@ -123,7 +123,7 @@ def select_layers(
         if not selected[part]:
             raise InputError(
                 f"Nothing in {part} would be quantized to {precision}: the recipe and --ignored-layers "
-                f"({', '.join(recipe.ignored_layers) or 'none'}) leave out all {len(component.layers)} layers."
+                f"({', '.join(recipe.ignored_layers) or 'none'}) leave out every layer."
             )
     for part in (part for part, precision in precisions.items() if precision == "nvfp4"):
         shapes = (recorded[part].layers[name].weight_shape for name in selected[part])

@@ -35,7 +35,8 @@ def warn_if_short(recorded: Mapping[str, Recorded], variants: int, job: Job, out
     ):
         if needed > there:
             warn(
-                f"It may not fit: it needs about {needed / _GIB:.1f} GiB of {what}, and there is {there / _GIB:.1f}."
+                f"It may not fit: it needs about {needed / _GIB:.1f} GiB of {what}, "
+                f"and there is {there / _GIB:.1f}."
             )
 
 

@@ -73,7 +73,7 @@ class Statistics:
             where = f"{self._part}'s {name}"
             if tensor.dtype == torch.float16:
                 raise StageError(
-                    f"FP16 overflow in {where} while calibrating. Keep it wider: --dtype bf16 for a denoiser, "
+                    f"FP16 overflow in {where} while calibrating. Widen it: --dtype bf16 for a denoiser, "
                     f"or else --component-precision {self._part}=bf16."
                 )
             raise StageError(f"NaN or infinity in {where} while calibrating. Check the model's weights.")
@@ -118,7 +118,7 @@ class Statistics:
             if f"{name}/{role}" not in self._examples:
                 rows = tensor.reshape(-1, tensor.shape[-1])[torch.arange(_EXAMPLE_ROWS) % tensor.shape[-2]]
                 self._examples[f"{name}/{role}"] = rows.float()
-        # PyTorch's fused attention never stores its logits, but the graph does. Most are far below this bound.
+        # PyTorch's fused attention never stores its logits, but the graph does. This bounds them.
         bound = query.float().norm(dim=-1).amax() * key.float().norm(dim=-1).amax() * options["scale"]
         if bound >= NEAR_FP16_LIMIT and query.shape[:-2] == key.shape[:-2]:
             for rows in query.split(256, dim=-2):

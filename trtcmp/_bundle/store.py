@@ -91,7 +91,7 @@ def open_bundle(folder: str | Path) -> Bundle:
         raise InputError(f"{path} is damaged, or is not trtcmp's: it has no format_version.")
     if version > FORMAT_VERSION:
         raise InputError(
-            f"{path} has the newer format {version}; this trtcmp reads up to {FORMAT_VERSION}. Upgrade trtcmp."
+            f"{path} has the newer format {version}; this one reads up to {FORMAT_VERSION}. Upgrade trtcmp."
         )
     manifest = Manifest.parse(data, f"{path} is damaged")
     for relative in {*manifest.files, *manifest.paths()}:

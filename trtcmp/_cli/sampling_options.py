@@ -42,7 +42,7 @@ def with_sampling(command: Callable[..., None]) -> Callable[..., None]:
 
     *parameters, _ = inspect.signature(command).parameters.values()
     for name, (kind, text) in _OPTIONS.items():
-        annotation = Annotated[kind | None, typer.Option(help=text)]
+        annotation: Any = Annotated[kind | None, typer.Option(help=text)]
         parameters.append(
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
         )

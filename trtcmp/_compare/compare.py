@@ -49,9 +49,8 @@ def run_comparison(asked: Comparison) -> Report:
     first, *others = asked.sides
     on_gpu = asked.runtime == TENSORRT
     if not on_gpu:
-        say(
-            f"{'' if _gpu.find_gpu() else 'No GPU was found. '}Judging the ONNX graphs with ONNX Runtime, not the plans."
-        )
+        why = "" if _gpu.find_gpu() else "No GPU was found. "
+        say(f"{why}Judging the ONNX graphs with ONNX Runtime, not the plans.")
     pipelines = Pipelines(asked)
     samples = fitted_samples(pipelines.of(first), asked.samples, given=asked.prompts_given)
     for side in {side.bundle.root: side for side in reversed(asked.sides)}.values():

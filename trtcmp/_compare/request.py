@@ -12,8 +12,8 @@ from trtcmp._bundle.store import Bundle, open_bundle
 from trtcmp._console import warn
 from trtcmp._errors import InputError
 from trtcmp._judge import Scoring, Thresholds
-from trtcmp._models.source import as_arguments
 from trtcmp._judge.regression import Baseline
+from trtcmp._models.source import as_arguments
 from trtcmp._options import listed
 from trtcmp._prompts import Prompt, builtin_prompts, read_prompts
 from trtcmp._sampling import MAX_SAMPLES, MAX_SEED, Sample, Sampling, flag

@@ -32,7 +32,12 @@ def add_constant(graph: ir.Graph, name: str, tensor: np.ndarray | ir.TensorProto
     if name not in graph.initializers:
         held = ir.Tensor(tensor, name=name) if isinstance(tensor, np.ndarray) else tensor
         graph.register_initializer(
-            ir.Value(name=name, type=ir.TensorType(held.dtype), shape=held.shape, const_value=held)
+            ir.Value(
+                name=name,
+                type=ir.TensorType(held.dtype),
+                shape=ir.Shape(held.shape.numpy()),
+                const_value=held,
+            )
         )
     return graph.initializers[name]
 

@@ -48,7 +48,7 @@ def save_graph(model: ir.Model, path: Path) -> None:
                 file.tell(),
                 len(content),
                 tensor.dtype,
-                shape=tensor.shape,
+                shape=ir.Shape(tensor.shape.numpy()),
                 name=value.name or "",
                 base_dir=path.parent,
             )

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 from onnx import shape_inference
-from onnx_ir.passes.common import RemoveUnusedNodesPass
+from onnx_ir.passes.common import CommonSubexpressionEliminationPass, RemoveUnusedNodesPass
 
 from trtcmp._bundle.manifest import Signature, TensorSpec
 from trtcmp._graph.editing import DTYPES, add_after, add_before, operand, retype
@@ -20,7 +20,7 @@ def tidy(
     """`weights` were traced as inputs of the same names."""
     graph = model.graph
     model.ir_version = max(model.ir_version, _IR_VERSION)
-    traced = {value.name: value for value in graph.inputs}
+    traced = {str(value.name): value for value in graph.inputs}
     graph.inputs.clear()
     # The exporter drops the inputs that nothing reads, but the pipeline still passes them.
     graph.inputs.extend(traced.get(spec.name) or ir.Value(name=spec.name) for spec in signature.inputs)
@@ -32,6 +32,7 @@ def tidy(
     model.opset_imports.pop(MARK_DOMAIN, None)
     retype(graph, (ir.DataType.DOUBLE,), ir.DataType.FLOAT)  # TensorRT has no FP64
     RemoveUnusedNodesPass()(model)
+    CommonSubexpressionEliminationPass()(model)  # repeated constants and sizes are most of a trace
     _infer_types(model)
     _tag_layers(graph, layers)
     _widen_bf16_resizes(graph)

@@ -86,7 +86,7 @@ def _counted_layers(root: torch.nn.Module) -> Iterator[dict[str, Layer]]:
 
     def count(name: str, module: Any, inputs: Any, output: torch.Tensor) -> None:
         shape = tuple(module.weight.shape)
-        kind = "linear" if len(shape) == 2 else "conv"
+        kind: Any = "linear" if len(shape) == 2 else "conv"
         macs = output.numel() * prod(shape[1:])
         add(name, Layer(kind=kind, macs=macs, weight_shape=shape, groups=getattr(module, "groups", 1)))
 

@@ -34,5 +34,6 @@ def _warn_of_truncation(pipeline: Any, samples: Sequence[Sample]) -> None:
     cut = [text for text in texts if len(tokenizer(text, verbose=False).input_ids) > limit]
     if cut:
         warn(
-            f"The tokenizer truncates {len(cut)} of the prompts to {limit} tokens. The first is {cut[0][:80]!r}."
+            f"The tokenizer truncates {len(cut)} of the prompts to {limit} tokens. "
+            f"The first is {cut[0][:80]!r}."
         )

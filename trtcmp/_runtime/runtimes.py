@@ -20,7 +20,7 @@ TENSORRT, ONNXRUNTIME = "tensorrt", "onnxruntime"
 
 
 def choose_runtime(asked: str) -> str:
-    """TensorRT wherever there is a GPU. A GPU that cannot be used is an error, never a reason to fall back."""
+    """TensorRT wherever there is a GPU. A GPU that cannot be used is an error, with no falling back."""
     runtime, gpu = choose("runtime", asked, ("auto", TENSORRT, ONNXRUNTIME)), _gpu.find_gpu()
     if runtime == TENSORRT and gpu is None:
         raise InputError(
@@ -37,8 +37,8 @@ def runtime_device(runtime: str) -> "torch.device":
 
     if runtime == TENSORRT and not cuda.available():
         raise InputError(
-            f"There is a GPU, but torch {torch.__version__} cannot use it. Install a CUDA build of torch that "
-            "suits the driver, or pass --runtime onnxruntime."
+            f"There is a GPU, but torch {torch.__version__} cannot use it. Install a CUDA build "
+            "of torch that suits the driver, or pass --runtime onnxruntime."
         )
     return cuda.device() if runtime == TENSORRT else torch.device("cpu")
 
