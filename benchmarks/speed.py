@@ -1,7 +1,7 @@
 """The denoising loop in PyTorch, under Polygraphy's runner and under trtcmp, side by side in one run.
 
-    python benchmarks/speed.py random-sdxl --folder /tmp/speed      (full size, with no download)
-    python benchmarks/speed.py google/ddpm-cifar10-32 --folder /tmp/cifar --scheduler ddim
+    python benchmarks/speed.py random-sdxl --folder engines/speed   (full size, with no download)
+    python benchmarks/speed.py google/ddpm-cifar10-32 --folder engines/cifar-speed --scheduler ddim
     python benchmarks/speed.py BUNDLE
 
 A model is built into FOLDER first. The rows take turns, so all of them must fit on the GPU at once.
