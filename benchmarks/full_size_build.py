@@ -3,11 +3,12 @@
     python -m benchmarks.full_size_build FOLDER
 
 It needs about 25 GiB of disk. Calibration is one step at 128 px, and the control call one step at
-1024 px. Memory is the sum of PSS over all processes, read five times a
-second, so it counts mapped files once.
+1024 px. Memory is the resident set summed over all processes, without and with mapped files, read ten times a
+second.
 """
 
 import argparse
+import contextlib
 import json
 import re
 import subprocess
@@ -29,15 +30,22 @@ def save_pipeline(folder):
     make_pipeline(torch.float16).save_pretrained(folder)
 
 
-def memory_bytes(root):
-    total = 0
+def total(root, measure):
+    found = 0
     for process in (root, *root.children(recursive=True)):
-        try:
-            rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
-        except OSError:
-            continue
-        total += sum(1024 * int(kib) for kib in re.findall(r"^Pss:\s+(\d+)", rollup, re.MULTILINE))
-    return total
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += measure(process)
+    return found
+
+
+def memory_bytes(root):
+    """Resident memory without mapped files, whose pages the kernel can drop, and then with them."""
+    resident = total(root, lambda process: process.memory_info().rss)
+    return total(root, lambda process: (info := process.memory_info()).rss - info.shared), resident
+
+
+def cpu_s(root):
+    return total(root, lambda process: sum(process.cpu_times()[:4]))
 
 
 def main():
@@ -54,26 +62,24 @@ def main():
     options += " --calibration-height 128 --calibration-width 128 --calibration-steps 1"
     command = [sys.executable, "-m", "trtcmp", "build", model, "--out", bundle, *options.split()]
     build = psutil.Popen(command, stderr=subprocess.PIPE, text=True)
-    peak_bytes = 0
+    peak_bytes = (0, 0)
 
     def watch():
         nonlocal peak_bytes
         while build.returncode is None:
             try:
-                peak_bytes = max(peak_bytes, memory_bytes(build))
+                peak_bytes = tuple(map(max, peak_bytes, memory_bytes(build)))
             except psutil.NoSuchProcess:
                 return
-            time.sleep(0.2)
+            time.sleep(0.1)
 
     threading.Thread(target=watch, daemon=True).start()
     for line in build.stderr:
         if line.endswith("...\n"):
-            peak_bytes = 0
+            peak_bytes, start_s = memory_bytes(build), cpu_s(build)
         elif re.search(r": [\d.]+ s$", line):
-            print(
-                f"{line.strip()}, peak {peak_bytes / GIB:.1f} GiB = {peak_bytes / weights_bytes:.2f}x",
-                flush=True,
-            )
+            peaks = " and ".join(f"{peak / GIB:.1f} GiB = {peak / weights_bytes:.2f}x" for peak in peak_bytes)
+            print(f"{line.strip()}, CPU {cpu_s(build) - start_s:.0f} s, peak {peaks}", flush=True)
         else:
             print(line, end="", file=sys.stderr)
     if build.wait():

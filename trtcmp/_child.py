@@ -18,6 +18,8 @@ from trtcmp._errors import StageError, TrtcmpError
 Caller = Callable[..., Any]  # call(what is being done, method, *arguments)
 
 _PR_SET_PDEATHSIG = 1
+# By default glibc keeps blocks of up to 32 MiB on its heap, where a model's freed weights stay resident.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 
 
 @contextmanager
@@ -33,7 +35,9 @@ def child(target: str, *arguments: Any) -> Iterator[Caller]:
         if process is None:
             # -P keeps a stray onnx.py in the user's folder from being imported.
             command = [sys.executable, "-P", "-m", __name__, str(os.getpid())]
-            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=_ALLOCATOR | dict(os.environ)
+            )
         assert process.stdin and process.stdout
         try:
             pickle.dump((target, arguments, doing, method, given), process.stdin)

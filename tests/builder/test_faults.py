@@ -19,6 +19,7 @@ from tests.support import miniatures
 from tests.support.building import QUICK, build, stages_in_process
 from trtcmp import InputError, StageError, _child
 from trtcmp._builder import checks, compiler, export, quantize, source_model
+from trtcmp._builder.targets import choose_toolchain
 from trtcmp._bundle import update
 from trtcmp._bundle.store import open_bundle
 
@@ -174,3 +175,11 @@ def test_a_mistake_is_refused_before_calibrating(model, tmp_path, capsys, option
         build(model, tmp_path / "bundle", **STOCK | options)
     assert "Calibrating" not in capsys.readouterr().err
     assert not (tmp_path / "bundle").exists()
+
+
+def test_a_disk_that_fills_while_the_compiler_writes(bundle):
+    unet = open_bundle(bundle).manifest.variants["reference"].components["unet"]
+    with pytest.raises(OSError, match="No space left"):
+        compiler.compile_plan(
+            bundle / unet.onnx, Path("/dev/full"), unet.signature, choose_toolchain("sm120"), None
+        )

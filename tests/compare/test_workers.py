@@ -25,8 +25,9 @@ ray = pytest.importorskip("ray")
 OPTIONS = {"samples": 21, "batch_size": 2}
 TOKEN = secrets.token_hex(32)
 HOST_A_CLUSTER = """
-import sys
+import signal, sys
 from trtcmp._compare.cluster import connected
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 with connected(None, 1) as ray:
     print(ray.get_runtime_context().gcs_address, flush=True)
     sys.stdin.read()

@@ -47,9 +47,9 @@ def compile_plan(
             )
             capabilities = [divmod(each, 10) for each in served]
             config = CreateConfigRTX(compute_capabilities=capabilities, **options)(builder, network)
-            config.set_flag(
-                trt.BuilderFlag.REQUIRE_USER_ALLOCATION
-            )  # or a caller's CUDA graph cannot hold it
+            config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # so that a CUDA graph can hold it
+            if not _stream_plan(trt, builder, network, config, plan):
+                raise PolygraphyException("its own message is above")
         else:
             levels = {
                 "same": trt.HardwareCompatibilityLevel.SAME_COMPUTE_CAPABILITY,
@@ -58,12 +58,28 @@ def compile_plan(
             options["hardware_compatibility_level"] = levels.get(toolchain.hardware_compatible)
             options["version_compatible"] = toolchain.version_compatible
             config = loaders.CreateConfig(**options)(builder, network)
-        serialized = loaders.engine_bytes_from_network(
-            (builder, network, parser), config, save_timing_cache=cache
-        )
+            parsed = (builder, network, parser)
+            plan.write_bytes(loaders.engine_bytes_from_network(parsed, config, save_timing_cache=cache))
     except PolygraphyException as error:
         raise StageError(
             f"{toolchain.compiler} could not compile {onnx.name} for {toolchain.target}: {error}"
         ) from None
+
+
+def _stream_plan(trt: Any, builder: Any, network: Any, config: Any, plan: Path) -> bool:
+    """Polygraphy's loader would hold one more copy of the weights, but only it keeps a timing cache."""
+    faults: list[OSError] = []
+
+    class Writer(trt.IStreamWriter):
+        def write(self, data: bytes) -> int:
+            try:
+                return file.write(data)
+            except OSError as fault:  # TensorRT would swallow it
+                faults.append(fault)
+                return -1
+
     with plan.open("wb") as file:
-        file.write(serialized)
+        built = builder.build_serialized_network_to_stream(network, config, Writer())
+    if faults:
+        raise faults[0]
+    return built

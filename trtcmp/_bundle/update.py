@@ -57,6 +57,7 @@ class Update:
         ours = self.previous is not None and relative in self.previous.manifest.files
         if not ours and (self.root / relative).exists():
             raise InputError(f"{self.root / relative} is in the way, and is not the bundle's. Move it.")
+        staged.chmod(staged.parent.stat().st_mode & 0o666)  # safetensors writes for the owner alone
         self._added[relative] = staged
         return relative
 
