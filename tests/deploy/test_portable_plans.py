@@ -34,9 +34,9 @@ for toolchain in (plain, plain.portable(True, "same"), plain.portable(False, "am
     print("=", flag, getattr(level, "name", None))
 rtx = Toolchain("sm89", "tensorrt_rtx", "1.7", 3, False)
 portable = rtx.portable(False, "ampere-plus").for_precision("fp8")
-with unittest.mock.patch.object(loaders, "engine_bytes_from_network", return_value=b"") as build:
+with unittest.mock.patch("trtcmp._builder.compiler._stream_plan") as build:
     compile_plan(bundle.root / unet.onnx, pathlib.Path(sys.argv[2]), unet.signature, portable, None)
-config = build.call_args.args[1]
+config = build.call_args.args[3]
 print("=", *(config.get_compute_capability(i).name for i in range(config.num_compute_capabilities)))
 """
 
