@@ -20,6 +20,7 @@ from trtcmp._graph.epilogue import Offsets
 from trtcmp._models.calls import TIMESTEP
 
 Layers = dict[str, QuantizedLayer]
+Drifts = dict[tuple[int, str], torch.Tensor]  # by trajectory and output
 
 _MOMENT_CALLS = 48
 _OFFSET_CALLS = 256
@@ -36,6 +37,17 @@ class Denoiser:
 
 
 @dataclass(frozen=True)
+class Candidates:
+    """One layer's scales by the recipe, and those that corrections would put in their place."""
+
+    own: Scales
+    least_error: Scales | None = None
+    smoothed: Scales | None = None
+    # From the fitting trajectories alone, or the trial would not see what smoothing clips on new ones.
+    smoothed_for_trial: Scales | None = None
+
+
+@dataclass(frozen=True)
 class Corrected:
     layers: Layers
     offsets: Offsets | None = None
@@ -43,34 +55,51 @@ class Corrected:
 
 
 def correct(
-    denoiser: Denoiser, scales: Mapping[str, Sequence[Scales]], asked: Sequence[str], scratch: Path
+    denoiser: Denoiser, candidates: Mapping[str, Candidates], asked: Sequence[str], scratch: Path
 ) -> Corrected:
-    """`scales` has each layer's own scales and then, if "ranges" is asked for, those of least error."""
-    plain = {name: QuantizedLayer(candidates[0]) for name, candidates in scales.items()}
+    layers = {name: QuantizedLayer(each.own) for name, each in candidates.items()}
     fitting = [call for call in denoiser.calls if not is_held_out(call.trajectory)]
     held_out = [call for call in denoiser.calls if is_held_out(call.trajectory)][:_HELD_OUT_CALLS]
     if not (asked and fitting and held_out):
-        return Corrected(plain)
-    with progress("Testing corrections", len(asked) + 2) as advance:
-        layers_with = _prepare(denoiser, scales, asked, spread(fitting, _MOMENT_CALLS), scratch)
-        advance(1)
-        kept: set[str] = set()
-        best = _drifts(denoiser, plain, held_out)
-        advance(1)
-        trials, offsets = {}, None
-        for name in sorted(asked, key=("bias", "rounding", "ranges", "output").index):
-            if name != "output":
-                tried = _drifts(denoiser, layers_with(kept | {name}), held_out)
-            elif offsets := _fit_offsets(denoiser, layers_with(kept), spread(fitting, _OFFSET_CALLS)):
-                tried = _with_offsets(best, offsets, held_out)
-            else:
-                tried = best
-            before, after = _size(best, held_out), _size(tried, held_out)
+        return Corrected(layers)
+    trials: dict[str, Trial] = {}
+    with progress("Testing corrections", len(asked)) as advance:
+
+        def helps(name: str, without: Drifts, with_it: Drifts) -> bool:
+            before, after = _size(without, held_out), _size(with_it, held_out)
             trials[name] = Trial(kept=after < before, error_before=before, error_after=after)
-            if after < before:
-                kept, best = kept | {name}, tried
             advance(1)
-    return Corrected(layers_with(kept), offsets if "output" in kept else None, trials)
+            return after < before
+
+        scales = {name: [c.own, *filter(None, [c.least_error])] for name, c in candidates.items()}
+        kept = [name for name in ("ranges", "rounding", "bias") if name in asked]
+        if "smoothing" in asked:
+            tried = {name: QuantizedLayer(c.smoothed_for_trial or c.own) for name, c in candidates.items()}
+            if helps("smoothing", _drifts(denoiser, layers, held_out), _drifts(denoiser, tried, held_out)):
+                scales = {name: [each.smoothed or each.own] for name, each in candidates.items()}
+                layers = {name: QuantizedLayer(own) for name, (own,) in scales.items()}
+                advance("ranges" in kept)
+                kept = [name for name in kept if name != "ranges"]  # smoothing has set them
+
+        best = None
+        if kept:
+            # These lean on each other: rounding leaves the mean to the bias. So each is taken away in turn.
+            layers_with = _prepare(denoiser, scales, kept, spread(fitting, _MOMENT_CALLS), scratch)
+            best = _drifts(denoiser, layers_with(kept), held_out)
+            for name in list(kept):
+                rest = [other for other in kept if other != name]
+                if not helps(name, without := _drifts(denoiser, layers_with(rest), held_out), best):
+                    kept, best = rest, without
+            layers = layers_with(kept)
+
+        if "output" in asked:
+            best = best or _drifts(denoiser, layers, held_out)
+            # A mean by channel settles quickly, so of a small calibration set half will do.
+            offset_calls = min(max(len(fitting) // 2, _MOMENT_CALLS), _OFFSET_CALLS)
+            offsets = _fit_offsets(denoiser, layers, spread(fitting, offset_calls))
+            if helps("output", best, _with_offsets(best, offsets, held_out) if offsets else best):
+                return Corrected(layers, offsets, trials)
+    return Corrected(layers, None, trials)
 
 
 def _prepare(
@@ -79,8 +108,11 @@ def _prepare(
     asked: Sequence[str],
     calls: Sequence[KeptCall],
     scratch: Path,
-) -> Callable[[set[str]], Layers]:
-    """Work out every combination of the corrections to layers, and return a way to pick one."""
+) -> Callable[[Sequence[str]], Layers]:
+    """Work out every combination of the corrections to layers, and return a way to pick one.
+
+    `scales` has each layer's own and then, for "ranges", those of least error.
+    """
     versions: dict[str, dict[tuple[bool, bool], QuantizedLayer]] = defaultdict(dict)  # by ranges and rounding
 
     def replay() -> None:
@@ -102,7 +134,7 @@ def _prepare(
                     change = moments.mean_output(weight, None) - moments.mean_output(quantized, ranges)
                 versions[name][bool(ranges), rounding] = QuantizedLayer(candidate, path, change)
 
-    def layers_with(chosen: set[str]) -> Layers:
+    def layers_with(chosen: Sequence[str]) -> Layers:
         layers = {name: each["ranges" in chosen, "rounding" in chosen] for name, each in versions.items()}
         if "bias" in chosen:
             return layers
@@ -120,9 +152,6 @@ def _errors(
             inputs, outputs = call.load()
             found = denoiser.run(inputs)
             yield call, inputs, {name: t.float() - found[name].float().cpu() for name, t in outputs.items()}
-
-
-Drifts = dict[tuple[int, str], torch.Tensor]  # by trajectory and output
 
 
 def _drifts(denoiser: Denoiser, layers: Layers, calls: Sequence[KeptCall]) -> Drifts:

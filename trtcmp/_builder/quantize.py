@@ -17,11 +17,17 @@ from onnx_ir.tensor_adapters import TorchTensor, to_torch_dtype
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
-from trtcmp._builder.corrections import Denoiser, correct
+from trtcmp._builder.corrections import Candidates, Denoiser, correct
 from trtcmp._builder.export import save_expected
 from trtcmp._builder.modelopt_scales import attention_ranges, layer_scales_from
 from trtcmp._builder.nvfp4 import nvfp4_layer, nvfp4_scales
-from trtcmp._builder.quantizers import Scales, choose_scales, fake_quantize, least_error_input, to_scale
+from trtcmp._builder.quantizers import (
+    choose_scales,
+    fake_quantize,
+    least_error_input,
+    to_scale,
+    with_even_channels,
+)
 from trtcmp._builder.recipes import Recipe
 from trtcmp._builder.simulation import QuantizedLayer
 from trtcmp._errors import StageError
@@ -64,9 +70,9 @@ def quantize(
     modules: dict[str, Any] = {name: denoiser.root.get_submodule(name) for name in present if name in layers}
     dtypes = {name: _dtype(graph.initializers[f"{name}.weight"]) for name in modules}
     candidates = {
-        name: [layer_scales_from(checkpoint, name, dtypes[name])]
+        name: Candidates(layer_scales_from(checkpoint, name, dtypes[name]))
         if checkpoint
-        else layer_scales(module, name, statistics, recipe, precision, dtypes[name])
+        else _candidates(module, name, statistics, recipe, precision, dtypes[name])
         for name, module in modules.items()
     }
     scales: Tensors = {}
@@ -76,13 +82,13 @@ def quantize(
         for name in present:
             if checkpoint and name in layers:
                 own = partial(checkpoint.weight, name)
-                corrected.layers[name] = QuantizedLayer(candidates[name][0], smoothed=own)
+                corrected.layers[name] = QuantizedLayer(candidates[name].own, smoothed=own)
             elif checkpoint:
                 statistics |= attention_ranges(checkpoint, name, statistics[f"example/{name}/root"])
-            if name in layers and candidates[name][0].precision == "nvfp4":
+            if name in layers and candidates[name].own.precision == "nvfp4":
                 weight = partial(corrected.layers[name].unrounded, modules[name])
                 as_rows = f"example/{name}/odd_rank" in statistics
-                found, answers = nvfp4_layer(model, name, layers[name], weight, candidates[name][0], as_rows)
+                found, answers = nvfp4_layer(model, name, layers[name], weight, candidates[name].own, as_rows)
             elif name in layers:
                 example = statistics[f"example/{name}"]
                 found, answers = _layer(
@@ -100,22 +106,24 @@ def quantize(
         save_graph(model, folder / reference.name)
     save_file(scales, folder / f"{reference.stem}.scales.safetensors")
     save_expected(expected, folder)
-    quantized = {name: candidates[name][0].precision if name in layers else "fp8" for name in present}
+    quantized = {name: candidates[name].own.precision if name in layers else "fp8" for name in present}
     return {"quantized": quantized, "corrections": corrected.trials}
 
 
-def layer_scales(
+def _candidates(
     module: Any, name: str, statistics: Tensors, recipe: Recipe, precision: str, dtype: torch.dtype
-) -> list[Scales]:
-    """The recipe's own, and then those that the "ranges" correction would put in their place."""
+) -> Candidates:
     amax, histogram = statistics[f"amax/{name}"], statistics[f"histogram/{name}"]
     precision = layer_precision(precision, tuple(module.weight.shape))
     if precision == "nvfp4":
-        return [nvfp4_scales(module.weight, amax)]
-    scales = choose_scales(module.weight.detach().float().cpu(), amax, histogram, recipe, precision, dtype)
-    return (
-        [scales, least_error_input(scales, histogram, dtype)] if "ranges" in recipe.corrections else [scales]
-    )
+        return Candidates(nvfp4_scales(module.weight, amax))
+    weight = module.weight.detach().float().cpu()
+    own = choose_scales(weight, amax, histogram, recipe, precision, dtype)
+    least_error = least_error_input(own, histogram, dtype) if "ranges" in recipe.corrections else None
+    if "smoothing" not in recipe.corrections:
+        return Candidates(own, least_error)
+    ranges = (amax, statistics[f"fitting_amax/{name}"])
+    return Candidates(own, least_error, *(with_even_channels(own, weight, each, dtype) for each in ranges))
 
 
 def _layer(

@@ -18,6 +18,7 @@ from trtcmp._precisions import PRECISIONS
 _STORED_AS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 # Ranges to try, as multiples of the largest value. FP8 can gain from a grid that is shifted upwards.
 _MSE_SEARCH = {"step_size": 0.02, "start_multiplier": 0.3, "stop_multiplier": 1.3}
+_MOST_SMOOTHING = 16.0  # a channel that was all but silent in calibration may not stay so
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Scales:
     precision: str
     input: torch.Tensor
     weight: torch.Tensor  # of rank 0, or one for each output channel
-    smoothing: torch.Tensor | None
+    smoothing: torch.Tensor | None  # by input channel; a convolution's has an axis of 1 for each of its own
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """As a bundle's scales file has them."""
@@ -72,6 +73,25 @@ def least_error_input(scales: Scales, histogram: torch.Tensor, dtype: torch.dtyp
     if scales.smoothing is None:  # the histogram is of the input before any smoothing
         amax = _least_squares(bin_magnitudes(), amax, scales.precision, histogram.float())
     return replace(scales, input=to_scale(amax, scales.precision, dtype))
+
+
+def with_even_channels(
+    scales: Scales, weight: torch.Tensor, amax: torch.Tensor, dtype: torch.dtype
+) -> Scales:
+    """Each input channel's range raised halfway, in octaves, to the widest one's.
+
+    Going the whole way clips unseen samples, and moves too much error into the weights. ModelOpt's
+    SmoothQuant takes only Linear layers.
+    """
+    if weight.shape[1] != len(amax) or not amax.max() > 0:  # in groups, or dead
+        return scales
+    factors = (amax.max() / amax).sqrt().clamp(max=_MOST_SMOOTHING).to(dtype).float()
+    smoothing = factors.reshape(-1, *[1] * (weight.ndim - 2))
+    weight_amax = (weight / smoothing).flatten(1).abs().amax(1)
+    input_scale, weight_scale = (
+        to_scale(each, scales.precision, dtype) for each in (amax.max(), weight_amax)
+    )
+    return Scales(scales.precision, input_scale, weight_scale, smoothing)
 
 
 def to_scale(amax: torch.Tensor, precision: str, dtype: torch.dtype) -> torch.Tensor:

@@ -33,6 +33,7 @@ class Statistics:
     def __init__(self, part: str) -> None:
         self._part = part
         self._ranges: dict[str, MaxCalibrator] = {}  # of layer inputs by channel; of query, key and value
+        self._fitting_ranges: dict[str, MaxCalibrator] = {}  # of layer inputs, less what is held out
         self._histograms: dict[str, torch.Tensor] = {}
         self._examples: dict[str, torch.Tensor] = {}
         self._peaks: dict[str, float] = defaultdict(float)
@@ -40,7 +41,7 @@ class Statistics:
 
     @contextmanager
     def watching(self, root: torch.nn.Module, *, counting: bool = True) -> Iterator[None]:
-        """Without `counting`, ranges are gathered but the histograms stay as they are."""
+        """Without `counting`, ranges are gathered but what corrections are fitted on stays as it is."""
         with ExitStack() as stack:
             for name, module in root.named_modules():
                 if isinstance(module, LAYER_TYPES):
@@ -57,7 +58,11 @@ class Statistics:
         return {name: peak for name, peak in self._peaks.items() if peak >= NEAR_FP16_LIMIT}
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        found = {f"amax/{name}": each.compute_amax().flatten().float() for name, each in self._ranges.items()}
+        found = {
+            f"{kind}/{name}": each.compute_amax().flatten().float().clone()
+            for kind, ranges in (("amax", self._ranges), ("fitting_amax", self._fitting_ranges))
+            for name, each in ranges.items()
+        }
         found |= {f"histogram/{name}": histogram for name, histogram in self._histograms.items()}
         found |= {f"example/{name}": example for name, example in self._examples.items()}
         return {name: tensor.cpu().contiguous() for name, tensor in found.items()}
@@ -93,6 +98,7 @@ class Statistics:
             self._examples[f"{name}/odd_rank"] = torch.tensor([x.ndim])
         self._ranges.setdefault(name, MaxCalibrator(axis=1)).collect(channels[None])
         if counting or name not in self._histograms:
+            self._fitting_ranges.setdefault(name, MaxCalibrator(axis=1)).collect(channels[None])
             self._count(name, x)
         if name not in self._examples:
             self._peak(name, module.weight)
