@@ -12,12 +12,12 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-import torch
 
 import trtcmp
 from tests.families.test_support_table import MINIATURES
 from tests.support.building import stages_in_process
-from trtcmp._builder.recipes import load_recipe, recipe_for
+from tests.support.miniature_video import stand_in_guardrail
+from trtcmp._builder.recipes import load_recipe
 from trtcmp._console import quiet_libraries
 from trtcmp._judge.stats import summarize
 
@@ -30,7 +30,7 @@ def variants_of(asked):
         if precision != "int8":
             recipes.pop("smoothquant", None)
         if asked.ablation:
-            corrections = recipe_for(load_recipe("default"), precision).corrections
+            corrections = load_recipe("default").corrections
             recipes |= {f"only-{name}": {"corrections": [name]} for name in corrections}
         variants |= {f"{precision}-{name}": (precision, recipe) for name, recipe in recipes.items()}
     return variants
@@ -89,9 +89,9 @@ def main():
     for family, (make, sampling) in MINIATURES.items():
         model = asked.folder / family / "model"
         if not model.exists():
-            torch.manual_seed(0)
             make().save_pretrained(model)
-        measure(family, model, sampling | steps | {"calibration_size": 8}, {}, asked)
+        with stand_in_guardrail():
+            measure(family, model, sampling | steps | {"calibration_size": 8}, {}, asked)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,19 @@
 from collections import Counter
-from functools import partial
+from itertools import product
 
 import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
 from torch import nn
-from torch.func import functional_call
 
 from tests.support import miniatures
 from trtcmp._builder import moments as moments_module
 from trtcmp._builder.corrections import Candidates, Denoiser, correct
 from trtcmp._builder.kept_calls import Keeper, is_held_out, kept_calls
 from trtcmp._builder.moments import gather_moments
-from trtcmp._builder.quantize import _candidates
-from trtcmp._builder.quantizers import Scales, pack, to_scale, unpack, with_even_channels
+from trtcmp._builder.quantize import layer_candidates
+from trtcmp._builder.quantizers import Scales, pack, to_scale, unpack
 from trtcmp._builder.recipes import load_recipe
 from trtcmp._builder.rounding import round_weight
 from trtcmp._builder.statistics import Statistics
@@ -37,7 +36,7 @@ def scales_for(layer, x, precision):
 
 
 def moments_of(layer, x, scales):
-    ((_, moments),) = gather_moments(nn.Sequential(layer), {"0": [scales]}, lambda: layer(x))
+    ((_, moments),) = gather_moments(nn.Sequential(layer), {"0": scales}, lambda: layer(x))
     return moments
 
 
@@ -57,9 +56,9 @@ def test_mean_output_is_the_layers_own(options):
     layer, x = nn.Conv2d(8, 6, 3, bias=False, **options), correlated(8)
     scales = scales_for(layer, x, "fp8")
     moments = moments_of(layer, x, scales)
-    torch.testing.assert_close(moments.mean_output(layer.weight, None), layer(x).mean((0, 2, 3)))
+    torch.testing.assert_close(moments.mean_output(layer.weight), layer(x).mean((0, 2, 3)))
     torch.testing.assert_close(
-        moments.mean_output(layer.weight, 0), layer(scales.round_input(x)).mean((0, 2, 3))
+        moments.mean_output(layer.weight, rounded=True), layer(scales.round_input(x)).mean((0, 2, 3))
     )
 
 
@@ -86,7 +85,7 @@ def test_moments_are_gathered_in_blocks_that_fit_the_budget(monkeypatch):
         watched.append(sum(len(layer._forward_pre_hooks) for layer in model))
         model(x)
 
-    candidates = {str(index): [scales_for(layer, x, "int8")] for index, layer in enumerate(model)}
+    candidates = {str(index): scales_for(layer, x, "int8") for index, layer in enumerate(model)}
     assert [name for name, moments in gather_moments(model, candidates, replay) if moments.seen] == list(
         candidates
     )
@@ -121,58 +120,27 @@ def test_a_correction_is_kept_only_if_it_helps_on_held_out_trajectories(tmp_path
         assert corrected.offsets is None
 
 
-def uneven(*shape):
-    """One channel in eight is a hundred times as wide as the others."""
-    x = torch.rand(*shape)
-    x[:, ::8] *= 100
-    return x
-
-
-def evened(layer, x):
-    amax = x.transpose(0, 1).flatten(1).abs().amax(1)
-    return with_even_channels(scales_for(layer, x, "int8"), layer.weight, amax, torch.float16)
-
-
 @pytest.mark.parametrize(
-    ("make", "shape"),
-    [(nn.Linear, (64, 16)), (partial(nn.Conv2d, kernel_size=3), (4, 16, 8, 8))],
-    ids=["linear", "conv"],
+    ("held_out_width", "kept", "amax"), [(1, True, 1), (1.02, True, 1.02), (4, False, 8)]
 )
-def test_smoothing_keeps_the_product_and_rounds_narrow_channels_finer(make, shape):
-    layer, x = make(16, 4), uneven(*shape)
-    own, scales = scales_for(layer, x, "int8"), evened(layer, x)
-    found = functional_call(layer, {"weight": scales.smoothed(layer.weight)}, scales.smooth_input(x))
-    torch.testing.assert_close(found, layer(x), atol=1e-4, rtol=1e-4)
-    assert scales.smooth_input(x).max() <= scales.input * 127.5
-    error, plain_error = scales.round_input(x) / scales.smoothing - x, own.round_input(x) - x
-    assert error[:, 1].norm() < 0.15 * plain_error[:, 1].norm()
-
-
-def test_smoothing_is_bounded_for_silent_channels_and_leaves_grouped_and_dead_layers():
-    x = uneven(2, 16, 4, 4)
-    x[:, 1] = 0
-    assert evened(nn.Conv2d(16, 4, 1), x).smoothing[1] == 16
-    assert evened(nn.Conv2d(16, 4, 1, groups=2), x).smoothing is None
-    assert evened(nn.Conv2d(16, 4, 1), 0 * x).smoothing is None
-
-
-@pytest.mark.parametrize(("held_out_width", "kept"), [(1, True), (60, False)])
-def test_smoothing_is_dropped_if_it_clips_held_out_trajectories(tmp_path, held_out_width, kept):
+def test_int8_ranges_leave_out_the_last_steps_unless_held_out_ones_suffer(
+    tmp_path, held_out_width, kept, amax
+):
     model, keeper = nn.Sequential(nn.Conv2d(16, 4, 1)), Keeper(tmp_path / "calls", 1 << 30)
     statistics = Statistics("unet")
-    for trajectory in range(4):
-        x = uneven(1, 16, 8, 8)
-        x[:, 1] *= held_out_width if is_held_out(trajectory) else 1
-        with statistics.watching(model, counting=not is_held_out(trajectory)):
-            keeper.offer("unet", trajectory, 0, {"x": x}, {"output": model(x)})
+    for trajectory, step in product(range(4), range(5)):
+        x = torch.rand(1, 16, 128, 128) * (held_out_width if is_held_out(trajectory) else 1)
+        x[0, 0, 0, 0] = 8.0 * (step == 4)
+        with statistics.watching(model, call=step, counting=not is_held_out(trajectory)):
+            keeper.offer("unet", trajectory, step, {"x": x}, {"output": model(x)})
     denoiser = Denoiser(
         model, lambda inputs: {"output": model(inputs["x"])}, kept_calls(tmp_path / "calls", "unet")
     )
-    recipe = load_recipe({"corrections": ["smoothing"]})
-    candidates = _candidates(model[0], "0", statistics.tensors(), recipe, "int8", torch.float32)
+    recipe = load_recipe({"corrections": ["ranges"]})
+    candidates = layer_candidates(model[0], "0", statistics.tensors(), recipe, "int8", torch.float32)
     corrected = correct(denoiser, {"0": candidates}, recipe.corrections, tmp_path)
-    assert corrected.trials["smoothing"].kept is kept
-    assert corrected.layers["0"].scales is (candidates.smoothed if kept else candidates.own)
+    assert corrected.trials["ranges"].kept is kept
+    assert float(corrected.layers["0"].scales.input) * 127 == pytest.approx(amax, rel=1e-3)
 
 
 @pytest.mark.parametrize(("axis", "shape"), [(1, (5, 3, 2, 2)), (2, (5, 4, 3))])
@@ -199,5 +167,4 @@ def test_the_default_keeps_stocks_layers_and_its_convs_and_products(built):
     (stock, stock_counts), (default, default_counts) = summary(recipe="stock"), summary()
     assert (default.quantized, default_counts) == (stock.quantized, stock_counts)
     assert not stock.corrections
-    ranges = set() if default.corrections["smoothing"].kept else {"ranges"}
-    assert set(default.corrections) == {"smoothing", "rounding", "bias", "output"} | ranges
+    assert set(default.corrections) == {"bias", "rounding", "ranges", "output"}

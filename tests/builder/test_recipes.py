@@ -62,7 +62,7 @@ def test_a_file_gives_what_its_json_gives(tmp_path, encoding):
 
 def test_asking_for_ranges_turns_off_the_correction_that_would_replace_them():
     assert "ranges" in load_recipe("default").corrections
-    assert load_recipe({"ranges": "max"}).corrections == ("rounding", "bias", "output")
+    assert load_recipe({"ranges": "max"}).corrections == ("bias", "rounding", "output")
 
 
 @pytest.mark.parametrize(
@@ -72,6 +72,7 @@ def test_asking_for_ranges_turns_off_the_correction_that_would_replace_them():
         ('{"rnages": "mse"}', "Did you mean 'ranges'"),
         ('{"ranges": "mse",}', "line 1"),
         ("[1]", "JSON object"),
+        ('{"base": null}', "base must be the name of a recipe"),
         ('{"smoothquant_alpha": 2}', "smoothquant_alpha is 2"),
         ('{"percentile": 99.9}', "no effect"),
         ("missing.json", "missing.json"),

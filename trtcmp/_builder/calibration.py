@@ -67,7 +67,8 @@ def calibrate(
     fitting = job.sampling.with_(num_inference_steps=sampling.num_inference_steps, latents=None)
 
     def handle(trajectory: int, name: str, index: int, call: Call, proceed: Callable[[], Any]) -> Any:
-        with statistics[name].watching(Part(name).module(pipeline), counting=not is_held_out(trajectory)):
+        module = Part(name).module(pipeline)
+        with statistics[name].watching(module, call=index, counting=not is_held_out(trajectory)):
             result = proceed()
         outputs, _ = split_result(result)
         if trajectory >= 0 and Part(name).role == "denoiser":

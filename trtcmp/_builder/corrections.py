@@ -38,13 +38,11 @@ class Denoiser:
 
 @dataclass(frozen=True)
 class Candidates:
-    """One layer's scales by the recipe, and those that corrections would put in their place."""
+    """One layer's scales by the recipe, and those that the "ranges" correction would put in their place."""
 
     own: Scales
-    least_error: Scales | None = None
-    smoothed: Scales | None = None
-    # From the fitting trajectories alone, or the trial would not see what smoothing clips on new ones.
-    smoothed_for_trial: Scales | None = None
+    ranges: Scales | None = None
+    on_trial: Scales | None = None  # the same from the fitting trajectories alone, so that clipping shows
 
 
 @dataclass(frozen=True)
@@ -71,19 +69,15 @@ def correct(
             advance(1)
             return after < before
 
-        scales = {name: [c.own, *filter(None, [c.least_error])] for name, c in candidates.items()}
-        kept = [name for name in ("ranges", "rounding", "bias") if name in asked]
-        if "smoothing" in asked:
-            tried = {name: QuantizedLayer(c.smoothed_for_trial or c.own) for name, c in candidates.items()}
-            if helps("smoothing", _drifts(denoiser, layers, held_out), _drifts(denoiser, tried, held_out)):
-                scales = {name: [each.smoothed or each.own] for name, each in candidates.items()}
-                layers = {name: QuantizedLayer(own) for name, (own,) in scales.items()}
-                advance("ranges" in kept)
-                kept = [name for name in kept if name != "ranges"]  # smoothing has set them
+        if "ranges" in asked:
+            tried = {name: QuantizedLayer(each.on_trial or each.own) for name, each in candidates.items()}
+            if helps("ranges", _drifts(denoiser, layers, held_out), _drifts(denoiser, tried, held_out)):
+                layers = {name: QuantizedLayer(each.ranges or each.own) for name, each in candidates.items()}
 
         best = None
-        if kept:
-            # These lean on each other: rounding leaves the mean to the bias. So each is taken away in turn.
+        if kept := [name for name in ("rounding", "bias") if name in asked]:
+            # Rounding leaves the mean to the bias, so they start together, and each is taken away in turn.
+            scales = {name: layer.scales for name, layer in layers.items()}
             layers_with = _prepare(denoiser, scales, kept, spread(fitting, _MOMENT_CALLS), scratch)
             best = _drifts(denoiser, layers_with(kept), held_out)
             for name in list(kept):
@@ -104,16 +98,13 @@ def correct(
 
 def _prepare(
     denoiser: Denoiser,
-    scales: Mapping[str, Sequence[Scales]],
+    scales: Mapping[str, Scales],
     asked: Sequence[str],
     calls: Sequence[KeptCall],
     scratch: Path,
 ) -> Callable[[Sequence[str]], Layers]:
-    """Work out every combination of the corrections to layers, and return a way to pick one.
-
-    `scales` has each layer's own and then, for "ranges", those of least error.
-    """
-    versions: dict[str, dict[tuple[bool, bool], QuantizedLayer]] = defaultdict(dict)  # by ranges and rounding
+    """Work out "rounding" and "bias", alone and together, and return a way to pick among them."""
+    versions: dict[str, dict[bool, QuantizedLayer]] = defaultdict(dict)  # without and with rounding
 
     def replay() -> None:
         for call in calls:
@@ -121,21 +112,20 @@ def _prepare(
 
     for position, (name, moments) in enumerate(gather_moments(denoiser.root, scales, replay)):
         module: Any = denoiser.root.get_submodule(name)
-        own = scales[name][0]
+        own = scales[name]
         weight, rounded = own.smoothed(module.weight.detach().float().cpu()), None
         if "rounding" in asked and moments.seen and getattr(module, "groups", 1) == 1:
             rounded = scratch / f"{position}.safetensors"
             save_file({"weight": round_weight(weight, own, moments.channels(), moments.taps)}, rounded)
         for rounding, path in ((False, None), (True, rounded)):
-            quantized = QuantizedLayer(own, path).weight(module)
-            for ranges, candidate in enumerate(scales[name]):
-                change = None
-                if moments.seen:
-                    change = moments.mean_output(weight, None) - moments.mean_output(quantized, ranges)
-                versions[name][bool(ranges), rounding] = QuantizedLayer(candidate, path, change)
+            change = None
+            if moments.seen:
+                quantized = QuantizedLayer(own, path).weight(module)
+                change = moments.mean_output(weight) - moments.mean_output(quantized, rounded=True)
+            versions[name][rounding] = QuantizedLayer(own, path, change)
 
     def layers_with(chosen: Sequence[str]) -> Layers:
-        layers = {name: each["ranges" in chosen, "rounding" in chosen] for name, each in versions.items()}
+        layers = {name: each["rounding" in chosen] for name, each in versions.items()}
         if "bias" in chosen:
             return layers
         return {name: QuantizedLayer(layer.scales, layer.rounded) for name, layer in layers.items()}

@@ -1,6 +1,6 @@
 """Means and covariances of layers' inputs, gathered for as many layers at a time as fit in a budget."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from itertools import product
 from math import prod
@@ -20,11 +20,11 @@ _TAP_CHANNELS = 32  # for the one over taps
 class Moments:
     """Of one layer's input, after any smoothing. Means are by channel and tap, as the weight is."""
 
-    def __init__(self, module: Any, candidates: Sequence[Scales]) -> None:
-        self._module, self._candidates = module, candidates
+    def __init__(self, module: Any, scales: Scales) -> None:
+        self._module, self._scales = module, scales
         self._random = torch.Generator().manual_seed(0)
         self._count = self._rows = 0
-        self._sums: list[Any] = [0] * (1 + len(candidates))  # exact, and then rounded by each candidate
+        self._sums: list[Any] = [0, 0]  # exact, and rounded
         self._row_sum: Any = 0
         self._channels: list[torch.Tensor] = []
         self.taps: Any = 0
@@ -33,8 +33,8 @@ class Moments:
         x = inputs[0].float()
         if module.weight.ndim == 2:
             x = x.reshape(-1, x.shape[-1])
-        exact = self._candidates[0].smooth_input(x)
-        for position, version in enumerate([exact, *(scales.round_input(x) for scales in self._candidates)]):
+        exact = self._scales.smooth_input(x)
+        for position, version in enumerate([exact, self._scales.round_input(x)]):
             views = self._tap_views(version.sum(0, keepdim=True))
             self._sums[position] += torch.stack([view.reshape(x.shape[1], -1).sum(1) for view in views], 1)
         self._count += len(x) * prod(views[0].shape[2:])
@@ -64,9 +64,9 @@ class Moments:
         sums = self._row_sum.split(CHANNEL_GROUP)
         return [total - torch.outer(s, s) / self._rows for total, s in zip(self._channels, sums, strict=True)]
 
-    def mean_output(self, weight: torch.Tensor, candidate: int | None) -> torch.Tensor:
-        """By output channel, without bias: of the exact input, or as a candidate rounds it."""
-        mean = (self._sums[0 if candidate is None else 1 + candidate] / self._count).cpu()
+    def mean_output(self, weight: torch.Tensor, *, rounded: bool = False) -> torch.Tensor:
+        """By output channel, without bias: of the exact input, or of the rounded one."""
+        mean = (self._sums[rounded] / self._count).cpu()
         groups = getattr(self._module, "groups", 1)
         return (weight.reshape(groups, len(weight) // groups, -1) @ mean.reshape(groups, -1, 1)).flatten()
 
@@ -94,12 +94,12 @@ class Moments:
 
 
 def gather_moments(
-    root: torch.nn.Module, candidates: Mapping[str, Sequence[Scales]], replay: Callable[[], Any]
+    root: torch.nn.Module, scales: Mapping[str, Scales], replay: Callable[[], Any]
 ) -> Iterator[tuple[str, Moments]]:
     """`replay` runs the module on the kept calls, once for each block of layers."""
     blocks: list[list[str]] = [[]]
     room = BUDGET_BYTES
-    for name in candidates:
+    for name in scales:
         module: Any = root.get_submodule(name)
         channels = module.weight.shape[1] * getattr(module, "groups", 1)
         size = 4 * channels * min(channels, CHANNEL_GROUP)
@@ -109,7 +109,7 @@ def gather_moments(
         blocks[-1].append(name)
         room -= size
     for block in blocks:
-        moments = {name: Moments(root.get_submodule(name), candidates[name]) for name in block}
+        moments = {name: Moments(root.get_submodule(name), scales[name]) for name in block}
         with ExitStack() as stack:
             for name in block:
                 stack.enter_context(root.get_submodule(name).register_forward_pre_hook(moments[name].add))

@@ -21,13 +21,7 @@ from trtcmp._builder.corrections import Candidates, Denoiser, correct
 from trtcmp._builder.export import save_expected
 from trtcmp._builder.modelopt_scales import attention_ranges, layer_scales_from
 from trtcmp._builder.nvfp4 import nvfp4_layer, nvfp4_scales
-from trtcmp._builder.quantizers import (
-    choose_scales,
-    fake_quantize,
-    least_error_input,
-    to_scale,
-    with_even_channels,
-)
+from trtcmp._builder.quantizers import choose_scales, fake_quantize, to_scale, with_tighter_input
 from trtcmp._builder.recipes import Recipe
 from trtcmp._builder.simulation import QuantizedLayer
 from trtcmp._errors import StageError
@@ -72,7 +66,7 @@ def quantize(
     candidates = {
         name: Candidates(layer_scales_from(checkpoint, name, dtypes[name]))
         if checkpoint
-        else _candidates(module, name, statistics, recipe, precision, dtypes[name])
+        else layer_candidates(module, name, statistics, recipe, precision, dtypes[name])
         for name, module in modules.items()
     }
     scales: Tensors = {}
@@ -110,20 +104,18 @@ def quantize(
     return {"quantized": quantized, "corrections": corrected.trials}
 
 
-def _candidates(
+def layer_candidates(
     module: Any, name: str, statistics: Tensors, recipe: Recipe, precision: str, dtype: torch.dtype
 ) -> Candidates:
     amax, histogram = statistics[f"amax/{name}"], statistics[f"histogram/{name}"]
     precision = layer_precision(precision, tuple(module.weight.shape))
     if precision == "nvfp4":
         return Candidates(nvfp4_scales(module.weight, amax))
-    weight = module.weight.detach().float().cpu()
-    own = choose_scales(weight, amax, histogram, recipe, precision, dtype)
-    least_error = least_error_input(own, histogram, dtype) if "ranges" in recipe.corrections else None
-    if "smoothing" not in recipe.corrections:
-        return Candidates(own, least_error)
-    ranges = (amax, statistics[f"fitting_amax/{name}"])
-    return Candidates(own, least_error, *(with_even_channels(own, weight, each, dtype) for each in ranges))
+    scales = choose_scales(module.weight.detach().float().cpu(), amax, histogram, recipe, precision, dtype)
+    if "ranges" not in recipe.corrections:
+        return Candidates(scales)
+    by_call = (statistics[f"{kind}/{name}"] for kind in ("by_call", "fitting_by_call"))
+    return Candidates(scales, *(with_tighter_input(scales, each, histogram, dtype) for each in by_call))
 
 
 def _layer(

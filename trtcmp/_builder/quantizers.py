@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from trtcmp._precisions import PRECISIONS
 _STORED_AS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 # Ranges to try, as multiples of the largest value. FP8 can gain from a grid that is shifted upwards.
 _MSE_SEARCH = {"step_size": 0.02, "start_multiplier": 0.3, "stop_multiplier": 1.3}
-_MOST_SMOOTHING = 16.0  # a channel that was all but silent in calibration may not stay so
+_UNCLIPPED_CALLS = 0.8  # the share of a trajectory, from its start
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Scales:
     precision: str
     input: torch.Tensor
     weight: torch.Tensor  # of rank 0, or one for each output channel
-    smoothing: torch.Tensor | None  # by input channel; a convolution's has an axis of 1 for each of its own
+    smoothing: torch.Tensor | None
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """As a bundle's scales file has them."""
@@ -67,31 +68,22 @@ def unpack(packed: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     return packed.float().mul_(_along_rows(scale, packed))
 
 
-def least_error_input(scales: Scales, histogram: torch.Tensor, dtype: torch.dtype) -> Scales:
-    """`scales`, with the input's range moved to where rounding and clipping together cost least."""
-    amax = scales.input * PRECISIONS[scales.precision].largest
-    if scales.smoothing is None:  # the histogram is of the input before any smoothing
-        amax = _least_squares(bin_magnitudes(), amax, scales.precision, histogram.float())
-    return replace(scales, input=to_scale(amax, scales.precision, dtype))
-
-
-def with_even_channels(
-    scales: Scales, weight: torch.Tensor, amax: torch.Tensor, dtype: torch.dtype
+def with_tighter_input(
+    scales: Scales, by_call: torch.Tensor, histogram: torch.Tensor, dtype: torch.dtype
 ) -> Scales:
-    """Each input channel's range raised halfway, in octaves, to the widest one's.
+    """`by_call` has the input's largest magnitude at each call of a trajectory.
 
-    Going the whole way clips unseen samples, and moves too much error into the weights. ModelOpt's
-    SmoothQuant takes only Linear layers.
+    INT8's step grows with its range, which a few outliers of the last steps often set. Clipping those
+    touches only details, while any clipping in the first steps changes the whole picture. FP8's step
+    does not grow, so its range goes to where rounding and clipping together cost least.
     """
-    if weight.shape[1] != len(amax) or not amax.max() > 0:  # in groups, or dead
+    if scales.smoothing is not None:  # the statistics are of the input before it
         return scales
-    factors = (amax.max() / amax).sqrt().clamp(max=_MOST_SMOOTHING).to(dtype).float()
-    smoothing = factors.reshape(-1, *[1] * (weight.ndim - 2))
-    weight_amax = (weight / smoothing).flatten(1).abs().amax(1)
-    input_scale, weight_scale = (
-        to_scale(each, scales.precision, dtype) for each in (amax.max(), weight_amax)
-    )
-    return Scales(scales.precision, input_scale, weight_scale, smoothing)
+    if scales.precision == "int8":
+        amax = by_call[: math.ceil(_UNCLIPPED_CALLS * len(by_call))].max()
+    else:
+        amax = _least_squares(bin_magnitudes(), by_call.max(), scales.precision, histogram.float())
+    return replace(scales, input=to_scale(amax, scales.precision, dtype))
 
 
 def to_scale(amax: torch.Tensor, precision: str, dtype: torch.dtype) -> torch.Tensor:

@@ -25,7 +25,7 @@ class Recipe(Record):
     smoothquant_alpha: float | None = Field(default=None, ge=0, le=1)
     fp8_attention: bool = False
     fp8_per_channel: bool = False
-    corrections: tuple[Literal["smoothing", "ranges", "rounding", "bias", "output"], ...] = ()
+    corrections: tuple[Literal["bias", "rounding", "ranges", "output"], ...] = ()
     skip_list: tuple[str, ...] = ()  # globs, which need not match anything
     family_skip_list: bool = True
     avoid_slow_layers: bool = False
@@ -55,9 +55,11 @@ def load_recipe(given: str | Path | Mapping[str, Any]) -> Recipe:
     if not isinstance(data, Mapping):
         raise InputError(f'{what} must be a JSON object, such as {{"ranges": "mse"}}.')
     fields = dict(data)
-    base = _named(str(fields.pop("base", "default")))
+    if not isinstance(name := fields.pop("base", "default"), str):
+        raise InputError(f'{what}: base must be the name of a recipe, such as "stock".')
+    base = _named(name)
     if fields.keys() & {"ranges", "smoothquant_alpha"}:  # the ranges that are asked for are the ones used
-        base["corrections"] = [n for n in base.get("corrections", ()) if n not in ("ranges", "smoothing")]
+        base["corrections"] = [each for each in base.get("corrections", ()) if each != "ranges"]
     recipe = Recipe.parse(base | fields, what)
     if recipe.ranges != "percentile" and fields.get("percentile", Recipe().percentile) != Recipe().percentile:
         raise InputError(f'{what}: percentile would have no effect unless "ranges" is "percentile".')
@@ -80,8 +82,6 @@ def check_recipe(recipe: Recipe, precision: str) -> None:
                 f"The recipe's {field} is for {only}, and would have no effect on {precision}. "
                 f"Build with --precision {only}, and add {precision} in a second build with another recipe."
             )
-    if recipe.corrections == ("smoothing",) and precision != "int8":
-        raise InputError(f"The smoothing correction is for int8, and would have no effect on {precision}.")
     if recipe.smoothquant_alpha is not None and recipe.ranges != "max":
         raise InputError(
             f'SmoothQuant sets its own ranges, so "ranges": "{recipe.ranges}" would have no effect.'
@@ -90,8 +90,6 @@ def check_recipe(recipe: Recipe, precision: str) -> None:
 
 def recipe_for(recipe: Recipe, precision: str) -> Recipe:
     """The recipe as it applies to this precision. Corrections simulate the layers, and NVFP4's cannot be."""
-    if precision != "int8":  # floating point is as exact for a narrow channel as for a wide one
-        recipe = recipe.with_(corrections=tuple(name for name in recipe.corrections if name != "smoothing"))
     if precision != "nvfp4":
         return recipe
     if recipe.ranges != "max":

@@ -33,20 +33,20 @@ class Statistics:
     def __init__(self, part: str) -> None:
         self._part = part
         self._ranges: dict[str, MaxCalibrator] = {}  # of layer inputs by channel; of query, key and value
-        self._fitting_ranges: dict[str, MaxCalibrator] = {}  # of layer inputs, less what is held out
+        self._by_call: dict[str, dict[int, float]] = defaultdict(dict)  # of layer inputs, along a trajectory
         self._histograms: dict[str, torch.Tensor] = {}
         self._examples: dict[str, torch.Tensor] = {}
         self._peaks: dict[str, float] = defaultdict(float)
         self._random = torch.Generator().manual_seed(0)
 
     @contextmanager
-    def watching(self, root: torch.nn.Module, *, counting: bool = True) -> Iterator[None]:
-        """Without `counting`, ranges are gathered but what corrections are fitted on stays as it is."""
+    def watching(self, root: torch.nn.Module, *, call: int = 0, counting: bool = True) -> Iterator[None]:
+        """`call` is the place in its trajectory. Without `counting`, it is held out from corrections."""
         with ExitStack() as stack:
             for name, module in root.named_modules():
                 if isinstance(module, LAYER_TYPES):
                     stack.enter_context(
-                        module.register_forward_pre_hook(partial(self._layer_input, name, counting))
+                        module.register_forward_pre_hook(partial(self._layer_input, name, call, counting))
                     )
                 if name and not isinstance(module, torch.nn.Dropout | torch.nn.SiLU | torch.nn.GELU):
                     stack.enter_context(module.register_forward_hook(partial(self._output, name)))
@@ -58,11 +58,8 @@ class Statistics:
         return {name: peak for name, peak in self._peaks.items() if peak >= NEAR_FP16_LIMIT}
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        found = {
-            f"{kind}/{name}": each.compute_amax().flatten().float().clone()
-            for kind, ranges in (("amax", self._ranges), ("fitting_amax", self._fitting_ranges))
-            for name, each in ranges.items()
-        }
+        found = {f"amax/{name}": each.compute_amax().flatten().float() for name, each in self._ranges.items()}
+        found |= {key: torch.tensor([*map(peaks.get, sorted(peaks))]) for key, peaks in self._by_call.items()}
         found |= {f"histogram/{name}": histogram for name, histogram in self._histograms.items()}
         found |= {f"example/{name}": example for name, example in self._examples.items()}
         return {name: tensor.cpu().contiguous() for name, tensor in found.items()}
@@ -72,7 +69,7 @@ class Statistics:
             if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and tensor.numel():
                 self._peak(name, tensor)
 
-    def _peak(self, name: str, tensor: torch.Tensor) -> None:
+    def _peak(self, name: str, tensor: torch.Tensor) -> float:
         peak = torch.maximum(tensor.amax(), -tensor.amin()).item()
         if not math.isfinite(peak):
             where = f"{self._part}'s {name}"
@@ -83,8 +80,11 @@ class Statistics:
                 )
             raise StageError(f"NaN or infinity in {where} while calibrating. Check the model's weights.")
         self._peaks[name] = max(self._peaks[name], peak)
+        return peak
 
-    def _layer_input(self, name: str, counting: bool, module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+    def _layer_input(
+        self, name: str, call: int, counting: bool, module: Any, inputs: tuple[torch.Tensor, ...]
+    ) -> None:
         x = inputs[0]
         linear = isinstance(module, torch.nn.Linear)
         if not x.numel():
@@ -93,12 +93,14 @@ class Statistics:
         rows = x.reshape(-1, x.shape[-1]) if linear else x.flatten(2)
         axes = (0,) if linear else (0, 2)
         channels = torch.maximum(rows.amax(axes), -rows.amin(axes))
-        self._peak(name, channels)
+        peak = self._peak(name, channels)
         if linear and x.ndim not in (2, 3):  # which NVFP4 must reshape
             self._examples[f"{name}/odd_rank"] = torch.tensor([x.ndim])
         self._ranges.setdefault(name, MaxCalibrator(axis=1)).collect(channels[None])
-        if counting or name not in self._histograms:
-            self._fitting_ranges.setdefault(name, MaxCalibrator(axis=1)).collect(channels[None])
+        fitting = counting or name not in self._histograms
+        for key in [f"by_call/{name}", *[f"fitting_by_call/{name}"] * fitting]:
+            self._by_call[key][call] = max(self._by_call[key].get(call, 0), peak)
+        if fitting:
             self._count(name, x)
         if name not in self._examples:
             self._peak(name, module.weight)

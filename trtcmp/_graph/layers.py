@@ -13,7 +13,7 @@ LAYER = "trtcmp.layer"
 ATTENTION = "trtcmp.attention"
 BLOCK = "trtcmp.block"
 
-SMOOTH = "/smooth"  # ends the name of the Mul that smooths a layer's input
+SMOOTH = "/smooth"  # ends the name of SmoothQuant's Mul
 COMPUTE_OPS = ("Conv", "MatMul", "Gemm")
 
 _PRECISIONS = {ir.DataType.INT8: "int8", ir.DataType.FLOAT8E4M3FN: "fp8", ir.DataType.FLOAT4E2M1: "nvfp4"}
