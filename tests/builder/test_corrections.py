@@ -1,4 +1,5 @@
 from collections import Counter
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -21,6 +22,8 @@ from trtcmp._bundle.store import open_bundle
 from trtcmp._graph.epilogue import Offsets, add_offsets
 from trtcmp._graph.files import load_graph
 from trtcmp._graph.session import open_session
+from trtcmp._models.running import guided
+from trtcmp._sampling import Sampling
 
 
 def correlated(channels, batch=8):
@@ -141,6 +144,17 @@ def test_int8_ranges_leave_out_the_last_steps_unless_held_out_ones_suffer(
     corrected = correct(denoiser, {"0": candidates}, recipe.corrections, tmp_path)
     assert corrected.trials["ranges"].kept is kept
     assert float(corrected.layers["0"].scales.input) * 127 == pytest.approx(amax, rel=1e-3)
+
+
+@pytest.mark.parametrize(("guidance_scale", "error"), [(None, 7.5 * 2 - 6.5), (3, 3 * 2 - 2), (1, 2.5**0.5)])
+def test_errors_are_judged_after_guidance(tmp_path, guidance_scale, error):
+    keeper, x = Keeper(tmp_path / "calls", 1 << 30), torch.zeros(2, 4)
+    for trajectory in range(2):
+        keeper.offer("unet", trajectory, 0, {"x": x}, {"output": x + torch.tensor([[1.0], [2.0]])})
+    with_guidance = partial(guided, miniatures.sd15(), Sampling(guidance_scale=guidance_scale))
+    calls = kept_calls(tmp_path / "calls", "unet")
+    denoiser = Denoiser(nn.Identity(), lambda inputs: {"output": inputs["x"]}, calls, with_guidance)
+    assert correct(denoiser, {}, ["output"], tmp_path).trials["output"].error_before == pytest.approx(error)
 
 
 @pytest.mark.parametrize(("axis", "shape"), [(1, (5, 3, 2, 2)), (2, (5, 4, 3))])

@@ -34,6 +34,7 @@ class Denoiser:
     root: torch.nn.Module
     run: Callable[[Tensors], Tensors]
     calls: Sequence[KeptCall]
+    guided: Callable[[torch.Tensor], torch.Tensor] = lambda output: output  # what the sampler takes from one
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def correct(
     with progress("Testing corrections", len(asked)) as advance:
 
         def helps(name: str, without: Drifts, with_it: Drifts) -> bool:
-            before, after = _size(without, held_out), _size(with_it, held_out)
+            before, after = (_size(denoiser, drifts, held_out) for drifts in (without, with_it))
             trials[name] = Trial(kept=after < before, error_before=before, error_after=after)
             advance(1)
             return after < before
@@ -153,11 +154,12 @@ def _drifts(denoiser: Denoiser, layers: Layers, calls: Sequence[KeptCall]) -> Dr
     return drifts
 
 
-def _size(drifts: Drifts, calls: Sequence[KeptCall]) -> float:
-    """Root mean square, for each call."""
-    total = sum(float(drift.double().square().sum()) for drift in drifts.values())
+def _size(denoiser: Denoiser, drifts: Drifts, calls: Sequence[KeptCall]) -> float:
+    """Root mean square for each call, after guidance, which multiplies what its two sides do not share."""
+    guided = [denoiser.guided(drift) for drift in drifts.values()]
+    total = sum(float(drift.double().square().sum()) for drift in guided)
     trajectories = len({call.trajectory for call in calls})
-    return (total / sum(drift.numel() for drift in drifts.values())) ** 0.5 * trajectories / len(calls)
+    return (total / sum(drift.numel() for drift in guided)) ** 0.5 * trajectories / len(calls)
 
 
 def _fit_offsets(denoiser: Denoiser, layers: Layers, calls: Sequence[KeptCall]) -> Offsets | None:

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ from trtcmp._models.parts import find_parts
 from trtcmp._models.placement import check_vae_options, place
 from trtcmp._models.probing import Probe, probe
 from trtcmp._models.prompting import fitted_samples
+from trtcmp._models.running import guided
 from trtcmp._models.tasks import for_task
 from trtcmp._runtime import cuda
 from trtcmp._sampling import Sampling
@@ -165,7 +166,8 @@ class SourceModel:
             call = replace(first, tensors={key: tensor.to(device) for key, tensor in inputs.items()})
             return split_result(run_module(module, module, **call.arguments()))[0]
 
-        return Denoiser(module, run, kept_calls(self._job.cache / CALLS, name))
+        with_guidance = partial(guided, self._pipeline, self._job.calibration_sampling)
+        return Denoiser(module, run, kept_calls(self._job.cache / CALLS, name), with_guidance)
 
     def _probe(self, sampling: Sampling, *, hollow: bool) -> dict[str, Probe]:
         return probe(self._pipeline, list(self._parts.values()), sampling, self._samples[0], hollow=hollow)

@@ -37,6 +37,17 @@ def takes_prompts(pipeline: Any) -> bool:
     return "prompt" in parameters(pipeline)
 
 
+def guided(pipeline: Any, sampling: Sampling, output: torch.Tensor) -> torch.Tensor:
+    """Guidance over an output whose batch has the unconditional half and then the conditional one."""
+    option = inspect.signature(pipeline.__call__).parameters.get("guidance_scale")
+    scale = sampling.pipeline_args.get("guidance_scale", sampling.guidance_scale)
+    scale = option.default if scale is None and option else scale
+    if not isinstance(scale, int | float) or scale <= 1 or output.shape[:1] != (2 * sampling.batch_size,):
+        return output
+    unconditional, conditional = output.chunk(2)
+    return unconditional + scale * (conditional - unconditional)
+
+
 def generate(pipeline: Any, sampling: Sampling, samples: Sequence[Sample]) -> list[Generated]:
     """One output for each sample. A short batch is filled up, since engines have a fixed one."""
     batch = [*samples, *[samples[-1]] * (sampling.batch_size - len(samples))]
