@@ -62,7 +62,7 @@ def test_a_file_gives_what_its_json_gives(tmp_path, encoding):
 
 def test_asking_for_ranges_turns_off_the_correction_that_would_replace_them():
     assert "ranges" in load_recipe("default").corrections
-    assert load_recipe({"ranges": "max"}).corrections == ("bias", "rounding", "output")
+    assert load_recipe({"ranges": "max"}).corrections == ("rounding", "bias", "output")
 
 
 @pytest.mark.parametrize(
