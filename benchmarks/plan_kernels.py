@@ -1,6 +1,6 @@
 """The kernels that TensorRT-RTX chooses for each variant of a bundle, read from its log. Needs no GPU.
 
-    python benchmarks/kernels.py BUNDLE [--variants int8-stock,int8-default] [--target sm89]
+    python benchmarks/plan_kernels.py BUNDLE [--variants int8-stock,int8-default] [--target sm89]
 
 A correction that is free leaves these counts as they were. They say nothing of classic TensorRT.
 """
