@@ -123,6 +123,18 @@ def test_percentile_and_mse_ranges_leave_an_outlier_out():
     assert 1 < input_range(ranges="mse") < 2
 
 
+def test_layers_with_one_input_get_one_histogram():
+    layers = torch.nn.ModuleList(torch.nn.Linear(64, 8) for _ in range(2))
+    statistics = Statistics("unet")
+    with statistics.watching(layers), torch.no_grad():
+        for x in torch.randn(3, 1024, 64):
+            for layer in layers:
+                layer(x)
+    found = statistics.tensors()
+    assert 0 < found["histogram/0"].sum() < 3 * 1024 * 64
+    assert torch.equal(found["histogram/0"], found["histogram/1"])
+
+
 def test_scales_are_valid_for_dead_and_tiny_ranges():
     amax = torch.tensor([0.0, 1e-30, 1e-7, 1e-5, 1.0, 3e4])
     scale = to_scale(amax, "fp8", torch.float16)

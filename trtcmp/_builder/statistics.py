@@ -37,7 +37,7 @@ class Statistics:
         self._histograms: dict[str, torch.Tensor] = {}
         self._examples: dict[str, torch.Tensor] = {}
         self._peaks: dict[str, float] = defaultdict(float)
-        self._random = torch.Generator().manual_seed(0)
+        self._random = torch.Generator()
 
     @contextmanager
     def watching(self, root: torch.nn.Module, *, call: int = 0, counting: bool = True) -> Iterator[None]:
@@ -109,9 +109,12 @@ class Statistics:
     def _count(self, name: str, x: torch.Tensor) -> None:
         picked = x.reshape(-1)
         if len(picked) > _COUNTED_PER_CALL:
-            picked = picked[
-                torch.randint(len(picked), (_COUNTED_PER_CALL,), generator=self._random).to(x.device)
-            ]
+            # Layers with one input must get one range, or TensorRT cannot fuse query, key and value.
+            seed = int(self._histograms[name].sum()) // _COUNTED_PER_CALL if name in self._histograms else 0
+            places = torch.randint(
+                len(picked), (_COUNTED_PER_CALL,), generator=self._random.manual_seed(seed)
+            )
+            picked = picked[places.to(x.device)]
         bins = (picked.abs().bfloat16().view(torch.int16).long() - _LOWEST_BIN).clamp(0, _BINS - 1)
         self._histograms[name] = torch.bincount(bins, minlength=_BINS) + self._histograms.get(name, 0)
 
