@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from unittest import mock
 
@@ -245,7 +246,9 @@ def prompted(saved, tmp_path_factory):
     prompts.write_text(json.dumps(["a cat", {"prompt": "a dog", "negative": "blur", "seed": 2_000_000_000}]))
     recipe = {"fp8_attention": True, "corrections": ["bias", "rounding"], "ignored_layers": ["*_blocks.?.*s"]}
     options = {"precision": "fp8", "recipe": recipe, "num_inference_steps": 2, "calibration_steps": 3}
-    bundle = build(saved(miniatures.sd21), folder / "bundle", calibration_prompts=prompts, **options)
+    # On so little calibration, chance would decide whether a correction is kept.
+    with mock.patch("trtcmp._builder.corrections._size", side_effect=cycle([2.0, 1.0])):
+        bundle = build(saved(miniatures.sd21), folder / "bundle", calibration_prompts=prompts, **options)
     prompts.unlink()
     return bundle
 
@@ -274,7 +277,7 @@ def test_a_corrected_variant_is_tuned_on_its_own_calibration(prompted, tmp_path)
 def test_the_simulation_computes_as_the_graph_does(prompted):
     bundle, unet = open_bundle(prompted), miniatures.sd21().unet
     component = bundle.manifest.variants["fp8"].components["unet"]
-    assert any(trial.kept for trial in component.corrections.values())
+    assert [trial.kept for trial in component.corrections.values()] == [True, True]
     call = control_calls(bundle, "unet")[0]
     wanted = open_engine(bundle, component, "onnxruntime").run(call.inputs)["output"].float()
     graph, scales = load_graph(bundle.file(component.onnx)).graph, load_file(bundle.file(component.scales))
