@@ -8,6 +8,7 @@ from itertools import cycle
 from pathlib import Path
 from unittest import mock
 
+import onnx_ir as ir
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -21,8 +22,10 @@ from trtcmp._bundle.controls import control_calls
 from trtcmp._bundle.store import open_bundle
 from trtcmp._cli.main import app
 from trtcmp._diagnose.kernels import Ran
+from trtcmp._graph.editing import subgraph
 from trtcmp._graph.files import load_graph
-from trtcmp._graph.layers import quantized_nodes
+from trtcmp._graph.layers import LAYER, layer_span, quantized_nodes, tagged
+from trtcmp._graph.session import open_session
 from trtcmp._prompts import builtin_prompts
 from trtcmp._runtime.runtimes import open_engine
 from trtcmp._tune import ranking, rebuilding, scoring
@@ -289,4 +292,25 @@ def test_the_simulation_computes_as_the_graph_does(prompted):
 
     attentions = [name for name in component.quantized if f"{name}.query_scale" in scales]
     assert attentions and error(attentions) != error([])
-    assert error(list(component.quantized)) < 0.6 * error([])
+
+    # Each layer alone, since over the whole model one flipped rounding cascades.
+    onnx, layers = (
+        bundle.file(component.onnx),
+        [name for name in component.quantized if name not in attentions],
+    )
+    model = load_graph(onnx)
+    assert layers
+    for name in layers:
+        module, span = unet.get_submodule(name), layer_span(tagged(model.graph, LAYER)[name][0])
+        shape = (2, module.weight.shape[1], 4, 4) if module.weight.ndim == 4 else (2, 4, module.in_features)
+        x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        part = subgraph(model, span.inputs, [span.output])
+        for value in (*part.graph.inputs, *part.graph.outputs):
+            value.type = ir.TensorType(ir.DataType.FLOAT16)
+        (answer,) = open_session(part, onnx.parent, optimize=False).run(
+            None, {span.inputs[0].name: x.numpy()}
+        )
+        with torch.no_grad():
+            unquantized = (module(x) - torch.from_numpy(answer)).norm()
+            with only_quantized(unet, [name], component.quantized, graph, scales):
+                assert (module(x) - torch.from_numpy(answer)).norm() < 0.05 * unquantized, name
