@@ -3,6 +3,7 @@
     python benchmarks/speed.py random-sdxl --folder engines/speed   (full size, with no download)
     python benchmarks/speed.py google/ddpm-cifar10-32 --folder engines/cifar-speed --scheduler ddim
     python benchmarks/speed.py BUNDLE
+    python benchmarks/speed.py random-sdxl --pytorch-only           (no bundle, and no TensorRT)
 
 A model is built into FOLDER first. The rows take turns, so all of them must fit on the GPU at once.
 """
@@ -28,20 +29,21 @@ from trtcmp._bundle.store import open_bundle
 from trtcmp._compare.timing import time_in_turns, time_stages
 from trtcmp._console import say
 from trtcmp._judge.stats import speedup_interval
+from trtcmp._models.loading import load_pipeline, natural_dtype
 from trtcmp._models.parts import Part
 from trtcmp._models.patching import replaced
-from trtcmp._models.running import generate
+from trtcmp._models.running import generate, takes_prompts
+from trtcmp._models.source import resolve
 from trtcmp._runtime import cuda
 from trtcmp._runtime.fused import Loops
 from trtcmp._runtime.loop_span import around_loops
 from trtcmp._runtime.runner import Runner, host_pipeline, open_runner
 from trtcmp._runtime.runtimes import ONNXRUNTIME, TENSORRT, choose_runtime, runtime_device
-from trtcmp._runtime.swap import Engines
-from trtcmp._runtime.torch_engine import TorchEngine
-from trtcmp._sampling import Sample
+from trtcmp._runtime.torch_engine import torch_engines
+from trtcmp._sampling import Sample, Sampling
 
-EAGER, COMPILED, TORCH_FUSED = "PyTorch eager", "torch.compile", "PyTorch, fused loop"
 POLYGRAPHY, PER_CALL, FUSED = "TrtRunner", "per-call graph", "fused loop"
+EAGER, COMPILED = "PyTorch eager", "torch.compile"
 _SPAN = "trtcmp loop"
 
 
@@ -64,9 +66,25 @@ class PolygraphyEngine:
         return dict(self._runner.infer(feeds, copy_outputs_to_host=False, check_inputs=False))
 
 
+class GraphedEngine:
+    """One CUDA graph for each call of a module, as trtcmp has for each call of a plan."""
+
+    def __init__(self, engine):
+        self._engine, self._graph = engine, None
+
+    def run(self, inputs):
+        if self._graph is None:
+            self._inputs = {name: tensor.to(cuda.device(), copy=True) for name, tensor in inputs.items()}
+            self._graph = cuda.capture(lambda: self._engine.run(self._inputs))
+        for name, buffer in self._inputs.items():
+            buffer.copy_(inputs[name], non_blocking=True)
+        self._graph.replay()
+        return self._graph.result
+
+
 def compiled(pipeline, names, mode):
     """A context in which the pipeline's denoisers are compiled."""
-    modules = [Part(name).module(pipeline) for name in names if Part(name).role == "denoiser"]
+    modules = [Part(name).module(pipeline) for name in names]
     forwards = [torch.compile(module.forward, mode=mode) for module in modules]
 
     def call(forward, *args, **kwargs):  # under CUDA graphs, a second call overwrites the first one's result
@@ -82,11 +100,9 @@ def compiled(pipeline, names, mode):
     return context
 
 
-def row_setups(stack, pipeline, bundle, runtime, compile_mode):
+def row_setups(stack, pipeline, sampling, sample, bundle, runtime, compile_mode):
     """For each row, a function that gives the context to run it in; or the reason that it cannot run."""
-    sampling, variants = bundle.manifest.sampling, bundle.manifest.variants
-    signatures = {name: one.signature for name, one in variants[REFERENCE].components.items()}
-    opened = {}
+    modules, opened = torch_engines(pipeline, sampling, sample), {}
 
     def served(engines, loop):
         runner = Runner(pipeline, engines, sampling, Loops(loop))
@@ -108,19 +124,19 @@ def row_setups(stack, pipeline, bundle, runtime, compile_mode):
         }
         return served(replace(own, engines=theirs), "pipeline")
 
-    def torch_fused():
-        denoisers = {name: one for name, one in signatures.items() if Part(name).role == "denoiser"}
-        engines = {name: TorchEngine(Part(name).module(pipeline), one) for name, one in denoisers.items()}
-        return served(Engines(engines, denoisers), "fused")
+    def torch_per_call():
+        graphed = {name: GraphedEngine(one) for name, one in modules.engines.items()}
+        return served(replace(modules, engines=graphed), "pipeline")
 
     rows = {
         EAGER: lambda: nullcontext,
         COMPILED: "turned off"
         if compile_mode == "none"
-        else partial(compiled, pipeline, signatures, compile_mode),
-        TORCH_FUSED: torch_fused,
+        else partial(compiled, pipeline, modules.engines, compile_mode),
+        f"PyTorch, {PER_CALL}": torch_per_call if runtime == TENSORRT else "needs an NVIDIA GPU",
+        f"PyTorch, {FUSED}": partial(served, modules, "fused"),
     }
-    for variant in variants:
+    for variant in bundle.manifest.variants if bundle else ():
         on_plans = {
             POLYGRAPHY: partial(polygraphy, variant),
             PER_CALL: partial(ours, variant, "pipeline"),
@@ -192,6 +208,24 @@ def print_targets(times, variants):
         print(f"| {row} | {over} | {least}x | {where} | {found} |")
 
 
+def random_sdxl():
+    return importlib.import_module(f"{'benchmarks.' * bool(__package__)}full_size_sdxl").make_pipeline()
+
+
+def unbuilt_pipeline(model, device):
+    if model == "random-sdxl":
+        with device:
+            return random_sdxl()
+    source = resolve(model)
+    dtype = natural_dtype(source) if cuda.on_gpu(device) else "float32"
+    return load_pipeline(source, getattr(torch, dtype)).to(device)
+
+
+def sampling_options(options):
+    names = ("height", "width", "num_inference_steps", "scheduler", "batch_size")
+    return {name: getattr(options, name) for name in names}
+
+
 def bundle_for(options):
     if Path(options.model, "manifest.json").is_file():
         return open_bundle(options.model)
@@ -199,13 +233,11 @@ def bundle_for(options):
     if model == "random-sdxl":
         model = options.folder / "random-sdxl"
         if not (model / "model_index.json").exists():
-            maker = importlib.import_module(f"{'benchmarks.' * bool(__package__)}full_size_sdxl")
-            maker.make_pipeline().save_pretrained(model)
+            random_sdxl().save_pretrained(model)
         # Random weights have no quality to keep.
         calibration = {"calibration_size": 1, "calibration_steps": 1}
         calibration |= {"calibration_height": 128, "calibration_width": 128}
-    names = ("precision", "height", "width", "num_inference_steps", "scheduler", "batch_size")
-    chosen = {name: getattr(options, name) for name in names}
+    chosen = sampling_options(options) | {"precision": options.precision}
     return open_bundle(trtcmp.build(model, options.folder / "bundle", **chosen, **calibration))
 
 
@@ -225,20 +257,26 @@ def main(arguments=None):
     for name, default in {"calibration-size": 4, "warmup-runs": 3, "measure-runs": 10}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--compile-mode", default="max-autotune", help="torch.compile's, or none")
+    parser.add_argument("--pytorch-only", action="store_true", help="build nothing, and leave out the plans")
     options = parser.parse_args(arguments)
 
-    bundle, runtime, gpu = bundle_for(options), choose_runtime("auto"), _gpu.find_gpu()
-    manifest = bundle.manifest
-    pipeline = host_pipeline(bundle, runtime_device(runtime), whole=True)
-    prompt = "a lighthouse at dusk" if manifest.prompted else None
-    batch = [Sample(index, index, prompt) for index in range(manifest.sampling.batch_size)]
+    runtime, gpu = choose_runtime("auto"), _gpu.find_gpu()
+    if options.pytorch_only:
+        bundle, model, sampling = None, options.model, Sampling().updated(sampling_options(options))
+        pipeline = unbuilt_pipeline(model, runtime_device(runtime))
+    else:
+        bundle = bundle_for(options)
+        model, sampling = bundle.manifest.source.model, bundle.manifest.sampling
+        pipeline = host_pipeline(bundle, runtime_device(runtime), whole=True)
+    prompt = "a lighthouse at dusk" if takes_prompts(pipeline) else None
+    batch = [Sample(index, index, prompt) for index in range(sampling.batch_size)]
 
     def make_batch(context, scheduler):  # each row has its own, as a scheduler keeps traces of its last run
         with replaced(pipeline, "scheduler", scheduler), context():
-            return generate(pipeline, manifest.sampling, batch)[0].frames
+            return generate(pipeline, sampling, batch)[0].frames
 
     with ExitStack() as stack:
-        rows = row_setups(stack, pipeline, bundle, runtime, options.compile_mode)
+        rows = row_setups(stack, pipeline, sampling, batch[0], bundle, runtime, options.compile_mode)
         makers, images = {}, {}
         for row, setup in rows.items():
             if callable(setup):
@@ -255,7 +293,7 @@ def main(arguments=None):
         counts = {row: count_calls(profile_loop(pipeline, one)) for row, one in makers.items() if gpu}
 
     where = gpu.name if gpu else "a CPU, which says nothing about speed on a GPU"
-    print(f"{manifest.source.model}, {manifest.sampling.model_dump(exclude_defaults=True)}")
+    print(f"{model}, {sampling.model_dump(exclude_defaults=True)}")
     print(f"The loop, on {where}. Means of {options.measure_runs} runs in turns, with 95% intervals.\n")
     columns = ["Row", "Loop, ms", "p95, ms", "Over eager", "PSNR to eager, dB"]
     columns += ["Graph launches", "Host waits", "Waits after a launch"] * bool(gpu)
@@ -268,7 +306,7 @@ def main(arguments=None):
         cells += ["-" if count is None else str(count) for count in counts.get(row, ())]
         print(f"| {' | '.join(cells)} |")
     print("", *(f"Not run: {row} ({why})" for row, why in rows.items() if row not in times), sep="\n")
-    print_targets(times, manifest.variants)
+    print_targets(times, bundle.manifest.variants if bundle else ["PyTorch"])
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ import tempfile
 
 import pytest
 
-from trtcmp._gpu import find_gpu
+from trtcmp._builder.targets import gpu_needs_classic
+from trtcmp._gpu import CLASSIC, find_gpu, installed_compilers
 
 
 def pytest_configure(config):
@@ -20,10 +21,15 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(items):
-    if find_gpu() is None:
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+    gpu = find_gpu()
+    compiles = CLASSIC in installed_compilers() or (installed_compilers() and not gpu_needs_classic())
+    for item in items:
+        if not (marker := item.get_closest_marker("gpu")):
+            continue
+        if gpu is None:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        elif marker.kwargs.get("tensorrt") and not compiles:
+            item.add_marker(pytest.mark.skip(reason=f"needs a TensorRT that compiles for {gpu.target}"))
 
 
 @pytest.fixture(scope="session")

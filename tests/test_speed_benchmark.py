@@ -8,6 +8,7 @@ from benchmarks.full_size_sdxl import make_pipeline
 from tests.support import miniatures
 from tests.support.building import build
 from tests.support.fusing import runners
+from trtcmp._gpu import find_gpu
 from trtcmp._sampling import Sample, Sampling
 
 QUICK = ["--compile-mode", "none", "--warmup-runs", "1", "--measure-runs", "2"]
@@ -39,7 +40,19 @@ def test_without_a_gpu_it_names_the_rows_that_did_not_run(built, capsys, monkeyp
     rows = table(text)
     assert rows["PyTorch, fused loop"][3] == "100.0"
     assert rows["fp8, ONNX Runtime, fused loop"][3] == rows["fp8, ONNX Runtime, pipeline loop"][3] != "100.0"
-    assert "on a CPU" in text and text.count("(needs an NVIDIA GPU)") == text.count("| not measured |") == 6
+    assert "on a CPU" in text and (text.count("(needs an NVIDIA GPU)"), text.count("| not measured |")) == (
+        7,
+        6,
+    )
+
+
+def test_the_pytorch_rows_need_no_bundle(saved, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    speed.main([str(saved(miniatures.sd21)), "--pytorch-only", "--num-inference-steps", "3", *QUICK])
+    rows = table(capsys.readouterr().out.partition("| Target")[0])
+    assert float(rows["PyTorch, fused loop"][3]) > 50 and not list(tmp_path.iterdir())
+    if find_gpu():
+        assert rows["PyTorch, fused loop"][4::2] == ["1", "0"] and rows["PyTorch, per-call graph"][4] == "3"
 
 
 def test_the_profile_holds_the_loop_and_nothing_else():
@@ -62,7 +75,7 @@ def test_launches_and_waits_are_counted():
     assert speed.count_calls(names[:2]) == (0, 1, None)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(tensorrt=True)
 def test_on_a_gpu_the_profiler_sees_one_launch_and_no_wait_after_it(saved, tmp_path, capsys):
     bundle = build(saved(miniatures.sd21), tmp_path / "bundle", real_plans=True, precision="int8")
     speed.main([str(bundle), *QUICK])

@@ -132,7 +132,7 @@ def test_the_report_says_why_a_loop_is_not_fused(bundle, tmp_path):
         trtcmp.compare(bundle, tmp_path, loop="fuse")
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(tensorrt=True)
 def test_on_a_real_gpu(saved, tmp_path):
     bundle = build(saved(miniatures.sd21), tmp_path / "bundle", real_plans=True, precision="int8")
     # A miniature is too small to gain from 8 bits, so its ratios are measured and not held to a limit.

@@ -43,7 +43,7 @@ def test_a_working_gpu_passes_every_check(stand_in):
     assert (len(set(gpu.compiled)), gpu.captures) == (3, 3)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(tensorrt=True)
 def test_on_a_gpu():
     checks, _ = doctor()
     assert {check["status"] for check in checks.values()} == {"ok"} and RUNS[1] in checks

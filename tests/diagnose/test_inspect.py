@@ -142,7 +142,7 @@ def test_only_a_slower_candidate_comes_with_causes(bundle, stand_in, tmp_path, c
     assert bool(causes) == (cost_ms > 1)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(tensorrt=True)
 def test_on_a_gpu(saved, tmp_path):
     bundle = trtcmp.build(saved(planted.unet), tmp_path / "bundle", num_inference_steps=3, **planted.OPTIONS)
     found = inspect(bundle, "--json")["variants"]["int8"]["components"]["unet"]

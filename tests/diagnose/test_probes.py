@@ -43,7 +43,7 @@ def test_probes_are_compiled_once_and_never_timed(bundle, stand_in, tmp_path):
     assert again.performance.latency.mean_ms < 1e3 < 1e6 < gpu.clock_ms
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(tensorrt=True)
 def test_on_a_gpu(saved, tmp_path):
     bundle = trtcmp.build(saved(planted.unet), tmp_path / "bundle", num_inference_steps=3, **planted.OPTIONS)
     check(trtcmp.compare(bundle, tmp_path / "run", **QUICK))

@@ -68,7 +68,7 @@ def test_offload_evicts_the_text_encoder_before_an_engine_runs():
     assert events == ["cpu", "engine", "engine"]
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(tensorrt=True)
 def test_offload_changes_no_picture(saved, tmp_path):
     bundle = build_reference(saved(miniatures.sd15), tmp_path / "b", offload=True, real_plans=True)
     offloaded = reference_image(bundle, tmp_path / "run", offload=True)
