@@ -1,6 +1,8 @@
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
+from unittest import mock
 
 import numpy as np
 import onnx_ir as ir
@@ -9,6 +11,7 @@ import torch
 from torch import nn
 
 from tests.support import miniatures
+from tests.support.fake_cuda import fake_cuda
 from trtcmp._builder import moments as moments_module
 from trtcmp._builder.corrections import Candidates, Denoiser, correct
 from trtcmp._builder.kept_calls import Keeper, is_held_out, kept_calls
@@ -23,6 +26,7 @@ from trtcmp._graph.epilogue import Offsets, add_offsets
 from trtcmp._graph.files import load_graph
 from trtcmp._graph.session import open_session
 from trtcmp._models.running import guided
+from trtcmp._runtime import cuda
 from trtcmp._sampling import Sampling
 
 
@@ -77,6 +81,22 @@ def test_compensated_rounding_beats_nearest_on_unseen_inputs(precision):
 
     compensated = round_weight(layer.weight, scales, moments.channels(), moments.taps)
     assert error(compensated) < 0.3 * error(pack(layer.weight, scales.weight, precision))
+
+
+@pytest.mark.parametrize(("precision", "kernel"), [("int8", 1), ("fp8", 2)])
+@pytest.mark.parametrize("gpu", [fake_cuda, pytest.param(nullcontext, marks=pytest.mark.gpu)])
+def test_a_gpu_replays_the_rounding_that_the_host_does(gpu, precision, kernel):
+    layer, x = nn.Conv2d(270, 16, kernel), correlated(270)
+    scales = scales_for(layer, x, precision)
+    moments = moments_of(layer, x, scales)
+    wanted = round_weight(layer.weight, scales, moments.channels(), moments.taps).float()
+    with gpu(), mock.patch.object(cuda, "capture", wraps=cuda.capture) as capture:
+        channels, taps = (each.to(cuda.device()) for each in (*moments.channels(), moments.taps))
+        found = round_weight(layer.weight, scales, [channels], taps).float()
+    assert capture.call_count == 1
+    # A tie that falls the other way changes the rest of its output channel.
+    assert (found == wanted).flatten(1).all(1).sum() >= 12
+    assert not (pack(layer.weight, scales.weight, precision).float() == wanted).flatten(1).all(1).any()
 
 
 def test_moments_are_gathered_in_blocks_that_fit_the_budget(monkeypatch):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from trtcmp._bundle.manifest import Trial
 from trtcmp._console import progress
 from trtcmp._graph.epilogue import Offsets
 from trtcmp._models.calls import TIMESTEP
+from trtcmp._runtime import cuda
 
 Layers = dict[str, QuantizedLayer]
 Drifts = dict[tuple[int, str], torch.Tensor]  # by trajectory and output
@@ -106,6 +108,7 @@ def _prepare(
 ) -> Callable[[Sequence[str]], Layers]:
     """Work out "rounding" and "bias", alone and together, and return a way to pick among them."""
     versions: dict[str, dict[bool, QuantizedLayer]] = defaultdict(dict)  # without and with rounding
+    stream = cache(cuda.new_stream)
 
     def replay() -> None:
         for call in calls:
@@ -117,11 +120,12 @@ def _prepare(
         weight, rounded = own.smoothed(module.weight.detach().float().cpu()), None
         if "rounding" in asked and moments.seen and getattr(module, "groups", 1) == 1:
             rounded = scratch / f"{position}.safetensors"
-            save_file({"weight": round_weight(weight, own, moments.channels(), moments.taps)}, rounded)
+            packed = round_weight(weight, own, moments.channels(), moments.taps, stream)
+            save_file({"weight": packed}, rounded)
         for rounding, path in ((False, None), (True, rounded)):
             change = None
             if moments.seen:
-                quantized = QuantizedLayer(own, path).weight(module)
+                quantized = QuantizedLayer(own, path).weight(module).cpu()
                 change = moments.mean_output(weight) - moments.mean_output(quantized, rounded=True)
             versions[name][rounding] = QuantizedLayer(own, path, change)
 

@@ -134,7 +134,7 @@ def _layer(
     quantize_layer(graph, name, runs, packed)
 
     own = module.weight.detach().float().cpu()
-    weight = layer.weight(module) if layer.rounded else layer.unrounded(module)
+    weight = layer.weight(module).cpu() if layer.rounded else layer.unrounded(module)
     rounded_input = fake_quantize(scales.smooth_input(x), scales.input, scales.precision)
     answers = {
         "input/0": x,

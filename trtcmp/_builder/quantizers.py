@@ -37,7 +37,7 @@ class Scales:
         return found | ({} if self.smoothing is None else {"smoothing": self.smoothing})
 
     def smoothed(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight if self.smoothing is None else weight / self.smoothing
+        return weight if self.smoothing is None else weight / self.smoothing.to(weight.device)
 
     def smooth_input(self, x: torch.Tensor) -> torch.Tensor:
         return x if self.smoothing is None else x * self.smoothing.to(x.device)

@@ -11,8 +11,10 @@ import torch
 from safetensors.torch import load_file
 
 from trtcmp._builder.quantizers import Scales, pack, unpack
+from trtcmp._runtime import cuda
 
-_HELD_WEIGHT_BYTES = 1 << 30  # beyond this, weights are unpacked again at each call
+_HELD_ON_HOST_BYTES = 1 << 30
+_HELD_SHARE_OF_GPU = 0.25  # of its free memory. The call needs the rest.
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,12 @@ class QuantizedLayer:
         return self.scales.smoothed(module.weight.detach().float().cpu())
 
     def weight(self, module: Any) -> torch.Tensor:
-        return unpack(self.packed(module), self.scales.weight)
+        """Worked out where the module is. On the host, that would take far longer than the call."""
+        scale = self.scales.weight.to(module.weight.device)
+        if self.rounded or self.smoothed:
+            return unpack(self.packed(module).to(scale.device), scale)
+        own = self.scales.smoothed(module.weight.detach().float())
+        return unpack(pack(own, scale, self.scales.precision), scale)
 
     def bias(self, module: Any) -> torch.Tensor | None:
         if module.bias is None:
@@ -41,16 +48,25 @@ class QuantizedLayer:
         return module.bias.detach().float().cpu() + (0 if self.bias_change is None else self.bias_change)
 
 
+def _room_bytes(device: torch.device) -> int:
+    """For weights that stay unpacked. The others are unpacked again at each call."""
+    if device != cuda.device():
+        return _HELD_ON_HOST_BYTES
+    cuda.release()
+    return int(cuda.free_bytes() * _HELD_SHARE_OF_GPU)
+
+
 @contextmanager
 def simulated(root: torch.nn.Module, layers: Mapping[str, QuantizedLayer]) -> Iterator[None]:
     held: dict[str, dict[str, Any]] = {}
     own: dict[str, dict[str, Any]] = {}
-    room = _HELD_WEIGHT_BYTES
+    room: int | None = None
 
     def enter(name: str, module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         nonlocal room
         layer, (x, *rest) = layers[name], inputs
         own[name] = dict(module._parameters)
+        room = _room_bytes(x.device) if room is None else room
         if (parameters := held.get(name)) is None:
             parameters = {"weight": torch.empty_like(module.weight).copy_(layer.weight(module))}
             parameters |= {} if (bias := layer.bias(module)) is None else {"bias": bias.to(module.bias)}

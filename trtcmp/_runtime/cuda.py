@@ -96,13 +96,14 @@ def capturing() -> Graph[Any] | None:
     return _capturing.get()
 
 
-def capture(fn: Callable[[], Result]) -> Graph[Result]:
+def capture(fn: Callable[[], Result], stream: Stream | None = None) -> Graph[Result]:
     """Call `fn` twice: for real, as a warm-up, and then under capture, which computes nothing.
 
     An error in the warm-up is raised as it is. One under capture becomes a CaptureError, after which
-    the GPU is usable. Whatever the warm-up changed in place stays changed.
+    the GPU is usable. Whatever the warm-up changed in place stays changed. cuBLAS keeps a workspace for
+    each stream that it has seen, so a caller that captures often gives the same `stream` each time.
     """
-    stream = new_stream()
+    stream = new_stream() if stream is None else stream
     with _ordered_on(stream):
         fn()
     release()  # the graph allocates from a pool of its own, and nothing can be freed meanwhile

@@ -1,0 +1,78 @@
+"""The default recipe's time and GPU memory beside stock's, on a full-size SDXL with random weights.
+
+    python -m benchmarks.recipe_cost FOLDER
+
+It needs a GPU and 15 GiB of disk, and no TensorRT: it stops before compiling, which both recipes pay alike.
+Memory is the most that PyTorch had allocated in a stage, less the pipeline's weights.
+"""
+
+import argparse
+import os
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import trtcmp
+from benchmarks.full_size_sdxl import make_pipeline
+from trtcmp import _child, _gpu
+from trtcmp._builder import build, corrections
+
+GIB = 2**30
+RECIPES = ("stock", "default")
+WITHIN = "Statistics and rounding, within the next stage"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path, help="an empty one")
+    parser.add_argument("--precision", default="int8")
+    parser.add_argument("--calibration-size", type=int, default=8)
+    parser.add_argument("--num-inference-steps", type=int, default=20)
+    options = vars(parser.parse_args())
+    folder = options.pop("folder")
+    if (gpu := _gpu.find_gpu()) is None:
+        parser.error("no NVIDIA GPU was found")
+    if folder.exists() and any(folder.iterdir()):
+        parser.error(f"{folder} is not empty, and what it holds would be reused")
+    os.environ["TRTCMP_CACHE"] = str(folder / "cache")
+    with torch.device("cuda"):
+        pipeline = make_pipeline()
+    weights_bytes, stages = torch.cuda.memory_allocated(), {}
+    perform, prepare = _child._perform, corrections._prepare
+
+    @contextmanager
+    def row(label):
+        torch.cuda.reset_peak_memory_stats()
+        start = time.monotonic()
+        yield
+        stages[label] = time.monotonic() - start
+        over = (torch.cuda.max_memory_allocated() - weights_bytes) / GIB
+        print(f"| {label} | {stages[label]:.1f} | {over:.2f} |", flush=True)
+
+    def measured(hosts, target, arguments, doing, method, given):
+        with row(doing):
+            return perform(hosts, target, arguments, doing, method, given)
+
+    print(f"{gpu.name}, {options}, {weights_bytes / GIB:.2f} GiB of weights\n")
+    print("| Stage | Wall, s | GPU memory over the weights, GiB |\n|---|--:|--:|")
+    with (
+        mock.patch.multiple(_child, child=_child.in_process, _perform=measured),
+        mock.patch.object(corrections, "_prepare", row(WITHIN)(prepare)),
+        mock.patch.object(_gpu, "installed_compilers", lambda: {_gpu.CLASSIC: "10"}),
+        mock.patch.object(build, "with_plans", lambda update, variants, *_: variants),
+    ):
+        for recipe in RECIPES:  # the second reuses the calibration and the reference
+            trtcmp.build(pipeline, folder / "bundle", recipe=recipe, name=recipe, **options)
+    del stages[WITHIN]
+    stock, default = (
+        sum(seconds for doing, seconds in stages.items() if f"{other}/" not in doing)
+        for other in RECIPES[::-1]
+    )
+    print(f"\nBefore compiling: stock {stock:.0f} s, default {default:.0f} s, {default / stock:.2f}x")
+
+
+if __name__ == "__main__":
+    main()
