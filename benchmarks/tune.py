@@ -3,8 +3,8 @@
     python benchmarks/tune.py BUNDLE --variant int8
 
 Every row is a real rebuild with the variant's recipe, run from its ONNX on seeds that neither
-calibration nor the search saw. The other choices overshoot the share where they cannot meet it, so
-they never keep more in 8 bits than tune's does. The search adds its variant to the bundle.
+calibration nor the search saw. The other choices pass over a layer that is too large for what is left,
+so all rows of a share keep the same work in 8 bits. The search adds its variant to the bundle.
 """
 
 import argparse
@@ -21,7 +21,8 @@ from unittest import mock
 from trtcmp import _child
 from trtcmp._console import quiet_libraries
 
-UNSEEN = 100  # a set of confirmation seeds that no search gets as far as
+UNSEEN = 200  # a set of confirmation seeds that no search gets as far as
+SAME_SHARE = 0.001  # how much more than tune another choice may return
 
 
 @contextmanager
@@ -44,10 +45,9 @@ def first_and_last(groups):
 def as_much_as(chosen, order):
     lacking, taken = sum(group.macs_share for group in chosen), []
     for group in order[:-1]:  # something must stay quantized
-        if lacking < 1e-9:
-            break
-        taken.append(group)
-        lacking -= group.macs_share
+        if group.macs_share <= lacking + SAME_SHARE:
+            taken.append(group)
+            lacking -= group.macs_share
     return taken
 
 
@@ -125,8 +125,8 @@ def main():
     parser.add_argument("--min-psnr", type=float, help="default: the variant's own PSNR plus --gain")
     parser.add_argument("--gain", type=float, default=3.0, help="dB")
     parser.add_argument("--shares", type=float, nargs="+", default=[0.9, 0.75, 0.5])
-    parser.add_argument("--samples", type=int, default=16)
-    parser.add_argument("--draws", type=int, default=1, help="random choices at each share")
+    parser.add_argument("--samples", type=int, default=96, help="pairs differ by 2 to 3 dB by chance")
+    parser.add_argument("--draws", type=int, default=2, help="random choices at each share")
     parser.add_argument("--out", help="keep the search's recipe and report here")
     options = parser.parse_args()
     if options.samples < 2:

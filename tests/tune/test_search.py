@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import pytest
 
 from trtcmp._tune.groups import Group, make_groups, ranked, share_without, timed_savings
+from trtcmp._tune.ranking import typical_errors
 from trtcmp._tune.search import fewest_returned, within_budget
 
 
@@ -120,3 +121,14 @@ def test_profiled_time_replaces_multiply_adds_when_it_covers_the_layers():
     assert savings == pytest.approx({fast: 9.0, slow: 0.09, hidden: 1.0})
     assert timed_savings(shares, {fast: 9.0}) is None
     assert timed_savings(shares, {fast: -1.0, slow: -1.0}) is None
+
+
+def test_a_seed_that_magnifies_every_error_has_no_more_say():
+    first, second = typical_errors([[1, 1, 3000], [3, 3, 1000]])
+    assert second / first == pytest.approx(7 / 5)
+    assert first + second == pytest.approx(40)  # the geometric mean of 4, 4 and 4000
+
+
+def test_a_blanked_sample_counts_only_for_the_groups_that_have_it():
+    first, second = typical_errors([[1, None, None], [3, 8, None]])
+    assert (first, second) == pytest.approx((2, 5))

@@ -172,13 +172,13 @@ def test_an_interrupted_search_leaves_the_bundle_alone_and_resumes(tuned, bundle
         return mock.patch.object(module, name, call)
 
     stopped = {}
-    with stopping(ranking, "_mse", 3), stopping(scoring, "_psnr_db", 3):
+    with stopping(ranking, "_mses", 3), stopping(scoring, "_psnr_db", 3):
         for _ in range(2):
             with pytest.raises(KeyboardInterrupt):
                 trtcmp.tune(bundle, "int8", min_psnr=TARGET_DB, **FEW)
             assert (bundle / "manifest.json").read_bytes() == before
         tuning = trtcmp.tune(bundle, "int8", min_psnr=TARGET_DB, **FEW)
-    assert finished.count("_mse") == len(tuning.ranking)
+    assert finished.count("_mses") == len(tuning.ranking)
     assert finished.count("_psnr_db") == sum(len(trial.psnr_db_by_seed) for trial in tuning.trials)
     assert (tuning.ranking, tuning.trials) == (tuned.ranking, tuned.trials)
 

@@ -21,7 +21,7 @@ class Group(Record):
     layers: tuple[str, ...]
     macs_share: float
     saving: float = 0.0  # its part of all that the variant's quantization saves
-    mse: float = 0.0  # of the final output, in [0, 1], when only this group is quantized
+    mse: float = 0.0  # of a typical sample's output, when only this group is quantized
 
     @property
     def ids(self) -> list[LayerId]:

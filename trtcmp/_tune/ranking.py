@@ -72,7 +72,7 @@ def _with_errors(asked: Request, setting: str, groups: Sequence[Group]) -> list[
     unquantized = cache(outputs)
     graphs = {part: load_graph(bundle.file(c.onnx)).graph for part, c in asked.quantized.items()}
     scales = {part: load_file(bundle.file(c.scales or "")) for part, c in asked.quantized.items()}
-    keys = [digest("error", setting, samples, group.ids) for group in groups]
+    keys = [digest("errors", setting, samples, group.ids) for group in groups]
     errors = [recall(key) for key in keys]
     missing = [at for at, error in enumerate(errors) if error is None]
     if len(missing) < len(groups):
@@ -82,24 +82,40 @@ def _with_errors(asked: Request, setting: str, groups: Sequence[Group]) -> list[
             part, wanted = groups[at].component, unquantized()
             root, precisions = Part(part).module(pipeline), asked.quantized[part].quantized
             with only_quantized(root, groups[at].layers, precisions, graphs[part], scales[part]):
-                errors[at] = _mse(wanted, outputs())
+                errors[at] = _mses(wanted, outputs())
             remember(keys[at], errors[at])
             advance(1)
-    # In 16 bits, any change at all reshuffles the rounding of all that follows. That is no layer's own.
     narrow = next(Part(groups[0].component).module(pipeline).parameters()).dtype != torch.float32
-    floor = min(errors) if narrow else 0
-    return [group.with_(mse=error - floor) for group, error in zip(groups, errors, strict=True)]
+    typical = typical_errors(errors)
+    # In 16 bits, any change at all reshuffles the rounding of all that follows. That is no layer's own.
+    floor = min(typical) if narrow else 0
+    return [group.with_(mse=error - floor) for group, error in zip(groups, typical, strict=True)]
 
 
-def _mse(wanted: Sequence[Generated], found: Sequence[Generated]) -> float:
+def typical_errors(errors: Sequence[Sequence[float | None]]) -> list[float]:
+    """Each group's, from its MSE on each sample, or None where that was blanked.
+
+    Some seeds magnify every error a hundredfold, and would decide a plain mean by themselves. Mean PSNR
+    gives each seed the same say, so each sample's errors are first scaled to the same total.
+    """
+    table = np.ma.masked_invalid(np.array(errors, dtype=float))
+    totals = np.ma.maximum(table.mean(axis=0), 1e-30)
+    return ((table / totals).mean(axis=1) * np.exp(np.ma.log(totals).mean())).tolist()
+
+
+def _mses(wanted: Sequence[Generated], found: Sequence[Generated]) -> list[float | None]:
     """Before rounding to 8 bits, which would hide most single layers. NaN counts as the largest error."""
     if not all(np.isfinite(one.frames).all() for one in wanted):
         raise StageError("The unquantized pipeline gives NaN or infinity. See `trtcmp compare`.")
-    pairs = [(a, b) for a, b in zip(wanted, found, strict=True) if not (a.blanked or b.blanked)]
-    if not pairs:
+    errors = [
+        None
+        if a.blanked or b.blanked
+        else float(np.nan_to_num(np.square(a.frames - b.frames).mean(dtype=np.float64), nan=1, posinf=1))
+        for a, b in zip(wanted, found, strict=True)
+    ]
+    if all(error is None for error in errors):
         raise StageError("The safety checker blanked every ranking sample. Give other --prompts.")
-    mse = float(np.mean([np.square(a.frames - b.frames).mean(dtype=np.float64) for a, b in pairs]))
-    return mse if np.isfinite(mse) else 1.0
+    return errors
 
 
 def _check_same_model(asked: Request, pipeline: Any) -> None:
