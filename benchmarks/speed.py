@@ -290,7 +290,8 @@ def main(arguments=None):
             row: partial(time_stages if gpu else time_on_cpu, pipeline, one) for row, one in makers.items()
         }
         times = time_in_turns(timers, options.warmup_runs, options.measure_runs)
-        counts = {row: count_calls(profile_loop(pipeline, one)) for row, one in makers.items() if gpu}
+        profiled = [row for row in makers if gpu and row != EAGER]  # eager SDXL's events take minutes to read
+        counts = {row: count_calls(profile_loop(pipeline, makers[row])) for row in profiled}
 
     where = gpu.name if gpu else "a CPU, which says nothing about speed on a GPU"
     print(f"{model}, {sampling.model_dump(exclude_defaults=True)}")
@@ -303,7 +304,7 @@ def main(arguments=None):
         if EAGER in times:
             error = max(np.square(images[row] - images[EAGER], dtype=np.float64).mean(), 1e-10)
             cells[3:] = speedup(times, row, EAGER)[1], f"{-10 * np.log10(error):.1f}"
-        cells += ["-" if count is None else str(count) for count in counts.get(row, ())]
+        cells += ["-" if count is None else str(count) for count in counts.get(row, [None] * 3 * bool(gpu))]
         print(f"| {' | '.join(cells)} |")
     print("", *(f"Not run: {row} ({why})" for row, why in rows.items() if row not in times), sep="\n")
     print_targets(times, bundle.manifest.variants if bundle else ["PyTorch"])
