@@ -46,7 +46,9 @@ def round_weight(
     return pack(rounded.permute(2, 0, 1).reshape(weight.shape), one, scales.precision).contiguous().cpu()
 
 
-def _compensating(covariance: torch.Tensor, round_one: Rounder, stream: StreamSource | None = None) -> Rounder:
+def _compensating(
+    covariance: torch.Tensor, round_one: Rounder, stream: StreamSource | None = None
+) -> Rounder:
     """Rounds along the first axis, whose entries meet inputs of this covariance."""
     order = covariance.diagonal().argsort(
         descending=True, stable=True
