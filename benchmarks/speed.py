@@ -304,7 +304,8 @@ def main(arguments=None):
         if EAGER in times:
             error = max(np.square(images[row] - images[EAGER], dtype=np.float64).mean(), 1e-10)
             cells[3:] = speedup(times, row, EAGER)[1], f"{-10 * np.log10(error):.1f}"
-        cells += ["-" if count is None else str(count) for count in counts.get(row, [None] * 3 * bool(gpu))]
+        if gpu:
+            cells += ["-" if count is None else str(count) for count in counts.get(row, (None, None, None))]
         print(f"| {' | '.join(cells)} |")
     print("", *(f"Not run: {row} ({why})" for row, why in rows.items() if row not in times), sep="\n")
     print_targets(times, bundle.manifest.variants if bundle else ["PyTorch"])
