@@ -13,7 +13,7 @@ from trtcmp._diagnose.inspection import inspect_component
 QUICK = {"real_plans": True, "target": "sm89", "num_inference_steps": 1, "calibration_size": 1}
 SIZES = {
     real_widths.flux_like: {"height": 388, "width": 388, "precision": "fp8"},
-    real_widths.one_level: {"height": 88, "width": 88},
+    real_widths.two_widths: {"height": 88, "width": 88},
 }
 
 
@@ -22,9 +22,9 @@ SIZES = {
     [
         (real_widths.flux_like, "reference", 45, 143, ["bf16", "bf16"]),
         (real_widths.flux_like, "fp8", 48, 120, ["fp8", "fp8"]),
-        (real_widths.one_level, "reference", 53, 268, ["fp16", "fp16"]),
-        (real_widths.one_level, "fp8", 58, 229, ["fp8", "fp16"]),
-        (real_widths.one_level, "int8", 61, 271, ["fp16", "fp16"]),
+        (real_widths.two_widths, "reference", 99, 414, ["fp16"] * 4),
+        (real_widths.two_widths, "fp8", 107, 358, ["fp8", "fp16", "fp16", "fp16"]),
+        (real_widths.two_widths, "int8", 121, 432, ["fp16"] * 4),
     ],
 )
 def test_the_kernels_stay_fused(built, make, variant, most_kernels, most_mb, attention):

@@ -66,6 +66,30 @@ def test_tokens_come_first_in_the_attentions_of_a_batch(tmp_path, batch, bias, r
     assert error(model, block, tokens(3, 7), tmp_path) < 1e-5
 
 
+class ThreeBlocks(torch.nn.Module):
+    """Of two widths, on one context."""
+
+    def __init__(self):
+        super().__init__()
+        blocks = (BasicTransformerBlock(8 * heads, heads, 8, cross_attention_dim=24) for heads in (4, 2, 2))
+        self.blocks = torch.nn.ModuleList(blocks)
+
+    def forward(self, hidden_states, **others):
+        for block in self.blocks:
+            hidden_states = block(hidden_states[..., : block.dim], **others)
+        return hidden_states
+
+
+def test_the_projections_of_a_context_share_an_input_by_width(tmp_path):
+    torch.manual_seed(0)
+    module = ThreeBlocks()
+    model = exported(module, tokens(2, 6), tmp_path)
+    layers = tagged(model.graph, LAYER)
+    read = [{layers[f"blocks.{i}.attn2.to_{role}"][0].inputs[0] for role in "kv"} for i in range(3)]
+    assert [len(each) for each in read] == [1, 1, 1] and read[0] != read[1] == read[2]
+    assert error(model, module, tokens(3, 7), tmp_path) < 1e-5
+
+
 @pytest.mark.parametrize("mean", [0, 30])
 @pytest.mark.parametrize(("batch", "left"), [(2, 1), (1, 2)])
 def test_a_time_embedding_moves_into_the_group_norm_of_a_batch(tmp_path, batch, left, mean):

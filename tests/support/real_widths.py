@@ -53,13 +53,8 @@ def sdxl_like():
     return diffusers.StableDiffusionXLPipeline(**components | {"unet": unet.eval(), "vae": _vae()})
 
 
-def one_level():
-    """A UNet's first level alone, with attention, for quick tests. Its latents are half the image's size."""
-    unet = {
-        "block_out_channels": [320],
-        "attention_head_dim": 5,
-        "norm_num_groups": 32,
-        "mid_block_type": None,
-    }
-    blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["UpBlock2D"]}
-    return miniatures.sd15(use_linear_projection=True, **unet, **blocks)
+def two_widths():
+    """A UNet with one transformer block on each level, for quick tests. Latents are half the image's size."""
+    unet = {"block_out_channels": [320, 640], "attention_head_dim": [5, 10], "norm_num_groups": 32}
+    blocks = {"down_block_types": ["CrossAttnDownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
+    return miniatures.sd15(use_linear_projection=True, mid_block_type=None, **unet, **blocks)

@@ -38,8 +38,10 @@ class _Front(NamedTuple):
 
 def put_tokens_first(graph: ir.Graph, shapes: Shapes) -> None:
     projections = {layer_span(node).output: node for runs in tagged(graph, LAYER).values() for node in runs}
+    contexts: dict[ir.Value, dict[str, ir.Value]] = {}
     for name, runs in tagged(graph, ATTENTION).items():
         if len(runs) == 1 and len(shapes.get(name, ())) == 5 and shapes[name][0] > 1:
+            _group_by_width(graph, runs[0], projections, contexts)
             _put_tokens_first(graph, runs[0], shapes, projections)
     for node in list(graph):
         _postpone_swap(node)
@@ -76,12 +78,31 @@ def _put_tokens_first(
         _keep_sizes(operand(transpose), [*_SWAP, 3])
         reshape.replace_input_with(1, in_heads)
         transpose.attributes["perm"] = ir.AttrInt64s("perm", _INTO_HEADS[_perm(transpose)])
-    back.attributes["perm"] = ir.AttrInt64s("perm", [2, 0, 1, 3])
-    merge.replace_input_with(1, write("Constant", value=ir.tensor([0, 0, -1])))
-    _keep_sizes(back.outputs[0], [*_SWAP, 3])
+    # With batch and heads on one axis, the attention writes an INT8 result in place. Otherwise it is copied.
+    write, result = writer(merge, f"{last.name}/joined"), last.outputs[0]
+    joined = write("Reshape", result, write("Concat", [-1], write("Shape", result, start=2), axis=0))
+    merge.replace_input_with(0, write("Transpose", joined, perm=_SWAP))
+    merge.replace_input_with(1, write("Constant", value=ir.tensor([0, -1, shapes[names[-1]][-1]])))
     for value in (normed, merge.outputs[0], merged):
         _keep_sizes(value, _SWAP)
     add_after(layer_span(out).output, "Transpose", f"{out.name}{_BACK}", perm=_SWAP)
+
+
+def _group_by_width(
+    graph: ir.Graph,
+    last: ir.Node,
+    projections: Mapping[ir.Value, ir.Node],
+    contexts: dict[ir.Value, dict[str, ir.Value]],
+) -> None:
+    """The compiler merges all products of one context. Of several widths, each result is then copied out."""
+    query, *others = (_front(value, projections) for value in attention_operands(last))
+    for layer in [each.layer for each in others if each]:
+        if query and (context := operand(layer)) is not operand(query.layer):
+            width = str(graph.initializers[f"{layer.metadata_props[LAYER]}.weight"].shape)
+            if width not in (copies := contexts.setdefault(context, {width: context})):
+                write = writer(layer, f"{layer.name}/apart")
+                copies[width] = write("Neg", write("Neg", context))
+            layer.replace_input_with(0, copies[width])
 
 
 def _postpone_swap(node: ir.Node) -> None:

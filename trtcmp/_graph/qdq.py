@@ -83,7 +83,12 @@ def _scale_after(graph: ir.Graph, name: str, conv: ir.Node, factors: np.ndarray)
     if len(conv.inputs) > 2:
         bias = writer(conv, f"{conv.name}/bias")("Reshape", operand(conv, 2), shape)
         conv.resize_inputs(2)
-        add_after(scaled, "Add", f"{conv.name}{AFTER}Add", bias)
+        result = add_after(scaled, "Add", f"{conv.name}{AFTER}Add", bias)
+        for negation in [node for node in result.consumers() if node.op_type == "Neg"]:
+            # A norm's statistics, as `norms` writes them. On a result of their own, this one is not stored.
+            write = writer(negation, str(negation.name))
+            again = write("Sub", write("Mul", write("Neg", conv.outputs[0]), held), bias)
+            negation.outputs[0].replace_all_uses_with(again)
 
 
 def quantize_attention(

@@ -16,7 +16,7 @@ from trtcmp._graph.layout import put_tokens_first
 from trtcmp._graph.norms import narrow_rms_norms, open_shifted_group_norms
 
 MARK_DOMAIN = "trtcmp"  # of the Mark nodes, which carry a module's name through the exporter
-REVISION = 2  # of the rewrites. A change that should reach stored bundles at their next build raises it.
+REVISION = 3  # of the rewrites. A change that should reach stored bundles at their next build raises it.
 _IR_VERSION = 10  # the first with metadata on nodes and values
 
 
