@@ -18,8 +18,10 @@ def read(tmp_path, data, max_bytes=1000):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
-def test_every_unicode_encoding_and_line_end(tmp_path, encoding, mark):
-    assert read(tmp_path, f"{mark}café 猫\r\nb 🦊\rc\n".encode(encoding)) == "café 猫\nb 🦊\nc\n"
+@pytest.mark.parametrize("first", ["café 猫", "一只猫", "“a”", "кот", "🦊"])
+def test_every_unicode_encoding_and_line_end(tmp_path, encoding, mark, first):
+    assert read(tmp_path, f"{mark}{first}\r\na red 🦊\rc\n".encode(encoding)) == f"{first}\na red 🦊\nc\n"
+    assert read(tmp_path, f"{mark}a".encode(encoding)) == "a"
 
 
 def test_joined_files_and_markdown_fences_keep_their_line_numbers(tmp_path):
@@ -37,6 +39,7 @@ def test_home_is_expanded(tmp_path, monkeypatch):
     ("data", "message"),
     [
         ("a\ncafé\n".encode("cp1252"), "line 2: byte 0xe9 is not UTF-8"),
+        ("一只猫在草地上".encode("gbk"), "line 1: byte 0x.. is not UTF-8"),
         ("a\nb".encode("utf-16")[:-1], "line 2: byte 0x62 is not UTF-16"),
         (b"one\ntwo\nthree\x00", "line 3: .* control character"),
         (b"PK\x03\x04", "workbook"),
@@ -61,7 +64,6 @@ def test_missing_files_and_folders(tmp_path):
         ('{"a": 1,\n"b" 2}', "line 2, column 5"),
         ('{"a": {"b": 1},\n"b": 2,\n"\\u0061": 3}', 'duplicate key "a" at line 3'),
         ("[1,\nNaN]", "line 2"),
-        ('{"a": [1.5,\n-1e999]}', "out of range at line 2: -1e999"),
         ('"\udcff"', "not valid JSON"),
         ("[-Infinity]", "line 1"),
         ("9" * 5000, "out of range"),

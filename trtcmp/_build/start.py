@@ -1,6 +1,5 @@
 """From the options of `build` to the bundle's folder. Bad ones are refused before a model is fetched."""
 
-import json
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,7 +8,7 @@ from trtcmp._build.prequantized import adopt
 from trtcmp._build.request import Options, check_gpu, wanted_variants
 from trtcmp._compiler.plans import timing_cache_for
 from trtcmp._compiler.targets import Toolchain, choose_toolchain, default_target
-from trtcmp._core.errors import InputError
+from trtcmp._core.records import require_finite
 from trtcmp._inputs.options import listed, picked
 from trtcmp._sources.modelopt_files import may_be_quantized, with_checkpoint
 from trtcmp._sources.source import resolve
@@ -19,10 +18,7 @@ _SOURCE = ("revision", "weight_variant", "lora", "controlnet", "allow_pickle", "
 
 def start_build(given: SimpleNamespace) -> Path:
     options = Options(**vars(given))
-    try:
-        json.dumps(options.sampling, allow_nan=False, default=str)
-    except ValueError:  # the manifest would hold null in its place
-        raise InputError("A bundle cannot store inf or nan in its sampling. Give a finite number.") from None
+    require_finite(options.sampling, "A bundle's sampling")
     toolchain, cache = compiling(given, listed(options.precision))
     deferred = may_be_quantized(given.model, given.modelopt_checkpoint)
     wanted = None if deferred else wanted_variants(options, toolchain)

@@ -69,6 +69,7 @@ def _check_text(option: Option, value: Any) -> None:
 
 
 def _json_pairs(option: str, given: list[str] | None) -> dict[str, Any] | None:
+    from trtcmp._core.records import require_finite
     from trtcmp._inputs.text import parse_json
 
     found = {}
@@ -81,4 +82,5 @@ def _json_pairs(option: str, given: list[str] | None) -> dict[str, Any] | None:
         text = words.get(text, text)
         is_word = text[:1].isalpha() and text not in words.values()
         found[key.strip()] = text if is_word else parse_json(text, f"{option} {key}")
+        require_finite(found[key.strip()], f"{option} {key}")
     return found or None

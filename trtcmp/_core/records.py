@@ -37,6 +37,14 @@ class Record(BaseModel):
         return self.model_copy(update=changes)
 
 
+def require_finite(value: Any, what: str) -> None:
+    """A stored record would hold null in place of inf or nan."""
+    try:
+        json.dumps(value, allow_nan=False, default=str)
+    except ValueError:
+        raise InputError(f"{what} has inf or nan, or a number out of range. Give a finite one.") from None
+
+
 def read_json(path: Path, max_bytes: int = 64 * 2**20) -> dict[str, Any]:
     """A file that a program wrote."""
     if (size := path.stat().st_size) > max_bytes:

@@ -1,16 +1,16 @@
 """Text and JSON files as people save them."""
 
-import json
-import math
 import re
 from pathlib import Path
 from typing import Any
 
+import chardet
 import jiter
 
 from trtcmp._core.errors import InputError
 
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 _FENCE = re.compile(r"(\s*+)```\w* *(?=\n)")
 
 
@@ -34,8 +34,10 @@ def read_text(path: Path, what: str, max_bytes: int) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1", b"{\\rtf")):
         raise InputError(f"{where} is a workbook, document or archive. Save it as plain text in UTF-8.")
 
+    sample = data[:4096] * 5  # chardet needs ten bytes to tell UTF-16 with no mark
+    encoding = chardet.detect(sample, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"]
     try:
-        text = _tidy(data.decode(json.detect_encoding(data)))
+        text = _tidy(data.decode(encoding or "utf-8"))  # it has none for binary data
     except UnicodeDecodeError as error:  # code pages cannot be told apart, so none is guessed
         line = _tidy(error.object[: error.start].decode(error.encoding)).count("\n") + 1
         raise InputError(
@@ -61,16 +63,8 @@ def _tidy(text: str) -> str:
 
 def parse_json(text: str, what: str, first_line: int = 1) -> Any:
     """Strict JSON, with no key given twice. `first_line` is the place in its file of a text of one line."""
-
-    def finite(number: str) -> float:
-        if math.isinf(value := float(number)):
-            line = first_line + text.count("\n", 0, text.find(number))
-            raise InputError(f"{what} has a number out of range at line {line}: {number:.60}.")
-        return value
-
     try:
-        jiter.from_json(text.encode(), allow_inf_nan=False, catch_duplicate_keys=True)
-        return json.loads(text, parse_float=finite)  # jiter reads 1e999 as infinity
+        return jiter.from_json(text.encode(), allow_inf_nan=False, catch_duplicate_keys=True)
     except ValueError as error:
         problem = str(error).replace(" at line 1 ", f" at line {first_line} ").replace(" column", ", column")
         raise InputError(f"{what} is not valid JSON: {problem:.200}.") from None
