@@ -17,7 +17,7 @@ from trtcmp._formats.precisions import NVFP4, TOLERANCES
 from trtcmp._graph.editing import DTYPES, operand, producer, subgraph, trail
 from trtcmp._graph.evaluation import Evaluator, Walk
 from trtcmp._graph.files import load_graph
-from trtcmp._graph.layers import LAYER, QUANTIZING_OPS, module_spans, quantized_nodes, tagged
+from trtcmp._graph.layers import BLOCK, LAYER, QUANTIZING_OPS, quantized_nodes, spans_of, tagged
 from trtcmp._graph.session import open_session
 
 # A right layer differs from ModelOpt's only where a value lies on a rounding tie. One that was left
@@ -87,24 +87,24 @@ def check_quantized(onnx: Path, wanted: Mapping[str, str], dtype: str) -> dict[s
                 f"but {wanted.get(name, 'unquantized')} in the recipe."
             )
     _check_scales(model.graph)
-    expected, spans = load_file(onnx.with_name(EXPECTED)), module_spans(model.graph)
+    expected = load_file(onnx.with_name(EXPECTED))
     worst, in_nvfp4 = 0.0, [name for name in wanted if wanted[name] == NVFP4.name]
-    for name in (name for name in wanted if name not in in_nvfp4):
+    for (tag, name, _), span in spans_of(model.graph).items():
+        if tag == BLOCK or name not in wanted or name in in_nvfp4:
+            continue
         simulated = expected[f"{name}/output"]
         allowed = _SHARE_OF_QUANTIZATION_ERROR * _relative_l2(expected[f"{name}/unquantized"], simulated)
-        for span in spans[name]:
-            part = subgraph(model, span.inputs, [span.output])
-            for value in (*part.graph.inputs, *part.graph.outputs):
-                value.type = ir.TensorType(DTYPES[dtype])
-            feeds = {value.name: expected[f"{name}/input/{i}"] for i, value in enumerate(span.inputs)}
-            (output,) = open_session(part, onnx.parent, optimize=False).run(None, feeds)
-            error = _relative_l2(output, simulated)
-            if not error <= allowed + _FP32_NOISE:
-                raise StageError(
-                    f"{onnx.stem}'s {name} differs from ModelOpt's quantized layer by {error:.3g} "
-                    f"(relative L2), where {allowed + _FP32_NOISE:.3g} is allowed."
-                )
-            worst = max(worst, error)
+        part = subgraph(model, span.inputs, [span.output])
+        for value in (*part.graph.inputs, *part.graph.outputs):
+            value.type = ir.TensorType(DTYPES[dtype])
+        feeds = {value.name: expected[f"{name}/input/{i}"] for i, value in enumerate(span.inputs)}
+        (output,) = open_session(part, onnx.parent, optimize=False).run(None, feeds)
+        if not (error := _relative_l2(output, simulated)) <= allowed + _FP32_NOISE:
+            raise StageError(
+                f"{onnx.stem}'s {name} differs from ModelOpt's quantized layer by {error:.3g} "
+                f"(relative L2), where {allowed + _FP32_NOISE:.3g} is allowed."
+            )
+        worst = max(worst, error)
     ran = len(wanted) - len(in_nvfp4)
     checked = {"layers": ran, "worst_layer_relative_l2": worst if ran else None}
     return checked | (_check_nvfp4(onnx, model, in_nvfp4, expected) if in_nvfp4 else {})

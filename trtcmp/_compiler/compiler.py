@@ -12,7 +12,7 @@ from trtcmp._bundle.manifest import Signature
 from trtcmp._compiler.kernels import Listing
 from trtcmp._compiler.listing import listing_of
 from trtcmp._compiler.targets import Toolchain
-from trtcmp._compiler.tensorrt_layers import EngineProfile, read_log, read_profile
+from trtcmp._compiler.tensorrt_layers import EngineProfile, read_inspector, read_log
 from trtcmp._core.errors import StageError
 from trtcmp._core.hardware import RTX, RTX_CAPABILITIES
 from trtcmp._graph.files import load_graph
@@ -85,15 +85,12 @@ def _inspected(trt: Any, logger: Any, serialized: Any, signature: Signature) -> 
         return read_log([])
     if engine.streamable_weights_size:
         engine.weight_streaming_budget_v2 = 0  # they may not fit, and nothing is run
-    inspector, config = engine.create_engine_inspector(), engine.create_runtime_config()
+    config = engine.create_runtime_config()
     config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
     if context := engine.create_execution_context(config):
         for spec in signature.inputs:
             context.set_input_shape(spec.name, spec.shape)
-        inspector.execution_context = context
-    text = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
-    del inspector  # it points into the context
-    return read_profile(text or "{}", {}, engine.device_memory_size_v2)
+    return read_inspector(trt, engine, context, {})
 
 
 def _stream_plan(trt: Any, builder: Any, network: Any, config: Any, plan: Path) -> bool:

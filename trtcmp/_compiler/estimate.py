@@ -135,11 +135,5 @@ def estimate(bundle: Bundle, variant: str, card: Card) -> Estimate:
     except NoEstimate:
         speedup = None
     basis = f"An estimate, not a measurement: from the card's peaks and the kernels listed for {target}."
-    return Estimate(
-        gpu=card.name,
-        call_ms=sqrt(low_ms * high_ms),
-        low_ms=low_ms,
-        high_ms=high_ms,
-        speedup=speedup,
-        basis=basis,
-    )
+    times = {"call_ms": sqrt(low_ms * high_ms), "low_ms": low_ms, "high_ms": high_ms}
+    return Estimate(gpu=card.name, **times, speedup=speedup, basis=basis)

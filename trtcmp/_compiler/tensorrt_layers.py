@@ -137,6 +137,15 @@ def read_log(messages: Iterable[str]) -> EngineProfile:
     return read_profile(json.dumps({"Layers": entries}), {}, scratch_bytes)
 
 
+def read_inspector(trt: Any, engine: Any, context: Any, times_ms: Mapping[str, float]) -> EngineProfile:
+    """At the shapes of `context`, if there is one. It has no layers if the inspector gives no answer."""
+    text = None
+    if inspector := engine.create_engine_inspector():  # it points into the context, so it must go first
+        inspector.execution_context = context
+        text = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
+    return read_profile(text or "{}", times_ms if text else {}, engine.device_memory_size_v2)
+
+
 def read_profile(
     inspector_json: str, times_ms: Mapping[str, float], scratch_bytes: int | None = None
 ) -> EngineProfile:

@@ -13,13 +13,13 @@ from trtcmp._core.console import progress
 from trtcmp._core.errors import InputError
 from trtcmp._diagnose.findings import Error, Findings, GraphFile, Pair, Tally
 from trtcmp._diagnose.measures import Results, measure, peak
-from trtcmp._diagnose.spans import Graph, Key
+from trtcmp._diagnose.spans import Graph
 from trtcmp._engines.exact import on_best_device
 from trtcmp._formats.precisions import FP8, FP16_MAX, PRECISIONS
 from trtcmp._graph.editing import DTYPES, operand
 from trtcmp._graph.evaluation import Evaluator, Walk
 from trtcmp._graph.files import load_graph
-from trtcmp._graph.layers import AFTER, ATTENTION, BLOCK
+from trtcmp._graph.layers import AFTER, ATTENTION, BLOCK, Key
 
 Seen = list[torch.Tensor]  # a span's inputs, and then its output
 
@@ -92,7 +92,7 @@ class _Diff:
         self.candidate = _Side(pair.candidate, device, pair.budget_bytes)
         self.keys = [key for key in self.reference.spans if self._matches(key)]
         self.findings = Findings({name: Tally() for tag, name, _ in self.keys if tag != BLOCK})
-        self.own, self.reaching = Results.empty(), Results.empty()
+        self.own, self.reaching = Results(), Results()
         if not self.findings.tallies:
             raise InputError(
                 f"--layers matched no layer of {pair.candidate.path} with one of {pair.reference.path}. "
@@ -161,7 +161,7 @@ def diff_probes(
     """Each probed output's errors; and the first call in which the candidate's has a fault, with that."""
     errors: dict[str, list[Error]] = {name: [] for name in labels}
     faults: dict[str, tuple[int, str]] = {}
-    results = Results.empty()
+    results = Results()
     for call, (ours, theirs) in files.items():
         with safe_open(ours, "pt") as reference, safe_open(theirs, "pt") as candidate:
             for name, label in labels.items():

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -41,15 +40,11 @@ def measure(wanted: torch.Tensor, found: torch.Tensor) -> Error | None:
     return Error(10 ** (-snr_db / 20), cosine, peak(found - wanted))
 
 
-@dataclass(frozen=True)
 class Results:
     """Tensors of both sides, with one iteration for each call, for `polygraphy inspect data`."""
 
-    calls: dict[int, tuple[dict[str, np.ndarray], dict[str, np.ndarray]]]
-
-    @classmethod
-    def empty(cls) -> "Results":
-        return cls(defaultdict(lambda: ({}, {})))
+    def __init__(self) -> None:
+        self.calls: dict[int, tuple[dict[str, np.ndarray], ...]] = defaultdict(lambda: ({}, {}))
 
     def add(self, call: int, name: str, wanted: torch.Tensor, found: torch.Tensor) -> None:
         # Drawn at random, since a stride would keep hitting the same channels.

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from statistics import median
 
-from trtcmp._compiler.tensorrt_layers import EngineProfile, read_profile
+from trtcmp._compiler.tensorrt_layers import EngineProfile, read_inspector
 from trtcmp._core.errors import StageError
 from trtcmp._engines import cuda
 from trtcmp._engines.engine import Tensors
@@ -37,15 +37,9 @@ def profile(engine: TensorRTEngine, inputs: Tensors, runs: int = 5) -> EnginePro
         cuda.synchronize()
     plan.check(all(calls), "time the layers")
     times_ms = {name: median(call[name] for call in calls) for name in list(calls[-1])}
-
-    inspector = plan.check(plan.engine.create_engine_inspector(), "inspect the engine")
-    inspector.execution_context = context
     try:
-        text = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
-    finally:
-        del inspector  # it points into the context and does not keep it alive
-    try:
-        described = plan.check(text or None, "describe the layers")
-        return read_profile(described, times_ms, plan.engine.device_memory_size_v2)
+        found = read_inspector(trt, plan.engine, context, times_ms)
     except ValueError as error:
         raise StageError(f"{plan.path}: the engine inspector's answer is not JSON: {error}") from error
+    plan.check(bool(found.layers), "describe the layers")
+    return found

@@ -17,6 +17,7 @@ BLOCK = "trtcmp.block"
 
 # Of each layer's input. An attention's is batch, heads, queries, keys and head size.
 Shapes = Mapping[str, tuple[int, ...]]
+Key = tuple[str, str, int]  # a tag, a module, and which of its runs or outputs
 
 SMOOTH = "/smooth"  # ends the name of SmoothQuant's Mul
 AFTER = "/output/"  # is in the names of the nodes that quantization puts after a layer's product
@@ -94,9 +95,15 @@ def attention_span(last: ir.Node) -> Span:
     return Span(inputs + ([attention.mask] if attention.mask else []), narrowed.outputs[0])
 
 
-def module_spans(graph: ir.Graph) -> dict[str, list[Span]]:
-    kinds = ((LAYER, layer_span), (ATTENTION, attention_span))
-    return {name: [*map(span, runs)] for tag, span in kinds for name, runs in tagged(graph, tag).items()}
+def spans_of(graph: ir.Graph) -> dict[Key, Span]:
+    """Of layers, attentions and blocks, in the order in which they finish. A block's has no inputs."""
+    runs = {(LAYER, name): [*map(layer_span, nodes)] for name, nodes in tagged(graph, LAYER).items()}
+    runs |= {(ATTENTION, n): [*map(attention_span, nodes)] for n, nodes in tagged(graph, ATTENTION).items()}
+    for name, value in block_outputs(graph):
+        runs.setdefault((BLOCK, name), []).append(Span([], value))
+    spans = [((*key, index), span) for key, own in runs.items() for index, span in enumerate(own)]
+    order = {value: position for position, node in enumerate(graph) for value in node.outputs}
+    return dict(sorted(spans, key=lambda item: order[item[1].output]))
 
 
 def products(graph: ir.Graph) -> dict[ir.Node, str]:

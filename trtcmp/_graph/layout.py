@@ -4,7 +4,6 @@ The compiler's fused attention wants batch and heads side by side. Left to find 
 transposes after the LayerNorm, which splits that norm in two around an FP32 tensor.
 """
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -22,6 +21,9 @@ from trtcmp._graph.editing import (
 )
 from trtcmp._graph.layers import ATTENTION, LAYER, Shapes, attention_operands, layer_span, tagged
 
+_Projections = dict[ir.Value, ir.Node]  # the layers, by their results
+_Contexts = dict[ir.Value, dict[str, ir.Value]]  # each one's copy for a width
+
 _SWAP = [1, 0, 2]
 _THERE, _BACK = "/tokens_first", "/batch_first"  # in the names of the Transposes
 _BY_TOKEN = ("Add", "Mul", "Div", "Cast", "Gelu", "Sigmoid", "Tanh", "LayerNormalization")
@@ -38,7 +40,7 @@ class _Front(NamedTuple):
 
 def put_tokens_first(graph: ir.Graph, shapes: Shapes) -> None:
     projections = {layer_span(node).output: node for runs in tagged(graph, LAYER).values() for node in runs}
-    contexts: dict[ir.Value, dict[str, ir.Value]] = {}
+    contexts: _Contexts = {}
     for name, runs in tagged(graph, ATTENTION).items():
         if len(runs) == 1 and len(shapes.get(name, ())) == 5 and shapes[name][0] > 1:
             _group_by_width(graph, runs[0], projections, contexts)
@@ -48,9 +50,7 @@ def put_tokens_first(graph: ir.Graph, shapes: Shapes) -> None:
     graph.sort()
 
 
-def _put_tokens_first(
-    graph: ir.Graph, last: ir.Node, shapes: Shapes, projections: Mapping[ir.Value, ir.Node]
-) -> None:
+def _put_tokens_first(graph: ir.Graph, last: ir.Node, shapes: Shapes, projections: _Projections) -> None:
     """From the LayerNorm to the output projection. Cross-attention's keys and values stay as they are."""
     batch, heads, tokens, *_ = shapes[last.metadata_props[ATTENTION]]
     query, *others = (_front(value, projections) for value in attention_operands(last))
@@ -88,12 +88,7 @@ def _put_tokens_first(
     add_after(layer_span(out).output, "Transpose", f"{out.name}{_BACK}", perm=_SWAP)
 
 
-def _group_by_width(
-    graph: ir.Graph,
-    last: ir.Node,
-    projections: Mapping[ir.Value, ir.Node],
-    contexts: dict[ir.Value, dict[str, ir.Value]],
-) -> None:
+def _group_by_width(graph: ir.Graph, last: ir.Node, projections: _Projections, contexts: _Contexts) -> None:
     """The compiler merges all products of one context. Of several widths, each result is then copied out."""
     query, *others = (_front(value, projections) for value in attention_operands(last))
     for layer in [each.layer for each in others if each]:
@@ -140,7 +135,7 @@ def _named(node: ir.Node | None, word: str) -> bool:
     return node is not None and node.op_type == "Transpose" and word in str(node.name)
 
 
-def _front(value: ir.Value, projections: Mapping[ir.Value, ir.Node]) -> _Front | None:
+def _front(value: ir.Value, projections: _Projections) -> _Front | None:
     transpose = produced_by(value, "Transpose")
     if not (transpose and _perm(transpose) in _INTO_HEADS and len(readers(value)) == 1):
         return None

@@ -20,7 +20,6 @@ from torch.nn import functional
 from trtcmp._formats.precisions import FP8, NVFP4
 from trtcmp._graph.files import stored_bytes
 
-_FP4_CODES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # and the same again with the sign bit
 _FP8 = torch.float8_e4m3fn
 
 
@@ -56,10 +55,9 @@ def load(stored: ir.TensorProtocol, device: torch.device) -> Tensor:
     shape = stored.shape.numpy()
     if not prod(shape):
         return torch.empty(shape, dtype=_wide(stored.dtype), device=device)
+    if stored.dtype == ir.DataType.FLOAT4E2M1:  # which PyTorch cannot convert
+        return torch.from_numpy(stored.numpy().astype(np.float32)).to(device)
     raw = torch.from_numpy(np.require(stored_bytes(stored), requirements="W")).to(device)
-    if stored.dtype == ir.DataType.FLOAT4E2M1:  # two to a byte, the first in its low half
-        codes = torch.tensor([*_FP4_CODES, *(-code for code in _FP4_CODES)], device=device)
-        return codes[torch.stack([raw & 15, raw >> 4], -1).int()].flatten()[: prod(shape)].reshape(shape)
     return raw.view(to_torch_dtype(stored.dtype)).reshape(shape).to(_wide(stored.dtype))
 
 
