@@ -65,7 +65,7 @@ def calibrate(
             result = proceed()
         outputs, _ = split_result(result)
         if trajectory >= 0 and Part(name).role == "denoiser":
-            kept.offer(name, trajectory, index, call.tensors, outputs)
+            kept.offer(name, trajectory, call.tensors, outputs)
         if trajectory == (0 if sampling == fitting else -1):
             controls.offer(name, index, call.tensors, outputs)
         return result

@@ -13,20 +13,17 @@ from trtcmp._bundle.calls import EXPECTED
 from trtcmp._bundle.manifest import Signature
 from trtcmp._core.errors import StageError
 from trtcmp._engines.exact import on_best_device
-from trtcmp._formats.precisions import NVFP4, TOLERANCES
-from trtcmp._graph.editing import DTYPES, operand, producer, subgraph, trail
-from trtcmp._graph.evaluation import Evaluator, Walk
+from trtcmp._formats.precisions import TOLERANCES
+from trtcmp._graph.editing import DTYPES, operand, producer, subgraph
+from trtcmp._graph.evaluation import Evaluator
 from trtcmp._graph.files import load_graph
-from trtcmp._graph.layers import BLOCK, LAYER, QUANTIZING_OPS, quantized_nodes, spans_of, tagged
+from trtcmp._graph.layers import BLOCK, QUANTIZING_OPS, quantized_nodes, spans_of
 from trtcmp._graph.session import open_session
 
 # A right layer differs from ModelOpt's only where a value lies on a rounding tie. One that was left
 # unquantized, or has a wrong scale, differs by about as much as quantization itself changes it.
 _SHARE_OF_QUANTIZATION_ERROR = 0.3
 _FP32_NOISE = 1e-4
-_NVFP4_NOT_CHECKED = (
-    "The rounding of NVFP4 layers' inputs, and so their outputs: only TensorRT on a Blackwell GPU runs it."
-)
 
 
 def check_reference(onnx: Path, signature: Signature, dtype: str) -> dict[str, Any]:
@@ -88,9 +85,9 @@ def check_quantized(onnx: Path, wanted: Mapping[str, str], dtype: str) -> dict[s
             )
     _check_scales(model.graph)
     expected = load_file(onnx.with_name(EXPECTED))
-    worst, in_nvfp4 = 0.0, [name for name in wanted if wanted[name] == NVFP4.name]
+    worst = 0.0
     for (tag, name, _), span in spans_of(model.graph).items():
-        if tag == BLOCK or name not in wanted or name in in_nvfp4:
+        if tag == BLOCK or name not in wanted:
             continue
         simulated = expected[f"{name}/output"]
         allowed = _SHARE_OF_QUANTIZATION_ERROR * _relative_l2(expected[f"{name}/unquantized"], simulated)
@@ -105,25 +102,7 @@ def check_quantized(onnx: Path, wanted: Mapping[str, str], dtype: str) -> dict[s
                 f"(relative L2), where {allowed + _FP32_NOISE:.3g} is allowed."
             )
         worst = max(worst, error)
-    ran = len(wanted) - len(in_nvfp4)
-    checked = {"layers": ran, "worst_layer_relative_l2": worst if ran else None}
-    return checked | (_check_nvfp4(onnx, model, in_nvfp4, expected) if in_nvfp4 else {})
-
-
-def _check_nvfp4(onnx: Path, model: ir.Model, names: list[str], expected: Any) -> dict[str, Any]:
-    """No CPU runtime has these layers' operators, so only their stored weights are held to ModelOpt's."""
-    evaluator, runs = Evaluator(model, torch.device("cpu")), tagged(model.graph, LAYER)
-    for name in names:
-        for node in runs[name]:
-            decoded = trail(operand(node, 1), "DequantizeLinear")[0].outputs  # as [outputs, inputs]
-            (weight,) = Walk(evaluator, {}, decoded).take(decoded)
-            error = _relative_l2(expected[f"{name}/probe"] @ weight.numpy().T, expected[f"{name}/product"])
-            if not error <= _FP32_NOISE:
-                raise StageError(
-                    f"{onnx.stem}'s {name} has weights that differ from ModelOpt's NVFP4 ones by {error:.3g} "
-                    "(relative L2)."
-                )
-    return {"nvfp4_weights_decoded": len(names), "not_checked": _NVFP4_NOT_CHECKED}
+    return {"layers": len(wanted), "worst_layer_relative_l2": worst}
 
 
 def _check_scales(graph: ir.Graph) -> None:

@@ -19,7 +19,7 @@ from trtcmp._formats.precisions import FP8, FP16_MAX, PRECISIONS
 from trtcmp._graph.editing import DTYPES, operand
 from trtcmp._graph.evaluation import Evaluator, Walk
 from trtcmp._graph.files import load_graph
-from trtcmp._graph.layers import AFTER, ATTENTION, BLOCK, Key
+from trtcmp._graph.layers import AFTER, ATTENTION, BLOCK, TOKENS, Key
 
 Seen = list[torch.Tensor]  # a span's inputs, and then its output
 
@@ -77,7 +77,8 @@ class _Side:
 
         def count(node: ir.Node, x: torch.Tensor, scale: torch.Tensor) -> None:
             largest = PRECISIONS[self.component.quantized[key[1]]].largest * _QUANTIZERS[node.op_type]
-            tally.clipped += int(torch.count_nonzero(x.abs().div_(scale) > largest))
+            if TOKENS not in str(operand(node).name):  # a token's own scale fits it
+                tally.clipped += int(torch.count_nonzero(x.abs().div_(scale) > largest))
             tally.quantized_values += x.numel()
 
         for node, read in quantizers.items():

@@ -9,7 +9,6 @@ from trtcmp._bundle.store import Bundle
 from trtcmp._compiler.compatibility import lacking_precision, plan_for_this_machine
 from trtcmp._core import hardware
 from trtcmp._core.errors import InputError, choose
-from trtcmp._formats.precisions import NVFP4
 
 if TYPE_CHECKING:
     import torch
@@ -46,11 +45,6 @@ def runtime_device(runtime: str) -> "torch.device":
 
 def why_unrunnable(variant: Variant, runtime: str) -> str | None:
     """Why no file of this variant could run here, however it was compiled."""
-    if runtime == ONNXRUNTIME and any(c.precision == NVFP4.name for c in variant.components.values()):
-        return (
-            "ONNX Runtime cannot run NVFP4, whose inputs are rounded by an operator of TensorRT's. "
-            "Run it with TensorRT on a Blackwell GPU."
-        )
     if runtime == TENSORRT and (gpu := hardware.find_gpu()) and (lacking := lacking_precision(variant, gpu)):
         return (
             f"this GPU ({gpu.target}) has no {lacking.name.upper()}, which needs sm{lacking.oldest_gpu} "

@@ -55,6 +55,9 @@ NAMES = {each.dtype: name for name, each in FORMATS.items()}
 UNKNOWN = "unknown"  # the precision of a kernel that the compiler does not describe
 
 FP16_MAX = 65504.0
+FP4_CODES = tuple(sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))  # by their bits
+LEAST_BLOCK_SCALE = 2.0**-9  # FP8's smallest number
+TOKEN_FLOOR = 2.0**-14  # the least scale of a token, for one of all zeros: FP16's smallest normal number
 
 # Relative L2 that one call of a right graph stays within, against PyTorch, by the graph's dtype.
 TOLERANCES = {"float32": 2e-3, "float16": 2e-2, "bfloat16": 8e-2}

@@ -1,5 +1,6 @@
 """Finding the source model's layers, attentions and blocks in a graph, by their module names."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,10 +20,13 @@ BLOCK = "trtcmp.block"
 Shapes = Mapping[str, tuple[int, ...]]
 Key = tuple[str, str, int]  # a tag, a module, and which of its runs or outputs
 
-SMOOTH = "/smooth"  # ends the name of SmoothQuant's Mul
+SMOOTH = "/smooth"  # ends the name of the Mul that smooths an input
+TOKENS = "/by_token"  # is in the names of the nodes that scale each token of an input
+ROWS, RESTORE = "/rows", "/restore"  # the same for those that make it a matrix, and the product as it was
 AFTER = "/output/"  # is in the names of the nodes that quantization puts after a layer's product
 COMPUTE_OPS = ("Conv", "MatMul", "Gemm")
 QUANTIZING_OPS = ("QuantizeLinear", "DequantizeLinear", "TRT_FP4DynamicQuantize")
+_PREPARING = re.compile(rf"({SMOOTH}|({TOKENS}|{ROWS})/[A-Za-z]+_\d+)$")
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ def layer_span(node: ir.Node) -> Span:
 
     def is_its_own(user: ir.Node) -> bool:
         adds_bias = user.op_type == "Add" and bias in (operand(user, 0).name, operand(user, 1).name)
-        return adds_bias or str(user.name).startswith(f"{node.name}{AFTER}")
+        return adds_bias or str(user.name).startswith((f"{node.name}{AFTER}", f"{node.name}{RESTORE}"))
 
     while following := next(filter(is_its_own, end.successors()), None):
         end = following
@@ -146,7 +150,7 @@ def _precision(value: ir.Value) -> str | None:
 def _unquantized(value: ir.Value) -> ir.Value:
     """The value before the nodes that quantization put in front of an operand."""
     node = _dequantizer(value)
-    while node is not None and (node.op_type in QUANTIZING_OPS or str(node.name).endswith(SMOOTH)):
+    while node is not None and (node.op_type in QUANTIZING_OPS or _PREPARING.search(str(node.name))):
         value = operand(node)
         node = value.producer()
     return value

@@ -10,11 +10,11 @@ import onnx_ir as ir
 
 from trtcmp._formats.precisions import NVFP4
 from trtcmp._graph.editing import add_after, add_before, add_constant, operand, writer
-from trtcmp._graph.layers import weight_dtype
+from trtcmp._graph.layers import RESTORE, ROWS, weight_dtype
 from trtcmp._graph.qdq import PackedLayer, as_oriented, smoothed
 
 _FP4, _FP8 = ir.DataType.FLOAT4E2M1, ir.DataType.FLOAT8E4M3FN
-_QUANTIZE = "TRT_FP4DynamicQuantize"
+QUANTIZE = "TRT_FP4DynamicQuantize"
 _OPSET, _IR_VERSION = 23, 11  # the first that have FP4
 
 
@@ -48,9 +48,9 @@ def quantize_linear(
 
 def _as_rows(node: ir.Node, weight_shape: Sequence[int]) -> ir.Value:
     """The layer's input as a matrix. Its product gets the input's leading axes back."""
-    (outputs, inputs), write = weight_shape, writer(node, f"{node.name}/rows")
+    (outputs, inputs), write = weight_shape, writer(node, f"{node.name}{ROWS}")
     shape = write("Concat", write("Shape", operand(node), end=-1), [outputs], axis=0)
-    add_after(node.outputs[0], "Reshape", f"{node.name}/restore", shape)
+    add_after(node.outputs[0], "Reshape", f"{node.name}{RESTORE}", shape)
     node.outputs[0].shape = None
     return write("Reshape", operand(node), [-1, inputs])
 
@@ -60,7 +60,7 @@ def _quantize_dynamically(
 ) -> tuple[ir.Value, ir.Value]:
     outputs = ir.val(name, _FP4), ir.val(f"{name}/block_scales", _FP8)
     attributes = {"axis": -1, "block_size": NVFP4.block, "scale_type": int(_FP8)}
-    anchor.prepend(ir.node(_QUANTIZE, [value, scale], attributes, domain="trt", outputs=outputs, name=name))
+    anchor.prepend(ir.node(QUANTIZE, [value, scale], attributes, domain="trt", outputs=outputs, name=name))
     return outputs
 
 

@@ -17,7 +17,7 @@ from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor
 from torch.nn import functional
 
-from trtcmp._formats.precisions import FP8, NVFP4
+from trtcmp._formats.precisions import FP8, LEAST_BLOCK_SCALE, NVFP4
 from trtcmp._graph.files import stored_bytes
 
 _FP8 = torch.float8_e4m3fn
@@ -96,12 +96,15 @@ def _dequantize(
 
 def _quantize_fp4(x: Tensor, scale: Tensor, *, axis: int, block_size: int, scale_type: int) -> list[Tensor]:
     """TensorRT's own operator, by the definition of NVFP4. Gives the codes, as FP32, and the block scales."""
-    largest, blocks = NVFP4.largest, x.unflatten(-1, (-1, block_size))
-    scales = _to_fp8(blocks.abs().amax(-1) / (largest * scale))
-    divisors = (scales.float() * scale)[..., None]
-    steps = (blocks / divisors.masked_fill(divisors == 0, 1)).clamp_(-largest, largest)
+    blocks = x.unflatten(-1, (-1, block_size))
+    scales = _to_fp8((blocks.abs().amax(-1) / (NVFP4.largest * scale)).clamp_(min=LEAST_BLOCK_SCALE))
+    return [nearest_fp4(blocks / (scales.float() * scale)[..., None]).flatten(-2), scales]
+
+
+def nearest_fp4(steps: Tensor) -> Tensor:
+    steps = steps.clamp(-NVFP4.largest, NVFP4.largest)
     spacing = steps.abs().div_(2).floor_().clamp_(0.5, 2)  # of the codes: below 2, below 4, and beyond
-    return [steps.div_(spacing).round_().mul_(spacing).flatten(-2), scales]
+    return steps.div_(spacing).round_().mul_(spacing)
 
 
 def _conv(
@@ -205,6 +208,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "LayerNormalization": _layer_norm,
     "InstanceNormalization": _instance_norm,
     "ReduceMax": _reduction(torch.amax),
+    "ReduceMin": _reduction(torch.amin),
     "ReduceMean": _reduction(torch.mean),
     "ReduceSum": _reduction(torch.sum),
     "Div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),

@@ -17,6 +17,7 @@ from trtcmp._graph.editing import (
     writer,
 )
 from trtcmp._graph.layers import AFTER, SMOOTH, attention_of, weight_dtype
+from trtcmp._graph.tokens import scale_tokens
 
 STORED_AS = {name: ir.DataType.from_numpy(np.dtype(each.dtype)) for name, each in PRECISIONS.items()}
 
@@ -29,19 +30,20 @@ class PackedLayer:
     weight_scale: np.ndarray  # one, or one for each output channel
     input_scale: np.ndarray
     smoothing: np.ndarray | None = None  # multiplies each input channel; the weight holds its inverse
-    bias: np.ndarray | None = None  # in place of the reference's
     output_scale: np.ndarray | None = None  # to round the product itself, before its bias
     channels_after: bool = False  # whether a convolution's scales by channel follow it, and not its DQ
+    per_token: bool = False  # whether each token is brought within -1 and 1 before `input_scale`
+    row_sums: np.ndarray | None = None  # of the weight, if each token is centred too
 
 
 def quantize_layer(graph: ir.Graph, name: str, runs: list[ir.Node], layer: PackedLayer) -> None:
     """Quantize the input and the weight of each of one layer's nodes."""
     dtype, stored = weight_dtype(graph, name), layer.weight.dtype
     packed = add_constant(graph, f"{name}.weight_packed", layer.weight)
-    if layer.bias is not None:
-        graph.initializers[f"{name}.bias"].const_value = ir.Tensor(layer.bias.astype(dtype.numpy()))
     for node in runs:
         value = smoothed(graph, name, node, operand(node), layer)
+        if layer.per_token:
+            value = scale_tokens(graph, name, node, value, layer.row_sums)
         scaling = _scaling(graph, f"{name}.input", layer.input_scale, dtype, stored)
         node.replace_input_with(0, _round_trip(node, f"{node.name}/input", value, scaling))
 
@@ -61,11 +63,15 @@ def quantize_layer(graph: ir.Graph, name: str, runs: list[ir.Node], layer: Packe
 
 
 def smoothed(graph: ir.Graph, name: str, node: ir.Node, value: ir.Value, layer: PackedLayer) -> ir.Value:
+    """Layers with one input and the same factors share a node, which then fuses into what made that input."""
     if layer.smoothing is None:
         return value
     factors = layer.smoothing.astype(weight_dtype(graph, name).numpy())
-    held = add_constant(graph, f"{name}.smoothing", factors)
-    return add_before(node, "Mul", f"{node.name}{SMOOTH}", value, held)
+    for other in (each for each in value.consumers() if str(each.name).endswith(SMOOTH)):
+        if (held := operand(other, 1).const_value) is not None and np.array_equal(held.numpy(), factors):
+            return other.outputs[0]
+    constant = add_constant(graph, f"{name}.smoothing", factors)
+    return add_before(node, "Mul", f"{node.name}{SMOOTH}", value, constant)
 
 
 def as_oriented(node: ir.Node, weight: ir.Value) -> ir.Value:

@@ -7,6 +7,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from trtcmp._graph.editing import retype
+from trtcmp._graph.emulation import lower_nvfp4
 from trtcmp._graph.layers import attentions
 from trtcmp._graph.pieces import PIECE_BYTES, loop_over_queries
 
@@ -15,11 +16,13 @@ def open_session(model: ir.Model, folder: Path, *, optimize: bool) -> onnxruntim
     """A session that takes any shape, and takes, computes and returns FP32 for every 16-bit type.
 
     ONNX Runtime has no BF16 kernels and widens most FP16 ones anyway. Weights and scales keep their
-    stored values, and attention runs in pieces. `model` is changed, and `folder` holds its data file.
+    stored values, NVFP4 is emulated, and attention runs in pieces. `model` is changed, and `folder`
+    holds its data file.
     Without `optimize`, weights are widened only as they are used, which is slower and takes less memory.
     """
     graph = model.graph
     retype(graph, (ir.DataType.FLOAT16, ir.DataType.BFLOAT16), ir.DataType.FLOAT)
+    lower_nvfp4(graph)
     for attention in attentions(graph):
         loop_over_queries(graph, attention, PIECE_BYTES)
     for value in (*graph.inputs, *graph.outputs):

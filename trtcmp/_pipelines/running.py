@@ -44,9 +44,12 @@ def parameters(pipeline: Any) -> list[str]:
 
 def guided(pipeline: Any, sampling: Sampling, output: torch.Tensor) -> torch.Tensor:
     """Guidance over an output whose batch has the unconditional half and then the conditional one."""
-    option = inspect.signature(pipeline.__call__).parameters.get("guidance_scale")
-    scale = sampling.pipeline_args.get("guidance_scale", sampling.guidance_scale)
-    scale = option.default if scale is None and option else scale
+    defaults = {name: each.default for name, each in inspect.signature(pipeline.__call__).parameters.items()}
+    # Where this is on, guidance_scale is an input of the denoiser or another name for it.
+    two_calls = ((defaults | sampling.pipeline_args).get("true_cfg_scale") or 1) > 1
+    name = "true_cfg_scale" if two_calls else "guidance_scale"
+    scale = sampling.pipeline_args.get(name, sampling.guidance_scale)
+    scale = defaults.get(name) if scale is None else scale
     if not isinstance(scale, int | float) or scale <= 1 or output.shape[:1] != (2 * sampling.batch_size,):
         return output
     return guidance(output.chunk(2), scale)

@@ -24,7 +24,7 @@ from trtcmp._quantize.rounding import round_weight
 from trtcmp._quantize.simulation import Attentions, QuantizedLayer, simulated
 
 Layers = dict[str, QuantizedLayer]
-Drifts = dict[tuple[int, str], torch.Tensor]  # by trajectory and output
+Drifts = dict[tuple[int, int, str], torch.Tensor]  # by trajectory, branch of guidance and output
 
 _MOMENT_CALLS = 48
 _OFFSET_CALLS = 256
@@ -72,6 +72,8 @@ def correct(
     layers = {name: QuantizedLayer(each.own) for name, each in candidates.items()}
     fitting = [call for call in denoiser.calls if not is_held_out(call.trajectory)]
     held_out = [call for call in denoiser.calls if is_held_out(call.trajectory)][:_HELD_OUT_CALLS]
+    tried_here = ["rounding", "bias", "output", *{"ranges" for each in candidates.values() if each.ranges}]
+    asked = [name for name in asked if name in tried_here]
     if not (asked and fitting and held_out):
         return Corrected(layers)
     trials: dict[str, Trial] = {}
@@ -136,8 +138,7 @@ def _prepare(
         weight, rounded = own.smoothed(module.weight.detach().float().cpu()), None
         if "rounding" in asked and moments.seen and getattr(module, "groups", 1) == 1:
             rounded = scratch / f"{position}.safetensors"
-            packed = round_weight(weight, own, moments.channels(), moments.taps, stream)
-            save_file({"weight": packed}, rounded)
+            save_file(round_weight(weight, own, moments.channels(), moments.taps, stream), rounded)
         for rounding, path in ((False, None), (True, rounded)):
             change = None
             if moments.seen:
@@ -170,15 +171,19 @@ def _drifts(
     drifts: Drifts = {}
     for call, _, errors in _errors(denoiser, layers, calls, attentions):
         for name, error in errors.items():
-            drifts[call.trajectory, name] = drifts.get((call.trajectory, name), 0) + error
+            key = call.trajectory, call.branch, name
+            drifts[key] = drifts.get(key, 0) + error
     return drifts
 
 
 def _size(denoiser: Denoiser, drifts: Drifts, calls: Sequence[KeptCall]) -> float:
     """Root mean square for each call, after guidance, which multiplies what its two sides do not share."""
-    guided = [denoiser.guided(drift) for drift in drifts.values()]
+    sides = defaultdict(list)
+    for trajectory, branch, name in sorted(drifts, reverse=True):  # as in a batch: the conditional one last
+        sides[trajectory, name].append(drifts[trajectory, branch, name])
+    guided = [denoiser.guided(torch.cat(each)) for each in sides.values()]
     total = sum(float(drift.double().square().sum()) for drift in guided)
-    trajectories = len({call.trajectory for call in calls})
+    trajectories = len({(call.trajectory, call.branch) for call in calls})
     return (total / sum(drift.numel() for drift in guided)) ** 0.5 * trajectories / len(calls)
 
 
@@ -200,6 +205,6 @@ def _with_offsets(drifts: Drifts, offsets: Offsets, calls: Sequence[KeptCall]) -
     drifts = dict(drifts)
     for call in calls:
         inputs, outputs = call.load()
-        key = (call.trajectory, *outputs)
+        key = (call.trajectory, call.branch, *outputs)
         drifts[key] = drifts[key] - torch.from_numpy(offsets.at(float(inputs[TIMESTEP][0])))  # type: ignore[index]
     return drifts

@@ -1,42 +1,42 @@
-"""One Linear layer in NVFP4, packed by ModelOpt."""
+"""NVFP4's blocks in PyTorch. Codes and block scales are both held as FP8, which has every code."""
 
-from typing import Any
-
-import onnx_ir as ir
 import torch
 from modelopt.torch.quantization.qtensor import NVFP4QTensor
-from onnx_ir.tensor_adapters import TorchTensor
 
-from trtcmp._bundle.calls import Tensors
-from trtcmp._formats.precisions import NVFP4
-from trtcmp._graph.nvfp4 import quantize_linear
-from trtcmp._graph.qdq import PackedLayer
-from trtcmp._quantize.simulation import QuantizedLayer
+from trtcmp._formats.precisions import FP8, LEAST_BLOCK_SCALE, NVFP4
+from trtcmp._graph.operators import nearest_fp4
 
-_PROBES = 4
+# The code that a block's largest value may take. Towards 4 the steps below it are more even.
+_LARGEST_CODES = (6, 7, 6.5, 5.5, 5, 4.5, 4, 3.7)
 
 
-def write_nvfp4_layer(
-    model: ir.Model, name: str, runs: list[ir.Node], module: Any, layer: QuantizedLayer, as_rows: bool
-) -> Tensors:
-    """Quantize the layer, and return ModelOpt's answers."""
-    scale = layer.scales.weight
+def block_scales(x: torch.Tensor, scale: torch.Tensor, largest: float = NVFP4.largest) -> torch.Tensor:
+    wanted = _blocks(x).abs().amax(-1) / (largest * scale)
+    return wanted.masked_fill_(wanted == 0, 1).clamp_(LEAST_BLOCK_SCALE, FP8.largest).to(torch.float8_e4m3fn)
 
-    def pack() -> tuple[NVFP4QTensor, torch.Tensor, torch.Tensor]:
-        return NVFP4QTensor.quantize(layer.unrounded(module), NVFP4.block, weights_scaling_factor_2=scale)
 
-    packed, block_scales, _ = pack()
-    decoded = packed.dequantize(
-        torch.float32, scale=block_scales, double_scale=scale, block_sizes={-1: NVFP4.block}
-    )
-    fp4, shape = ir.DataType.FLOAT4E2M1, ir.Shape(decoded.shape)
+def steps_of(blocks: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """What each code is multiplied by."""
+    return (blocks.float() * scale).repeat_interleave(NVFP4.block, -1)
 
-    def codes() -> ir.TensorProtocol:
-        """Packed again when it is saved, so that no two layers' codes are in memory at once."""
-        return ir.PackedTensor(pack()[0]._quantized_data.flatten().numpy(), fp4, shape=shape)
 
-    stored = PackedLayer(ir.LazyTensor(codes, fp4, shape), **layer.scales.arrays())
-    quantize_linear(model, name, runs, stored, TorchTensor(block_scales.contiguous()), as_rows)
-    # Products with a few random rows depend on every weight, and take little room.
-    probe = torch.randn(_PROBES, decoded.shape[1], generator=torch.Generator().manual_seed(0))
-    return {"probe": probe, "product": probe @ decoded.T}
+def searched_block_scales(weight: torch.Tensor, scale: torch.Tensor, energy: torch.Tensor) -> torch.Tensor:
+    """Those with the least error, where each column counts by the `energy` of its input."""
+    best = least = None
+    for largest in _LARGEST_CODES:
+        tried = block_scales(weight, scale, largest).float()
+        steps = steps_of(tried, scale)
+        error = _blocks((nearest_fp4(weight / steps).mul_(steps) - weight).square_().mul_(energy)).sum(-1)
+        best = tried if best is None or least is None else torch.where(error < least, tried, best)
+        least = error if least is None else torch.minimum(error, least)
+    assert best is not None
+    return best.to(torch.float8_e4m3fn)
+
+
+def as_modelopt_rounds(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    packed, blocks, _ = NVFP4QTensor.quantize(x, NVFP4.block, weights_scaling_factor_2=scale)
+    return packed.dequantize(torch.float32, scale=blocks, double_scale=scale, block_sizes={-1: NVFP4.block})
+
+
+def _blocks(x: torch.Tensor) -> torch.Tensor:
+    return x.unflatten(-1, (-1, NVFP4.block))

@@ -26,15 +26,17 @@ from trtcmp._graph.epilogue import add_offsets
 from trtcmp._graph.files import load_graph, save_graph
 from trtcmp._graph.layers import ATTENTION, LAYER, tagged, weight_dtype
 from trtcmp._graph.norms import open_group_norms_before
+from trtcmp._graph.nvfp4 import quantize_linear
 from trtcmp._graph.qdq import STORED_AS, PackedLayer, quantize_attention, quantize_layer
+from trtcmp._graph.tokens import unsqueeze_modulations_first
 from trtcmp._pipelines.calls import TIMESTEP
 from trtcmp._quantize import speedups
 from trtcmp._quantize.corrections import Candidates, Denoiser, Layers, correct
 from trtcmp._quantize.modelopt_scales import attention_ranges, layer_scales_from
-from trtcmp._quantize.nvfp4 import write_nvfp4_layer
 from trtcmp._quantize.quantizers import Scales, choose_scales, fake_quantize, to_scale, with_tighter_input
 from trtcmp._quantize.recipes import Order, Recipe
 from trtcmp._quantize.simulation import Attentions, QuantizedLayer
+from trtcmp._quantize.tokens import choose_token_scales
 from trtcmp._sources.modelopt_state import Checkpoint
 
 _ROLES = ("query", "key", "value")
@@ -56,6 +58,7 @@ def quantize(
     candidates = work.candidates()
     if "scales" in recipe.speedups:
         candidates = speedups.with_shared_scales(graph, candidates, judge)
+    candidates, token_trials = choose_token_scales(graph, candidates, recipe, statistics, judge)
     optional = not (recipe.fp8_attention or checkpoint)  # then attention in FP8 is a speed-up
     in_fp8 = work.attention_scales(only_long=optional)
 
@@ -83,7 +86,7 @@ def quantize(
     save_groups(folder / EXPECTED, expected)
     precisions = dict.fromkeys(in_fp8, FP8.name) | {n: each.scales.precision for n, each in layers.items()}
     quantized = {name: precisions[name] for name in order.selected if name in precisions}
-    return {"quantized": quantized, "corrections": corrected.trials, "speedups": judge.trials}
+    return {"quantized": quantized, "corrections": token_trials | corrected.trials, "speedups": judge.trials}
 
 
 @dataclass(frozen=True)
@@ -99,17 +102,18 @@ class _Work:
 
     def candidates(self) -> dict[str, Candidates]:
         """Layers that the graph lacks run in PyTorch, but no output depends on them."""
-        graph, order, found = self.model.graph, self.order, {}
+        graph, order, part, found = self.model.graph, self.order, self.order.reference.stem, {}
         for name in (name for name in order.selected if f"{name}.weight" in graph.initializers):
             if name not in self.layers:
                 raise StageError(
                     f"{name} is not a plain Conv or Linear in the graph. Add it to --ignored-layers."
                 )
             module, dtype = self.denoiser.module(name), to_torch_dtype(weight_dtype(graph, name))
+            precision = FP8.name if name in order.recipe.fp8_layers.get(part, ()) else order.precision
             found[name] = (
                 Candidates(layer_scales_from(self.checkpoint, name, dtype))
                 if self.checkpoint
-                else layer_candidates(module, name, self.statistics, order.recipe, order.precision, dtype)
+                else layer_candidates(module, name, self.statistics, order.recipe, precision, dtype)
             )
         return found
 
@@ -132,30 +136,48 @@ class _Work:
         """Put them into the graph, and return ModelOpt's answers for each."""
         products = {node for name in layers for node in self.layers[name] if node.op_type != "Conv"}
         open_group_norms_before(self.model.graph, products)
+        if any(layer.scales.per_token for layer in layers.values()):
+            unsqueeze_modulations_first(self.model.graph, self.denoiser.shapes)
         expected = {name: self._write_layer(name, layer) for name, layer in layers.items()}
+        self.model.graph.sort()  # layers share their smoothing
         runs = tagged(self.model.graph, ATTENTION)
         return expected | {name: self._write_attention(name, runs[name], in_fp8[name]) for name in in_fp8}
 
     def _write_layer(self, name: str, layer: QuantizedLayer) -> Tensors:
         graph, runs, module = self.model.graph, self.layers[name], self.denoiser.module(name)
         scales, dtype = layer.scales, to_torch_dtype(weight_dtype(graph, name))
-        if PRECISIONS[scales.precision].block:
-            as_rows = f"example/{name}/odd_rank" in self.statistics
-            return write_nvfp4_layer(self.model, name, runs, module, layer, as_rows)
-        shape, stored = ir.Shape(module.weight.shape), STORED_AS[scales.precision]
+        number, shape = PRECISIONS[scales.precision], ir.Shape(module.weight.shape)
         bias = None if (exact := layer.bias(module)) is None else exact.to(dtype).float()
+        if bias is not None and layer.bias_change is not None:
+            graph.initializers[f"{name}.bias"].const_value = TorchTensor(bias.to(dtype))
+
+        def codes() -> ir.TensorProtocol:
+            """Packed when it is saved, so that no two layers' codes are in memory at once."""
+            held = layer.packed(module)["weight"].contiguous()
+            return ir.Tensor(held.float().numpy().astype(number.dtype)) if number.block else TorchTensor(held)
+
+        sums = layer.weight(module).sum(1).cpu() if scales.centred else None
         packed = PackedLayer(
-            ir.LazyTensor(lambda: TorchTensor(layer.packed(module).contiguous()), stored, shape),
+            ir.LazyTensor(codes, STORED_AS[number.name], shape),
             **scales.arrays(),
-            bias=None if bias is None or layer.bias_change is None else bias.numpy(),
             channels_after="scales" in self.order.recipe.speedups,
+            row_sums=None if sums is None else sums.numpy(),
         )
-        quantize_layer(graph, name, runs, packed)
+        if number.block:
+            blocks = TorchTensor(layer.packed(module)["blocks"].contiguous())
+            quantize_linear(
+                self.model, name, runs, packed, blocks, f"example/{name}/odd_rank" in self.statistics
+            )
+        else:
+            quantize_layer(graph, name, runs, packed)
 
         x, own = self.statistics[f"example/{name}"], module.weight.detach().float().cpu()
         weight = layer.weight(module).cpu() if layer.rounded else layer.unrounded(module)
-        rounded_input = fake_quantize(scales.smooth_input(x), scales.input, scales.precision)
-        output = _apply(module, rounded_input, fake_quantize(weight, scales.weight, scales.precision), bias)
+        if not (layer.rounded and number.block):  # ModelOpt would choose other block scales
+            weight = fake_quantize(weight, scales.weight, scales.precision)
+        output = _apply(module, scales.round_input(x, fake_quantize), weight, bias)
+        if sums is not None:  # the graph has them in its own type
+            output += torch.mul(*scales.of_tokens(scales.smooth_input(x))) * (sums.to(dtype) - sums)
         unquantized = _apply(module, x, own, bias)
         return {"input/0": x, "output": scales.round_output(output, bias), "unquantized": unquantized}
 

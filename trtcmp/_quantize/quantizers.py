@@ -3,7 +3,9 @@
 import contextlib
 import io
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import modelopt.torch.quantization as mtq
@@ -12,9 +14,13 @@ from modelopt.torch.quantization.calib import MseCalibrator
 from modelopt.torch.quantization.config import QuantizerAttributeConfig
 from modelopt.torch.quantization.nn import TensorQuantizer
 
-from trtcmp._formats.precisions import FP8, PRECISIONS
+from trtcmp._formats.precisions import FP8, PRECISIONS, TOKEN_FLOOR
+from trtcmp._graph.operators import nearest_fp4
+from trtcmp._quantize import nvfp4
 from trtcmp._quantize.recipes import Recipe
 from trtcmp._quantize.statistics import bin_magnitudes
+
+Packed = dict[str, torch.Tensor]  # a "weight" of codes; in NVFP4, also the scales of its "blocks"
 
 # Ranges to try, as multiples of the largest value. FP8 can gain from a grid that is shifted upwards.
 _MSE_SEARCH = {"step_size": 0.02, "start_multiplier": 0.3, "stop_multiplier": 1.3}
@@ -31,15 +37,33 @@ class Scales:
     weight: torch.Tensor  # of rank 0, or one for each output channel
     smoothing: torch.Tensor | None
     output: torch.Tensor | None = None  # of the product before its bias, where that is rounded too
+    per_token: bool = False  # then `input` is for a token that was brought within -1 and 1
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """As a bundle's scales file has them."""
-        found = {"input_scale": self.input, "weight_scale": self.weight}
+        found = {"token_scale" if self.per_token else "input_scale": self.input, "weight_scale": self.weight}
         found_or_not = {"smoothing": self.smoothing, "output_scale": self.output}
         return found | {name: tensor for name, tensor in found_or_not.items() if tensor is not None}
 
+    @classmethod
+    def stored(cls, precision: str, tensors: Mapping[str, torch.Tensor], layer: str) -> "Scales":
+        token, static, weight, smoothing, output = (
+            tensors.get(f"{layer}.{field}")
+            for field in ("token_scale", "input_scale", "weight_scale", "smoothing", "output_scale")
+        )
+        scale = static if token is None else token
+        assert scale is not None and weight is not None
+        return cls(precision, scale, weight, smoothing, output, per_token=token is not None)
+
     def arrays(self) -> dict[str, Any]:
-        return {name: tensor.numpy() for name, tensor in self.tensors().items()}
+        """As a PackedLayer has them."""
+        arrays = {name: tensor.numpy() for name, tensor in replace(self, per_token=False).tensors().items()}
+        return arrays | {"per_token": self.per_token}
+
+    @property
+    def centred(self) -> bool:
+        """Even steps are wasted on the side that a token does not reach. FP8's are not."""
+        return self.per_token and PRECISIONS[self.precision].integer
 
     def smoothed(self, weight: torch.Tensor) -> torch.Tensor:
         return weight if self.smoothing is None else weight / self.smoothing.to(weight.device)
@@ -47,8 +71,19 @@ class Scales:
     def smooth_input(self, x: torch.Tensor) -> torch.Tensor:
         return x if self.smoothing is None else x * self.smoothing.to(x.device)
 
-    def round_input(self, x: torch.Tensor) -> torch.Tensor:
-        return round_trip(self.smooth_input(x), self.input, self.precision)
+    def round_input(self, x: torch.Tensor, rounding: Callable[..., Any] | None = None) -> torch.Tensor:
+        x, rounded = self.smooth_input(x), partial(rounding or round_trip, precision=self.precision)
+        if not self.per_token:
+            return rounded(x, self.input)
+        scale, centre = self.of_tokens(x)
+        return rounded((x / scale).sub_(centre), self.input).add_(centre).mul_(scale)
+
+    def of_tokens(self, smoothed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each one's scale, and its centre in units of that."""
+        least, most = smoothed.aminmax(dim=-1, keepdim=True)
+        above, below = ((side / (1 + self.centred)).clamp_(TOKEN_FLOOR) for side in (most, -least))
+        scale = above + below if self.centred else torch.maximum(above, below)
+        return scale, (above - below) / scale * self.centred
 
     def round_output(self, y: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if self.output is None:
@@ -60,6 +95,8 @@ class Scales:
 def fake_quantize(x: torch.Tensor, scale: torch.Tensor, precision: str) -> torch.Tensor:
     """`x` as ModelOpt rounds it. `scale` is of rank 0, or runs along the first axis."""
     number = PRECISIONS[precision]
+    if number.block:
+        return nvfp4.as_modelopt_rounds(x, scale)
     quantizer = TensorQuantizer(
         QuantizerAttributeConfig(num_bits=number.bits, axis=0 if scale.ndim else None)
     )
@@ -67,18 +104,30 @@ def fake_quantize(x: torch.Tensor, scale: torch.Tensor, precision: str) -> torch
     return quantizer(x)
 
 
-def pack(weight: torch.Tensor, scale: torch.Tensor, precision: str) -> torch.Tensor:
-    number, steps = PRECISIONS[precision], weight / _along_rows(scale, weight)
+def nearest(steps: torch.Tensor, precision: str) -> torch.Tensor:
+    """The codes, in the type that holds them. It may write into `steps`."""
+    number = PRECISIONS[precision]
+    if number.block:
+        return nearest_fp4(steps).to(getattr(torch, FP8.dtype))
     steps = steps.round_() if number.integer else steps
     return steps.clamp_(-number.largest - number.integer, number.largest).to(getattr(torch, number.dtype))
 
 
-def unpack(packed: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    return packed.float().mul_(_along_rows(scale, packed))
+def pack(weight: torch.Tensor, scale: torch.Tensor, precision: str) -> Packed:
+    blocks = {"blocks": nvfp4.block_scales(weight, scale)} if PRECISIONS[precision].block else {}
+    return {"weight": nearest(weight / _steps(blocks, scale, weight), precision), **blocks}
+
+
+def unpack(packed: Packed, scale: torch.Tensor) -> torch.Tensor:
+    return packed["weight"].float().mul_(_steps(packed, scale, packed["weight"]))
 
 
 def round_trip(x: torch.Tensor, scale: torch.Tensor, precision: str) -> torch.Tensor:
     return unpack(pack(x, scale, precision), scale)
+
+
+def with_token_scales(scales: Scales, dtype: torch.dtype) -> Scales:
+    return replace(scales, input=to_scale(torch.tensor(1.0), scales.precision, dtype), per_token=True)
 
 
 def with_tighter_input(
@@ -135,6 +184,10 @@ def choose_scales(
         weight_amax = _least_squares(weight.flatten(1), weight_amax, precision, 1.0)
     input_scale, weight_scale = (to_scale(each, precision, dtype) for each in (input_amax, weight_amax))
     return Scales(precision, input_scale, weight_scale, smoothing)
+
+
+def _steps(packed: Packed, scale: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return nvfp4.steps_of(packed["blocks"], scale) if "blocks" in packed else _along_rows(scale, x)
 
 
 def _along_rows(scale: torch.Tensor, x: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Recipes: how ranges are chosen, and which layers are quantized."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +18,7 @@ from trtcmp._inputs.patterns import matching, within
 from trtcmp._inputs.text import parse_json, read_text
 
 _MAX_RECIPE_BYTES = 1 << 20
+_SETTING_RANGES = ("tokens", "smoothing", "ranges")  # of the corrections
 
 
 class Recipe(Record):
@@ -26,8 +27,9 @@ class Recipe(Record):
     smoothquant_alpha: float | None = Field(default=None, ge=0, le=1)
     fp8_attention: bool = False
     fp8_per_channel: bool = False
-    corrections: tuple[Literal["bias", "rounding", "ranges", "output"], ...] = ()
-    speedups: tuple[Literal["scales", "attention", "outputs"], ...] = ()
+    per_token: bool = False  # on every Linear layer, with no trial
+    corrections: tuple[Literal["tokens", "smoothing", "bias", "rounding", "ranges", "output"], ...] = ()
+    speedups: tuple[Literal["scales", "static", "attention", "outputs"], ...] = ()
     speedup_limit_db: float | None = Field(default=1.0, ge=0)  # the error that they may add; None: no trial
     skip_list: tuple[str, ...] = ()  # globs, which need not match anything
     family_skip_list: bool = True
@@ -35,6 +37,7 @@ class Recipe(Record):
     ignored_layers: tuple[str, ...] = ()  # each must match something
     # By component, exact names that stay in 16 bits. Unlike a pattern, an attention's spares its layers.
     unquantized_layers: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    fp8_layers: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # the same for FP8 in place of NVFP4
 
     @field_validator("ranges", mode="before")
     @classmethod
@@ -72,10 +75,12 @@ def load_recipe(given: str | Path | Mapping[str, Any]) -> Recipe:
         raise InputError(f'{what}: base must be the name of a recipe, such as "stock".')
     base = _named(name)
     if fields.keys() & {"ranges", "smoothquant_alpha"}:  # the ranges that are asked for are the ones used
-        base["corrections"] = [each for each in base.get("corrections", ()) if each != "ranges"]
+        base["corrections"] = [each for each in base.get("corrections", ()) if each not in _SETTING_RANGES]
     recipe = Recipe.parse(base | fields, what)
     if recipe.ranges != "percentile" and fields.get("percentile", Recipe().percentile) != Recipe().percentile:
         raise InputError(f'{what}: percentile would have no effect unless "ranges" is "percentile".')
+    if "smoothing" in recipe.corrections and not (recipe.per_token or "tokens" in recipe.corrections):
+        raise InputError(f'{what}: "smoothing" would have no effect without "tokens" or "per_token": true.')
     return recipe
 
 
@@ -89,6 +94,7 @@ def _named(name: str) -> dict[str, Any]:
 def check_recipe(recipe: Recipe, precision: str) -> None:
     """Refuse what would have no effect at this precision."""
     fitting = {"smoothquant_alpha": [INT8], "fp8_attention": [FP8, NVFP4], "fp8_per_channel": [FP8]}
+    fitting |= {"per_token": [INT8, FP8], "fp8_layers": [NVFP4]}
     for field, numbers in fitting.items():
         if getattr(recipe, field) != getattr(Recipe(), field) and PRECISIONS[precision] not in numbers:
             only = numbers[0].name
@@ -103,7 +109,7 @@ def check_recipe(recipe: Recipe, precision: str) -> None:
 
 
 def recipe_for(recipe: Recipe, precision: str) -> Recipe:
-    """The recipe as it applies to this precision. Corrections simulate the layers, and NVFP4's cannot be."""
+    """The recipe as it applies to this precision. NVFP4's blocks find their own ranges."""
     if precision != NVFP4.name:
         return recipe
     if recipe.ranges != "max":
@@ -111,9 +117,10 @@ def recipe_for(recipe: Recipe, precision: str) -> Recipe:
             f'"ranges": "{recipe.ranges}" is for fp8 and int8: nvfp4 finds each block\'s range as it runs. '
             "Add nvfp4 in a second build with another recipe."
         )
-    if recipe.corrections:
-        say(f"The recipe's corrections ({', '.join(recipe.corrections)}) do not apply to nvfp4")
-    return recipe.with_(corrections=(), speedups=())
+    corrections = tuple(name for name in recipe.corrections if name not in _SETTING_RANGES)
+    if left_out := [name for name in recipe.corrections if name in _SETTING_RANGES]:
+        say(f"The recipe's corrections {', '.join(left_out)} do not apply to nvfp4")
+    return recipe.with_(corrections=corrections, speedups=())
 
 
 def select_layers(
@@ -171,19 +178,25 @@ def select_layers(
         )
     if recipe.smoothquant_alpha is not None and "linear" not in kinds:
         raise InputError("SmoothQuant would have no effect: it smooths Linear layers, and none is quantized.")
-    selected = _without_named(selected, recipe.unquantized_layers, recorded)
+    if recipe.per_token and "linear" not in kinds:
+        raise InputError("per_token would have no effect: it is for Linear layers, and none is quantized.")
+    if recipe.per_token and recipe.ranges == "percentile" and "conv" not in kinds:
+        raise InputError('"ranges": "percentile" would have no effect: with per_token, no input has a range.')
+    for field in ("unquantized_layers", "fp8_layers"):
+        _check_named(field, getattr(recipe, field), selected, recorded)
+    for part, names in selected.items():
+        selected[part] = [name for name in names if name not in recipe.unquantized_layers.get(part, ())]
+        if not selected[part]:
+            raise InputError(f"Nothing in {part} would be quantized: unquantized_layers names all the rest.")
     return {part: [*names, *optional[part]] for part, names in selected.items()}
 
 
-def _without_named(
-    selected: dict[str, list[str]], named: Mapping[str, Sequence[str]], recorded: Mapping[str, Recorded]
-) -> dict[str, list[str]]:
+def _check_named(
+    field: str, named: Mapping[str, Sequence[str]], parts: Collection[str], recorded: Mapping[str, Recorded]
+) -> None:
     for part, names in named.items():
-        if part not in selected:
-            raise InputError(f"unquantized_layers: {part!r} is not quantized. {suggest(part, selected)}")
+        if part not in parts:
+            raise InputError(f"{field}: {part!r} is not quantized. {suggest(part, parts)}")
         known = recorded[part].layers
         if (unknown := next((name for name in names if name not in known), None)) is not None:
-            raise InputError(f"unquantized_layers: {part} has no {unknown!r}. {suggest(unknown, known)}")
-        if set(selected[part]) <= set(names):
-            raise InputError(f"Nothing in {part} would be quantized: unquantized_layers names all the rest.")
-    return {part: [n for n in names if n not in named.get(part, ())] for part, names in selected.items()}
+            raise InputError(f"{field}: {part} has no {unknown!r}. {suggest(unknown, known)}")

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from trtcmp._formats.precisions import FP8
 from trtcmp._pipelines.patching import intercepted_attention
-from trtcmp._quantize.quantizers import Scales, pack, round_trip, unpack
+from trtcmp._quantize.quantizers import Packed, Scales, pack, round_trip, unpack
 from trtcmp._runner.offload import spare_bytes
 
 Attentions = Mapping[str, Mapping[str, torch.Tensor]]  # the FP8 scales of each, by role
@@ -28,9 +28,9 @@ class QuantizedLayer:
     bias_change: torch.Tensor | None = None
     smoothed: Callable[[], torch.Tensor] | None = None  # a checkpoint's weight, in place of the module's
 
-    def packed(self, module: Any) -> torch.Tensor:
+    def packed(self, module: Any) -> Packed:
         if self.rounded:
-            return load_file(self.rounded)["weight"]
+            return load_file(self.rounded)
         return pack(self.unrounded(module), self.scales.weight, self.scales.precision)
 
     def unrounded(self, module: Any) -> torch.Tensor:
@@ -42,7 +42,7 @@ class QuantizedLayer:
         """Worked out where the module is. On the host, that would take far longer than the call."""
         scale = self.scales.weight.to(module.weight.device)
         if self.rounded or self.smoothed:
-            return unpack(self.packed(module).to(scale.device), scale)
+            return unpack({key: each.to(scale.device) for key, each in self.packed(module).items()}, scale)
         return round_trip(self.scales.smoothed(module.weight.detach().float()), scale, self.scales.precision)
 
     def bias(self, module: Any) -> torch.Tensor | None:

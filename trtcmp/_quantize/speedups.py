@@ -2,6 +2,7 @@
 
 - "scales": layers that read one tensor share one weight scale, so that their merged product needs no
   pass to rescale it.
+- "static": a layer keeps its static scale where one by token would cost a kernel or a wider tensor.
 - "attention": long self-attention runs in FP8.
 - "outputs": a large FP8 product that an activation follows answers in FP8.
 """
@@ -31,8 +32,10 @@ from trtcmp._graph.layers import (
     tagged,
     weight_dtype,
 )
+from trtcmp._graph.tokens import comes_from_attention
 from trtcmp._quantize.corrections import Candidates, Denoiser, Layers, held_out_error
 from trtcmp._quantize.quantizers import Scales, to_scale
+from trtcmp._quantize.recipes import Recipe
 from trtcmp._quantize.simulation import Attentions, QuantizedLayer
 
 # At this length, FP8 attention's copies of Q, K and V move as many bytes as it saves.
@@ -59,15 +62,38 @@ class Judge:
         def allows(name: str, layers: Layers, attentions: Attentions) -> bool:
             if self._limit_db is None or (before := plain_error()) is None:
                 return True
-            after = error(layers, attentions)
-            assert after is not None
-            kept = after <= before * 10 ** (self._limit_db / 20)
-            self.trials[name] = Trial(kept=kept, error_before=before, error_after=after)
-            if not kept:
-                say(f"Leaving out the speed-up {name!r}: it takes the error from {before:.3g} to {after:.3g}")
-            return kept
+            return self.decide(name, before, error(layers, attentions))
 
         return allows
+
+    def decide(self, name: str, before: float, after: float | None) -> bool:
+        if self._limit_db is None or after is None:
+            return True
+        kept = after <= before * 10 ** (self._limit_db / 20)
+        self.trials[name] = Trial(kept=kept, error_before=before, error_after=after)
+        if not kept:
+            say(f"Leaving out the speed-up {name!r}: it takes the error from {before:.3g} to {after:.3g}")
+        return kept
+
+
+def faster_when_static(
+    graph: ir.Graph, candidates: Mapping[str, Candidates], recipe: Recipe, denoiser: Denoiser
+) -> set[str]:
+    """The layers that a fused attention writes to or reads from directly, and those that answer in FP8."""
+    bare = {node for runs in tagged(graph, ATTENTION).values() for node in bare_projections(runs[0])}
+    found = set()
+    for name, (node, *_) in tagged(graph, LAYER).items():
+        if name not in candidates:
+            continue
+        own = candidates[name].own
+        in_fp8 = own.precision == FP8.name
+        if (
+            comes_from_attention(operand(node), ["Concat"] * in_fp8)
+            or (node in bare and not own.weight.ndim)  # by channel, its product has a pass after it anyway
+            or ("outputs" in recipe.speedups and _can_answer_in_fp8(denoiser, node, own))
+        ):
+            found.add(name)
+    return found
 
 
 def long_attentions(names: Iterable[str], shapes: Shapes) -> list[str]:
@@ -142,15 +168,21 @@ def with_rounded_outputs(graph: ir.Graph, layers: Layers, denoiser: Denoiser, st
     changed = {}
     for name, (node, *others) in tagged(graph, LAYER).items():
         layer = layers.get(name)
-        if layer is None or others or layer.scales.precision != FP8.name or layer.scales.weight.ndim:
-            continue
-        merged = sum(LAYER in each.metadata_props for each in readers(operand(node))) > 1
-        alone = node.op_type == "MatMul" and not merged  # a Gemm's result has its bias already
-        if alone and _is_large(denoiser, name) and _is_activated(layer_span(node).output):
+        if layer and not others and _can_answer_in_fp8(denoiser, node, layer.scales):
             amax = (layer.unrounded(denoiser.module(name)).abs() @ statistics[f"amax/{name}"]).max()
             scale = to_scale(amax, FP8.name, to_torch_dtype(weight_dtype(graph, name)))
             changed[name] = replace(layer, scales=replace(layer.scales, output=scale))
     return changed
+
+
+def _can_answer_in_fp8(denoiser: Denoiser, node: ir.Node, scales: Scales) -> bool:
+    if scales.precision != FP8.name or scales.weight.ndim or scales.per_token:
+        return False
+    merged = sum(LAYER in each.metadata_props for each in readers(operand(node))) > 1
+    alone = node.op_type == "MatMul" and not merged  # a Gemm's result has its bias already
+    return (
+        alone and _is_large(denoiser, node.metadata_props[LAYER]) and _is_activated(layer_span(node).output)
+    )
 
 
 def _is_large(denoiser: Denoiser, name: str) -> bool:

@@ -35,18 +35,12 @@ def only_quantized(
         for name in (name for name in names if name not in attentions):
             module: Any = root.get_submodule(name)
             packed, bias_change = Path(scratch, f"{name}.safetensors"), None
-            save_file({"weight": stored(graph, f"{name}.weight_packed")}, packed)
+            held = {"weight": f"{name}.weight_packed", "blocks": f"{name}.weight_block_scales"}
+            save_file({key: stored(graph, n) for key, n in held.items() if n in graph.initializers}, packed)
             if module.bias is not None and f"{name}.bias" in graph.initializers:
                 bias = stored(graph, f"{name}.bias")
                 bias_change = bias.float() - module.bias.detach().cpu().to(bias.dtype).float()
-            own = Scales(
-                precisions[name],
-                scales[f"{name}.input_scale"],
-                scales[f"{name}.weight_scale"],
-                scales.get(f"{name}.smoothing"),
-                scales.get(f"{name}.output_scale"),
-            )
-            layers[name] = QuantizedLayer(own, packed, bias_change)
+            layers[name] = QuantizedLayer(Scales.stored(precisions[name], scales, name), packed, bias_change)
         with simulated(root, layers, attentions):
             yield
 
@@ -54,4 +48,5 @@ def only_quantized(
 def stored(graph: ir.Graph, name: str) -> torch.Tensor:
     tensor = graph.initializers[name].const_value
     assert tensor is not None
-    return load(tensor, torch.device("cpu")).to(to_torch_dtype(tensor.dtype))
+    found = load(tensor, torch.device("cpu"))
+    return found if tensor.dtype == ir.DataType.FLOAT4E2M1 else found.to(to_torch_dtype(tensor.dtype))
