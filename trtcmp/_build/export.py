@@ -10,7 +10,7 @@ from trtcmp._bundle.calls import EXPECTED, Tensors, save_groups
 from trtcmp._bundle.manifest import Signature, TensorSpec
 from trtcmp._core.errors import InputError
 from trtcmp._graph.files import save_graph
-from trtcmp._pipelines.calls import TIMESTEP
+from trtcmp._pipelines.calls import AS_REAL, TIMESTEP
 from trtcmp._pipelines.family import family_of, run_module
 from trtcmp._pipelines.parts import Part
 from trtcmp._pipelines.patching import replaced
@@ -73,7 +73,7 @@ def _specs(
     specs = []
     for name, tensor in tensors.items():
         kind = dtype if tensor.is_floating_point() else str(tensor.dtype).removeprefix("torch.")
-        kind = "float32" if name in (TIMESTEP, *fp32) else kind
+        kind = "float32" if name in (TIMESTEP, *fp32) or name.endswith(AS_REAL) else kind
         spec = TensorSpec(name=name, dtype=kind, shape=tuple(tensor.shape))
         if ends and ends[0][name].shape != ends[1][name].shape:
             spec = spec.with_(min_shape=tuple(ends[0][name].shape), max_shape=tuple(ends[1][name].shape))

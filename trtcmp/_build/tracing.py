@@ -20,6 +20,7 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
 
+from trtcmp._build.complex_numbers import RealPairs
 from trtcmp._build.workarounds import OPSET, mark, workarounds
 from trtcmp._bundle.manifest import Signature
 from trtcmp._core.errors import StageError
@@ -54,6 +55,7 @@ def trace(
     """The graph of the probed call. Its weights are read from `module` when it is saved."""
     tensors: dict[str, torch.Tensor] = dict(module.named_parameters(remove_duplicate=False))
     tensors |= module.named_buffers(remove_duplicate=False)
+    tensors = {name: t for name, t in tensors.items() if not t.is_complex()}  # those become constants
     stored = module.state_dict().keys()
     dtypes = {name: _export_dtype(module, name, t, dtype, name in stored) for name, t in tensors.items()}
     modules = module.named_modules(remove_duplicate=False)
@@ -71,7 +73,7 @@ def trace(
 
     def forward(*given: torch.Tensor) -> tuple[torch.Tensor, ...]:
         traced = replace(own.call, tensors=dict(zip(inputs, given, strict=False)))
-        with _swapped(module, dict(zip(weights, given[len(inputs) :], strict=True))):
+        with _swapped(module, dict(zip(weights, given[len(inputs) :], strict=True))), RealPairs():
             outputs, _ = split_result(getattr(module, part.method)(**traced.arguments()))
         return tuple(outputs[spec.name].to(getattr(torch, spec.dtype)) for spec in signature.outputs)
 

@@ -73,6 +73,13 @@ def _squeeze(tensor: torch.Tensor, dim: Any = None) -> torch.Tensor:
     return tensor.select(dim, 0) if tensor.shape[dim] == 1 else tensor
 
 
+def _movedim(tensor: torch.Tensor, source: Any, destination: Any) -> torch.Tensor:
+    """The exporter leaves a negative axis in the permutation."""
+    ends = ([axes] if isinstance(axes, int) else axes for axes in (source, destination))
+    moved_from, moved_to = ([axis % tensor.ndim for axis in axes] for axes in ends)
+    return torch.movedim(tensor, moved_from, moved_to)
+
+
 def _interpolate(original: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     """The exporter has no nearest-exact. At whole factors it picks the same values as nearest."""
     options = dict(zip(("size", "scale_factor", "mode", "align_corners"), args, strict=False)) | kwargs
@@ -85,10 +92,48 @@ def _interpolate(original: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> t
 
 def _repeat_interleave(x: torch.Tensor, repeats: Any, dim: int | None = None, **options: Any) -> torch.Tensor:
     """The exporter's can be a Loop or a Tile with traced counts, even for a count of one."""
-    if dim is None or (isinstance(repeats, torch.Tensor) and repeats.ndim):
+    if isinstance(repeats, torch.Tensor) and repeats.ndim:
         return torch.repeat_interleave(x, repeats, dim, **options)
+    if dim is None:
+        return x.reshape(-1, 1).expand(-1, repeats).flatten()
     dim %= x.ndim
     return torch.stack([x] * int(repeats), dim + 1).flatten(dim, dim + 1) if repeats != 1 else x
+
+
+def _assign(x: torch.Tensor, index: Any, value: Any) -> None:
+    """The exporter writes into a slice by a scatter, with an index for each value. This selects instead."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    if not all(item is ... or type(item) in (slice, int) for item in items) or not x[index].numel():
+        return torch._C.TensorBase.__setitem__(x, index, value)
+    if ... in items:
+        at = items.index(...)
+        items[at : at + 1] = [slice(None)] * (x.ndim - len(items) + 1)
+    spread = torch.as_tensor(value).to(x.dtype) if isinstance(value, int | float) else value.to(x.dtype)
+    spread, inside = spread.expand_as(x[index]) if spread.ndim else spread, torch.tensor(True)
+    for axis, item in enumerate(items):
+        places, trailing = torch.arange(x.shape[axis]), [1] * (x.ndim - axis - 1)
+        if isinstance(item, int):
+            spread, item = spread.unsqueeze(axis) if spread.ndim else spread, slice(item, item + 1 or None)
+        if any(bound is not None for bound in (item.start, item.stop, item.step)):
+            chosen = places[item]
+            nearest = torch.div(places - chosen[0], item.step or 1, rounding_mode="trunc")
+            nearest = nearest * ((nearest > 0) & (nearest < chosen.shape[0])).long()
+            inside = inside & (chosen[nearest] == places).reshape(-1, *trailing)
+            spread = spread.index_select(axis, nearest) if spread.ndim else spread
+    x.copy_(_choose(inside, spread, x))
+
+
+def _choose(condition: torch.Tensor, where_true: torch.Tensor, otherwise: torch.Tensor) -> torch.Tensor:
+    """ONNX Runtime has no Where of booleans."""
+    if otherwise.dtype == torch.bool:
+        return torch.where(condition, where_true.int(), otherwise.int()).bool()
+    return torch.where(condition, where_true, otherwise)
+
+
+def _masked_fill(x: torch.Tensor, mask: torch.Tensor, value: Any) -> torch.Tensor:
+    if x.dtype != torch.bool:
+        return torch.masked_fill(x, mask, value)
+    return _choose(mask, torch.tensor(bool(value)), x)
 
 
 def _rms_norm(
@@ -101,13 +146,22 @@ def _rms_norm(
     return normed if weight is None else normed * weight
 
 
+_METHODS = {
+    "unflatten": _unflatten,
+    "squeeze": _squeeze,
+    "movedim": _movedim,
+    "repeat_interleave": _repeat_interleave,
+    "__setitem__": _assign,
+    "masked_fill": _masked_fill,
+}
+
+
 @contextmanager
 def workarounds(module: torch.nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(intercepted_attention(module, _attention))
-        stack.enter_context(replaced(torch.Tensor, "unflatten", _unflatten))
-        stack.enter_context(replaced(torch.Tensor, "squeeze", _squeeze))
-        stack.enter_context(replaced(torch.Tensor, "repeat_interleave", _repeat_interleave))
+        for name, method in _METHODS.items():
+            stack.enter_context(replaced(torch.Tensor, name, method))
         stack.enter_context(wrapped(functional, "interpolate", _interpolate))
         stack.enter_context(replaced(functional, "rms_norm", _rms_norm))
         yield

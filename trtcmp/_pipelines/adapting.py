@@ -1,11 +1,17 @@
 """Pieces that several families share."""
 
-from contextlib import AbstractContextManager
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
+from torch.nn import functional
 
-from trtcmp._pipelines.patching import wrapped
+from trtcmp._core.errors import InputError
+from trtcmp._pipelines.family import Arguments
 
 
 def end_blocks(denoiser: Any, blocks: str, count: int) -> list[str]:
@@ -15,21 +21,49 @@ def end_blocks(denoiser: Any, blocks: str, count: int) -> list[str]:
     return [f"{blocks}.{index}" for index in range(depth) if not count <= index < depth - count]
 
 
-def unrounded_conditions(denoiser: Any, *conditions: torch.Tensor) -> AbstractContextManager[None]:
-    """Give `time_text_embed` these FP32 tensors as its first arguments.
+@contextmanager
+def unrounded_conditions(denoiser: Any, *conditions: torch.Tensor) -> Iterator[None]:
+    """Give the embedder's `time_proj` these FP32 tensors in turn.
 
     The denoiser would round them to its own dtype first. In BF16 a guidance of 3500 becomes 3504,
     which turns the fastest sinusoids by four radians, so runtimes that round differently disagree.
     """
 
-    def embed(original: Any, *args: Any) -> Any:
-        return original(*conditions, *args[len(conditions) :])
+    def exact(waiting: Iterator[torch.Tensor], *_: Any) -> torch.Tensor:
+        return next(waiting)
 
-    return wrapped(denoiser.time_text_embed, "forward", embed)
+    with ExitStack() as stack:
+        for name, module in denoiser.named_modules():
+            if name.endswith("_embed.time_proj"):
+                hook = partial(exact, cycle(conditions))
+                stack.enter_context(module.register_forward_pre_hook(hook, prepend=True))
+        yield
 
 
-def rotate_pairs(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    """A rotary embedding of neighbouring pairs, in FP32. x is batch x tokens x heads x size."""
-    real, imaginary = x.float().unflatten(-1, (-1, 2)).unbind(-1)
-    turned = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], dim=-1)
-    return turned.flatten(3).to(x.dtype)
+def unrounded_thousandths(denoiser: Any, arguments: Arguments) -> Any:
+    """For a denoiser that multiplies its timestep and its guidance by 1000."""
+    given = [arguments[name] for name in ("timestep", "guidance") if arguments.get(name) is not None]
+    return unrounded_conditions(denoiser, *(tensor.float() * 1000 for tensor in given))
+
+
+def refuse_unread_negative(pipeline: Any, arguments: Arguments) -> None:
+    """For a model whose guidance is distilled into it."""
+    option = inspect.signature(pipeline.__call__).parameters.get("true_cfg_scale")
+    if option and "negative_prompt" in arguments and arguments.get("true_cfg_scale", option.default) <= 1:
+        raise InputError(
+            f"A negative prompt would have no effect: {type(pipeline).__name__} reads one only under true "
+            "guidance. Leave it out, or add --pipeline-arg true_cfg_scale=4."
+        )
+
+
+def rounded_up(count: Any, multiple: int) -> Any:
+    """Of a number, or of a tensor of them."""
+    return (count + multiple - 1) // multiple * multiple
+
+
+def padded(text: torch.Tensor, mask: torch.Tensor | None, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The padding is masked out. It repeats the prompt, so that calibration sees no ranges of its making."""
+    length = text.shape[1]
+    mask = text.new_ones(text.shape[:2]) if mask is None else mask
+    repeating = torch.arange(max(tokens, length), device=text.device) % length
+    return text[:, repeating], functional.pad(mask.long(), (0, len(repeating) - length))

@@ -8,6 +8,7 @@ import torch
 from pydantic_core import to_jsonable_python
 
 TIMESTEP = "timestep"
+AS_REAL = "as_real"  # ends the name of a complex tensor, which has its two parts on a last axis
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Call:
                 value = torch.as_tensor(value).float()
             if name == "conditioning_scale" and isinstance(value, int | float):
                 value = torch.tensor(float(value))  # a ControlNet's strength, which may change at any step
+            if isinstance(value, torch.Tensor) and value.is_complex():
+                name, value = f"{name}.{AS_REAL}", torch.view_as_real(value)
             if isinstance(value, torch.Tensor):
                 tensors[name] = value.reshape(1) if value.ndim == 0 else value
                 scalars += [name] * (value.ndim == 0)
@@ -113,6 +116,8 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
 def _with_lists(value: Any) -> Any:
     if not isinstance(value, dict) or not value:
         return value
+    if value.keys() == {AS_REAL}:
+        return torch.view_as_complex(value[AS_REAL])
     if all(str(key).isdigit() for key in value):
         return [_with_lists(value.get(str(index))) for index in range(max(map(int, value)) + 1)]
     return {key: _with_lists(item) for key, item in value.items()}

@@ -11,7 +11,7 @@ from trtcmp._core.console import warn
 from trtcmp._core.errors import InputError
 from trtcmp._inputs.media import read_image
 from trtcmp._inputs.sampling import Sample, Sampling, flag
-from trtcmp._pipelines.family import Arguments
+from trtcmp._pipelines.family import Arguments, family_of
 
 
 def file_arguments(
@@ -31,7 +31,16 @@ def file_arguments(
                 raise InputError(f"{flag(name)} is {value}, but must be a multiple of {factor}.")
     if "control_image" in images and "control_image" not in accepted and hasattr(pipeline, "controlnet"):
         images["image"] = images.pop("control_image")  # what text-to-image ControlNet pipelines call it
-    return arguments | {name: [image.resize(size)] * len(batch) for name, image in images.items()}
+    stock = not getattr(pipeline, "own_sampler", False)  # a user's function always gets lists, at the size
+    if not (stock and {"num_frames", "height"} <= {*accepted}):  # a video's pipeline scales its first frame
+        images = {name: image.resize(size) for name, image in images.items()}
+    bare = images if stock and len(batch) == 1 else shared_pictures(pipeline)  # many pipelines take no list
+    return arguments | {name: each if name in bare else [each] * len(batch) for name, each in images.items()}
+
+
+def shared_pictures(pipeline: Any) -> tuple[str, ...]:
+    """The arguments that serve every output of a call. A list there is not one picture for each."""
+    return ("image",) if family_of(pipeline).one_picture else ()
 
 
 def check_images(sampling: Sampling) -> None:

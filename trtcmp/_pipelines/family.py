@@ -1,6 +1,7 @@
 """What cannot be learnt by recording a pipeline. A pipeline with no family gets the defaults."""
 
 import importlib
+import inspect
 import pkgutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -22,13 +23,16 @@ class Family:
     skip_list: Callable[[Any], list[str]] = lambda denoiser: []
     dtype: str = "float16"  # for weights that are stored in FP32
     fp32_inputs: tuple[str, ...] = ()  # the arguments that, like the timestep, 16 bits would spoil
-    small_call: Arguments = field(default_factory=dict)  # what the pipeline needs to run at a small size
+    small_call: Arguments = field(default_factory=dict)  # what its pipelines need to run at a small size
+    one_picture: bool = False  # whether `image` serves a whole batch, and a list is not one for each output
     # Turns the sampling options into the pipeline's arguments, for the span of one call.
     calling: Callable[[Any, Arguments], AbstractContextManager[Arguments]] = lambda pipeline, a: nullcontext(
         a
     )
     # Turns the denoiser's arguments into equivalent ones that a graph can take.
     denoiser_arguments: Callable[[Arguments], Arguments] = lambda arguments: arguments
+    # The way back: calls the denoiser's own method with those.
+    stock_call: Callable[[Callable[..., Any], Arguments], Any] = lambda method, arguments: method(**arguments)
     # What its loop does after guidance, given the guided prediction and the conditional one.
     after_guidance: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = lambda guided, conditional: guided
     # Makes a text encoder's call with arguments that a graph can take.
@@ -53,12 +57,19 @@ def family_with(*class_names: str) -> Family:
 
 def run_module(module: torch.nn.Module, method: Callable[..., Any], /, **arguments: Any) -> Any:
     """Call one of the module's methods as its family needs it to be run."""
-    with family_with(type(module).__name__).running(module, arguments):
-        return method(**arguments)
+    family = family_with(type(module).__name__)
+    with family.running(module, arguments):
+        return family.stock_call(method, arguments)
 
 
 def family_of(pipeline: Any) -> Family:
     family = family_with(*(type(component).__name__ for component in pipeline.components.values()))
     if getattr(pipeline, "own_sampler", False):  # a user's function is not the family's pipeline
-        return replace(family, calling=Family().calling, small_call={})
+        return replace(family, calling=Family().calling, small_call={}, one_picture=False)
     return family
+
+
+def small_call(pipeline: Any) -> Arguments:
+    """Those of the family's that this pipeline takes."""
+    accepted = inspect.signature(pipeline.__call__).parameters
+    return {name: value for name, value in family_of(pipeline).small_call.items() if name in accepted}

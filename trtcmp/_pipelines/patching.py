@@ -52,12 +52,18 @@ def _answering(kind: Any) -> type:
     signature = inspect.signature(kind.__call__)
 
     @wraps(kind.__call__)
+    def proceed(self: Any, **arguments: Any) -> Any:
+        """A call may be made twice, and some pipelines write their template into the list of prompts."""
+        copies = {name: list(value) for name, value in arguments.items() if type(value) is list}
+        return kind.__call__(self, **arguments | copies)
+
+    @wraps(kind.__call__)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self._trtcmp_answer is None:  # another pipeline of this class, as from_pipe makes
             return kind.__call__(self, *args, **kwargs)
         signature.bind(self, *args, **kwargs)  # raises the TypeError that the stock pipeline would
         given = dict(zip(list(signature.parameters)[1:], args, strict=False)) | kwargs
-        return self._trtcmp_answer(given, partial(kind.__call__, self))
+        return self._trtcmp_answer(given, partial(proceed, self))
 
     members = {"__call__": call, "_trtcmp_answer": None, "__module__": kind.__module__}
     return type(kind.__name__, (kind,), members)

@@ -39,23 +39,23 @@ class Stop(BaseException):
 def probe(
     pipeline: Any, parts: Sequence[Part], sampling: Sampling, sample: Sample, *, for_shapes: bool
 ) -> dict[str, Probe]:
-    """Run until each part has been called. Only first calls compute; later ones get the same answer."""
+    """Run until each part has been called. Later calls of the same shapes get the first one's answer."""
     probes: dict[str, Probe] = {}
-    results: dict[str, Any] = {}
+    results: dict[tuple[str, str], Any] = {}
 
     def handle(name: str, call: Call, proceed: Callable[[], Any]) -> Any:
-        if name not in probes:
+        if (key := (name, str(call.shapes()))) not in results:
             with (
                 shapes_only() if for_shapes else nullcontext(),
                 _counted_layers(Part(name).module(pipeline)) as (layers, shapes),
             ):
-                results[name] = proceed()
-            outputs, nesting = split_result(results[name])
-            copies = {key: t.clone() for key, t in outputs.items()}  # a pipeline may write into them
-            probes[name] = Probe(call, copies, nesting, layers, shapes)
+                results[key] = proceed()
+            outputs, nesting = split_result(results[key])
+            copies = {each: t.clone() for each, t in outputs.items()}  # a pipeline may write into them
+            probes.setdefault(name, Probe(call, copies, nesting, layers, shapes))
             if len(probes) == len(parts):
                 raise Stop
-        return results[name]
+        return results[key]
 
     with all_intercepted(pipeline, [part.name for part in parts], handle):
         try_out(pipeline, sampling, sample)

@@ -1,5 +1,6 @@
 """Choosing the pipeline class for the task that the options describe, as diffusers' AutoPipeline does."""
 
+import inspect
 from typing import Any
 
 import diffusers
@@ -30,7 +31,9 @@ def for_task(pipeline: Any, sampling: Sampling) -> Any:
     task = _auto_class(pipeline)
     if task is diffusers.AutoPipelineForInpainting and not sampling.mask_image:
         raise InputError(f"{kind.__name__} is for inpainting, so it needs --image and --mask-image.")
-    if task is diffusers.AutoPipelineForImage2Image and not sampling.image:
+    picture = inspect.signature(pipeline.__call__).parameters.get("image")
+    required = picture is not None and picture.default is picture.empty and not controlled
+    if (required or task is diffusers.AutoPipelineForImage2Image) and not sampling.image:
         raise InputError(f"{kind.__name__} starts from a picture, so it needs --image.")
     return pipeline
 

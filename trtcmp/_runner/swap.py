@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trtcmp._bundle.manifest import Signature
+from trtcmp._bundle.manifest import Signature, TensorSpec
 from trtcmp._core.errors import InputError
 from trtcmp._engines.engine import Engines, Tensors, unserved
 from trtcmp._inputs.sampling import Sample
@@ -59,11 +59,17 @@ def check_requests(pipeline: Any, spec: Spec, sample: Sample) -> None:
             raise Stop
         first = next(iter(call.tensors.values()))
         dtype = dtype_of(pipeline, name)
-        zeros = {s.name: first.new_zeros((len(first), *s.shape[1:]), dtype=dtype) for s in signature.outputs}
+        zeros = {s.name: first.new_zeros(_shape(s, first), dtype=dtype) for s in signature.outputs}
         return join_result(zeros, signature.result)
 
     with all_intercepted(pipeline, spec.variant.components, answer):
         try_out(pipeline, spec.sampling, sample)
+
+
+def _shape(output: TensorSpec, tokens: torch.Tensor) -> list[int]:
+    """Of a text encoder's output. Where its batch or its length is free, it is that of the input."""
+    ends = zip(output.min_shape or output.shape, output.max_shape or output.shape, strict=True)
+    return [tokens.shape[min(axis, 1)] if least < most else least for axis, (least, most) in enumerate(ends)]
 
 
 def check_call(component: str, call: Call, signature: Signature) -> None:

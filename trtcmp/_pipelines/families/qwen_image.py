@@ -1,14 +1,13 @@
-"""Qwen-Image."""
+"""Qwen-Image and Qwen-Image-Edit."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 from trtcmp._core.errors import InputError
-from trtcmp._pipelines.adapting import end_blocks, rotate_pairs, unrounded_conditions
+from trtcmp._pipelines.adapting import end_blocks, padded, rounded_up, unrounded_conditions
 from trtcmp._pipelines.calls import Fields
 from trtcmp._pipelines.family import Arguments, Family
 from trtcmp._pipelines.patching import replaced, wrapped
@@ -20,14 +19,6 @@ _ENCODER_TOKENS = 1024 + 34  # the most that it tokenizes, with its template
 def _skip_list(denoiser: Any) -> list[str]:
     outside = [name for name, _ in denoiser.named_children() if name != "transformer_blocks"]
     return outside + end_blocks(denoiser, "transformer_blocks", 2)
-
-
-def _padded(text: torch.Tensor, mask: torch.Tensor | None, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The padding is masked out. It repeats the prompt, so that calibration sees no ranges of its making."""
-    length = text.shape[1]
-    mask = text.new_ones(text.shape[:2]) if mask is None else mask
-    repeating = torch.arange(max(tokens, length), device=text.device) % length
-    return text[:, repeating], functional.pad(mask.long(), (0, len(repeating) - length))
 
 
 @contextmanager
@@ -42,7 +33,9 @@ def _calling(pipeline: Any, arguments: Arguments) -> Iterator[Arguments]:
 
     def encode(original: Any, *args: Any, **kwargs: Any) -> Any:
         text, mask = original(*args, **kwargs)
-        return _padded(text, mask, arguments.get("max_sequence_length", _TEXT_TOKENS))
+        tokens = arguments.get("max_sequence_length", _TEXT_TOKENS)
+        # Editing cuts nothing, and its picture counts as text. A few lengths then serve all prompts.
+        return padded(text, mask, tokens if text.shape[1] <= tokens else rounded_up(text.shape[1], 128))
 
     with wrapped(pipeline, "encode_prompt", encode):
         yield arguments
@@ -50,7 +43,7 @@ def _calling(pipeline: Any, arguments: Arguments) -> Iterator[Arguments]:
 
 def _denoiser_arguments(arguments: Arguments) -> Arguments:
     """One shape for every prompt, and the image's size as a tensor, so that no graph freezes it."""
-    text, mask = _padded(
+    text, mask = padded(
         arguments["encoder_hidden_states"], arguments.get("encoder_hidden_states_mask"), _TEXT_TOKENS
     )
     images = arguments["img_shapes"][0]  # the model reads only the first sample's
@@ -67,7 +60,7 @@ def _encoding(arguments: Arguments, call: Callable[[Arguments], Any]) -> Any:
     if arguments.get("pixel_values") is not None:
         return call(arguments)
     length = arguments["input_ids"].shape[1]
-    ids, mask = _padded(arguments["input_ids"], arguments["attention_mask"], _ENCODER_TOKENS)
+    ids, mask = padded(arguments["input_ids"], arguments["attention_mask"], _ENCODER_TOKENS)
     result = call(
         arguments | {"input_ids": ids, "attention_mask": mask, "use_cache": False, "logits_to_keep": 1}
     )
@@ -89,11 +82,6 @@ def _angles(rope: Any, grids: list[torch.Tensor], image_tokens: int, text_tokens
     return [image, (torch.arange(text_tokens) + furthest).float()[:, None] * torch.cat(rates)]
 
 
-def _rotate(x: torch.Tensor, angles: torch.Tensor, use_real: bool) -> torch.Tensor:
-    """ONNX has no complex numbers."""
-    return rotate_pairs(x, angles.cos()[:, None], angles.sin()[:, None])
-
-
 @contextmanager
 def _exporting(module: Any) -> Iterator[None]:
     from diffusers.models.transformers import transformer_qwenimage as source
@@ -105,16 +93,17 @@ def _exporting(module: Any) -> Iterator[None]:
     def forward(original: Any, **arguments: Any) -> Any:
         tokens = [arguments[name].shape[1] for name in ("hidden_states", "encoder_hidden_states")]
         angles = _angles(module.pos_embed, arguments["img_shapes"][0], *tokens)
+        tables = [torch.complex(each.cos(), each.sin()) for each in angles]
         # With zero_cond_t the model adds a timestep of zero for the images that it edits.
         timestep = arguments["timestep"]
         timestep = torch.cat([timestep, timestep * 0]) if module.zero_cond_t else timestep
         with (
-            replaced(module.pos_embed, "forward", lambda *args, **kwargs: angles),
+            replaced(module.pos_embed, "forward", lambda *args, **kwargs: tables),
             unrounded_conditions(module, timestep),
         ):
             return original(**arguments)
 
-    with wrapped(module, "forward", forward), replaced(source, "apply_rotary_emb_qwen", _rotate):
+    with wrapped(module, "forward", forward):
         yield
 
 

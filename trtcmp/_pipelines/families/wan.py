@@ -1,4 +1,4 @@
-"""Wan 2.1 and 2.2, whose second denoiser is found like the first."""
+"""Wan 2.1 and 2.2, from text or from a picture. A second denoiser is found like the first."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from trtcmp._pipelines.adapting import end_blocks, rotate_pairs
+from trtcmp._pipelines.adapting import end_blocks
 from trtcmp._pipelines.family import Family
 from trtcmp._pipelines.patching import wrapped
 
@@ -19,12 +19,16 @@ def _skip_list(denoiser: Any) -> list[str]:
 def _self_attention(attention: Any, original: Any, x: torch.Tensor, text: Any, mask: Any, tables: Any) -> Any:
     """Rotate the query and the key as they leave their norms.
 
-    The processor would write them into strided slices, which export as scatters with an index for each value.
+    The processor would write them into strided slices, which export as gathers and selections.
     """
-    cos, sin = (table[..., ::2] for table in tables)
+    rotations = torch.complex(*(table[..., ::2] for table in tables))
 
     def rotated(norm: Any, projected: torch.Tensor) -> torch.Tensor:
-        return rotate_pairs(norm(projected).unflatten(2, (attention.heads, -1)), cos, sin).flatten(2)
+        normed = norm(projected)
+        pairs = torch.view_as_complex(
+            normed.unflatten(2, (attention.heads, -1)).float().unflatten(3, (-1, 2))
+        )
+        return torch.view_as_real(pairs * rotations).flatten(3).to(normed.dtype).flatten(2)
 
     with wrapped(attention.norm_q, "forward", rotated), wrapped(attention.norm_k, "forward", rotated):
         return original(x, text, mask, None)
@@ -43,5 +47,6 @@ FAMILY = Family(
     denoisers=("WanTransformer3DModel",),
     skip_list=_skip_list,
     dtype="bfloat16",
+    one_picture=True,
     exporting=_exporting,
 )

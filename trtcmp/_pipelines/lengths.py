@@ -1,0 +1,66 @@
+"""Learning how a pipeline's calls depend on the length of the prompt."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import diffusers
+import transformers
+
+from trtcmp._core.errors import InputError
+from trtcmp._inputs.sampling import Sample
+from trtcmp._pipelines.probing import Probe
+from trtcmp._pipelines.running import parameters
+
+Probes = dict[str, Probe]
+
+_FILLER = ", 1"  # two or three tokens, whatever the tokenizer
+_FILLER_COUNTS = (512, 128, 32)  # the first is more than pipelines keep; some refuse it rather than cut it
+
+
+@dataclass(frozen=True)
+class Lengths:
+    # The calls to trace, at the shapes of the sample's own. Where they can be, they are of another prompt,
+    # so that the export's check fails if the trace has frozen anything of that prompt's.
+    traced: Probes
+    # The shortest and the longest prompt, if the shapes depend on it. The graphs serve all between.
+    ends: tuple[Sample, ...] = ()
+
+
+def prompt_lengths(pipeline: Any, sample: Sample, own: Probes, probe: Callable[[Sample], Probes]) -> Lengths:
+    """`own` is what `probe` gives for `sample`."""
+    if sample.prompt is None:
+        return Lengths(own)
+
+    def first_that_runs(prompts: Sequence[str]) -> tuple[Sample, Probes]:
+        for prompt in prompts:
+            with suppress(InputError, LookupError):  # a sampler of the user's may know only some prompts
+                return (other := replace(sample, prompt=prompt)), probe(other)
+        return sample, own
+
+    with quiet_libraries():
+        short, least = first_that_runs(["", "a"])
+        long, most = first_that_runs([sample.prompt + _FILLER * count for count in _FILLER_COUNTS])
+    for part in own:
+        fixed, other = least[part].call.frozen(), most[part].call.frozen()
+        if changing := sorted(name for name in fixed | other if fixed.get(name) != other.get(name)):
+            raise InputError(
+                f"{part}'s {changing[0]} depends on the prompt and is not a tensor, so an engine would "
+                "serve only one prompt. It must be passed as a tensor."
+            )
+    if all(least[part].call.shapes() == most[part].call.shapes() == own[part].call.shapes() for part in own):
+        return Lengths(least)
+    if "negative_prompt" in parameters(pipeline):  # which may have a tensor of its own in the same call
+        short, long = (replace(each, negative_prompt=each.prompt) for each in (short, long))
+    return Lengths(own, (short, long))
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """They warn of cutting a prompt that the user never gave."""
+    with ExitStack() as stack:
+        for logging in (diffusers.utils.logging, transformers.utils.logging):
+            stack.callback(logging.set_verbosity, logging.get_verbosity())
+            logging.set_verbosity_error()
+        yield
