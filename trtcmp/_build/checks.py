@@ -49,7 +49,7 @@ def check_reference(onnx: Path, signature: Signature, dtype: str) -> dict[str, A
             raise StageError(
                 f"The exported {onnx.stem} differs from PyTorch by {worst:.3g} (relative L2) on the "
                 f"{_CALLS[label]}; {dtype} allows {TOLERANCES[dtype]}. If the model needs more precision, "
-                "try --dtype fp32."
+                "try --dtype fp32. If it reads a size or a prompt's length in Python, no graph can follow."
             )
         return worst
 

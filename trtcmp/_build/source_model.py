@@ -21,9 +21,10 @@ from trtcmp._core.console import say
 from trtcmp._core.errors import InputError
 from trtcmp._core.files import digest, write_text
 from trtcmp._engines import cuda, memory
-from trtcmp._inputs.sampling import Sampling
+from trtcmp._inputs.sampling import Sample, Sampling
 from trtcmp._pipelines.calls import split_result
-from trtcmp._pipelines.family import family_of, run_module
+from trtcmp._pipelines.family import family_of, run_module, small_call
+from trtcmp._pipelines.lengths import Lengths, prompt_lengths, quiet_libraries
 from trtcmp._pipelines.mixed_dtypes import widen_components
 from trtcmp._pipelines.own_sampler import as_pipeline
 from trtcmp._pipelines.parts import Part, find_parts
@@ -111,7 +112,9 @@ class SourceModel:
                 dtype=self._dtype,
                 skip_list=tuple(skip_list),
                 parameters=sum(parameter.numel() for parameter in module.parameters()),
-                shapes=digest(found.call.shapes(), found.call.frozen()),
+                shapes=digest(
+                    found.call.shapes(), found.call.frozen(), *["any prompt"] * bool(self._lengths.ends)
+                ),
                 layers=found.layers,
                 controls=f"controls/{name}.safetensors",
                 control_calls=(),
@@ -152,7 +155,7 @@ class SourceModel:
     def export(self, name: str, dtype: str, controls: Path, served: Served, folder: Path) -> Signature:
         control = load_group(controls, "0")
         others = {label: probes[name] for label, probes in self._other_probes(served).items()}
-        own, part = self._own_probes[name], self._parts[name]
+        own, part = replace(self._own_probes[name], call=self._lengths.traced[name].call), self._parts[name]
         with kept_on_host(self._pipeline, part.module(self._pipeline)):
             return export_reference(self._pipeline, part, dtype, own, others, control, folder)
 
@@ -176,10 +179,16 @@ class SourceModel:
         kept = kept_calls(self._job.cache / CALLS, name)
         return Denoiser(module, run, kept, guided=with_guidance, shapes=self._own_probes[name].shapes)
 
-    def _probe(self, sampling: Sampling, *, for_shapes: bool) -> dict[str, Probe]:
-        return probe(
-            self._pipeline, list(self._parts.values()), sampling, self._samples[0], for_shapes=for_shapes
-        )
+    def _probe(
+        self, sampling: Sampling, sample: Sample | None = None, *, for_shapes: bool
+    ) -> dict[str, Probe]:
+        parts = list(self._parts.values())
+        return probe(self._pipeline, parts, sampling, sample or self._samples[0], for_shapes=for_shapes)
+
+    @cached_property
+    def _lengths(self) -> Lengths:
+        with_prompt = partial(self._probe, self._job.sampling, for_shapes=True)
+        return prompt_lengths(self._pipeline, self._samples[0], self._own_probes, with_prompt)
 
     @cached_property
     def _own_probes(self) -> dict[str, Probe]:
@@ -195,12 +204,13 @@ class SourceModel:
     @cached_property
     def _range_probes(self) -> dict[str, dict[str, Probe]]:
         sampling, ranges = self._job.sampling.with_(latents=None), self._job.layout.ranges
-        return {
-            label: self._probe(
-                sampling.with_(**{name: ends[end] for name, ends in ranges.items()}), for_shapes=False
-            )
-            for end, label in enumerate(("least", "most") if ranges else ())
-        }
+        samples = self._lengths.ends or [self._samples[0]] * 2 * bool(ranges)
+        sizes = [{name: ends[end] for name, ends in ranges.items()} for end in (0, 1)]
+        with quiet_libraries():
+            return {
+                label: self._probe(sampling.with_(**size), sample, for_shapes=False)
+                for label, size, sample in zip(("least", "most"), sizes, samples, strict=False)
+            }
 
     def _other_probes(self, served: Served) -> dict[str, dict[str, Probe]]:
         """The ranges' ends, or else a cheap real call at untraced shapes, if the model takes one."""
@@ -210,7 +220,7 @@ class SourceModel:
                 sizes = {}  # small already, and the pipeline may take no size
             batch_size = 1 if self._job.sampling.batch_size > 1 else 2
             small = self._job.sampling.with_(latents=None, batch_size=batch_size, **sizes)
-            small = small.updated({"pipeline_args": family_of(self._pipeline).small_call})
+            small = small.updated({"pipeline_args": small_call(self._pipeline)})
             self._small = {}
             with suppress(InputError):
                 self._small["small"] = self._probe(small, for_shapes=False)
