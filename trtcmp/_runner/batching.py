@@ -13,13 +13,17 @@ from torch.utils._pytree import tree_leaves
 
 from trtcmp._core.errors import InputError
 from trtcmp._inputs.sampling import PER_PROMPT
+from trtcmp._pipelines.conditioning import shared_pictures
 from trtcmp._pipelines.family import Arguments
 
 _PICTURES = ("image", "mask_image", "control_image")
 
 
 def in_batches(
-    arguments: Arguments, served: tuple[int, int], call: Callable[[Arguments, Sequence[int]], Any]
+    pipeline: Any,
+    arguments: Arguments,
+    served: tuple[int, int],
+    call: Callable[[Arguments, Sequence[int]], Any],
 ) -> Any:
     """`call` gets a batch's arguments and its outputs' places. A short batch repeats its last output."""
     (least, most), count = served, _count(arguments)
@@ -27,8 +31,10 @@ def in_batches(
         return call(arguments, range(count))
     given = tree_leaves(arguments.get("generator") or torch.default_generator)
     states = [generator.get_state() for generator in given]
+    shared = {name: arguments[name] for name in shared_pictures(pipeline) if name in arguments}
+    own = {name: value for name, value in arguments.items() if name not in shared}
     try:
-        return _split(arguments, count, least, most, call)
+        return _split(own, count, least, most, lambda batch, places: call(batch | shared, places))
     except InputError as refusal:  # with guidance turned on or off, the call may fit the engines as it is
         for generator, state in zip(given, states, strict=True):
             generator.set_state(state)
@@ -65,6 +71,8 @@ def _taken(name: str, value: Any, places: Sequence[int], count: int) -> Any:
     if name in (*PER_PROMPT, "batch_size"):
         return len(places) if name == "batch_size" else 1
     if "prompt" not in name and name not in (*_PICTURES, "latents", "generator"):
+        return value
+    if isinstance(value, Image.Image) and len(places) == 1:
         return value
     if isinstance(value, str | Image.Image | torch.Generator):
         return [value] * len(places)

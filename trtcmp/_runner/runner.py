@@ -74,7 +74,7 @@ class Runner:
             return self.loops.call(self.pipeline, self.engines, defaults | given, start, watch)
 
         with swapped_in(self.pipeline, self.engines, watch):
-            return in_batches(arguments, self.batch_range, batch)
+            return in_batches(self.pipeline, arguments, self.batch_range, batch)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,6 +11,7 @@ from trtcmp._bundle.store import Bundle, open_bundle
 from trtcmp._core.errors import InputError, choose
 from trtcmp._engines.runtimes import TENSORRT, choose_runtime, files_to_run, why_unrunnable
 from trtcmp._inputs.commands import RUNTIME
+from trtcmp._inputs.media import read_image
 from trtcmp._inputs.sampling import Sampling, flag
 from trtcmp._sources.source import as_arguments
 
@@ -49,12 +51,20 @@ def reference_spec(given: SimpleNamespace) -> Spec:
     """From a command's options. A picture of another size is scaled to the engines' own."""
     bundle, options = open_bundle(given.bundle), given.sampling
     sampling = bundle.sampling.updated(options)
-    if options.get("image") or options.get("control_image"):
+    if _has_other_size(sampling.image, bundle.sampling.image) or options.get("control_image"):
         sides = {name: bundle.manifest.served[name][0] for name in ("height", "width")}
         sampling = sampling.with_(**{name: getattr(sampling, name) or size for name, size in sides.items()})
     loop = choose("loop", given.loop, ("auto", "fused", "pipeline"))
     runtime = choose_runtime(given.runtime or RUNTIME.fallback)
     return Spec(bundle, REFERENCE, sampling, runtime, loop, given.model, given.offload)
+
+
+def _has_other_size(picture: str | None, built: str | None) -> bool:
+    """Where a pipeline's output is not of its picture's size, the size that was built must stay as it is."""
+    if picture is None or picture == built:
+        return False
+    known = built is not None and Path(built).is_file() and Path(picture).is_file()
+    return not known or read_image(picture).shape != read_image(str(built)).shape
 
 
 def _check_served(bundle: Bundle, sampling: Sampling) -> None:
