@@ -15,6 +15,7 @@ from tests.support import miniature_video as videos
 from tests.support import miniatures
 from tests.support.building import build
 from tests.support.operators import unchecked_operators
+from tests.support.stock import picture
 from trtcmp._bundle.store import open_bundle
 from trtcmp._compiler.compiler import compile_plan
 from trtcmp._compiler.targets import choose_toolchain
@@ -29,13 +30,22 @@ MINIATURES = {
     "SD3": (images.sd3, {}),
     "SD3.5": (images.sd35, {}),
     "FLUX.1": (images.flux, images.SIZE),
+    "FLUX.1 Kontext": (images.kontext, images.SIZE | {"pipeline_args": images.KONTEXT}),
+    "FLUX.2 klein": (images.flux2_klein, images.SIZE | {"pipeline_args": images.KLEIN}),
     "PixArt": (images.pixart, {}),
     "Qwen-Image": (images.qwen_image, images.SIZE),
+    "Qwen-Image-Edit": (images.qwen_image_edit, images.SIZE),
+    "Z-Image": (images.z_image, images.SIZE),
+    "Lumina 2": (images.lumina2, images.SIZE | {"pipeline_args": images.LUMINA2}),
     "Wan 2.1": (videos.wan, SHORT_VIDEO),
     "Wan 2.2 A14B": (videos.wan22, SHORT_VIDEO),
     "Wan 2.2 5B": (videos.wan22_5b, SHORT_VIDEO),
+    "Wan image-to-video": (videos.wan_from_picture, videos.SIZE),
+    "HunyuanVideo": (videos.hunyuan_video, {"height": 32, "width": 32, "num_frames": 5}),
+    "LTX-Video": (videos.ltx, {"height": 32, "width": 32, "num_frames": 9}),
     "Cosmos": (videos.cosmos, videos.SIZE),
 }
+PICTURED = ("FLUX.1 Kontext", "Qwen-Image-Edit", "Wan image-to-video")
 
 
 def read_table():
@@ -58,7 +68,11 @@ def test_row(family, saved, tmp_path):
     if family not in ALWAYS and not os.environ.get("TRTCMP_ALL_ROWS"):
         pytest.skip("set TRTCMP_ALL_ROWS=1")
     row, (make, sampling) = TABLE[family], MINIATURES[family]
-    options = {} if row["Other components"].startswith("as ") else {"components": "all"}
+    _, only, listed = row["Other components"].rpartition("only ")
+    options = {} if listed.startswith("as ") else {"components": listed if only else "all"}
+    if family in PICTURED:
+        picture(tmp_path / "in.png")
+        options["image"] = tmp_path / "in.png"
     folder = build(
         saved(make),
         tmp_path / "bundle",
@@ -75,7 +89,7 @@ def test_row(family, saved, tmp_path):
     reference = manifest.variants["reference"]
     assert reference.precision.upper() == row["Reference"]
     # A full-sized model can be checked on a CPU only if its graph also takes a small call.
-    assert all("small" in part.checks["relative_l2"] for part in reference.components.values())
+    assert all({"small", "least"} & {*part.checks["relative_l2"]} for part in reference.components.values())
     assert report.reference.noise_floor["psnr_db"].min > 45
     assert report.verdict == "pass"
     denoisers = [name for name, part in manifest.recorded.items() if part.role == "denoiser"]
@@ -86,9 +100,9 @@ def test_row(family, saved, tmp_path):
             assert (precision in part.quantized.values()) == (name in denoisers)
     for candidate in report.candidates.values():
         assert 25 < candidate.metrics["psnr_db"].mean < 100
-    if options:
+    if "components" in options:
         others = [name for name in manifest.recorded if name not in denoisers]
-        assert (", ".join(others) or "none") == row["Other components"]
+        assert (", ".join(others) or "none") == listed
     for name in denoisers:
         part, plan = manifest.variants["fp8"].components[name], tmp_path / f"{name}.plan"
         compile_plan(folder / part.onnx, plan, part.signature, choose_toolchain("sm120"), None)

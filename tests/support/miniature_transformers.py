@@ -1,7 +1,9 @@
-"""Image pipelines on transformers, with tiny random weights. Each makes 16x16 images by default, but FLUX
-and Qwen-Image, whose default is 1024 px or so: give those `SIZE`."""
+"""Image pipelines on transformers, with tiny random weights. SD3 and PixArt make 16x16 images by default.
+The others' default is 1024 px or so: give those `SIZE`."""
 
+import re
 import string
+from unittest import mock
 
 import diffusers
 import torch
@@ -11,7 +13,15 @@ from tokenizers.pre_tokenizers import ByteLevel
 from tests.support.miniatures import TEXT_WIDTH, clip_encoder, clip_tokenizer, image_vae
 
 SIZE = {"height": 16, "width": 16}
+KONTEXT = {
+    "max_area": 16 * 16,
+    "_auto_resize": False,
+}  # or picture and result are a megapixel
+KLEIN = {"max_sequence_length": 64, "text_encoder_out_layers": [1, 2, 3]}
+LUMINA2 = {"system_prompt": "Draw."}
 _HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}
+_BYTE_MODEL = {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 260}
+_BYTE_MODEL |= {"bos_token_id": 256, "eos_token_id": 256}
 
 
 def t5_tokenizer():
@@ -118,6 +128,22 @@ def pixart_alpha():
     return _pixart(diffusers.PixArtAlphaPipeline, use_additional_conditions=True, **sizes)
 
 
+def byte_tokenizer(*whole, **options):
+    """Spells every word but those in `whole`."""
+    words = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
+    vocabulary = {word: i for i, word in enumerate(words)}
+    tokenizer = transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], **options)
+    tokenizer.add_tokens(list(whole))
+    tokenizer.chat_template = "user: {{ messages[-1]['content'] }}."
+    return tokenizer
+
+
+def language_model(kind, layers=2):
+    """A decoder for `byte_tokenizer`."""
+    sizes = {"hidden_size": TEXT_WIDTH, "intermediate_size": 48, "head_dim": 16, "initializer_range": 0.2}
+    return kind(kind.config_class(num_hidden_layers=layers, **sizes, **_BYTE_MODEL)).eval()
+
+
 def _qwen_encoder():
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 2, 2]}
     text = {
@@ -126,8 +152,6 @@ def _qwen_encoder():
         "num_hidden_layers": 1,
         "rope_parameters": rope,
     }
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
-    tokens = {"vocab_size": 257, "bos_token_id": 256, "eos_token_id": 256}
     vision = {
         "depth": 1,
         "hidden_size": 8,
@@ -135,7 +159,8 @@ def _qwen_encoder():
         "num_heads": 1,
         "out_hidden_size": TEXT_WIDTH,
     }
-    config = transformers.Qwen2_5_VLConfig(text_config=text | heads | tokens, vision_config=vision)
+    marks = {"image_token_id": 257, "vision_start_token_id": 258, "vision_end_token_id": 259}
+    config = transformers.Qwen2_5_VLConfig(text_config=text | _BYTE_MODEL, vision_config=vision, **marks)
     return transformers.Qwen2_5_VLForConditionalGeneration(config).eval()
 
 
@@ -150,11 +175,99 @@ def qwen_image(num_layers=1):
         axes_dims_rope=(4, 6, 6),
         **_HEADS,
     )
-    words = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
     return diffusers.QwenImagePipeline(
         transformer=transformer.eval(),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, shift_terminal=0.02),
         vae=causal_vae(diffusers.AutoencoderKLQwenImage),
         text_encoder=_qwen_encoder(),
-        tokenizer=transformers.Qwen2Tokenizer(vocab={word: i for i, word in enumerate(words)}, merges=[]),
+        tokenizer=byte_tokenizer(),
+    )
+
+
+def attentive(denoiser):
+    """A new denoiser hardly heeds its prompt or its positions, and has learnt tokens of zero."""
+    for name, weight in denoiser.named_parameters():
+        if not weight.any():
+            torch.nn.init.normal_(weight, std=0.5)
+        elif re.search(r"(norm_q|to_v|add_v_proj|to_out.0|context_embedder|txt_in|linear_[12]).weight", name):
+            weight.data *= 3
+    return denoiser.eval()
+
+
+def kontext():
+    """Give it `KONTEXT` as pipeline arguments."""
+    pipeline = diffusers.FluxKontextPipeline(**flux().components)
+    attentive(pipeline.transformer)
+    pipeline.vae.encoder.conv_out.weight.data[:4] *= 10  # or the picture is faint beside the noise
+    return pipeline
+
+
+def qwen_image_edit():
+    """Call it within `small_edits`."""
+    parts = qwen_image().components
+    picture = {"image_token": "<|image_pad|>"}
+    tokenizer = byte_tokenizer("<|vision_start|>", "<|vision_end|>", extra_special_tokens=picture)
+    patches = transformers.Qwen2VLImageProcessorPil(size={"shortest_edge": 56**2, "longest_edge": 56**2})
+    attentive(parts["transformer"])
+    parts["vae"].quant_conv.weight.data[:4] *= 10
+    # Qwen's own processor needs torchvision, for video. This one treats text and pictures as it does.
+    processor = transformers.PaddleOCRVLProcessor(patches, tokenizer)
+    return diffusers.QwenImageEditPipeline(**parts | {"tokenizer": tokenizer}, processor=processor)
+
+
+def small_edits():
+    """Qwen-Image-Edit scales its picture to a megapixel, which is too many tokens for a test."""
+    name = "diffusers.pipelines.qwenimage.pipeline_qwenimage_edit.calculate_dimensions"
+    return mock.patch(name, lambda area, ratio: (round(8 * ratio) * 4, 32, None))
+
+
+def flux2_klein():
+    """Give it `KLEIN` as pipeline arguments."""
+    torch.manual_seed(15)
+    transformer = diffusers.Flux2Transformer2DModel(
+        in_channels=16,
+        num_layers=1,
+        num_single_layers=1,
+        joint_attention_dim=3 * TEXT_WIDTH,
+        axes_dims_rope=(4,) * 4,
+        guidance_embeds=False,
+        **_HEADS,
+    )
+    return diffusers.Flux2KleinPipeline(
+        transformer=attentive(transformer),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+        vae=diffusers.AutoencoderKLFlux2.from_config(dict(image_vae().config, _use_default_values=[])).eval(),
+        text_encoder=language_model(transformers.Qwen3ForCausalLM, layers=3),
+        tokenizer=byte_tokenizer(),
+    )
+
+
+def z_image():
+    torch.manual_seed(16)
+    sizes = {"dim": 48, "n_heads": 3, "n_kv_heads": 3, "axes_dims": [4, 6, 6], "axes_lens": [1536, 64, 64]}
+    transformer = diffusers.ZImageTransformer2DModel(
+        in_channels=4, n_layers=1, n_refiner_layers=1, cap_feat_dim=TEXT_WIDTH, **sizes
+    )
+    return diffusers.ZImagePipeline(
+        transformer=attentive(transformer),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+        vae=image_vae(shift_factor=0.12),
+        text_encoder=language_model(transformers.Qwen3Model),
+        tokenizer=byte_tokenizer(),
+    )
+
+
+def lumina2():
+    """Its own system prompt would fill all of its tokens, so give it `LUMINA2` as pipeline arguments."""
+    torch.manual_seed(17)
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_kv_heads": 1, "axes_dim_rope": (4, 6, 6)}
+    transformer = diffusers.Lumina2Transformer2DModel(
+        in_channels=4, num_layers=1, num_refiner_layers=1, multiple_of=16, cap_feat_dim=TEXT_WIDTH, **sizes
+    )
+    return diffusers.Lumina2Pipeline(
+        transformer=attentive(transformer),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=6.0),
+        vae=image_vae(shift_factor=0.12),
+        text_encoder=language_model(transformers.Gemma2Model),
+        tokenizer=byte_tokenizer(),
     )

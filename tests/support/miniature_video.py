@@ -6,18 +6,26 @@ from unittest import mock
 import diffusers
 import torch
 import transformers
+from diffusers.pipelines.hunyuan_video import pipeline_hunyuan_video
 
-from tests.support.miniature_transformers import causal_vae, t5_encoder, t5_tokenizer
-from tests.support.miniatures import TEXT_WIDTH
+from tests.support.miniature_transformers import (
+    attentive,
+    byte_tokenizer,
+    causal_vae,
+    language_model,
+    t5_encoder,
+    t5_tokenizer,
+)
+from tests.support.miniatures import TEXT_WIDTH, clip_encoder, clip_processor, clip_tokenizer, clip_vision
 
 SIZE = {"height": 16, "width": 16, "num_frames": 5}
 _HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}
 
 
-def wan_denoiser(num_layers=1):
+def wan_denoiser(num_layers=1, **options):
     sizes = {"in_channels": 4, "out_channels": 4, "text_dim": TEXT_WIDTH, "freq_dim": 16, "ffn_dim": 48}
     return diffusers.WanTransformer3DModel(
-        num_layers=num_layers, rope_max_seq_len=64, **sizes, **_HEADS
+        num_layers=num_layers, rope_max_seq_len=64, **sizes | _HEADS | options
     ).eval()
 
 
@@ -45,6 +53,62 @@ def wan22_5b():
     """One denoiser with a timestep for each token, and a residual VAE on patches."""
     patches = {"patch_size": 2, "in_channels": 12, "out_channels": 12, "scale_factor_spatial": 4}
     return wan({"is_residual": True, **patches}, expand_timesteps=True)
+
+
+def wan_from_picture():
+    """Its denoiser gets the picture twice: as latents with a mask, and as CLIP's tokens."""
+    parts = wan().components
+    transformer = wan_denoiser(in_channels=4 + 2 + 4, image_dim=TEXT_WIDTH, added_kv_proj_dim=32)
+    return diffusers.WanImageToVideoPipeline(
+        **parts | {"transformer": attentive(transformer)},
+        image_encoder=clip_vision(transformers.CLIPVisionModel),
+        image_processor=clip_processor(),
+    )
+
+
+def hunyuan_video():
+    """The pipeline drops a fixed number of tokens from the front, so most of its template is one token."""
+    torch.manual_seed(13)
+    template = pipeline_hunyuan_video.DEFAULT_PROMPT_TEMPLATE
+    front = template["template"].partition("{}")[0]
+    transformer = diffusers.HunyuanVideoTransformer3DModel(
+        in_channels=4,
+        out_channels=4,
+        num_layers=1,
+        num_single_layers=1,
+        num_refiner_layers=1,
+        text_embed_dim=TEXT_WIDTH,
+        pooled_projection_dim=TEXT_WIDTH,
+        rope_axes_dim=(4, 6, 6),
+        **_HEADS,
+    )
+    vae = diffusers.AutoencoderKLHunyuanVideo(
+        latent_channels=4, block_out_channels=(8,) * 4, layers_per_block=1, norm_num_groups=2
+    )
+    return diffusers.HunyuanVideoPipeline(
+        transformer=attentive(transformer),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=7.0),
+        vae=vae.eval(),
+        text_encoder=language_model(transformers.LlamaModel, layers=3),
+        tokenizer=byte_tokenizer(front[template["crop_start"] - 1 :]),
+        text_encoder_2=clip_encoder(),
+        tokenizer_2=clip_tokenizer(),
+    )
+
+
+def ltx():
+    """Its latents are an eighth of the size, in space and in time."""
+    torch.manual_seed(14)
+    sizes = {"in_channels": 8, "out_channels": 8, "cross_attention_dim": 32, "caption_channels": TEXT_WIDTH}
+    widths = dict.fromkeys(("block_out_channels", "decoder_block_out_channels"), (8,) * 4)
+    depths = dict.fromkeys(("layers_per_block", "decoder_layers_per_block"), (1,) * 5)
+    return diffusers.LTXPipeline(
+        transformer=attentive(diffusers.LTXVideoTransformer3DModel(num_layers=1, **sizes, **_HEADS)),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+        vae=diffusers.AutoencoderKLLTXVideo(latent_channels=8, patch_size=1, **widths, **depths).eval(),
+        text_encoder=t5_encoder(),
+        tokenizer=t5_tokenizer(),
+    )
 
 
 class Guardrail(torch.nn.Module):

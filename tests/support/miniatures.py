@@ -25,6 +25,20 @@ def clip_encoder(kind=None):
     return (kind or transformers.CLIPTextModel)(config).eval()
 
 
+def clip_vision(kind=None):
+    sizes = {"hidden_size": TEXT_WIDTH, "projection_dim": TEXT_WIDTH, "intermediate_size": 48}
+    config = transformers.CLIPVisionConfig(
+        num_hidden_layers=2, num_attention_heads=2, image_size=16, patch_size=8, **sizes
+    )
+    return (kind or transformers.CLIPVisionModelWithProjection)(config).eval()
+
+
+def clip_processor():
+    return transformers.CLIPImageProcessorPil(
+        size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16}
+    )
+
+
 def image_vae(**options):
     """Latents are half the image's size."""
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
