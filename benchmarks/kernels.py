@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from itertools import product
 from math import sqrt
 from pathlib import Path
 
@@ -34,6 +35,7 @@ MODELS = {
     "sdxl-like": ("tests.support.real_widths:sdxl_like", 512),
     "sdxl": ("benchmarks.full_size_sdxl:make_pipeline", 1024),
 }
+OTHER_RECIPES = {"flux-like": ("max", "dynamic")}  # one graph, with static scales and with one for each token
 # SDXL at 1024 px with guidance, on TensorRT 9. The UNet's call, from Stability AI's model card:
 PUBLISHED_MS = {"A100": 84, "H100": 44}
 # A whole image's time over its 30 steps, and its speed-up over FP16, from ModelOpt's examples/benchmark.md:
@@ -75,9 +77,9 @@ def bundles(name, folder):
         options |= {"num_inference_steps": 1, "calibration_size": 1}  # which leaves no call to hold out
     for checkout, out in ((CHECKOUT, "today"), (release, RELEASE)):
         python(checkout, BUILD, model, folder / name / out, json.dumps(options))
-    for precision in PRECISIONS:
-        stock = {"precision": precision, "recipe": "stock", "name": f"{precision}-stock"}
-        python(CHECKOUT, BUILD, model, folder / name / "today", json.dumps(options | stock))
+    for precision, recipe in product(PRECISIONS, ("stock", *OTHER_RECIPES.get(name, ()))):
+        named = {"precision": precision, "recipe": recipe, "name": f"{precision}-{recipe}"}
+        python(CHECKOUT, BUILD, model, folder / name / "today", json.dumps(options | named))
     return open_bundle(folder / name / RELEASE), open_bundle(folder / name / "today")
 
 
@@ -117,6 +119,7 @@ def graphs(name, folder):
             python(CHECKOUT, EXPORT, folder / name / "model", new.root, precision, theirs)
         rows += [row(precision, RELEASE, old, precision), (precision, "ModelOpt", theirs, stock[3]), stock]
         rows += [row(precision, "default", new, precision)]
+        rows += [row(precision, each, new, f"{precision}-{each}") for each in OTHER_RECIPES.get(name, ())]
     return recorded.layers, rows
 
 

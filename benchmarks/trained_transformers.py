@@ -120,7 +120,9 @@ def row(model, calls, bundle, variant):
     return [
         f"{sqnr_db(model, lambda call: next(iter(engine.run(call).values())), calls):.2f}",
         f"{narrow / sum(weights.values()):.0%}",
-        f"{kernels.count}; {kernels.activation_bytes / 1e6:.1f}",
+        f"{kernels.count}; {kernels.activation_bytes / 1e6:.1f}"
+        if kernels.activation_bytes
+        else str(kernels.count),
         ", ".join(name for name, trial in component.corrections.items() if trial.kept),
     ]
 

@@ -9,7 +9,7 @@ def test_kept_calls_fit_the_budget_and_cover_the_steps(tmp_path):
     for trajectory in range(40):
         for step in range(30):
             keeper.offer(
-                "unet", trajectory, step, {"sample": torch.full((500,), step)}, {"output": torch.zeros(100)}
+                "unet", trajectory, {"sample": torch.full((500,), step)}, {"output": torch.zeros(100)}
             )
     calls = kept_calls(tmp_path / "calls", "unet")
     assert 180_000 < sum(call.path.stat().st_size for call in calls) <= 200_000

@@ -5,6 +5,7 @@ import onnx
 import pytest
 import torch
 from modelopt.torch.quantization.qtensor import NVFP4QTensor
+from onnx_ir.tensor_adapters import TorchTensor
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
@@ -16,8 +17,11 @@ from trtcmp._cli.main import app
 from trtcmp._compiler.targets import default_target
 from trtcmp._core import hardware
 from trtcmp._core.errors import InputError, StageError
+from trtcmp._graph.editing import subgraph
 from trtcmp._graph.files import load_graph
-from trtcmp._quantize import nvfp4
+from trtcmp._graph.layers import LAYER, layer_span, tagged
+from trtcmp._graph.session import open_session
+from trtcmp._quantize import quantize
 
 BLOCK = "down_blocks.1.attentions.0.transformer_blocks.0"
 LINEAR = f"{BLOCK}.ff.net.2"
@@ -46,13 +50,24 @@ def test_linear_layers_of_whole_blocks_are_nvfp4_and_the_rest_fp8(bundle):
     assert quantized[f"{BLOCK}.attn2.to_k"] == quantized["mid_block.resnets.0.conv1"] == "fp8"
 
 
-def test_the_manifest_says_what_was_not_checked(bundle):
-    built = component(bundle)
-    precisions = list(built.quantized.values())
-    assert built.checks["nvfp4_weights_decoded"] == precisions.count("nvfp4")
-    assert built.checks["layers"] == precisions.count("fp8")
-    assert "Blackwell" in built.checks["not_checked"]
-    assert "not_checked" not in component(bundle, "fp8").checks
+def test_every_layer_is_checked_against_modelopt(bundle):
+    assert component(bundle).checks["layers"] == len(component(bundle).quantized)
+
+
+def test_onnx_runtime_rounds_an_input_to_modelopts_very_values(bundle):
+    model = load_graph(bundle / "nvfp4/unet.onnx")
+    (product,) = tagged(model.graph, LAYER)[LINEAR]
+    x, rounded = layer_span(product).inputs[0], product.inputs[0]
+    scale = load_file(bundle / "nvfp4/unet.scales.safetensors")[f"{LINEAR}.input_scale"]
+    width, random = narrow_text().unet.get_submodule(LINEAR).in_features, torch.Generator().manual_seed(0)
+    values = torch.randn(2, 64, width, generator=random) * torch.logspace(-3, 2.5, 64)[:, None] * scale
+    values[0, 0] = 0
+    values[1, 0, :16] = scale * torch.tensor([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5] * 2)  # ties
+    session = open_session(subgraph(model, [x], [rounded]), bundle / "nvfp4", optimize=False)
+    (found,) = session.run(None, {session.get_inputs()[0].name: values.numpy()})
+    packed, blocks, _ = NVFP4QTensor.quantize(values, 16, weights_scaling_factor_2=scale)
+    wanted = packed.dequantize(torch.float32, scale=blocks, double_scale=scale, block_sizes={-1: 16})
+    torch.testing.assert_close(torch.from_numpy(found), wanted, rtol=1e-6, atol=0)
 
 
 def test_the_stored_weights_are_modelopts(bundle):
@@ -77,21 +92,23 @@ def test_an_inputs_scale_spans_the_calibrated_range(bundle):
     onnx.checker.check_model(bundle / "nvfp4/unet.onnx")
 
 
-@pytest.mark.parametrize(
-    ("spoil", "message"),
-    [(lambda scales: scales.flip(0), "differ from ModelOpt's"), (torch.zeros_like, "not positive")],
-)
-def test_wrong_block_scales_fail_the_build(bundle, saved, tmp_path, monkeypatch, spoil, message):
+@pytest.mark.parametrize("spoil", [lambda scales: scales.flip(0), torch.zeros_like])
+def test_wrong_block_scales_fail_the_build(bundle, saved, tmp_path, monkeypatch, spoil):
     copy = shutil.copytree(bundle, tmp_path / "bundle")
-    wrap = nvfp4.TorchTensor
-    monkeypatch.setattr(nvfp4, "TorchTensor", lambda scales: wrap(spoil(scales.float()).to(scales.dtype)))
-    with pytest.raises(StageError, match=message):
+    write = quantize.quantize_linear
+
+    def spoilt(model, name, runs, layer, blocks, rows):
+        write(model, name, runs, layer, TorchTensor(spoil(blocks.raw.float()).to(blocks.raw.dtype)), rows)
+
+    monkeypatch.setattr(quantize, "quantize_linear", spoilt)
+    with pytest.raises(StageError, match="ModelOpt"):
         build(
             saved(narrow_text),
             copy,
             precision="nvfp4",
             target="sm120",
             name="spoilt",
+            recipe="stock",
             ignored_layers="*conv*,*proj_*",
         )
 
@@ -133,7 +150,7 @@ def test_the_command_compiles_a_plan_for_blackwell(bundle, saved, tmp_path):
     assert [plan.target for plan in built.plans] == ["sm120"]
     assert (copy / built.plan).stat().st_size > (copy / built.data).stat().st_size
     assert f"{BLOCK}.attn1.to_q" not in built.quantized  # as in ModelOpt's preset
-    assert open_bundle(copy).manifest.variants["nvfp4"].recipe["corrections"] == []
+    assert built.corrections.keys() == {"rounding", "bias", "output"}
 
 
 def test_with_no_gpu_nvfp4_is_compiled_for_sm120(monkeypatch):
@@ -156,18 +173,31 @@ def test_what_nvfp4_cannot_do_is_refused(bundle, saved, tmp_path, options, messa
         build(saved(narrow_text), tmp_path / "bundle", **{"precision": "nvfp4", "target": "sm120"} | options)
 
 
-def test_onnx_runtime_leaves_it_out_of_default_candidates_with_a_note(bundle, tmp_path):
-    trtcmp.compare(bundle, tmp_path / "run", runtime="onnxruntime", samples=1, gate="none")
-    report = json.loads((tmp_path / "run/report.json").read_text())
-    assert list(report["candidates"]) == ["fp8"]
-    assert report["notes"][0].startswith("nvfp4 was not scored")
-    assert "nvfp4 was not scored" in (tmp_path / "run/report.html").read_text()
+def test_compare_judges_it_and_says_that_it_was_emulated(bundle, tmp_path):
+    with stages_in_process():
+        report = trtcmp.compare(bundle, tmp_path, runtime="onnxruntime", samples=1, gate="none", layers=True)
+    in_fp4, in_fp8 = (report.candidates[name].samples[0].metrics["psnr_db"] for name in ("nvfp4", "fp8"))
+    assert 10 < in_fp4 < in_fp8
+    assert "NVFP4 is emulated" in json.loads((tmp_path / "report.json").read_text())["notes"][0]
+    assert "NVFP4 is emulated" in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.parametrize(
-    "sides", [{"candidate": "fp8,nvfp4"}, {"reference": "nvfp4"}, {"reference": "fp8"}], ids=str
-)
-def test_onnx_runtime_refuses_it_when_named_or_alone(bundle, tmp_path, sides):
-    with pytest.raises(InputError, match="nvfp4 cannot be scored here: ONNX Runtime cannot run NVFP4"):
-        trtcmp.compare(bundle, tmp_path / "run", runtime="onnxruntime", **sides)
-    assert not (tmp_path / "run").exists()
+def test_generate_runs_it_and_says_so(bundle, tmp_path):
+    words = f"generate {bundle} --variant nvfp4 --runtime onnxruntime --prompt cat --out {tmp_path}"
+    result = CliRunner().invoke(app, words.split())
+    assert result.exit_code == 0, result.exception
+    assert "NVFP4 is emulated" in result.stderr and list(tmp_path.glob("*.png"))
+
+
+def test_tune_moves_layers_to_fp8_before_16_bits(bundle, tmp_path):
+    copy = shutil.copytree(bundle, tmp_path / "bundle")
+    few = {"groups": 4, "rank_samples": 1, "confirm_samples": 1, "runtime": "onnxruntime"}
+    before = component(copy).quantized
+    with stages_in_process(real_plans=False):
+        tuning = trtcmp.tune(copy, "nvfp4", min_quantized=0.001, out=tmp_path / "out", **few)
+    after = component(copy, tuning.variant).quantized
+    moved = {name for at in tuning.returned for name in tuning.ranking[at].layers}
+    assert moved and {before[name] for name in moved} == {"nvfp4"}
+    assert after == before | dict.fromkeys(moved, "fp8")
+    steps = [group.to_bits for group in tuning.ranking if moved.issuperset(group.layers)]
+    assert steps[0] == 8 and steps[-1] == 16 and tuning.result.quantized_share >= 0.001

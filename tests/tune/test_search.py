@@ -18,7 +18,7 @@ def ranking_of(errors, shares=None):
         Group(component="unet", layers=(str(at),), macs_share=share, mse=mse)
         for at, (mse, share) in enumerate(zip(errors, shares, strict=True))
     ]
-    return ranked(groups, {group.ids[0]: group.macs_share for group in groups})
+    return ranked([group.with_(saving=group.macs_share) for group in groups])
 
 
 def world(seed, slope=1.0):

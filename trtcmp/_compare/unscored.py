@@ -9,7 +9,7 @@ from trtcmp._runner.spec import Spec
 
 
 def scorable(sides: Sequence[Spec], *, named: bool) -> tuple[list[Spec], tuple[str, ...]]:
-    """The sides to run, and the report's notes on the others. `named` is whether --candidate chose them."""
+    """The sides to run, and the report's notes on all. `named` is whether --candidate chose them."""
     reasons = {side.label: why_unrunnable(side.variant, side.runtime) for side in sides}
     kept = [side for side in sides if not reasons[side.label]]
     left = [side for side in sides if reasons[side.label]]
@@ -18,6 +18,7 @@ def scorable(sides: Sequence[Spec], *, named: bool) -> tuple[list[Spec], tuple[s
     notes = tuple(
         f"{side.name} was not scored, and is no part of the verdict: {reasons[side.label]}" for side in left
     )
+    notes += tuple(note for side in kept for note in side.notes)
     for note in notes:
         warn(note)
     return kept, notes

@@ -8,7 +8,7 @@ from trtcmp._bundle.store import Bundle
 from trtcmp._core import hardware
 from trtcmp._core.console import warn
 from trtcmp._core.errors import InputError
-from trtcmp._engines.runtimes import why_unrunnable
+from trtcmp._engines.runtimes import is_emulated, why_unrunnable
 from trtcmp._formats.precisions import FP8
 from trtcmp._runner.spec import Spec, reference_spec
 
@@ -16,14 +16,17 @@ from trtcmp._runner.spec import Spec, reference_spec
 def choose_variant(bundle: Bundle, given: str | None, runtime: str | None = None) -> str:
     """By default fp8, or else the only quantized variant, or else the reference.
 
-    With a `runtime`, those that it cannot run here come last.
+    With a `runtime`, those that it cannot run here, or only emulates, come last.
     """
     if given is not None:
         return bundle.variant(given)[0]
     variants = bundle.manifest.variants
     quantized = [name for name in variants if name != REFERENCE]
     if runtime:
-        quantized = [name for name in quantized if not why_unrunnable(variants[name], runtime)] or quantized
+        last = {
+            n for n, each in variants.items() if why_unrunnable(each, runtime) or is_emulated(each, runtime)
+        }
+        quantized = [name for name in quantized if name not in last] or quantized
     if FP8.name in quantized:
         return FP8.name
     if len(quantized) > 1:
@@ -38,4 +41,6 @@ def serving_spec(given: SimpleNamespace) -> Spec:
     spec.check()
     if hardware.find_gpu() is None:
         warn(f"No GPU was found, so {name} runs as ONNX graphs on the CPU with ONNX Runtime, not as plans.")
+    for note in spec.notes:
+        warn(note)
     return spec

@@ -9,6 +9,7 @@ from trtcmp._bundle.store import Bundle
 from trtcmp._compiler.compatibility import lacking_precision, plan_for_this_machine
 from trtcmp._core import hardware
 from trtcmp._core.errors import InputError, choose
+from trtcmp._formats.precisions import NVFP4
 
 if TYPE_CHECKING:
     import torch
@@ -51,6 +52,13 @@ def why_unrunnable(variant: Variant, runtime: str) -> str | None:
             "or later. Choose or build a variant in another precision."
         )
     return None
+
+
+def is_emulated(variant: Variant, runtime: str) -> bool:
+    """ONNX Runtime has no NVFP4, so it is given standard operators that round alike."""
+    return runtime == ONNXRUNTIME and any(
+        NVFP4.name in c.quantized.values() for c in variant.components.values()
+    )
 
 
 def files_to_run(bundle: Bundle, variant: str, runtime: str) -> dict[str, str]:

@@ -9,6 +9,7 @@ from functools import partial
 import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import to_torch_dtype
+from torch.nn import functional
 
 from trtcmp._bundle.calls import Tensors
 from trtcmp._bundle.manifest import Trial
@@ -91,7 +92,7 @@ def _smoothed(
     squares, changed = _input_squares(denoiser, [names[0] for names in groups]), {}
     for names in (names for names in groups if names[0] in squares):
         weights = {name: denoiser.module(name).weight.detach().float().cpu() for name in names}
-        of_weights = torch.cat([each / each.norm().clamp(1e-30) for each in weights.values()]).square().sum(0)
+        of_weights = functional.normalize(torch.cat([*weights.values()])).square().sum(0)  # rows count alike
         logs = ((of_weights + 1e-30).log() - (squares[names[0]] + 1e-30).log()) / 4
         factors = (logs - logs.median()).exp().clamp(1 / _MOST_SMOOTHING, _MOST_SMOOTHING)
         amax = statistics[f"amax/{names[0]}"]

@@ -9,7 +9,7 @@ from typing import Any
 from trtcmp._bundle.manifest import REFERENCE, Variant
 from trtcmp._bundle.store import Bundle, open_bundle
 from trtcmp._core.errors import InputError, choose
-from trtcmp._engines.runtimes import TENSORRT, choose_runtime, files_to_run, why_unrunnable
+from trtcmp._engines.runtimes import TENSORRT, choose_runtime, files_to_run, is_emulated, why_unrunnable
 from trtcmp._inputs.commands import RUNTIME
 from trtcmp._inputs.media import read_image
 from trtcmp._inputs.sampling import Sampling, flag
@@ -35,6 +35,15 @@ class Spec:
     @property
     def on_gpu(self) -> bool:
         return self.runtime == TENSORRT
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of its results should know."""
+        emulated = (
+            f"{self.name}'s NVFP4 is emulated: ONNX Runtime rounds to the same values with standard "
+            "operators. Its time says nothing of a GPU's."
+        )
+        return [emulated] * is_emulated(self.variant, self.runtime)
 
     def files(self) -> dict[str, str]:
         return files_to_run(self.bundle, self.name, self.runtime)

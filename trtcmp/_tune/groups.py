@@ -6,6 +6,7 @@ from typing import Literal
 
 from trtcmp._bundle.manifest import Manifest, Variant
 from trtcmp._core.records import Record
+from trtcmp._formats.precisions import NVFP4
 
 LayerId = tuple[str, str]  # a component, and a module in it
 Work = Literal["multiply-adds", "estimated time", "profiled time"]  # what a group's saving is of
@@ -14,14 +15,16 @@ Work = Literal["multiply-adds", "estimated time", "profiled time"]  # what a gro
 _LEAST_PROFILED_SHARE = 0.8
 # Of what its multiply-adds promise: all that a layer which 8 bits make no faster is said to save.
 _LEAST_SAVING = 0.02
+_ERROR_LEFT_IN_FP8 = 1 / 13  # of NVFP4's, on normally distributed values
 
 
 class Group(Record):
-    """Layers that run one after another, and go back to 16 bits together."""
+    """Layers that run one after another, and go back to more bits together."""
 
     component: str
     layers: tuple[str, ...]
-    macs_share: float
+    macs_share: float  # that leaves the variant's narrowest format
+    to_bits: Literal[8, 16] = 16
     saving: float = 0.0  # its part of all that the variant's quantization saves
     mse: float = 0.0  # of a typical sample's output, when only this group is quantized
 
@@ -51,6 +54,11 @@ def macs_shares(manifest: Manifest, variant: Variant) -> dict[LayerId, float]:
         for (part, name), count in macs.items()
         if name in variant.components[part].quantized
     }
+
+
+def in_nvfp4(variant: Variant) -> set[LayerId]:
+    components = variant.components.items()
+    return {(part, name) for part, c in components for name, own in c.quantized.items() if own == NVFP4.name}
 
 
 def share_without(groups: Iterable[Group], returned: Iterable[Group]) -> float:
@@ -91,13 +99,24 @@ def timed_savings(
     return {layer: max(saved_ms.get(layer, ms), _LEAST_SAVING * ms) for layer, ms in promised.items()}
 
 
-def ranked(groups: Sequence[Group], savings: Mapping[LayerId, float]) -> tuple[list[Group], int]:
+def with_savings(groups: Iterable[Group], savings: Mapping[LayerId, float]) -> list[Group]:
+    return [group.with_(saving=sum(savings[layer] for layer in group.ids)) for group in groups]
+
+
+def by_way_of_fp8(group: Group) -> list[Group]:
+    """An NVFP4 group's two steps back. A product takes half the time at each halving of its bits."""
+    left = group.mse * _ERROR_LEFT_IN_FP8
+    first = group.with_(to_bits=8, mse=group.mse - left, saving=group.saving / 2)
+    return [first, group.with_(macs_share=0.0, mse=left)]
+
+
+def ranked(groups: Sequence[Group]) -> tuple[list[Group], int]:
     """The groups, with the most error for the least saving first, and how many of them may be returned.
 
     The best group of each component comes last and stays, or there would be no quantized graph left.
     """
-    total = sum(savings.values())
-    weighed = [group.with_(saving=sum(savings[layer] for layer in group.ids) / total) for group in groups]
+    total = sum(group.saving for group in groups)
+    weighed = [group.with_(saving=group.saving / total) for group in groups]
     weighed.sort(key=lambda group: -group.mse / max(group.saving, 1e-15))
     staying = list({group.component: group for group in weighed}.values())
     free = [group for group in weighed if group not in staying]

@@ -1,6 +1,6 @@
 """What each group costs the final output when it alone is quantized, against the work that it saves."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -26,11 +26,15 @@ from trtcmp._runner.runner import open_runner
 from trtcmp._tune.estimates import estimated_savings, saved_ms
 from trtcmp._tune.groups import (
     Group,
+    LayerId,
     Work,
+    by_way_of_fp8,
+    in_nvfp4,
     macs_shares,
     make_groups,
     ranked,
     timed_savings,
+    with_savings,
 )
 from trtcmp._tune.request import Request
 from trtcmp._tune.saved import recall, remember
@@ -52,6 +56,8 @@ class Ranking:
 def rank(asked: Request, setting: str) -> Ranking:
     """`setting` is a key for the variant and all else that every measurement depends on."""
     shares = macs_shares(asked.bundle.manifest, asked.variant)
+    if in_nvfp4(asked.variant):
+        return _rank_nvfp4(asked, setting, shares)
     estimated = None if asked.runtime == TENSORRT else estimated_savings(asked, shares)
     savings, slower = estimated or (shares, [])
     work: Work = "estimated time" if estimated else "multiply-adds"
@@ -63,8 +69,22 @@ def rank(asked: Request, setting: str) -> Ranking:
             savings, work = timed, "profiled time"
         else:
             warn("TensorRT's profile shows no saving by layer, so layers are weighed by their multiply-adds.")
-    rest, returnable = ranked(groups[len(losing) :], savings)
+    rest, returnable = ranked(with_savings(groups[len(losing) :], savings))
     return Ranking([*groups[: len(losing)], *rest], len(losing) + returnable, work, len(losing))
+
+
+def _rank_nvfp4(asked: Request, setting: str, shares: Mapping[LayerId, float]) -> Ranking:
+    """By multiply-adds, since no plan tells what these layers take in FP8."""
+    narrow, groups = in_nvfp4(asked.variant), []
+    for wanted in (True, False):
+        own = {layer: share for layer, share in shares.items() if (layer in narrow) == wanted}
+        groups += make_groups(own, asked.most_groups * len(own) // len(shares))
+    steps = [
+        step
+        for group in with_savings(_with_errors(asked, setting, groups), shares)
+        for step in (by_way_of_fp8(group) if group.ids[0] in narrow else [group.with_(macs_share=0.0)])
+    ]
+    return Ranking(*ranked(steps), "multiply-adds", 0)
 
 
 def _with_errors(asked: Request, setting: str, groups: Sequence[Group]) -> list[Group]:

@@ -48,20 +48,24 @@ def as_built(asked: Request) -> Wanted:
 
 def recipe_without(asked: Request, returned: Sequence[Group]) -> Recipe:
     recipe = as_built(asked).recipe
-    layers = {}
+    layers, in_fp8 = {}, {}
     for part, component in asked.quantized.items():
-        names = {name for group in returned if group.component == part for name in group.layers}
-        names |= set(recipe.unquantized_layers.get(part, ()))
+        moved = {(name, g.to_bits) for g in returned if g.component == part for name in g.layers}
+        names = {name for name, bits in moved if bits == 16}.union(recipe.unquantized_layers.get(part, ()))
         known = asked.bundle.manifest.recorded[part].layers
         if (trial := component.speedups.get("attention")) and not trial.kept:
             names |= {name for name, layer in known.items() if layer.kind == "attention"}
         layers[part] = tuple(name for name in known if name in names)
+        if wider := {name for name, _ in moved}.union(recipe.fp8_layers.get(part, ())) - names:
+            in_fp8[part] = tuple(name for name in known if name in wider)
     # The variant's own speed-ups, with no new trial: against less error, they could fail one.
     trials = [trial for component in asked.quantized.values() for trial in component.speedups.items()]
     failed = {name for name, trial in trials if not trial.kept and name != "attention"}
     speedups = tuple(name for name in recipe.speedups if name not in failed)
     limit_db = None if trials else recipe.speedup_limit_db
-    return recipe.with_(unquantized_layers=layers, speedups=speedups, speedup_limit_db=limit_db)
+    return recipe.with_(
+        unquantized_layers=layers, fp8_layers=in_fp8, speedups=speedups, speedup_limit_db=limit_db
+    )
 
 
 def calibration_options(asked: Request, folder: Path) -> dict[str, Any]:

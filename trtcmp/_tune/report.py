@@ -36,6 +36,7 @@ class Tuning(Record):
     runtime: str
     judged: Literal["plan", "onnx"]
     work: Work
+    bits: int = 8  # quantized shares are of the multiply-adds in this many
     result: Trial  # the new variant's confirmation
     trials: tuple[Trial, ...]  # the first is the source variant's
     ranking: tuple[Group, ...]
@@ -53,8 +54,13 @@ def write_results(tuning: Tuning, recipe_json: str, out: Path) -> None:
 
 def summary(tuning: Tuning) -> str:
     lines = [_judged(tuning), "", *table(_trial_rows(tuning)).split("\n"), ""]
-    if returned := [tuning.ranking[at] for at in tuning.returned]:
-        lines += ["Back in 16 bits:", *(f"  {g.component}: {g.label}" for g in returned[:_LISTED_GROUPS])]
+    last_steps = {(g.component, g.layers): g for g in (tuning.ranking[at] for at in tuning.returned)}
+    for bits in sorted({group.to_bits for group in last_steps.values()}):
+        returned = [group for group in last_steps.values() if group.to_bits == bits]
+        lines += [
+            f"Back in {bits} bits:",
+            *(f"  {g.component}: {g.label}" for g in returned[:_LISTED_GROUPS]),
+        ]
         lines += [f"  and {len(returned) - _LISTED_GROUPS} more"] * (len(returned) > _LISTED_GROUPS) + [""]
     lines += [
         f"Report:  {Path(tuning.recipe_file).with_name(PAGE)}",
@@ -69,7 +75,7 @@ def _outcome(tuning: Tuning) -> str:
     result = tuning.result
     found = (
         f"{tuning.variant} has {result.psnr_db.mean:.2f} dB on {len(result.psnr_db_by_seed)} unseen samples, "
-        f"with {result.quantized_share:.1%} of its multiply-adds in 8 bits"
+        f"with {result.quantized_share:.1%} of its multiply-adds in {tuning.bits} bits"
     )
     if tuning.min_psnr_db is None:
         return f"{found}."
@@ -80,11 +86,12 @@ def _outcome(tuning: Tuning) -> str:
 
 def _judged(tuning: Tuning) -> str:
     ran = "plans with TensorRT" if tuning.judged == "plan" else "ONNX graphs on the CPU, not the plans"
+    ran += ", with NVFP4 emulated" * (tuning.judged == "onnx" and tuning.bits == 4)
     return f"Judged the {ran}. Layers were weighed by {tuning.work}."
 
 
 def _trial_rows(tuning: Tuning) -> list[list[str]]:
-    rows = [["trial", "returned", "8-bit share", "samples", "PSNR dB", "95% interval", "worst"]]
+    rows = [["trial", "returned", f"{tuning.bits}-bit share", "samples", "PSNR dB", "95% interval", "worst"]]
     for trial in tuning.trials:
         psnr = trial.psnr_db
         interval = "{:.1f} to {:.1f}".format(*psnr.ci95) if psnr.ci95 else "-"
@@ -107,6 +114,8 @@ def _page(tuning: Tuning) -> str:
         outcome=_outcome(tuning),
         judged=_judged(tuning),
         rows=_trial_rows(tuning),
-        chart=charts.line_chart("Mean PSNR, dB", "multiply-adds in 8 bits, %", series, target, False),
+        chart=charts.line_chart(
+            "Mean PSNR, dB", f"multiply-adds in {tuning.bits} bits, %", series, target, False
+        ),
         total_mse=sum(group.mse for group in tuning.ranking) or 1,
     )

@@ -19,7 +19,7 @@ from trtcmp._inputs.options import completed
 from trtcmp._inputs.prompts import builtin_prompts, read_prompts
 from trtcmp._inputs.sampling import Sample
 from trtcmp._runner.spec import Spec
-from trtcmp._tune.groups import macs_shares
+from trtcmp._tune.groups import in_nvfp4, macs_shares
 from trtcmp._tune.report import MARK
 
 FIRST_SEED = 2_000_000_000  # far from compare's and calibration's
@@ -38,6 +38,7 @@ class Request:
         self.source_name, self.variant = self.bundle.variant(variant)  # the one that is tuned
         _check_tunable(self.bundle, self.source_name, self.variant, self.min_quantized)
         self.quantized = {part: c for part, c in self.variant.components.items() if c.precision}
+        self.bits = 4 if in_nvfp4(self.variant) else 8  # shares are of the work in this many
 
         goal = f"{given.min_psnr:g}db" if given.min_psnr else f"{100 * given.min_quantized:g}pct"
         self.name = variant_name(f"{self.source_name[:48]}-{goal}" if given.name is None else given.name)
@@ -100,7 +101,7 @@ def _check_tunable(bundle: Bundle, name: str, variant: Variant, min_quantized: f
     precisions = {precision for c in variant.components.values() for precision in c.quantized.values()}
     if not precisions or variant.recipe is None or variant.calibration is None:
         raise InputError(f"{name} is not a variant that trtcmp quantized. Give --variant an fp8 or int8 one.")
-    if others := {name for name in precisions if name not in PRECISIONS or PRECISIONS[name].block}:
+    if others := precisions - PRECISIONS.keys():
         raise InputError(f"{name} has layers in {min(others)}, which cannot be ranked. Tune fp8 or int8.")
     for package, installed in versions(*MODEL_PACKAGES, "onnx", "onnx-ir").items():
         if (built := bundle.manifest.versions.get(package, installed)) != installed:
@@ -108,9 +109,11 @@ def _check_tunable(bundle: Bundle, name: str, variant: Variant, min_quantized: f
                 f"{bundle.root} was built with {package} {built}, and this is {installed}, so a rebuilt "
                 "variant might not fit its reference. Run `trtcmp build` again first."
             )
-    share = round(sum(macs_shares(bundle.manifest, variant).values()), 9)
+    shares, narrow = macs_shares(bundle.manifest, variant), in_nvfp4(variant)
+    share = round(sum(shares[layer] for layer in narrow or shares), 9)
     if min_quantized is not None and share < min_quantized:
         raise InputError(
             f"--min-quantized is {min_quantized}, but {name} has only {share:.4f} of its "
-            "multiply-adds in 8 bits, and tuning only lowers that. Ask for less, or skip fewer layers."
+            f"multiply-adds in {4 if narrow else 8} bits, and tuning only lowers that. Ask for less, or "
+            "skip fewer layers."
         )

@@ -63,14 +63,15 @@ class Trials:
         scores = psnr_by_seed(self._asked, self._work, self.rebuilder.setting, key, find, samples)
         trial = Trial(
             purpose=purpose,
-            returned_layers=sum(len(group.layers) for group in returned),
+            returned_layers=len({layer for group in returned for layer in group.ids}),
             quantized_share=share_without(self.ranking.groups, returned),
             psnr_db=summarize("psnr_db", scores),
             psnr_db_by_seed=scores,
         )
+        bits = self._asked.bits
         say(
             f"{purpose.capitalize()}: {trial.psnr_db.mean:.2f} dB with {trial.returned_layers} layers back "
-            f"in 16 bits and {trial.quantized_share:.1%} in 8"
+            f"in {'16' if bits == 8 else '8 or 16'} bits and {trial.quantized_share:.1%} in {bits}"
         )
         self.done.append(trial)
         return trial.psnr_db.mean
@@ -97,6 +98,7 @@ def run_tuning(asked: Request) -> Tuning:
         runtime=asked.runtime,
         judged="plan" if asked.runtime == TENSORRT else "onnx",
         work=ranking.work,
+        bits=asked.bits,
         result=result,
         trials=tuple(trials.done),
         ranking=tuple(ranking.groups),
@@ -116,6 +118,8 @@ def _spend_budget(asked: Request, trials: Trials) -> None:
     assert asked.min_quantized is not None
     first, ranking = len(trials.slower), trials.ranking
     others = within_budget(ranking.groups[first:], ranking.returnable - first, asked.min_quantized)
+    if asked.bits == 4:  # a budget of NVFP4 says nothing of how much FP8 may go
+        others = [group for group in others if group.to_bits == 8]
     trials.measure([], "confirmation")  # what the budget is to improve on
     trials.confirm([*trials.slower, *others], 0)
 
