@@ -3,7 +3,7 @@
 ARG NGC_TAG=26.07-py3
 FROM nvcr.io/nvidia/pytorch:${NGC_TAG}
 
-ARG EXTRAS=video
+ARG EXTRAS=serve,video
 RUN --mount=type=bind,target=/opt/checkout \
     python /opt/checkout/docker/install.py gpu --extras "${EXTRAS}"
 
@@ -25,5 +25,6 @@ ENV HOME=/cache \
 USER 10001
 WORKDIR /data
 VOLUME ["/cache", "/data/engines"]
+EXPOSE 8000
 ENTRYPOINT ["trtcmp"]
 CMD ["--help"]

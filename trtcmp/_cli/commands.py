@@ -12,7 +12,7 @@ from typer import Exit
 from trtcmp import _api
 from trtcmp._core.console import say, table, warn
 from trtcmp._core.errors import InputError
-from trtcmp._inputs.commands import WORST_LAYERS_SHOWN
+from trtcmp._inputs.commands import SAMPLING, WORST_LAYERS_SHOWN
 from trtcmp._inputs.options import listed, picked
 
 
@@ -84,6 +84,13 @@ def generate(given: SimpleNamespace) -> None:
     print(f"Times {where}. The first batch includes warming up.")
     print(indent(table(rows), " "))
     print(f"Loop: {run.loop}" + (f", because {run.loop_reason}" if run.loop_reason else ""))
+
+
+def serve(given: SimpleNamespace) -> None:
+    """Answer OpenAI's image API with one variant's engines."""
+    from trtcmp._serve.start import serve
+
+    serve(SimpleNamespace(**vars(given), sampling=picked(given, (option.name for option in SAMPLING))))
 
 
 def pack(given: SimpleNamespace) -> None:

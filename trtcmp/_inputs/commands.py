@@ -37,12 +37,13 @@ _RUNNING = (
     RUNTIME,
     Option("offload", bool, "Keep encoders and decoder off the GPU when idle.", False),
 )
+_LOOP = Option("loop", str, "auto, fused (all steps in one CUDA graph) or pipeline.", "auto")
 _GENERATING = (
     Option("prompt", str, "A prompt.", many=True),
     Option("prompts", Text.PATH, "A prompt file. Default: the built-in set."),
     Option("seed", int, "Sample i uses this seed plus i.", 0),
     *_RUNNING,
-    Option("loop", str, "auto, fused (all steps in one CUDA graph) or pipeline.", "auto"),
+    _LOOP,
 )
 _HUB_FILES = (
     Option("revision", str, "A branch, tag or commit on the Hub."),
@@ -156,6 +157,17 @@ OPTIONS["generate"] = (
     Option("samples", int, "How many to make. Default: one for each given prompt, or one batch."),
     Option("force", bool, "Overwrite earlier outputs in --out.", False),
     *SAMPLING,
+)
+OPTIONS["serve"] = (
+    _BUNDLE,
+    _ONE_VARIANT,
+    Option("host", str, "The address to listen on.", "127.0.0.1"),
+    Option("port", int, "0 takes any free one.", 8000, least=0, most=65535),
+    Option("api_key", str, "The bearer token that /v1 asks for.", metavar="KEY", variable="TRTCMP_API_KEY"),
+    Option("max_queue", int, "Requests in hand at once. Any more get 429.", 64, least=1, most=10_000),
+    *_RUNNING,
+    _LOOP,
+    *(option for option in SAMPLING if option.name != "batch_size"),
 )
 OPTIONS["pack"] = (
     _BUNDLE,

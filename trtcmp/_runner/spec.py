@@ -57,15 +57,21 @@ class Spec:
 
 
 def reference_spec(given: SimpleNamespace) -> Spec:
-    """From a command's options. A picture of another size is scaled to the engines' own."""
-    bundle, options = open_bundle(given.bundle), given.sampling
-    sampling = bundle.sampling.updated(options)
-    if _has_other_size(sampling.image, bundle.sampling.image) or options.get("control_image"):
-        sides = {name: bundle.manifest.served[name][0] for name in ("height", "width")}
-        sampling = sampling.with_(**{name: getattr(sampling, name) or size for name, size in sides.items()})
+    """From a command's options."""
+    bundle = open_bundle(given.bundle)
+    sampling = with_options(bundle, bundle.sampling, given.sampling)
     loop = choose("loop", given.loop, ("auto", "fused", "pipeline"))
     runtime = choose_runtime(given.runtime or RUNTIME.fallback)
     return Spec(bundle, REFERENCE, sampling, runtime, loop, given.model, given.offload)
+
+
+def with_options(bundle: Bundle, sampling: Sampling, options: dict[str, Any]) -> Sampling:
+    """A picture of another size is scaled to the engines' own."""
+    sampling = sampling.updated(options)
+    if _has_other_size(sampling.image, bundle.sampling.image) or options.get("control_image"):
+        sides = {name: bundle.manifest.served[name][0] for name in ("height", "width")}
+        sampling = sampling.with_(**{name: getattr(sampling, name) or size for name, size in sides.items()})
+    return sampling
 
 
 def _has_other_size(picture: str | None, built: str | None) -> bool:

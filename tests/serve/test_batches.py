@@ -1,0 +1,73 @@
+"""Requests that share a batch."""
+
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import openai
+import pytest
+
+from tests.support import miniatures
+from tests.support.serving import serving, until
+from tests.support.stock import PROMPT, same, stock_image
+from trtcmp._inputs.sampling import Sample, Sampling
+from trtcmp._pipelines.running import Generated
+from trtcmp._runner.fused.serving import MAX_LOOPS
+from trtcmp._serve.fields import Settings
+from trtcmp._serve.waiting import Waiting, Wanted, batch_sizes
+from trtcmp._serve.worker import Worker
+
+
+def wanted(seed, **sampling):
+    return Wanted(Settings(Sampling(**sampling), None, False), Sample(0, seed))
+
+
+def test_waiting_requests_share_batches_and_each_gets_what_diffusers_makes_alone(built, tmp_path):
+    ranges = {"batch_range": "1:4", "width_range": "16:24", "width": 16, "height": 16}
+    stock = miniatures.sdxl()  # to which no negative prompt is not an empty one
+    requests = [{"prompt": f"{PROMPT} {seed}", "seed": seed} for seed in range(9)]
+    for place, own in enumerate(
+        ({"negative_prompt": "blur"}, {"negative_prompt": ""}, {"guidance_scale": 2})
+    ):
+        requests[2 * place] |= own
+    with (
+        serving(built(miniatures.sdxl, precision="none", **ranges), tmp_path / "log") as server,
+        ThreadPoolExecutor(16) as pool,
+    ):
+        slow = pool.submit(server.images, PROMPT, num_inference_steps=100)
+        until(lambda: server.metric("trtcmp_batch_images_count"))
+        answers = [pool.submit(server.images, **request) for request in requests]
+        found = [answer.result()[0] for answer in answers]
+        assert slow.result()
+        assert server.metric("trtcmp_batch_images_count") < server.metric("trtcmp_batch_images_sum") == 10
+        assert same(server.images(PROMPT, seed=0, size="24x16")[0], stock_image(stock, width=24, height=16))
+        for size, allowed in (("32x16", "16x16 to 24x16"), ("20x16", "divisible by 8")):
+            with pytest.raises(openai.BadRequestError, match=allowed):
+                server.images(PROMPT, size=size)
+    for request, image in zip(requests, found, strict=True):
+        assert same(image, stock_image(stock, **request))
+
+
+def test_the_oldest_image_goes_first_in_a_batch_whose_loop_is_kept():
+    assert all(len(batch_sizes(least, 64)) <= MAX_LOOPS for least in range(1, 65))
+    waiting = Waiting(batch_sizes(1, 8))
+    images = [wanted(seed, num_inference_steps=1 + (seed == 1)) for seed in range(8)]
+    waiting.add(images)
+    images[2].pixels.cancel()
+    assert [[each.sample.seed for each in waiting.take()] for _ in range(3)] == [[0, 3, 4, 5], [1], [6, 7]]
+
+
+def test_an_image_that_fails_harms_no_other_in_its_batch(capsys):
+    def generate(samples, sampling):
+        seeds = [sample.seed for sample in samples]
+        if 1 in seeds:
+            raise RuntimeError("out of memory in /private")
+        fault = "NaN in unet's output" if 2 in seeds else None  # a runner cannot tell whose it is
+        return [Generated(np.full((2, 2, 3), seed / 255), seed == 3, fault) for seed in seeds]
+
+    batch = [wanted(seed) for seed in range(5)]
+    Worker(SimpleNamespace(generate=generate, sampling=Sampling(), batch_range=(1, 8))).answer(batch)
+    assert [batch[seed].pixels.result().mean() for seed in (0, 4)] == [0, 4]
+    crashed, broken, blanked = (each.pixels.exception() for each in batch[1:4])
+    assert (crashed.status, broken.status, blanked.code) == (500, 500, "content_policy_violation")
+    assert "/private" in capsys.readouterr().err and "/private" not in str(crashed)

@@ -1,0 +1,72 @@
+"""`trtcmp serve` as a real process, on a free port of the loopback interface."""
+
+import base64
+import io
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx2
+import numpy as np
+import openai
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+
+KEY = "s3cret"
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    log: Path
+    http: httpx2.Client  # with the key
+    client: openai.OpenAI
+    first_health: int
+
+    def images(self, prompt, *, image=None, **fields):
+        """In levels of 255. Fields that are not OpenAI's go in the body all the same."""
+        own = {name: fields.pop(name) for name in ("n", "size", "mask", "output_format") if name in fields}
+        own |= {"prompt": prompt, "extra_body": fields}
+        answer = self.client.images.edit(image=image, **own) if image else self.client.images.generate(**own)
+        files = [io.BytesIO(base64.b64decode(each.b64_json)) for each in answer.data]
+        return [np.asarray(Image.open(file), dtype=float) for file in files]
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
+@contextmanager
+def serving(bundle, log, *flags):
+    words = [sys.executable, "-m", "trtcmp", "serve", bundle, "--port", 0, "--api-key", KEY, *flags]
+    with log.open("w") as file:
+        process = subprocess.Popen([*map(str, words)], stdout=file, stderr=file)
+
+    def logged(pattern):
+        assert process.poll() is None, log.read_text()
+        return re.search(pattern, log.read_text())
+
+    try:
+        url = until(lambda: logged(r"Listening on (http://127\.0\.0\.1:\d+)\n"))[1]
+        headers = {"Authorization": f"Bearer {KEY}"}
+        with httpx2.Client(base_url=url, headers=headers, trust_env=False, timeout=300) as http:
+            first_health = http.get("/health").status_code
+            until(lambda: logged("Serving "))
+            client = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0, http_client=http)
+            yield Server(process, log, http, client, first_health)
+    finally:
+        process.kill()
+        process.wait()

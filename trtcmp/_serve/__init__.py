@@ -1,0 +1,1 @@
+"""One variant behind OpenAI's image API."""

@@ -1,0 +1,107 @@
+"""From the options of `serve` to its exit. HTTP has a thread of its own; the engines have the main one."""
+
+import importlib.util
+import ipaddress
+import os
+import signal
+import socket
+import sys
+import threading
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from trtcmp._core.console import announced, say, warn
+from trtcmp._core.errors import InputError, StageError
+from trtcmp._deploy.choices import serving_spec
+from trtcmp._inputs.prompts import builtin_prompts
+from trtcmp._inputs.sampling import Sample
+from trtcmp._serve.fields import Settings
+from trtcmp._serve.waiting import Waiting, batch_sizes
+
+if TYPE_CHECKING:
+    from trtcmp._serve.routes import Service
+
+_NEEDED = ("fastapi", "uvicorn", "prometheus_client", "python_multipart")
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+def serve(given: SimpleNamespace) -> None:
+    if missing := [name for name in _NEEDED if importlib.util.find_spec(name) is None]:
+        raise InputError(f"serve needs {missing[0]}. Install the serve extra: pip install 'trtcmp[serve]'")
+    if given.api_key is not None and not (
+        given.api_key and all("!" <= each <= "~" for each in given.api_key)
+    ):
+        raise InputError("--api-key must be printable ASCII with no spaces, and cannot be empty.")
+    os.environ["HF_HUB_OFFLINE"] = "1"  # read when the Hub's library is first imported
+    spec = serving_spec(given)
+    if "num_frames" in spec.bundle.manifest.served:
+        raise InputError(
+            f"{spec.bundle.root} makes video, and the API has only images. Use `trtcmp generate`."
+        )
+    import uvicorn
+
+    from trtcmp._serve.routes import Service
+
+    waiting = Waiting(batch_sizes(*spec.bundle.manifest.served["batch_size"]))
+    service = Service(spec, waiting, given.api_key, given.max_queue)
+    server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning", ws="none", lifespan="off"))
+
+    def answer_http(listener: socket.socket) -> None:
+        try:
+            server.run([listener])  # which returns once every accepted request has its answer
+        finally:
+            waiting.close()
+
+    def stop(number: int, frame: Any) -> None:
+        if not service.ready:
+            sys.exit(0)
+        server.handle_exit(number, frame)
+
+    with _listener(given.host, given.port, guarded=bool(given.api_key)) as listener:
+        for number in _SIGNALS:
+            signal.signal(number, stop)
+        threading.Thread(target=answer_http, args=[listener], daemon=True).start()
+        _work(service)
+    if not server.should_exit:
+        raise StageError("The HTTP server stopped by itself. Its messages are above.")
+
+
+def _listener(host: str, port: int, *, guarded: bool) -> socket.socket:
+    """Opened before the model is, so that a port which is taken is refused at once."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        # With its protocol named, or asyncio would leave Nagle's delay on every connection.
+        listener = socket.socket(
+            family, kind, protocol, socket.create_server(address, family=family).detach()
+        )
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"Cannot listen on {host!r}, port {port}: {error}. Check --host and --port."
+        ) from None
+    host, port = listener.getsockname()[:2]
+    if not guarded and not ipaddress.ip_address(host).is_loopback:
+        warn(f"Whoever can reach {host} can make images here. Give --api-key.")
+    say(f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}")
+    return listener
+
+
+def _work(service: "Service") -> None:
+    from trtcmp._runner.pipelines import Pipelines
+    from trtcmp._runner.runner import open_runner
+    from trtcmp._serve.worker import Worker
+
+    spec, metrics, pipelines = service.spec, service.metrics, Pipelines([service.spec])
+    (sample,) = pipelines.checked([Sample(0, 0, builtin_prompts("evaluation")[0].text)], prompts_given=False)
+    with open_runner(spec, pipelines.of(spec)) as runner:
+        worker = Worker(runner)
+        with announced("Warming up"):
+            for size in service.waiting.sizes:
+                first, *_ = worker.make(Settings(spec.sampling, None, False), [sample] * size)
+                if first.failure:
+                    raise StageError(f"{spec.name} gave {first.failure}. See `trtcmp compare --layers`.")
+        service.ready = True
+        say(f"Serving {spec.name} on {spec.runtime}")
+        while batch := service.waiting.take():
+            metrics.batch_images.observe(len(batch))
+            with metrics.batch_s.time():
+                worker.answer(batch)
