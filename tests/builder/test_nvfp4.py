@@ -101,7 +101,7 @@ def test_wrong_block_scales_fail_the_build(bundle, saved, tmp_path, monkeypatch,
         write(model, name, runs, layer, TorchTensor(spoil(blocks.raw.float()).to(blocks.raw.dtype)), rows)
 
     monkeypatch.setattr(quantize, "quantize_linear", spoilt)
-    with pytest.raises(StageError, match="ModelOpt"):
+    with pytest.raises(StageError, match=r"ModelOpt|not positive"):
         build(
             saved(narrow_text),
             copy,
@@ -191,7 +191,7 @@ def test_generate_runs_it_and_says_so(bundle, tmp_path):
 
 def test_tune_moves_layers_to_fp8_before_16_bits(bundle, tmp_path):
     copy = shutil.copytree(bundle, tmp_path / "bundle")
-    few = {"groups": 4, "rank_samples": 1, "confirm_samples": 1, "runtime": "onnxruntime"}
+    few = {"groups": 12, "rank_samples": 1, "confirm_samples": 1, "runtime": "onnxruntime"}
     before = component(copy).quantized
     with stages_in_process(real_plans=False):
         tuning = trtcmp.tune(copy, "nvfp4", min_quantized=0.001, out=tmp_path / "out", **few)

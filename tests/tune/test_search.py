@@ -87,7 +87,9 @@ def test_error_is_ranked_against_the_work_saved():
 def test_each_component_keeps_its_best_group():
     errors = {("unet", "a"): 2.0, ("unet", "b"): 1.0, ("controlnet", "a"): 9.0, ("controlnet", "b"): 8.0}
     shares = dict.fromkeys(errors, 0.25)
-    groups, most = ranked([g.with_(mse=errors[g.ids[0]]) for g in make_groups(shares, 100)], shares)
+    groups, most = ranked(
+        [g.with_(mse=errors[g.ids[0]], saving=g.macs_share) for g in make_groups(shares, 100)]
+    )
     assert [group.ids[0] for group in groups[:most]] == [("controlnet", "a"), ("unet", "a")]
 
 

@@ -48,9 +48,11 @@ def _dequantize(graph: ir.Graph, node: ir.Node) -> ir.Value:
     if (packed := codes.const_value) is not None:  # read as bytes, each with two codes, the low half first
         pairs = np.array([(low, high) for high in FP4_CODES for low in FP4_CODES], np.float32)
         name, shape = f"{codes.name}/bytes", ir.Shape([packed.nbytes])
-        assert isinstance(packed, ir.ExternalTensor)
-        place = (packed.location, packed.offset, packed.length, ir.DataType.UINT8)
-        held = add_constant(graph, name, ir.ExternalTensor(*place, shape=shape, name=name))
+        if isinstance(packed, ir.ExternalTensor):
+            place = (packed.location, packed.offset, packed.length, ir.DataType.UINT8)
+            held = add_constant(graph, name, ir.ExternalTensor(*place, shape=shape, name=name))
+        else:  # a small weight is stored in the graph itself
+            held = add_constant(graph, name, np.frombuffer(packed.tobytes(), np.uint8))
         both = write("Gather", pairs, write("Cast", held, to=int(ir.DataType.INT32)))
         codes = write("Reshape", both, packed.shape.numpy())
     scaled = write("Mul", _in_blocks(node, codes), write("Unsqueeze", operand(node, 1), [-1]))
