@@ -61,7 +61,9 @@ def text_encoder(repository):
     tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
 
     def inputs(prompts):
-        found = tokenizer(prompts, padding="max_length", max_length=TOKENS, return_tensors="pt")
+        found = tokenizer(
+            prompts, padding="max_length", max_length=TOKENS, truncation=True, return_tensors="pt"
+        )
         return {"x": found.input_ids, "mask": found.attention_mask}
 
     def sample(encoder, generators, prompt):

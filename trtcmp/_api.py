@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from trtcmp._judge.schema import Report
     from trtcmp._sources.source import GivenLora
     from trtcmp._tune.report import Tuning
+    from trtcmp._tune.skipping.report import SkipTuning
 
 
 def build(
@@ -115,25 +116,33 @@ def tune(
     *,
     min_psnr: float | None = None,
     min_quantized: float | None = None,
+    computed_steps: int | None = None,
+    skip_steps: bool = False,
     name: str | None = None,
     out: str | Path | None = None,
     prompts: str | Path | None = None,
     rank_samples: int = 2,
+    fit_samples: int = 8,
     search_samples: int = 8,
     confirm_samples: int = 16,
     groups: int = 100,
     model: Any = None,
     runtime: str = AUTO,
     offload: bool = False,
-) -> "Tuning":
-    """Add a variant with some of `variant`'s layers back in 16 bits, and return what tune.json holds.
+    **sampling: Any,
+) -> "Tuning | SkipTuning":
+    """Add a variant with some of `variant`'s layers back in more bits, or some of its steps skipped.
 
-    A target that cannot be reached raises nothing: see `verdict`.
+    Returns what tune.json holds. A target that cannot be reached raises nothing: see `verdict`.
     """
     options = dict(locals())
     from trtcmp._tune.request import Request
 
     asked = Request(**options)
+    if asked.skipping:
+        from trtcmp._tune.skipping.search import run_skipping
+
+        return run_skipping(asked)
     from trtcmp._tune.tune import run_tuning
 
     return run_tuning(asked)

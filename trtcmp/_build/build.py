@@ -102,7 +102,7 @@ class _Graphs:
         variants = before | {REFERENCE: Variant(precision=precision, components=reference)}
         building, chosen = dict(wanted), {REFERENCE: self._toolchain}
         for name, old in before.items():
-            if name in (REFERENCE, *wanted):
+            if name in (REFERENCE, *wanted) or (old.skipping and old.skipping.source in {*before, *wanted}):
                 continue
             if self._still_fits(old, reference):
                 components = {p: c if c.precision else reference[p] for p, c in old.components.items()}
@@ -119,7 +119,7 @@ class _Graphs:
             dropped = set(before.get(name, variants[name]).own_plans()) - set(variants[name].own_plans())
             if lost := ", ".join(sorted({p.target for p in dropped if not self._toolchain.replaces(p)})):
                 warn(f"{name} loses its other plans, for {lost}. `trtcmp compile` makes them again.")
-        return variants, chosen
+        return _with_skipping_variants(before, variants, wanted), chosen
 
     def _turn_to(self, job: Job) -> None:
         """A process serves one calibration, and only one holds the model at a time."""
@@ -279,6 +279,21 @@ class _Graphs:
             if component.precision:
                 return self._checker(doing, "check_quantized", onnx, component.quantized, component.dtype)
             return self._checker(doing, "check_reference", onnx, component.signature, component.dtype)
+
+
+def _with_skipping_variants(
+    before: dict[str, Variant], variants: dict[str, Variant], wanted: dict[str, Wanted]
+) -> dict[str, Variant]:
+    """Each follows the variant whose files it shares, and keeps its schedule."""
+    for name, old in before.items():
+        if old.skipping and name not in wanted:
+            source = variants.get(old.skipping.source, variants[name])
+            variants = variants | {name: source.with_(skipping=old.skipping)}
+            if any(
+                old.components[p].key != c.key for p, c in source.components.items() if p in old.components
+            ):
+                warn(f"{name} now runs new engines, but was fitted to the old. Run its `trtcmp tune` again.")
+    return variants
 
 
 def _source_model(job: Job, pipeline: Any) -> Any:

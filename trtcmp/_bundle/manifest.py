@@ -113,11 +113,23 @@ class Calibration(Record):
         return int(self.budget_gib * 2**30)
 
 
+class Skipping(Record):
+    """A variant that runs another's engines at only some of the steps."""
+
+    source: str  # that other variant
+    path: str  # of its schedule
+    steps: int
+    computed_steps: int
+    control_steps: int  # the num_inference_steps at which plain sampling makes as many calls
+    fitted_with: dict[str, Any]  # Sampling.loop_options
+
+
 class Variant(Record):
     precision: str
     recipe: dict[str, Any] | None = None
     calibration: Calibration | None = None
     components: dict[str, Component]
+    skipping: Skipping | None = None
 
     def own_plans(self) -> list[Plan]:
         """Without those that it shares with the reference."""
@@ -253,7 +265,8 @@ class Manifest(Record):
         """Every file that the bundle needs."""
         components = [c for variant in self.variants.values() for c in variant.components.values()]
         controls = {recorded.controls for recorded in self.recorded.values()}
-        own = controls.union(self.packed.pipeline, self.packed.inputs.values())
+        schedules = (variant.skipping.path for variant in self.variants.values() if variant.skipping)
+        own = controls.union(schedules, self.packed.pipeline, self.packed.inputs.values())
         if self.packed.slim:
             return own | {path for component in components for path in component.plan_paths()}
         return own.union(*(component.paths() for component in components))

@@ -60,11 +60,12 @@ def compare(given: SimpleNamespace) -> None:
 
 
 def tune(given: SimpleNamespace) -> None:
-    """Return the fewest layers to 16 bits that reach a quality, or the best within a budget."""
-    from trtcmp._tune.report import summary
+    """Add a variant that returns layers to more bits, or skips steps, within a quality or a budget."""
+    from trtcmp._tune import report as layers
+    from trtcmp._tune.skipping import report as steps
 
     tuning = _api.tune(**vars(given))
-    print(summary(tuning))
+    print(layers.summary(tuning) if isinstance(tuning, layers.Tuning) else steps.summary(tuning))
     raise Exit(0 if tuning.verdict == "pass" else 1)
 
 
@@ -115,10 +116,16 @@ def verify(given: SimpleNamespace) -> None:
 
 def export_triton(given: SimpleNamespace) -> None:
     """Write a Triton model repository for a variant's classic plans."""
+    from trtcmp._bundle.schedule import SCHEDULE
     from trtcmp._compiler.compatibility import served_gpus
     from trtcmp._deploy.triton import export_repository
 
     models = export_repository(given.bundle, given.out, given.variant, given.target, given.name)
+    if schedule := next((model.folder / SCHEDULE for model in models if model.schedule), None):
+        warn(
+            f"Triton runs single calls, so the client must do the skipping. {schedule} has the steps at "
+            "which to call the denoiser, and the weights for what the scheduler takes at each."
+        )
     for model in models:
         for file, plan in model.plans.items():
             release = plan.compiler_version + " or later" * plan.version_compatible

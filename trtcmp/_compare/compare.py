@@ -17,10 +17,20 @@ from trtcmp._core.console import say
 from trtcmp._core.files import versions
 from trtcmp._diagnose.causes import slow_causes
 from trtcmp._engines.memory import gib
-from trtcmp._inputs.sampling import Sample
+from trtcmp._inputs.sampling import Sample, Sampling
 from trtcmp._judge.candidate import judge_candidate
 from trtcmp._judge.gates import control_gate, thresholds, verdict
-from trtcmp._judge.schema import Candidate, Control, Output, Performance, Reference, Report, Side, Summary
+from trtcmp._judge.schema import (
+    Candidate,
+    Control,
+    Output,
+    Performance,
+    PlainSampling,
+    Reference,
+    Report,
+    Side,
+    Summary,
+)
 from trtcmp._report.files import write_reports
 from trtcmp._runner.pipelines import Pipelines
 from trtcmp._runner.runner import open_runner
@@ -39,6 +49,7 @@ _ON_THE_CPU = (
 @dataclass(frozen=True)
 class _Ran:
     side: Side
+    sampling: Sampling
     outputs: list[Output]
     controls: tuple[Control, ...]
     idle_bytes: int | None = None  # what the device held before its engines were opened
@@ -56,6 +67,11 @@ def run_comparison(asked: Comparison) -> Report:
         if asked.on_ray:
             make_on_workers(asked, stored, pipelines)
         ran = [_run_side(asked, side, pipelines, samples, stored[side.label]) for side in asked.sides]
+        controls = {
+            side.label: _run_side(asked, control, pipelines, samples, stored[control.label])
+            for side in asked.sides[1:]
+            if (control := side.control)
+        }
         if on_gpu:
             ran = _timed(asked, ran, pipelines, samples)
         diagnoses = diagnose_layers(asked, ran, pipelines, samples) if asked.given.layers else {}
@@ -70,6 +86,8 @@ def run_comparison(asked: Comparison) -> Report:
             side.label: _judged(asked, side, each, reference, diagnoses.get(side.label))
             for side, each in zip(asked.sides[1:], ran[1:], strict=True)
         }
+        for label, each in controls.items():
+            candidates[label] = _with_control(asked, candidates[label], each, reference)
         notes = [note for diagnosis in diagnoses.values() for note in diagnosis.notes]
         notes += [
             f"{side.label} read {gib(size)} of weights from the host in each call, since they did not fit. "
@@ -108,7 +126,9 @@ def _run_side(
     asked: Comparison, side: Spec, pipelines: Pipelines, samples: Sequence[Sample], stored: Outputs
 ) -> _Ran:
     manifest, files, gpu = side.bundle.manifest, side.files(), hardware.find_gpu() if side.on_gpu else None
-    plans = list(files) if gpu else [component.plan for component in side.variant.components.values()]
+    schedule = side.variant.skipping and side.variant.skipping.path
+    own = [component.plan for component in side.variant.components.values()]
+    plans = [path for path in files if path != schedule] if gpu else own
     performance = Performance(
         plan_bytes=sum(manifest.files[p].bytes for p in plans if p) if all(plans) else None
     )
@@ -137,9 +157,11 @@ def _run_side(
         loop="pipeline" if stored.loop_reason() else "fused",
         loop_reason=stored.loop_reason(),
         performance=performance,
+        engine_calls=stored.engine_calls(),
+        schedule=files[schedule] if schedule else None,
         kernels=summaries(side.bundle, side.variant, [plan for plan in plans if plan]),
     )
-    return _Ran(described, outputs, controls, runner.memory.before_bytes)
+    return _Ran(described, side.sampling, outputs, controls, runner.memory.before_bytes)
 
 
 def _timed(asked: Comparison, ran: list[_Ran], pipelines: Pipelines, samples: Sequence[Sample]) -> list[_Ran]:
@@ -162,7 +184,13 @@ def diagnose_layers(
 
     failed = {output.index for each in ran for output in each.outputs if output.failure}
     sample = next((sample for sample in samples if sample.index in failed), samples[0])
-    found = diagnose(asked.sides, pipelines, sample, asked.run, asked.layers_budget_bytes)
+    found = diagnose(
+        [replace(side, skips=False) for side in asked.sides],
+        pipelines,
+        sample,
+        asked.run,
+        asked.layers_budget_bytes,
+    )
     claim_extras(asked.run, (file for one in found.values() for file in one.layer_summary.results_files))
     return found
 
@@ -180,6 +208,18 @@ def _judged(
     if found:
         candidate = candidate.with_(layers=found.layers, layer_summary=found.layer_summary, drift=found.drift)
     return candidate.with_(slow_causes=slow_causes(side, candidate, reference.side))
+
+
+def _with_control(asked: Comparison, candidate: Candidate, plain: _Ran, reference: _Ran) -> Candidate:
+    limits, steps = thresholds("none"), plain.sampling.num_inference_steps
+    assert steps is not None
+    judged = judge_candidate(
+        asked.run, reference.side, reference.outputs, plain.side, plain.outputs, limits, asked.scoring
+    )
+    own, theirs = (each.metrics.get("psnr_db") for each in (candidate, judged))
+    beaten = own is not None and (theirs is None or own.mean > theirs.mean)
+    control = PlainSampling(steps=steps, engine_calls=judged.engine_calls, psnr_db=theirs, beaten=beaten)
+    return candidate.with_(control=control)
 
 
 def _noise_floor(

@@ -82,6 +82,9 @@ class Outputs:
         """Why some sample's loop was not fused, whichever run or process made it."""
         return next(filter(None, (self._done[sample.index].loop_reason for sample in self._samples)), None)
 
+    def engine_calls(self) -> int | None:
+        return self._done[self._samples[0].index].engine_calls
+
     def _slots(self, batch: Batch) -> list[tuple[Slot, str]]:
         key = digest(self._key, batch)
         return [(Slot(self._asked.run, self.label, one.index), f"{key}-{one.index}") for one in batch]
@@ -100,7 +103,7 @@ class Outputs:
 @contextmanager
 def open_outputs(asked: Comparison, samples: Sequence[Sample]) -> Iterator[dict[str, Outputs]]:
     """Take the run's folder. Before anything is made, it holds only samples that are this run's too."""
-    origins = {side.label: provenance(asked, side) for side in asked.sides}
+    origins = {side.label: provenance(asked, side) for side in asked.sampled}
     if asked.given.noise_floor:
         origins[PYTORCH] = provenance(asked, asked.sides[0], whole=True)
     for label in origins:

@@ -37,7 +37,7 @@ def provenance(asked: Comparison, side: Spec, *, whole: bool = False) -> dict[st
         "signatures": {
             name: digest(c.signature, own[name].dtype) for name, c in side.variant.components.items()
         },
-        "sampling": asked.sampling.model_dump(exclude=set(FILE_FIELDS)),
+        "sampling": side.sampling.model_dump(exclude=set(FILE_FIELDS)),
         **{name: sha256(path) for name, path in asked.sampling.files().items()},
         "model": digest(manifest.source.digest, fingerprint(side.bundle, side.model, whole=whole)),
         "whole": whole,

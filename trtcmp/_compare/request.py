@@ -37,6 +37,11 @@ class Comparison:
     baseline: Baseline | None = None
 
     @property
+    def sampled(self) -> list[Spec]:
+        """The sides, and the controls of the candidates that skip steps."""
+        return [*self.sides, *filter(None, (side.control for side in self.sides[1:]))]
+
+    @property
     def on_ray(self) -> bool:
         return self.given.ray_address is not None or (self.given.workers or 1) > 1
 

@@ -27,6 +27,7 @@ class Outcome(Record):
     failure: str | None = None
     blanked: bool = False
     loop_reason: str | None = None  # why its loop was not fused
+    engine_calls: int | None = None
 
 
 class Sealed(Record):
@@ -53,7 +54,11 @@ def is_ending(text: str) -> bool:
 def encode(generated: "Generated", fps: int | None, loop_reason: str | None = None) -> Encoded:
     files = _as_files(generated.frames, fps) if generated.finite else {}
     outcome = Outcome(
-        endings=tuple(files), failure=generated.failure, blanked=generated.blanked, loop_reason=loop_reason
+        endings=tuple(files),
+        failure=generated.failure,
+        blanked=generated.blanked,
+        loop_reason=loop_reason,
+        engine_calls=generated.engine_calls,
     )
     return Encoded(outcome, files)
 

@@ -11,6 +11,14 @@ from trtcmp._runner.spec import Spec
 def scorable(sides: Sequence[Spec], *, named: bool) -> tuple[list[Spec], tuple[str, ...]]:
     """The sides to run, and the report's notes on all. `named` is whether --candidate chose them."""
     reasons = {side.label: why_unrunnable(side.variant, side.runtime) for side in sides}
+    for side in () if named else sides[1:]:
+        skipping = side.variant.skipping
+        if skipping and skipping.fitted_with != side.sampling.loop_options():
+            given = ", ".join(f"{name} {value}" for name, value in skipping.fitted_with.items())
+            reasons[side.label] = (
+                f"its skipped steps were fitted with {given or 'the defaults'}. Name it with --candidate "
+                "to get the command that fits these."
+            )
     kept = [side for side in sides if not reasons[side.label]]
     left = [side for side in sides if reasons[side.label]]
     if left and (named or left[0] is sides[0] or len(kept) < 2):

@@ -51,7 +51,7 @@ class Worker:
         self._open: dict[str, Runner] = {}
         self._closing = ExitStack()
         try:
-            return {side.label: provenance(asked, side) for side in asked.sides}
+            return {side.label: provenance(asked, side) for side in asked.sampled}
         except (InputError, OSError) as error:
             raise InputError(
                 f"A worker lacks something: {error} Each machine needs the bundle, the model and any input "
@@ -62,14 +62,14 @@ class Worker:
         if label not in self._open:
             self._open.clear()
             self._closing.close()
-            side = next(side for side in self._asked.sides if side.label == label)
+            side = next(side for side in self._asked.sampled if side.label == label)
             self._open[label] = self._closing.enter_context(open_runner(side, self._pipelines.of(side)))
         return make_batch(self._open[label], batch)
 
 
 def make_on_workers(asked: Comparison, outputs: Mapping[str, Outputs], pipelines: Pipelines) -> None:
     """Make every missing sample. The workers are gone on return, so that timing has its device to itself."""
-    jobs = deque(_Job(side.label, batch) for side in asked.sides for batch in outputs[side.label].missing())
+    jobs = deque(_Job(side.label, batch) for side in asked.sampled for batch in outputs[side.label].missing())
     if not jobs:
         return
     gpus = int(asked.runtime == TENSORRT)

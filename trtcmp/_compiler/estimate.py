@@ -134,6 +134,8 @@ def estimate(bundle: Bundle, variant: str, card: Card) -> Estimate:
         speedup = sqrt(theirs[0] * theirs[1] / (low_ms * high_ms))
     except NoEstimate:
         speedup = None
+    if speedup and (skipping := bundle.manifest.variants[variant].skipping):
+        speedup *= skipping.steps / skipping.computed_steps
     basis = f"An estimate, not a measurement: from the card's peaks and the kernels listed for {target}."
     times = {"call_ms": sqrt(low_ms * high_ms), "low_ms": low_ms, "high_ms": high_ms}
     return Estimate(gpu=card.name, **times, speedup=speedup, basis=basis)

@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
 
 from trtcmp._bundle.manifest import Component, Plan, TensorSpec
+from trtcmp._bundle.schedule import SCHEDULE
 from trtcmp._bundle.store import Bundle, open_bundle
 from trtcmp._compiler.compatibility import plans_for
 from trtcmp._core.errors import InputError
@@ -29,6 +30,7 @@ class TritonModel:
     plans: dict[str, Plan]  # by file name, the default first
     hashes: dict[str, str]  # by file name
     config: str
+    schedule: Path | None = None  # of skipped steps, which goes beside the config
 
 
 def export_repository(
@@ -41,14 +43,24 @@ def export_repository(
         _model(bundle, component, target, repository, f"{name or variant}_{part}")
         for part, component in bundle.manifest.variants[variant].components.items()
     ]
+    if skipping := bundle.manifest.variants[variant].skipping:
+        models = [replace(model, schedule=bundle.file(skipping.path)) for model in models]
     if repository.exists() and not repository.is_dir():
         raise InputError(f"{repository} is a file. Give --out a folder.")
     for model in [model for model in models if not _exported(model)]:
         with atomic_folder(model.folder) as partial:
             for file, plan in model.plans.items():
                 copy_file(bundle.file(plan.path), partial / _VERSION / file)
+            if model.schedule:
+                copy_file(model.schedule, partial / SCHEDULE)
             (partial / CONFIG).write_text(model.config, encoding="utf-8")
     return models
+
+
+def schedule_beside(plan: Path) -> str | None:
+    """The hash of the skipped steps that a repository has for this plan."""
+    path = plan.parent.parent / SCHEDULE
+    return sha256(path) if path.is_file() else None
 
 
 def _model(
@@ -85,7 +97,8 @@ def _exported(model: TritonModel) -> bool:
         return False
     config, plans = model.folder / CONFIG, model.folder / _VERSION
     same_plans = model.hashes == {f: sha256(plans / f) for f in model.plans if (plans / f).is_file()}
-    if same_plans and config.is_file() and config.read_bytes() == model.config.encode():
+    same_steps = schedule_beside(plans / _DEFAULT_FILE) == (model.schedule and sha256(model.schedule))
+    if same_plans and same_steps and config.is_file() and config.read_bytes() == model.config.encode():
         return True
     raise InputError(f"{model.folder} holds another model, or was edited. Move it, or give another --name.")
 

@@ -9,6 +9,7 @@ from trtcmp._bundle.store import MANIFEST, Bundle, open_bundle
 from trtcmp._compiler.compatibility import fitting_plan
 from trtcmp._core.errors import InputError
 from trtcmp._core.files import sha256
+from trtcmp._deploy.triton import schedule_beside
 from trtcmp._judge.schema import Candidate, Reference, Report
 from trtcmp._report.files import read_report
 from trtcmp._sources.fingerprint import fingerprint
@@ -39,7 +40,9 @@ def verify(deployed: str | Path, runs: Sequence[str], variant: str | None, graph
     plans = [path] if path.is_file() else sorted(file for file in path.rglob("*.plan") if file.is_file())
     if not plans:
         raise InputError(f"{path} is not a bundle, and holds no .plan file.")
-    return [_judged(str(plan), sha256(plan), reports, variant, "plan") for plan in plans]
+    return [
+        _judged(str(plan), sha256(plan), reports, variant, "plan", schedule_beside(plan)) for plan in plans
+    ]
 
 
 def _verify_bundle(
@@ -54,16 +57,22 @@ def _verify_bundle(
         return findings
     quantized = [name for name in manifest.variants if name != REFERENCE]
     names = [bundle.variant(variant)[0]] if variant else quantized or [REFERENCE]
-    components = {c.onnx: c for name in names for c in manifest.variants[name].components.values()}
+    components = {
+        (c.onnx, manifest.files[own.skipping.path].sha256 if own.skipping else None): (c, own.skipping)
+        for own in (manifest.variants[name] for name in names)
+        for c in own.components.values()
+    }
     judged: set[str] = set()
-    for component in components.values():
+    for (_, schedule), (component, skipping) in components.items():
         # The plan that this machine would load. If it would load none, any of them may be deployed.
         plans = [fitting] if (fitting := fitting_plan(component)) else component.plans
         paths = [component.onnx, component.data] if graphs else [plan.path for plan in plans]
         if not paths:
             findings.append(Finding(component.onnx, False, "has no plan"))
         hashes = {path: sha256(bundle.file(path)) for path in paths if path not in faults}
-        findings += [_judged(*each, reports, None, "onnx" if graphs else "plan") for each in hashes.items()]
+        for path, value in hashes.items():
+            shown = f"{path} with {skipping.path}" if skipping else path
+            findings.append(_judged(shown, value, reports, None, "onnx" if graphs else "plan", schedule))
         judged.update(hashes.values())
     if faults.keys() & manifest.packed.pipeline:
         return findings
@@ -96,9 +105,14 @@ def _sides(report: Report) -> list[Reference | Candidate]:
     return [*report.candidates.values(), report.reference]
 
 
-def _judged(file: str, value: str, reports: dict[str, Report], variant: str | None, kind: str) -> Finding:
-    """A file that several variants share has passed if one of them has, and a failure in any run counts."""
-    by_run = [list(_findings(file, value, run, report, variant)) for run, report in reports.items()]
+def _judged(
+    file: str, value: str, reports: dict[str, Report], variant: str | None, kind: str, schedule: str | None
+) -> Finding:
+    """A file that several variants share has passed if one of them has, and a failure in any run counts.
+
+    With other skipped steps than those of the hash `schedule`, it makes other images, and counts as another.
+    """
+    by_run = [list(_findings(file, value, run, each, variant, schedule)) for run, each in reports.items()]
     if found := [max(each, key=lambda finding: finding.ok) for each in by_run if each]:
         return min(found, key=lambda finding: finding.ok)
     if all(report.judged != kind for report in reports.values()):
@@ -109,8 +123,10 @@ def _judged(file: str, value: str, reports: dict[str, Report], variant: str | No
     return Finding(file, False, f"is not a file that was judged{f' as {variant}' if variant else ''}")
 
 
-def _findings(file: str, value: str, run: str, report: Report, variant: str | None) -> Iterator[Finding]:
-    for side in _sides(report):
+def _findings(
+    file: str, value: str, run: str, report: Report, variant: str | None, schedule: str | None
+) -> Iterator[Finding]:
+    for side in (side for side in _sides(report) if side.schedule == schedule):
         if value in side.files.values() and (variant is None or side.variant == variant.lower()):
             where = f"as {side.variant} in {run}, on {side.performance.gpu or report.runtime}"
             if problem := _problem(report, side):

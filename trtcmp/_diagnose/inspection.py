@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trtcmp._bundle.manifest import Layer, Plan, TensorSpec
+from trtcmp._bundle.manifest import Layer, Plan, Skipping, TensorSpec
 from trtcmp._bundle.store import Bundle
 from trtcmp._compiler.compatibility import plan_for_this_machine
 from trtcmp._compiler.estimate import Estimate, NoEstimate, estimate, find_card
@@ -57,6 +57,7 @@ class InspectedComponent(Record):
 class InspectedVariant(Record):
     precision: str
     components: dict[str, InspectedComponent]
+    skipping: Skipping | None = None
     estimate: Estimate | None = None  # for the card that was named
     estimate_reason: str | None = None
 
@@ -79,7 +80,9 @@ def inspect_bundle(bundle: Bundle, names: Sequence[str] = (), card_name: str | N
             if component.onnx not in seen:
                 seen[component.onnx] = inspect_component(bundle, name, part, on_gpu=gpu is not None)
         components = {part: seen[component.onnx] for part, component in variant.components.items()}
-        variants[name] = InspectedVariant(precision=variant.precision, components=components)
+        variants[name] = InspectedVariant(
+            precision=variant.precision, components=components, skipping=variant.skipping
+        )
         try:
             variants[name] = variants[name].with_(estimate=card and estimate(bundle, name, card))
         except NoEstimate as reason:

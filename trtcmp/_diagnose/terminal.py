@@ -26,6 +26,12 @@ def render(inspection: Inspection) -> str:
             )
     lines += ["The share that is quantized:", *_columns(rows), inspection.counting]
     lines += [*_kernels(graphs), *_estimates(inspection)]
+    for name, variant in inspection.variants.items():
+        if own := variant.skipping:
+            lines.append(
+                f"{name} runs {own.source}'s engines at {own.computed_steps} of {own.steps} steps. "
+                "An estimated speed-up includes that."
+            )
     for onnx, component in graphs.items():
         causes = (*graph_causes(component), *kernel_causes(component))
         lines += [f"{onnx} may be slow: {cause}." for cause in causes]

@@ -63,8 +63,9 @@ def is_emulated(variant: Variant, runtime: str) -> bool:
 
 def files_to_run(bundle: Bundle, variant: str, runtime: str) -> dict[str, str]:
     """The hash of each file that the runtime would run, after checking it."""
-    paths = []
-    for component in bundle.manifest.variants[variant].components.values():
+    own = bundle.manifest.variants[variant]
+    paths = [own.skipping.path] if own.skipping else []
+    for component in own.components.values():
         paths += (
             [plan_for_this_machine(bundle, component).path]
             if runtime == TENSORRT

@@ -19,6 +19,8 @@ MAX_SEED = 2**32 - 1  # torch's CPU generator ignores the bits above
 CALIBRATION_SEED = 1_000_000_000  # the first; far from any that evaluation takes by default
 
 FILE_FIELDS = ("image", "mask_image", "control_image", "latents")
+# With the scheduler and the number of steps, these of a pipeline's arguments decide what each step does.
+LOOP_ARGUMENTS = ("strength", "timesteps", "sigmas", "denoising_start", "denoising_end", "eta")
 PER_PROMPT = ("num_images_per_prompt", "num_videos_per_prompt")
 
 
@@ -56,6 +58,18 @@ class Sampling(Record):
         else:  # stored arguments belong to the stored scheduler
             merged["scheduler_args"] = given.get("scheduler_args", {})
         return Sampling.parse(merged, "Sampling")
+
+    def loop_options(self) -> dict[str, Any]:
+        """Those that were given of the ones that decide its steps."""
+        own = self.model_dump(
+            include={"num_inference_steps", "scheduler", "scheduler_args"}, exclude_defaults=True
+        )
+        return own | {name: value for name, value in self.pipeline_args.items() if name in LOOP_ARGUMENTS}
+
+    def with_steps(self, count: int) -> "Sampling":
+        """Spaced as the scheduler spaces them."""
+        rest = {name: v for name, v in self.pipeline_args.items() if name not in ("timesteps", "sigmas")}
+        return self.with_(num_inference_steps=count, pipeline_args=rest)
 
     def negative_for(self, sample: "Sample") -> str | None:
         return self.negative_prompt if sample.negative_prompt is None else sample.negative_prompt

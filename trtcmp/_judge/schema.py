@@ -107,6 +107,8 @@ class Side(Record):
     loop: Literal["fused", "pipeline"]
     loop_reason: str | None = None  # why it is not fused
     performance: Performance
+    engine_calls: int | None = None  # of the denoisers, for one sample
+    schedule: str | None = None  # the hash of its skipped steps, which is among `files` too
     kernels: dict[str, KernelSummary] = Field(default_factory=dict)  # of each component with a listing
 
 
@@ -152,12 +154,22 @@ class DriftStep(Record):
     plan_vs_onnx: float | None = None  # on a GPU only
 
 
+class PlainSampling(Record):
+    """The control of a variant that skips steps: its engines with fewer steps, on the same samples."""
+
+    steps: int
+    engine_calls: int | None
+    psnr_db: Summary | None
+    beaten: bool
+
+
 class Candidate(Side):
     metrics: dict[str, Summary | None]
     metrics_reason: str | None = None
     samples: tuple[SampleResult, ...]
     gates: tuple[Gate, ...]
     ratios: Ratios
+    control: PlainSampling | None = None
     slow_causes: tuple[str, ...] = ()
     layers: tuple[LayerDiff, ...] = ()
     layer_summary: LayerSummary | None = None

@@ -1,6 +1,7 @@
 """A component's call as named tensors and constants, and the way back."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,6 +64,11 @@ class Fields(dict[str, Any]):
 
     def __getitem__(self, key: Any) -> Any:
         return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
+
+
+def with_defaults(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    own = inspect.signature(function).parameters.values()
+    return {each.name: each.default for each in own if each.default is not each.empty} | dict(arguments)
 
 
 def noisy_input(names: Sequence[str]) -> str:

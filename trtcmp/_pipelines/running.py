@@ -28,6 +28,7 @@ class Generated:
     frames: np.ndarray  # HxWxC, or FxHxWxC for a video; in [0, 1]
     blanked: bool  # by the pipeline's safety checker
     fault: str | None = None  # where an engine first gave NaN or infinity
+    engine_calls: int | None = None  # of the denoisers, for its batch
 
     @property
     def finite(self) -> bool:

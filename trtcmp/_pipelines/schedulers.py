@@ -7,6 +7,7 @@ import diffusers
 
 from trtcmp._core.errors import InputError, choose, suggest
 
+STEP_ARGUMENTS = ["model_output", "timestep", "sample"]  # the first of a usual scheduler's step
 SHORT_NAMES = {
     "ddim": "DDIMScheduler",
     "ddpm": "DDPMScheduler",

@@ -16,7 +16,7 @@ def summary_markdown(report: Report) -> str:
         _text(report.reason),
         _text(wording.what_was_judged(report)),
         _table(wording.quality_rows(report)),
-        _table(wording.cost_rows(report)),
+        *map(_table, filter(None, [wording.cost_rows(report), wording.call_rows(report)])),
     ]
     failed = [
         f"{name} failed: {gate.detail}" for name, gate in wording.all_gates(report) if gate.status == "fail"

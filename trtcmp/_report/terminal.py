@@ -38,7 +38,9 @@ def _table(rows: wording.Rows) -> Table:
 def print_summary(report: Report) -> None:
     console = _stdout()
     _line(wording.what_was_judged(report))
-    for rows in (wording.quality_rows(report), wording.cost_rows(report)):
+    for rows in filter(
+        None, (wording.quality_rows(report), wording.cost_rows(report), wording.call_rows(report))
+    ):
         console.print()
         console.print(_table(rows))
     for name, candidate in report.candidates.items():

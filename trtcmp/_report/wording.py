@@ -123,6 +123,28 @@ def cost_rows(report: Report) -> Rows:
     return rows
 
 
+def call_rows(report: Report) -> Rows:
+    """Nothing unless some variant skips steps."""
+    rows = [["variant", "engine calls", "fewer by", "measured speed-up", "PSNR dB"]]
+    full = report.reference.engine_calls
+
+    def row(name: str, calls: int | None, speedup: float | None, psnr: Summary | None) -> list[str]:
+        ratios = (full / calls if full and calls else None, speedup)
+        return [
+            name,
+            number(calls, "d"),
+            *(f"{r:.2f}x" if r else MISSING for r in ratios),
+            mean_and_spread(psnr),
+        ]
+
+    rows.append(row(report.reference.variant, full, None, None))
+    for name, each in report.candidates.items():
+        rows.append(row(name, each.engine_calls, each.ratios.speedup, each.metrics.get("psnr_db")))
+        if plain := each.control:
+            rows.append(row(f"control: {plain.steps} plain steps", plain.engine_calls, None, plain.psnr_db))
+    return rows if any(each.control for each in report.candidates.values()) else []
+
+
 def layer_rows(layers: Sequence[LayerDiff]) -> Rows:
     rows = [["layer", "own SQNR dB", "rel. L2", "clipped"]]
     for layer in layers:
@@ -152,6 +174,8 @@ def findings(candidate: Candidate) -> Iterator[str]:
         ends = candidate.ratios.speedup_ci95
         spread = f"95% interval {ends[0]:.2f} to {ends[1]:.2f}" if ends else "too few runs for an interval"
         yield f"speed-up {speedup:.2f}x ({spread})"
+    if candidate.control and not candidate.control.beaten:
+        yield f"skipping does NOT beat its control, plain sampling with {candidate.control.steps} steps"
     for cause in candidate.slow_causes:
         yield f"why it may be slow: {cause}"
 

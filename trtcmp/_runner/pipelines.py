@@ -16,6 +16,7 @@ from trtcmp._pipelines.parts import Part
 from trtcmp._pipelines.placement import check_vae_options
 from trtcmp._pipelines.prompting import fitted_samples
 from trtcmp._pipelines.tasks import for_task
+from trtcmp._runner.fitted import check_fitted, settings_for
 from trtcmp._runner.offload import place
 from trtcmp._runner.spec import Spec
 from trtcmp._runner.swap import check_requests
@@ -46,6 +47,8 @@ class Pipelines:
         fitted = fitted_samples(self.of(self._specs[0]), samples, given=prompts_given)
         for spec in {spec.bundle.root: spec for spec in reversed(self._specs)}.values():
             check_requests(self.of(spec), spec, fitted[0])
+        for spec in (spec for spec in self._specs if spec.schedule):
+            check_fitted(spec, settings_for(self.of(spec), spec.sampling, fitted[0]))
         return fitted
 
     def release(self) -> None:

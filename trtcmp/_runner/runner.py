@@ -1,8 +1,7 @@
 """Making samples with one variant of a bundle. Every command opens one through `open_runner`."""
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -11,13 +10,16 @@ from trtcmp._engines import cuda
 from trtcmp._engines.engine import Engines
 from trtcmp._engines.runtimes import open_engines
 from trtcmp._inputs.sampling import MAX_BATCH, Sample, Sampling
+from trtcmp._pipelines.calls import with_defaults
 from trtcmp._pipelines.family import Arguments
 from trtcmp._pipelines.latents import starting_latents
 from trtcmp._pipelines.patching import intercepted_calls
 from trtcmp._pipelines.running import Generated, generate
 from trtcmp._runner.batching import in_batches
+from trtcmp._runner.fitted import check_fitted, settings_of
 from trtcmp._runner.fused.serving import Loops
 from trtcmp._runner.offload import encoded_first
+from trtcmp._runner.skipping import Predictor, before_steps
 from trtcmp._runner.spec import Spec
 from trtcmp._runner.swap import FaultWatch, swapped_in
 
@@ -30,6 +32,7 @@ class Runner:
     loops: Loops
     batch_range: tuple[int, int] = (1, MAX_BATCH)
     memory: cuda.PeakMemory = field(default_factory=cuda.PeakMemory)  # final once the runner is closed
+    skipping: Spec | None = None  # its own, if it skips steps
 
     @property
     def streamed_bytes(self) -> int:
@@ -41,7 +44,7 @@ class Runner:
         with runner.serving(watch, samples):
             outputs = generate(self.pipeline, runner.sampling.with_(latents=None), samples)
         fault = watch.fault()
-        return [replace(output, fault=fault) for output in outputs]
+        return [replace(output, fault=fault, engine_calls=watch.denoiser_calls) for output in outputs]
 
     def serving(
         self, watch: FaultWatch | None = None, samples: Sequence[Sample] = ()
@@ -60,20 +63,26 @@ class Runner:
 
         An output starts from its sample's row of the sampling's latents, or else from the row of its place.
         """
-        own = inspect.signature(proceed).parameters.values()
-        defaults = {each.name: each.default for each in own if each.default is not each.empty}
+        if self.skipping:
+            check_fitted(self.skipping, settings_of(self.pipeline, with_defaults(proceed, arguments)))
+        predictor = Predictor(self.loops.schedule) if self.loops.schedule else None
         sampling = self.sampling if arguments.get("latents") is None else self.sampling.with_(latents=None)
 
         def batch(given: Arguments, places: Sequence[int]) -> Any:
             rows = [samples[place].index if place < len(samples) else place for place in places]
 
             def start() -> Any:  # each time anew, since a rehearsal uses up the latents
+                if predictor:
+                    predictor.restart()
                 with starting_latents(self.pipeline, sampling, rows) as latents:
                     return proceed(**given | latents)
 
-            return self.loops.call(self.pipeline, self.engines, defaults | given, start, watch)
+            return self.loops.call(self.pipeline, self.engines, with_defaults(proceed, given), start, watch)
 
-        with swapped_in(self.pipeline, self.engines, watch):
+        with (
+            swapped_in(self.pipeline, self.engines, watch, predictor.skips if predictor else None),
+            before_steps(self.pipeline.scheduler, predictor) if predictor else nullcontext(),
+        ):
             return in_batches(self.pipeline, arguments, self.batch_range, batch)
 
 
@@ -91,7 +100,13 @@ def open_runner(
             yield Runner(pipeline, {}, spec.sampling, Loops("pipeline"))
             return
         engines = stack.enter_context(open_engines(spec.bundle, spec.name, spec.runtime))
-        stack.callback((loops := Loops(spec.loop)).clear)
+        stack.callback((loops := Loops(spec.loop, spec.schedule)).clear)
         yield Runner(
-            pipeline, engines, spec.sampling, loops, spec.bundle.manifest.served["batch_size"], memory
+            pipeline,
+            engines,
+            spec.sampling,
+            loops,
+            spec.bundle.manifest.served["batch_size"],
+            memory,
+            spec if spec.schedule else None,
         )

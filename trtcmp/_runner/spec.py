@@ -1,14 +1,17 @@
 """One variant, and how it is to run here. Imports no torch, so that a refusal comes at once."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from trtcmp._bundle.manifest import REFERENCE, Variant
+from trtcmp._bundle.schedule import FORMAT_VERSION, MAX_BYTES, Schedule
 from trtcmp._bundle.store import Bundle, open_bundle
 from trtcmp._core.errors import InputError, choose
+from trtcmp._core.records import read_stored
 from trtcmp._engines.runtimes import TENSORRT, choose_runtime, files_to_run, is_emulated, why_unrunnable
 from trtcmp._inputs.commands import RUNTIME
 from trtcmp._inputs.media import read_image
@@ -27,6 +30,7 @@ class Spec:
     offload: bool = False
     whole: bool = False  # no engines: PyTorch runs the source model's own weights
     label: str = ""  # in a comparison, its name in the report and its folder in the run
+    skips: bool | Schedule = True  # the variant's own skipped steps, none, or those of a trial
 
     @property
     def variant(self) -> Variant:
@@ -35,6 +39,22 @@ class Spec:
     @property
     def on_gpu(self) -> bool:
         return self.runtime == TENSORRT
+
+    @cached_property
+    def schedule(self) -> Schedule | None:
+        if isinstance(self.skips, Schedule):
+            return self.skips
+        if self.whole or not (self.skips and self.variant.skipping):
+            return None
+        return read_stored(Schedule, self.bundle.file(self.variant.skipping.path), FORMAT_VERSION, MAX_BYTES)
+
+    @property
+    def control(self) -> "Spec | None":
+        """Where it skips steps: plain sampling on its engines, with as many calls."""
+        if not (skipping := self.variant.skipping):
+            return None
+        fewer = self.sampling.with_steps(skipping.control_steps)
+        return replace(self, skips=False, sampling=fewer, label=f"{self.label}~control")
 
     @property
     def notes(self) -> list[str]:

@@ -27,11 +27,17 @@ def dtype_of(pipeline: Any, component: str) -> torch.dtype:
 
 
 def swapped_in(
-    pipeline: Any, engines: Engines, observe: Observer | None = None
+    pipeline: Any, engines: Engines, observe: Observer | None = None, skips: Callable[[], bool] | None = None
 ) -> AbstractContextManager[None]:
+    """While `skips()`, a denoiser's answer is not used, so its last one of that shape will do."""
+    last: dict[tuple[str, str], Tensors] = {}
+
     def answer(name: str, call: Call, proceed: Any) -> Any:
         signature = engines[name].signature
         check_call(name, call, signature)
+        kind = (name, str(call.shapes())) if skips and Part(name).role == "denoiser" else None
+        if skips and skips() and kind in last:
+            return join_result(last[kind], signature.result)
         outputs = engines[name].run(call.tensors)
         dtype, device = dtype_of(pipeline, name), next(iter(call.tensors.values())).device
         # Copies, or guidance in two calls would overwrite its first result.
@@ -39,6 +45,8 @@ def swapped_in(
             key: t.to(device, dtype if t.is_floating_point() else t.dtype, copy=True)
             for key, t in outputs.items()
         }
+        if kind:
+            last[kind] = outputs
         if observe:
             observe(name, call.tensors, outputs)
         return join_result(outputs, signature.result)
@@ -109,6 +117,10 @@ class FaultWatch:
     def add(self, component: str, timesteps: Sequence[torch.Tensor | None], peaks: torch.Tensor) -> None:
         """Several calls at once: the timestep of each, and the largest magnitude in its output."""
         self._calls.append((component, timesteps, peaks))
+
+    @property
+    def denoiser_calls(self) -> int:
+        return sum(len(peaks) for component, _, peaks in self._calls if Part(component).role == "denoiser")
 
     def fault(self) -> str | None:
         if not self._calls or torch.cat([peaks for *_, peaks in self._calls]).isfinite().all():

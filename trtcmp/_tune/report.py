@@ -85,18 +85,25 @@ def _outcome(tuning: Tuning) -> str:
 
 
 def _judged(tuning: Tuning) -> str:
-    ran = "plans with TensorRT" if tuning.judged == "plan" else "ONNX graphs on the CPU, not the plans"
-    ran += ", with NVFP4 emulated" * (tuning.judged == "onnx" and tuning.bits == 4)
-    return f"Judged the {ran}. Layers were weighed by {tuning.work}."
+    emulated = " NVFP4 was emulated." * (tuning.judged == "onnx" and tuning.bits == 4)
+    return f"{what_ran(tuning.judged)}{emulated} Layers were weighed by {tuning.work}."
+
+
+def what_ran(judged: str) -> str:
+    ran = "plans with TensorRT" if judged == "plan" else "ONNX graphs on the CPU, not the plans"
+    return f"Judged the {ran}."
+
+
+def psnr_cells(psnr: Summary) -> list[str]:
+    interval = "{:.1f} to {:.1f}".format(*psnr.ci95) if psnr.ci95 else "-"
+    return [f"{psnr.mean:.2f}", interval, f"{psnr.min:.2f}"]
 
 
 def _trial_rows(tuning: Tuning) -> list[list[str]]:
     rows = [["trial", "returned", f"{tuning.bits}-bit share", "samples", "PSNR dB", "95% interval", "worst"]]
     for trial in tuning.trials:
-        psnr = trial.psnr_db
-        interval = "{:.1f} to {:.1f}".format(*psnr.ci95) if psnr.ci95 else "-"
         counts = [str(trial.returned_layers), f"{trial.quantized_share:.1%}", str(len(trial.psnr_db_by_seed))]
-        rows.append([trial.purpose, *counts, f"{psnr.mean:.2f}", interval, f"{psnr.min:.2f}"])
+        rows.append([trial.purpose, *counts, *psnr_cells(trial.psnr_db)])
     return rows
 
 

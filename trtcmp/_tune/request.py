@@ -3,11 +3,12 @@
 import itertools
 import math
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Literal, get_args
 
 from trtcmp._build.request import variant_name
 from trtcmp._build.stages import MODEL_PACKAGES
-from trtcmp._bundle.manifest import REFERENCE, Calibration, Variant
+from trtcmp._bundle.manifest import REFERENCE, Variant
 from trtcmp._bundle.store import Bundle, open_bundle
 from trtcmp._core.console import warn
 from trtcmp._core.errors import InputError
@@ -15,7 +16,7 @@ from trtcmp._core.files import is_taken, versions
 from trtcmp._engines.runtimes import choose_runtime
 from trtcmp._formats.precisions import PRECISIONS
 from trtcmp._inputs.commands import OPTIONS
-from trtcmp._inputs.options import completed
+from trtcmp._inputs.options import completed, flag
 from trtcmp._inputs.prompts import builtin_prompts, read_prompts
 from trtcmp._inputs.sampling import Sample
 from trtcmp._runner.spec import Spec
@@ -30,20 +31,37 @@ Purpose = Literal["ranking", "search", "confirmation"]
 
 class Request:
     def __init__(self, bundle: str | Path, variant: str, **options: Any) -> None:
-        given = completed(OPTIONS["tune"], options)
-        _check_goal(given.min_psnr, given.min_quantized)
+        given = completed(OPTIONS["tune"], {"sampling": {}} | options)
+        self.options = options | given.sampling | {"variant": variant}
+        self.computed_steps: int | None = given.computed_steps
+        self.skipping: bool = given.skip_steps or given.computed_steps is not None  # in place of layers
+        _check_goal(given, self.skipping)
         self.min_psnr_db: float | None = given.min_psnr
         self.min_quantized: float | None = given.min_quantized
         self.bundle = open_bundle(bundle)
         self.source_name, self.variant = self.bundle.variant(variant)  # the one that is tuned
-        _check_tunable(self.bundle, self.source_name, self.variant, self.min_quantized)
+        if skipped := self.variant.skipping:
+            raise InputError(
+                f"{self.source_name} skips steps already. Tune {skipped.source}, whose engines it runs."
+            )
+        if not self.skipping:
+            _check_tunable(self.bundle, self.source_name, self.variant, self.min_quantized)
+        # Without the bundle's latents: every sample of a search has a seed of its own.
+        self.sampling = self.bundle.sampling.updated(given.sampling).with_(latents=None)
         self.quantized = {part: c for part, c in self.variant.components.items() if c.precision}
         self.bits = 4 if in_nvfp4(self.variant) else 8  # shares are of the work in this many
 
-        goal = f"{given.min_psnr:g}db" if given.min_psnr else f"{100 * given.min_quantized:g}pct"
-        self.name = variant_name(f"{self.source_name[:48]}-{goal}" if given.name is None else given.name)
-        old = self.bundle.manifest.variants.get(self.name)
-        if old and (self.name == self.source_name or not (old.recipe or {}).get("unquantized_layers")):
+        usual = f"{self.source_name[:48]}-{_goal(given)}"
+        self.name = variant_name(usual if given.name is None else given.name)
+        variants = self.bundle.manifest.variants
+        old, shared = (
+            variants.get(self.name),
+            {each.skipping.source for each in variants.values() if each.skipping},
+        )
+        of_its_kind = old and (
+            old.skipping if self.skipping else (old.recipe or {}).get("unquantized_layers")
+        )
+        if old and (self.name in (self.source_name, *shared) or not of_its_kind):
             raise InputError(f"Tuning would replace the variant {self.name}. Give --name another name.")
         self.out = out = Path(given.out or f"runs/{self.bundle.root.resolve().name}-{self.name}").expanduser()
         if not (out / MARK).exists() and is_taken(out):
@@ -57,22 +75,20 @@ class Request:
         self.offload: bool = given.offload
         self.most_groups: int = given.groups
         self.prompts = read_prompts(given.prompts) if self.prompts_given else builtin_prompts("tuning")
-        counts = (given.rank_samples, given.search_samples, given.confirm_samples)
+        counts = (
+            given.fit_samples if self.skipping else given.rank_samples,
+            given.search_samples,
+            given.confirm_samples,
+        )
         self.counts: dict[Purpose, int] = dict(zip(get_args(Purpose), counts, strict=True))
         for side in (REFERENCE, self.source_name):
             self.spec(side).check()
-        if {prompt.text for prompt in self.prompts} & {each.prompt for each in self.calibration.samples}:
+        self._calibrated = self.variant.calibration.samples if self.variant.calibration else ()
+        if {prompt.text for prompt in self.prompts} & {each.prompt for each in self._calibrated}:
             warn(f"{self.source_name} was calibrated on some of these prompts, so it may score too well.")
 
-    @property
-    def calibration(self) -> Calibration:
-        assert self.variant.calibration is not None
-        return self.variant.calibration
-
     def spec(self, variant: str) -> Spec:
-        """Without the bundle's latents: every sample of a search has a seed of its own."""
-        sampling = self.bundle.sampling.with_(latents=None)
-        return Spec(self.bundle, variant, sampling, self.runtime, model=self.model, offload=self.offload)
+        return Spec(self.bundle, variant, self.sampling, self.runtime, model=self.model, offload=self.offload)
 
     def samples(self, purpose: Purpose, attempt: int = 0) -> list[Sample]:
         """No two sets share a seed. Confirmation has the prompts that ranking and search leave."""
@@ -80,7 +96,7 @@ class Request:
         confirming = purpose == "confirmation"
         prompts = (self.prompts[split:] if confirming else self.prompts[:split]) or self.prompts
         first = FIRST_SEED + _SEEDS_PER_SET * (list(self.counts).index(purpose) + attempt)
-        calibrated = {sample.seed for sample in self.calibration.samples}
+        calibrated = {sample.seed for sample in self._calibrated}
         seeds = (seed for seed in itertools.count(first) if seed not in calibrated)
         chosen = zip(range(self.counts[purpose]), seeds, itertools.cycle(prompts))
         if not self.bundle.manifest.prompted:
@@ -88,9 +104,34 @@ class Request:
         return [Sample(index, seed, prompt.text, prompt.negative) for index, seed, prompt in chosen]
 
 
-def _check_goal(min_psnr: float | None, min_quantized: float | None) -> None:
-    if min_psnr is None and min_quantized is None:
-        raise InputError("Give a target, such as --min-psnr 30, or a budget, such as --min-quantized 0.9.")
+def _goal(given: SimpleNamespace) -> str:
+    if given.computed_steps:
+        return f"{given.computed_steps}calls"
+    if given.min_psnr:
+        return f"{'skip-' * given.skip_steps}{given.min_psnr:g}db"
+    return f"{100 * given.min_quantized:g}pct"
+
+
+def _check_goal(given: SimpleNamespace, skipping: bool) -> None:
+    min_psnr, min_quantized = given.min_psnr, given.min_quantized
+    sampled = [name for name, value in given.sampling.items() if value not in (None, {})]
+    if skipping and min_psnr is None and given.computed_steps is None:
+        raise InputError("--skip-steps needs a target, such as --min-psnr 30, or --computed-steps.")
+    if skipping and min_quantized is not None:
+        raise InputError(
+            "--min-quantized is for layers. Tune those first, and then skip that variant's steps."
+        )
+    if "latents" in sampled:
+        raise InputError("--latents would have no effect: each sample of a search has a seed of its own.")
+    if sampled and not skipping:
+        raise InputError(
+            f"{flag(sampled[0])} is for skipped steps. Layers are tuned at the bundle's sampling."
+        )
+    if min_psnr is None and min_quantized is None and not skipping:
+        raise InputError(
+            "Give a target, such as --min-psnr 30, a budget, such as --min-quantized 0.9, "
+            "or --computed-steps."
+        )
     if min_psnr is not None and not 0 < min_psnr < math.inf:
         raise InputError(f"--min-psnr is {min_psnr}, but must be a number of dB above 0.")
     if min_quantized is not None and not 0 < min_quantized <= 1:

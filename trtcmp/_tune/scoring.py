@@ -1,13 +1,11 @@
 """A variant's PSNR against the reference, on the real runtime and as `compare` computes it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from trtcmp._bundle.manifest import REFERENCE
-from trtcmp._bundle.store import Bundle
 from trtcmp._core.console import progress, warn
 from trtcmp._core.errors import StageError
 from trtcmp._core.files import atomic, digest
@@ -24,22 +22,24 @@ from trtcmp._tune.request import Request
 from trtcmp._tune.saved import recall, remember
 
 
-def psnr_by_seed(
+def scores_by_seed(
     asked: Request,
     work: Path,
     setting: str,
     identity: object,
-    find: Callable[[], tuple[Bundle, str]],
+    find: Callable[[], Spec],
     samples: Sequence[Sample],
-) -> dict[int, float]:
-    """`identity` tells this variant from others. `find` gives it, and is called only if a sample is missing.
+) -> tuple[dict[int, float], int]:
+    """Each seed's PSNR, and the engine calls of one sample.
+
+    `identity` tells this variant from others. `find` gives it, and is called only if a sample is missing.
 
     NaN scores 0 dB. As in `compare`, a sample that the safety checker blanked on either side is left out,
     and a variant that it blanks too often fails: then the blanked samples alone count, as 0 dB.
     """
     reference = asked.spec(REFERENCE)
     setting = digest(setting, sorted(reference.files().values()))
-    keys = {sample: digest("score", setting, identity, sample) for sample in samples}
+    keys = {sample: digest("scored", setting, identity, sample) for sample in samples}
     found = {sample: recall(key) for sample, key in keys.items()}
     if missing := [sample for sample in samples if found[sample] is None]:
         paths = {sample: work / "reference" / f"{digest(setting, sample)}.npy" for sample in missing}
@@ -48,21 +48,22 @@ def psnr_by_seed(
                 raise StageError(f"The reference gives {output.failure}, at seed {sample.seed}.")
             with atomic(paths[sample]) as partial:
                 np.save(partial, np.empty(0) if output.blanked else _pixels(output))
-        bundle, name = find()
-        for sample, output in _generated(replace(reference, bundle=bundle, name=name), reference, missing):
+        for sample, output in _generated(find(), reference, missing):
             wanted = np.load(paths[sample])
             found[sample] = {
                 "psnr_db": _psnr_db(wanted, output),
                 "extra_blank": output.blanked - (not wanted.size),
+                "engine_calls": output.engine_calls,
             }
             remember(keys[sample], found[sample])
+    calls = found[samples[0]]["engine_calls"]
     if too_often_blanked(extra := sum(one["extra_blank"] for one in found.values()), len(samples)):
         warn(f"The safety checker blanked {extra} more of {len(samples)} samples than the reference's: 0 dB.")
-        return {sample.seed: 0.0 for sample, one in found.items() if one["extra_blank"] > 0}
+        return {sample.seed: 0.0 for sample, one in found.items() if one["extra_blank"] > 0}, calls
     scores = {sample.seed: one["psnr_db"] for sample, one in found.items() if one["psnr_db"] is not None}
     if not scores:
         raise StageError("The safety checker blanked every sample on one side or both. Give other --prompts.")
-    return scores
+    return scores, calls
 
 
 def _generated(spec: Spec, host: Spec, samples: Sequence[Sample]) -> Iterator[tuple[Sample, Generated]]:

@@ -1,6 +1,7 @@
 """A search from start to finish: rank, try, confirm, and only then change the bundle."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from trtcmp._bundle.store import Bundle
@@ -12,13 +13,14 @@ from trtcmp._engines.runtimes import TENSORRT, files_to_run
 from trtcmp._inputs.commands import OPTIONS
 from trtcmp._inputs.options import as_command
 from trtcmp._judge.stats import summarize
+from trtcmp._runner.spec import Spec
 from trtcmp._sources.source import as_arguments
 from trtcmp._tune.groups import Group, share_without
 from trtcmp._tune.ranking import rank
 from trtcmp._tune.rebuilding import Rebuilder, calibration_options, recipe_without, variant_plan, work_folder
 from trtcmp._tune.report import MARK, RECIPE, Trial, Tuning, write_results
 from trtcmp._tune.request import Purpose, Request
-from trtcmp._tune.scoring import psnr_by_seed
+from trtcmp._tune.scoring import scores_by_seed
 from trtcmp._tune.search import fewest_returned, predicted_gains_db, within_budget
 
 Find = Callable[[], tuple[Bundle, str]]
@@ -60,7 +62,12 @@ class Trials:
         self, returned: Sequence[Group], purpose: Purpose, attempt: int, key: object, find: Find
     ) -> float:
         samples = self._asked.samples(purpose, attempt)
-        scores = psnr_by_seed(self._asked, self._work, self.rebuilder.setting, key, find, samples)
+
+        def spec() -> Spec:
+            bundle, name = find()
+            return replace(self._asked.spec(name), bundle=bundle)
+
+        scores, _ = scores_by_seed(self._asked, self._work, self.rebuilder.setting, key, spec, samples)
         trial = Trial(
             purpose=purpose,
             returned_layers=len({layer for group in returned for layer in group.ids}),

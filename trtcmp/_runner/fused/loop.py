@@ -10,6 +10,7 @@ import torch
 from diffusers.utils.torch_utils import randn_tensor
 from torch.utils._pytree import tree_leaves
 
+from trtcmp._bundle.schedule import Schedule
 from trtcmp._engines import cuda
 from trtcmp._engines.engine import Tensors, relative_l2
 from trtcmp._pipelines.calls import TIMESTEP, join_result, split_result
@@ -20,6 +21,7 @@ from trtcmp._runner.fused.rehearsal import Rehearsal, random_prediction
 from trtcmp._runner.fused.state import SCALES, copy_of
 from trtcmp._runner.fused.steps import Denoiser, Step
 from trtcmp._runner.fused.tape import CannotFuse, Recorder, Tape
+from trtcmp._runner.skipping import Predictor
 
 # Between a replay and plain execution. Work that a graph left out shows as far more, and kernels that
 # sum in a varying order as far less.
@@ -34,6 +36,7 @@ class FusedLoop:
     tape: Tape
     buffers: dict[str, torch.Tensor]  # the tape's inputs. A graph freezes their addresses.
     noise: list[torch.Tensor]  # those of the buffers that are drawn, in the scheduler's order
+    calls: list[int]  # those of the pipeline's own that it makes, which is all unless steps are skipped
     call_timesteps: list[torch.Tensor]
     nesting: Any
     graph: cuda.Graph[Outcome] | None = None
@@ -66,11 +69,17 @@ class FusedLoop:
         return join_result({name: t.clone() for name, t in result.items()}, self.nesting), peaks.clone()
 
 
-def fuse(seen: Rehearsal, denoiser: Denoiser, family: Family, arguments: Mapping[str, Any]) -> FusedLoop:
+def fuse(
+    seen: Rehearsal,
+    denoiser: Denoiser,
+    family: Family,
+    arguments: Mapping[str, Any],
+    schedule: Schedule | None = None,
+) -> FusedLoop:
     """Raises CannotFuse unless the result does what the pipeline's loop did."""
     with torch.inference_mode(False), torch.no_grad():  # or the buffers could not be filled outside that mode
         try:
-            loop = _trace(seen, denoiser, family)
+            loop = _trace(seen, denoiser, family, Predictor(schedule) if schedule else None)
         except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
             raise CannotFuse(f"its steps could not be traced ({str(error).partition(chr(10))[0]})") from error
 
@@ -93,7 +102,7 @@ def _guidance_scale(arguments: Mapping[str, Any]) -> float:
     return scale
 
 
-def _trace(seen: Rehearsal, denoiser: Denoiser, family: Family) -> FusedLoop:
+def _trace(seen: Rehearsal, denoiser: Denoiser, family: Family, predictor: Predictor | None) -> FusedLoop:
     """On zeros, so that any value which the tape froze by mistake fails the check."""
     first, noisy, device = seen.first, denoiser.noisy, denoiser.engine.device
     scheduler, recorder = copy_of(seen.scheduler), Recorder()
@@ -117,27 +126,31 @@ def _trace(seen: Rehearsal, denoiser: Denoiser, family: Family) -> FusedLoop:
     if copies * len(first.calls) == 2:
         buffer("scale", torch.empty((), dtype=torch.float32))
     module = sys.modules[type(scheduler).step.__module__]
-    latents, call_timesteps, peaks = buffers["latents"], iter(seen.call_timesteps), []
+    latents, calls, peaks = buffers["latents"], [], []
     with (
         replaced(module, "randn_tensor", draw) if hasattr(module, "randn_tensor") else nullcontext(),
         recorder,
     ):
-        for timestep in seen.timesteps:
+        for step, timestep in enumerate(seen.timesteps):
             scaled = torch.cat([latents] * copies) if copies > 1 else latents
             scaled = scheduler.scale_model_input(scaled, timestep) if first.scaled else scaled
             outputs = []
-            for index, call in enumerate(first.calls):
+            for index, call in enumerate([] if predictor and predictor.skips() else first.calls):
+                calls.append(step * len(first.calls) + index)
                 inputs = {name: buffers[f"{index}/{name}"] for name in call if f"{index}/{name}" in buffers}
                 inputs[noisy] = torch.cat([scaled, inputs[noisy]], dim=1) if noisy in inputs else scaled
-                inputs[TIMESTEP] = next(call_timesteps)
+                inputs[TIMESTEP] = seen.call_timesteps[calls[-1]]
                 outputs.append(recorder.denoise(inputs, denoiser.blank(inputs)))
                 peaks.append(outputs[-1].abs().amax())
-            prediction = _guided(outputs, buffers.get("scale"), family)
-            prediction = prediction[:, : first.prediction.shape[1]]  # without a learned variance, say
+            if outputs:
+                guided = _guided(outputs, buffers.get("scale"), family)
+                guided = guided[:, : first.prediction.shape[1]]  # without a learned variance, say
+            prediction = predictor(guided, latents) if predictor else guided
             result, nesting = split_result(scheduler.step(prediction, timestep, latents, **first.options))
             latents = next(iter(result.values()))
         outcome = result, torch.stack(peaks).float()
-    return FusedLoop(denoiser, recorder.tape(outcome), buffers, noise, seen.call_timesteps, nesting)
+    call_timesteps = [seen.call_timesteps[index] for index in calls]
+    return FusedLoop(denoiser, recorder.tape(outcome), buffers, noise, calls, call_timesteps, nesting)
 
 
 def _guided(outputs: list[torch.Tensor], scale: torch.Tensor | None, family: Family) -> torch.Tensor:
@@ -149,7 +162,7 @@ def _guided(outputs: list[torch.Tensor], scale: torch.Tensor | None, family: Fam
 
 
 def _check_against(loop: FusedLoop, seen: Rehearsal) -> None:
-    calls = iter(enumerate(seen.noisy_inputs))
+    calls = ((index, seen.noisy_inputs[index]) for index in loop.calls)
 
     def compare(found: torch.Tensor, wanted: torch.Tensor, step: int) -> None:
         alike = found.shape == wanted.shape and found.dtype == wanted.dtype

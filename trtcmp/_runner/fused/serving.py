@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from trtcmp._bundle.schedule import Schedule
 from trtcmp._core.errors import InputError
 from trtcmp._engines import cuda
 from trtcmp._engines.engine import Engines
@@ -32,7 +33,8 @@ class _Unknown(Exception):
 class Loops:
     """The fused loops of one variant's open engines. Calls must not overlap."""
 
-    def __init__(self, mode: str = "auto") -> None:
+    def __init__(self, mode: str = "auto", schedule: Schedule | None = None) -> None:
+        self.schedule = schedule  # of skipped steps
         self.mode = mode  # auto, fused or pipeline
         self.reason: str | None = None  # why the last call was not fused
         self._ready: dict[Key, FusedLoop] = {}  # the least recently used first
@@ -95,7 +97,7 @@ class Loops:
                 rewind()
             seen = rehearse(pipeline, denoiser, call_pipeline)
             self._keep(MAX_LOOPS - 1)
-            loop = fuse(seen, denoiser, family_of(pipeline), arguments)
+            loop = fuse(seen, denoiser, family_of(pipeline), arguments, self.schedule)
             self._ready[request, seen.schedule, seen.first.key()] = loop
             del seen
             rewind()

@@ -13,6 +13,7 @@ from trtcmp._engines.engine import Engine, Tensors
 from trtcmp._pipelines.calls import TIMESTEP, Call, join_result, noisy_input
 from trtcmp._pipelines.parts import Part, intercepted
 from trtcmp._pipelines.patching import replaced
+from trtcmp._pipelines.schedulers import STEP_ARGUMENTS
 from trtcmp._runner.fused.state import hashable
 from trtcmp._runner.fused.tape import CannotFuse
 from trtcmp._runner.swap import check_call
@@ -94,7 +95,7 @@ def intercepted_steps(
     scheduler = pipeline.scheduler
     own_step, own_scale = scheduler.step, getattr(scheduler, "scale_model_input", None)
     names = list(inspect.signature(own_step).parameters)
-    if names[:3] != ["model_output", "timestep", "sample"]:
+    if names[:3] != STEP_ARGUMENTS:
         raise CannotFuse(f"{type(scheduler).__name__}.step takes unusual arguments")
     calls: list[Tensors] = []
     scaled = False

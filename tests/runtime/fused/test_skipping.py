@@ -1,0 +1,41 @@
+"""Skipped steps in the fused loop and in the pipeline's own, with each scheduler and form of guidance."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.runtime.fused.test_replay import CASES, FIRST, SECOND, STEPS
+from tests.support.fusing import frames, on_stand_in, runners
+from trtcmp._bundle.schedule import Schedule
+from trtcmp._engines import cuda
+from trtcmp._runner.fused.serving import Loops
+from trtcmp._tune.skipping import fitting, recording
+
+
+def schedule_for(runner):
+    """Fitted to one run, with every other step skipped."""
+    run = recording._one_run(runner, [FIRST])
+    values = np.concatenate([run["values"]] * 2, dtype=float)
+    runs = fitting.Runs(values @ values.T, run["response"], tuple(run["starts"]), 1e-3)
+    return Schedule(settings={}, steps=fitting.fit(runs, range(0, len(runs), 2))[0])
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if not case.endswith(" v")])
+def test_both_loops_skip_alike_and_the_fused_one_is_one_launch(case):
+    make, options = CASES[case]
+    sampling = STEPS.with_(**options)
+    schedule = schedule_for(runners(make(), sampling)[1])
+    with on_stand_in(make) as (pipeline, gpu):
+        _, full = runners(pipeline, sampling, device=cuda.device())
+        fused, own = (replace(full, loops=Loops(mode, schedule)) for mode in ("fused", "pipeline"))
+        (engine,) = full.engines.values()
+        frames(fused, FIRST)
+        calls, replays = engine.calls, gpu.replays
+        (found,) = fused.generate([SECOND])
+        assert (gpu.captures, gpu.replays - replays, engine.calls - calls) == (1, 1, 0)
+        (wanted,) = own.generate([SECOND])
+        each_step = 2 if case in ("flux two calls", "qwen rescaled guidance") else 1
+        assert found.engine_calls == wanted.engine_calls == engine.calls - calls
+        assert found.engine_calls == len(schedule.computed) * each_step
+        assert np.array_equal(found.frames, wanted.frames) and np.isfinite(found.frames).all()

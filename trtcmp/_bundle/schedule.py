@@ -1,0 +1,48 @@
+"""schedule.json: at which steps a variant calls its denoiser, and what its scheduler gets at each."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from trtcmp._core.records import Record
+
+FORMAT_VERSION = 1
+SCHEDULE = "schedule.json"
+MAX_STEPS = 250
+MAX_BYTES = 8 << 20
+
+Kind = Literal["latents", "output"]  # as they reach the scheduler's step: the output is after guidance
+
+
+class Term(Record):
+    kind: Kind
+    step: int
+    weight: float
+
+
+class Step(Record):
+    """The scheduler gets the sum of its terms in place of the denoiser's output."""
+
+    computed: bool
+    terms: tuple[Term, ...]
+
+
+class Schedule(Record):
+    format_version: int = FORMAT_VERSION
+    # What it holds for, as JSON: the scheduler's class and "scheduler.<config>", and the loop's arguments.
+    settings: dict[str, str]
+    steps: tuple[Step, ...]  # one for each call of the scheduler
+
+    @model_validator(mode="after")
+    def _causal(self) -> Self:
+        for at, step in enumerate(self.steps):
+            known = (
+                0 <= t.step <= at and (t.kind == "latents" or self.steps[t.step].computed) for t in step.terms
+            )
+            if not (step.terms and all(known) and self.steps[0].computed):
+                raise ValueError(f"step {at} needs what no step before it gives")
+        return self
+
+    @property
+    def computed(self) -> list[int]:
+        return [at for at, step in enumerate(self.steps) if step.computed]
