@@ -1,12 +1,23 @@
 """Stable Diffusion 1.x, 2.x and XL, and other pipelines on a conditional UNet."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from trtcmp._pipelines.family import Family
+from trtcmp._pipelines.family import Arguments, Family
 from trtcmp._pipelines.patching import replaced
+
+
+@contextmanager
+def _calling(pipeline: Any, arguments: Arguments) -> Iterator[Arguments]:
+    # For clip_skip, SD 1 and 2 look for the last norm under text_model, which CLIPTextModel no longer has.
+    norm = getattr(encoder := getattr(pipeline, "text_encoder", None), "final_layer_norm", None)
+    skips = norm is not None and arguments.get("clip_skip") is not None
+    with replaced(encoder, "text_model", SimpleNamespace(final_layer_norm=norm)) if skips else nullcontext():
+        yield arguments
 
 
 def _exporting(module: torch.nn.Module) -> AbstractContextManager[Any]:
@@ -15,4 +26,4 @@ def _exporting(module: torch.nn.Module) -> AbstractContextManager[Any]:
     return replaced(module, "num_upsamplers", 30) if hasattr(module, "num_upsamplers") else nullcontext()
 
 
-FAMILY = Family(denoisers=("UNet2DConditionModel",), exporting=_exporting)
+FAMILY = Family(denoisers=("UNet2DConditionModel",), calling=_calling, exporting=_exporting)
