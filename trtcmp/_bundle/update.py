@@ -16,7 +16,7 @@ from pydantic_core import to_jsonable_python
 from trtcmp._bundle.manifest import File, Manifest
 from trtcmp._bundle.store import JOURNAL, MANIFEST, WORK, Bundle, inside, open_bundle
 from trtcmp._core.errors import InputError
-from trtcmp._core.files import locked, remember_sha256, sha256, write_text
+from trtcmp._core.files import locked, remember_sha256, require_writable, sha256, write_text
 
 
 class Update:
@@ -87,6 +87,7 @@ class Update:
 @contextmanager
 def updating(root: Path, force: bool = False) -> Iterator[Update]:
     """Hold the folder's lock. A folder with anyone else's files is refused."""
+    require_writable(root, "--out, or copy the bundle there")
     if root.exists() and not (root / WORK).is_dir():
         if (root / MANIFEST).exists():
             open_bundle(root)

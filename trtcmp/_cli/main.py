@@ -1,6 +1,5 @@
 """The `trtcmp` command: its subcommands, and how failures become exit statuses."""
 
-import errno
 import os
 import sys
 import traceback
@@ -11,14 +10,12 @@ from trtcmp import __version__
 from trtcmp._cli import commands
 from trtcmp._cli.flags import with_flags
 from trtcmp._core.console import quiet_libraries
-from trtcmp._core.errors import InputError, StageError, TrtcmpError
+from trtcmp._core.errors import UNWRITABLE, InputError, StageError, TrtcmpError
 from trtcmp._inputs.commands import OPTIONS
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for name in OPTIONS:
     app.command(name)(with_flags(name, getattr(commands, name.replace("-", "_"))))
-
-_ENVIRONMENT_FAULTS = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 
 def _print_version(asked: bool) -> None:
@@ -49,6 +46,6 @@ def main() -> None:
 def _explain(error: Exception) -> TrtcmpError:
     if isinstance(error, TrtcmpError):
         return error
-    if isinstance(error, OSError) and error.errno in _ENVIRONMENT_FAULTS:
+    if isinstance(error, OSError) and error.errno in UNWRITABLE:
         return InputError(str(error))
     return StageError(f"{type(error).__name__}: {error}\nSet TRTCMP_DEBUG=1 for the traceback.")

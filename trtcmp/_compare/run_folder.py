@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from trtcmp._compare.sample_files import FILE_ENDINGS, Encoded, Outcome, Sealed, is_ending
 from trtcmp._core.errors import InputError
-from trtcmp._core.files import write_text
+from trtcmp._core.files import require_writable, write_text
 from trtcmp._report.files import REPORT_FILES
 
 _WORK = ".trtcmp-run"
@@ -22,6 +22,7 @@ _RECORDS, _SCRATCH, _EXTRAS = (f"{_WORK}/{name}" for name in ("samples", "scratc
 
 
 def check_run_folder(run: Path) -> None:
+    require_writable(run, "--out")
     if run.exists() and not (run / _WORK).is_dir() and (not run.is_dir() or any(run.iterdir())):
         raise InputError(f"{run} holds files that are not a run's. Give --out a new or empty folder.")
 

@@ -1,7 +1,10 @@
 """The failures that users see, each with its exit status."""
 
 import difflib
+import errno
 from collections.abc import Iterable, Sequence
+
+UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 
 class TrtcmpError(Exception):

@@ -24,12 +24,32 @@ from trtcmp._core.version import __version__
 _SETTLED_NS = 50_000_000
 
 
-def cache_dir(*parts: str) -> Path:
+class Unwritable(InputError, OSError):
+    """An OSError too, for those who can do without the folder."""
+
+
+def cache_dir(*parts: str, to_write: bool = False) -> Path:
     """A folder under $TRTCMP_CACHE, by default ~/.cache/trtcmp. All of it can be rebuilt."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "trtcmp"
     folder = Path(os.environ.get("TRTCMP_CACHE") or default).expanduser().joinpath(*parts)
-    folder.mkdir(parents=True, exist_ok=True)
+    if to_write or not os.path.isdir(folder):  # noqa: PTH112 (which survives any name)
+        by_default = os.environ.get("XDG_CACHE_HOME") and not os.environ.get("TRTCMP_CACHE")
+        require_writable(folder, "XDG_CACHE_HOME or TRTCMP_CACHE" if by_default else "TRTCMP_CACHE")
+        folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def require_writable(folder: Path, chosen_by: str) -> None:
+    """By trying, in the nearest folder that exists. `chosen_by` is an option or a variable."""
+    try:
+        nearest = next(
+            each for each in (folder, *folder.absolute().parents) if each.exists() or each.is_symlink()
+        )
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise Unwritable(
+            f"Cannot write in {folder}: {error.strerror}. Choose another place with {chosen_by}."
+        ) from None
 
 
 def data_dir(kind: str) -> Path:
@@ -56,6 +76,7 @@ def atomic_folder(path: Path, *, replace: bool = False) -> Iterator[Path]:
     """Yield a folder whose contents are at `path` once the block succeeds."""
     if not replace and is_taken(path):
         raise InputError(f"{path} exists and is not an empty folder. Give --out a new or empty one.")
+    require_writable(path.parent if replace else path, "--out")
     # An empty folder is filled and not replaced: it may be a mount, or the working directory.
     filling = not replace and path.exists()
     (parent := path if filling else path.parent).mkdir(parents=True, exist_ok=True)
@@ -108,16 +129,22 @@ def digest(*parts: Any) -> str:
 def sha256(path: Path) -> str:
     """The file's hash, remembered for as long as its size, times and inode stay the same."""
     stat = path.stat()
-    with suppress(OSError):
-        entry, state = _hash_entry(stat)
-        if (known := entry.read_text()).startswith(state):
-            return known.removeprefix(state)
+    if known := remembered_sha256(stat):
+        return known
     settled = abs(time.time_ns() - stat.st_mtime_ns) > _SETTLED_NS
     with path.open("rb") as file:
         value = hashlib.file_digest(file, "sha256").hexdigest()
     if settled:
         remember_sha256(stat, value)
     return value
+
+
+def remembered_sha256(stat: os.stat_result) -> str | None:
+    with suppress(OSError):
+        entry, state = _hash_entry(stat)
+        if (known := entry.read_text()).startswith(state):
+            return known.removeprefix(state)
+    return None
 
 
 def remember_sha256(stat: os.stat_result, value: str) -> None:

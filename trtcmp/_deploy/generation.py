@@ -1,5 +1,6 @@
 """Images or video from one variant, with the time of each stage."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -11,7 +12,7 @@ from trtcmp._compare.request import choose_samples
 from trtcmp._core import hardware
 from trtcmp._core.console import progress
 from trtcmp._core.errors import InputError, StageError
-from trtcmp._core.files import write_text
+from trtcmp._core.files import require_writable, write_text
 from trtcmp._core.records import Record
 from trtcmp._deploy.choices import serving_spec
 from trtcmp._inputs.media import KEY_FRAMES_SUFFIX, save_output
@@ -111,10 +112,11 @@ def _remove_earlier(out: Path) -> None:
 
 
 def _check_free(out: Path, samples: Sequence[Sample], force: bool) -> None:
+    if os.path.isfile(out):  # noqa: PTH113 (which survives any name)
+        raise InputError(f"{out} is a file. Give --out a folder.")
+    require_writable(out, "--out")
     if not out.exists():
         return
-    if not out.is_dir():
-        raise InputError(f"{out} is a file. Give --out a folder.")
     stems = {f"{sample.index:04}" for sample in samples}
     # A video is 0000/, 0000.mp4 and 0000.keyframes.png.
     taken = sorted(

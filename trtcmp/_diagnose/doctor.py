@@ -125,8 +125,7 @@ def _torch(gpu: hardware.Gpu | None) -> Check:
 
 def _cache() -> Check:
     try:
-        with tempfile.TemporaryFile(dir=cache_dir()):
-            return Check("cache", "ok", str(cache_dir()))
+        return Check("cache", "ok", str(cache_dir(to_write=True)))
     except OSError as error:
         remedy = "Set TRTCMP_CACHE to a folder that you can write."
         return Check("cache", "problem", str(error), remedy)
