@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -117,10 +118,14 @@ def test_a_lora_that_matches_no_layer_is_an_error(saved, tmp_path, tensors):
         build_reference(saved(miniatures.sd15), tmp_path / "b", lora=tmp_path / "a.safetensors")
 
 
-def test_a_lora_that_matches_in_part_is_warned_of(saved, tmp_path, capsys):
+def test_what_a_lora_leaves_out_is_listed_by_the_build_and_the_report(saved, tmp_path, capsys):
     save_file(pair(UNET_LAYER) | pair("unet.nowhere"), tmp_path / "a.safetensors")
-    load_pipeline(resolve(saved(miniatures.sd15), lora=tmp_path / "a.safetensors"), torch.float32)
-    assert "Only 1 of the 2 layers" in capsys.readouterr().err
+    bundle = build_reference(saved(miniatures.sd15), tmp_path / "b", lora=tmp_path / "a.safetensors")
+    said = r"Only 1 of the 2 layers .* Left out: unet\.nowhere"
+    assert re.search(said, capsys.readouterr().err)
+    reference_image(bundle, tmp_path / "run")
+    for name in ("report.json", "report.html", "summary.md"):
+        assert re.search(said, (tmp_path / "run" / name).read_text().replace("\\", ""))
 
 
 @pytest.mark.parametrize(

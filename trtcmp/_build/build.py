@@ -26,6 +26,7 @@ from trtcmp._formats.precisions import FLOAT_DTYPES, FP16_MAX, NAMES, PRECISIONS
 from trtcmp._graph.tidy import REVISION
 from trtcmp._quantize.recipes import Order, select_layers
 from trtcmp._sources.fingerprint import fingerprint_of
+from trtcmp._sources.origins import origins
 
 _GRAPH_PACKAGES = (*MODEL_PACKAGES, "onnx", "onnx-ir")
 # A graph's key has these by their result, so that a change that picks the same layers is free.
@@ -75,7 +76,10 @@ def build_bundle(
             files={},
             versions=versions(*_GRAPH_PACKAGES, "nvidia-modelopt", "polygraphy"),
             fingerprint=fingerprint_of(source, pipeline, graphs.recording.recorded),
+            origins=origins(source) if pipeline is None else {},
         )
+        for warning in manifest.lora_warnings():
+            warn(warning)
         return update.commit(manifest)
 
 
@@ -139,7 +143,7 @@ class _Graphs:
         if previous and parts and all(part.key == job.key and update.intact(part.controls) for part in parts):
             say("Reusing the calibration")
             self._refuse_mistakes(previous.recorded, wanted)
-            return Recording(recorded=previous.recorded, served=previous.served, prompted=previous.prompted)
+            return Recording(**{name: getattr(previous, name) for name in Recording.model_fields})
         if self._calibrated():
             say("Reusing the calibration")
         else:

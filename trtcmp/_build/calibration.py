@@ -2,21 +2,23 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 
 from trtcmp._build.stages import Job, Recording
-from trtcmp._bundle.calls import Tensors, storable
-from trtcmp._bundle.manifest import Recorded
+from trtcmp._bundle.calls import STOCK, Tensors, key_frames, storable
+from trtcmp._bundle.manifest import Recorded, StockSample
 from trtcmp._core.console import progress
-from trtcmp._inputs.sampling import Sample, batches
+from trtcmp._core.files import sha256
+from trtcmp._inputs.sampling import Sample, Sampling, batches
 from trtcmp._pipelines.calls import Call, join_result, split_result
 from trtcmp._pipelines.parts import Part, intercepted
-from trtcmp._pipelines.running import generate
+from trtcmp._pipelines.running import Generated, generate
 from trtcmp._pipelines.shapes_only import shapes_only
 from trtcmp._quantize.kept_calls import CALLS, Keeper, is_held_out
 from trtcmp._quantize.statistics import Statistics
@@ -39,12 +41,14 @@ class Controls:
         for dropped in [earlier for earlier in held if earlier % stride and earlier != index]:
             del held[dropped]
 
-    def save(self) -> dict[str, tuple[int, ...]]:
+    def save(self, beside: dict[str, dict[str, Tensors]]) -> dict[str, tuple[int, ...]]:
         calls = {}
         for part, held in self._held.items():
             last = max(held)
             calls[part] = tuple(sorted({0, min(held, key=lambda index: abs(index - last / 2)), last}))
-            tensors = storable({str(i): held[index] for i, index in enumerate(calls[part])})
+            tensors = storable(
+                {str(i): held[index] for i, index in enumerate(calls[part])} | beside.get(part, {})
+            )
             save_file(tensors, self._folder / f"{part}.controls.safetensors")
         return calls
 
@@ -58,6 +62,7 @@ def calibrate(
     sampling = job.calibration.sampling
     # Controls must fit the engines, so calibration at another size cannot supply them.
     fitting = job.sampling.with_(num_inference_steps=sampling.num_inference_steps, latents=None)
+    controlled = 0 if sampling == fitting else -1  # the trajectory that does
 
     def handle(trajectory: int, name: str, index: int, call: Call, proceed: Callable[[], Any]) -> Any:
         module = Part(name).module(pipeline)
@@ -66,25 +71,46 @@ def calibrate(
         outputs, _ = split_result(result)
         if trajectory >= 0 and Part(name).role == "denoiser":
             kept.offer(name, trajectory, call.tensors, outputs)
-        if trajectory == (0 if sampling == fitting else -1):
+        if trajectory == controlled:
             controls.offer(name, index, call.tensors, outputs)
         return result
 
-    decode = partial(_for_its_shape, {})
+    shapes: dict[str, Any] = {}
+    whole: list[Generated] = []  # the sample that the controls are of, if there was room to decode it
+
+    def run(trajectory: int, own: Sampling, batch: Sequence[Sample]) -> list[Generated]:
+        decoded = trajectory == controlled
+
+        def decode(call: Call, proceed: Callable[[], Any]) -> Any:
+            nonlocal decoded
+            if decoded:
+                with suppress(torch.OutOfMemoryError):
+                    return proceed()
+            decoded = False
+            return _for_its_shape(shapes, call, proceed)
+
+        with _numbered_calls(pipeline, surveyed, partial(handle, trajectory), decode):
+            outputs = generate(pipeline, own, batch)
+        whole.extend(each for each in outputs[:1] if decoded and each.finite and not each.blanked)
+        return outputs
+
     with (
         encoded_first(pipeline, sampling, samples, statistics),
         progress("Recording" if job.prequantized else "Calibrating", len(samples)) as advance,
     ):
         for trajectory, batch in enumerate(batches(samples, sampling.batch_size)):
-            with _numbered_calls(pipeline, surveyed, partial(handle, trajectory), decode):
-                outputs = generate(pipeline, sampling, batch)
+            outputs = run(trajectory, sampling, batch)
             advance(len(batch))
     if sampling != fitting:
-        with _numbered_calls(pipeline, surveyed, partial(handle, -1), decode):
-            outputs = generate(pipeline, fitting, samples[:1])
+        outputs = run(controlled, fitting, samples[:1])
     for name, gathered in statistics.items():
         save_file(gathered.tensors(), folder / f"{name}.statistics.safetensors")
-    calls = controls.save()
+    stock, beside = None, {}
+    if whole:
+        inputs = {name: sha256(path) for name, path in fitting.files().items()}
+        stock = StockSample(sample=samples[0], num_inference_steps=fitting.num_inference_steps, inputs=inputs)
+        beside = {next(iter(surveyed)): {STOCK: {"frames": torch.from_numpy(key_frames(whole[0].frames))}}}
+    calls = controls.save(beside)
     recorded = {
         name: part.with_(overflows=statistics[name].overflows(), control_calls=calls[name])
         for name, part in surveyed.items()
@@ -94,11 +120,13 @@ def calibrate(
     sizes |= {"num_frames": frames[0]} if frames else {}
     asked = {name: getattr(job.sampling, name) or size for name, size in sizes.items()}
     served = {name: job.layout.ranges.get(name, (size, size)) for name, size in asked.items()}
-    return Recording(recorded=recorded, served=served, prompted=samples[0].prompt is not None)
+    return Recording(
+        recorded=recorded, served=served, prompted=samples[0].prompt is not None, stock_sample=stock
+    )
 
 
 def _for_its_shape(known: dict[str, Any], call: Call, proceed: Callable[[], Any]) -> Any:
-    """Nobody looks at calibration's images, and decoding one costs about as much as a step.
+    """Nobody looks at calibration's other images, and decoding one costs about as much as a step.
 
     Each shape is worked out once, since an offloaded VAE would send the denoiser to the host and back.
     """

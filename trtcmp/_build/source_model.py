@@ -38,7 +38,7 @@ from trtcmp._quantize.kept_calls import CALLS, kept_calls
 from trtcmp._quantize.quantize import quantize
 from trtcmp._quantize.recipes import Order
 from trtcmp._runner.offload import enable_offload, kept_on_host, place
-from trtcmp._sources.loading import load_pipeline, natural_dtype, weightless
+from trtcmp._sources.loading import check_files, load_pipeline, natural_dtype, weightless
 from trtcmp._sources.modelopt_files import by_denoiser
 from trtcmp._sources.modelopt_state import checkpoints, without_quantizers
 
@@ -138,6 +138,8 @@ class SourceModel:
             folder = Path(scratch) / job.key
             folder.mkdir()
             recording = calibrate(self._pipeline, surveyed, job, self._samples, folder)
+            if job.source.loras and self._given is None:
+                recording = recording.with_(lora_fits=check_files(job.source))
             write_text(folder / RECORDING, recording.model_dump_json())
             shutil.rmtree(job.cache, ignore_errors=True)
             folder.rename(job.cache)

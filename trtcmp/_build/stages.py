@@ -7,7 +7,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from trtcmp._bundle.manifest import Calibration, Layout, Recorded, Source
+from trtcmp._bundle.manifest import Calibration, Layout, LoraFit, Recorded, Source, StockSample
 from trtcmp._core.files import cache_dir, digest, sha256, versions
 from trtcmp._core.records import Record
 from trtcmp._inputs.prompts import Prompt, builtin_prompts
@@ -67,6 +67,8 @@ class Recording(Record):
     recorded: dict[str, Recorded]
     served: dict[str, tuple[int, int]]
     prompted: bool
+    lora_fits: tuple[LoraFit, ...] = ()
+    stock_sample: StockSample | None = None
 
 
 RECORDING = "recording.json"  # in a calibration's folder

@@ -4,16 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
 from trtcmp._bundle.store import Bundle
+from trtcmp._inputs.media import to_uint8
 
 Tensors = dict[str, torch.Tensor]
 
 # PyTorch's answers, which a stage leaves beside its graph for the check that follows. Not shipped.
 EXPECTED = "expected.safetensors"
+STOCK = "stock"  # the group that holds a whole sample, beside the first component's controls
+_KEY_FRAMES = 5
 
 
 def storable(groups: Mapping[str, Mapping[str, torch.Tensor]], *, wide: bool = False) -> Tensors:
@@ -45,6 +49,19 @@ class ControlCall:
     index: int  # among the component's calls in one sample
     inputs: Tensors
     outputs: Tensors
+
+
+def key_frames(output: np.ndarray) -> np.ndarray:
+    """FxHxWx3 uint8: an image, or some of a video's frames from its first to its last."""
+    frames = output[None] if output.ndim == 3 else output
+    places = np.linspace(0, len(frames) - 1, min(len(frames), _KEY_FRAMES)).round().astype(int)
+    return np.stack([to_uint8(frames[place]) for place in places])
+
+
+def stock_frames(bundle: Bundle) -> np.ndarray:
+    """The key frames of the manifest's stock sample."""
+    controls = next(iter(bundle.manifest.recorded.values())).controls
+    return load_group(bundle.file(controls), STOCK)["frames"].numpy()
 
 
 def control_calls(bundle: Bundle, component: str) -> list[ControlCall]:

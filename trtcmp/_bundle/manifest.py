@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from trtcmp._core.errors import some
 from trtcmp._core.records import Record
 from trtcmp._inputs.sampling import Sample, Sampling
 
@@ -12,6 +13,7 @@ FORMAT_VERSION = 1
 REFERENCE = "reference"
 VARIANT_NAME = r"[a-z0-9][a-z0-9_.+-]{0,63}"
 PIPELINE_FOLDER = "source"
+_LEFT_OUT_SHOWN = 20
 
 
 class TensorSpec(Record):
@@ -167,9 +169,28 @@ class Recorded(Record):
 
 
 class Lora(Record):
-    path: str
+    path: str  # on the Hub, OWNER/NAME/FILE
+    revision: str | None = None  # a commit, for the Hub
     scale: float = 1.0
     sha256: str
+    config_sha256: str | None = None  # of PEFT's config beside it
+    into: tuple[str, ...] = ()  # the components for keys that name none; by default every denoiser
+
+
+class LoraFit(Record):
+    """What a LoRA matched in the model."""
+
+    components: tuple[str, ...]
+    fused: int  # layers
+    left_out: tuple[str, ...]
+
+
+class StockSample(Record):
+    """One that the source pipeline made in PyTorch. Its frames are beside the first component's controls."""
+
+    sample: Sample
+    num_inference_steps: int | None
+    inputs: dict[str, str]  # hashes of sampling's pictures
 
 
 class Stored(Record):
@@ -186,6 +207,7 @@ class Source(Stored):
 
     weight_variant: str | None = None
     config: Stored | None = None  # the pipeline that describes a single-file checkpoint
+    denoiser: str | None = None  # which of that pipeline's two the file holds
     loras: tuple[Lora, ...] = ()
     controlnet: Stored | None = None
     modelopt_checkpoint: str | None = None
@@ -248,6 +270,10 @@ class Manifest(Record):
     versions: dict[str, str]
     packed: Packed = Packed()
     fingerprint: Fingerprint | None = None  # of `source`, or of the model that a pack has a copy of
+    # Each component's files, with the hashes of those that are not on the Hub.
+    origins: dict[str, dict[str, str | None]] = Field(default_factory=dict)
+    lora_fits: tuple[LoraFit, ...] = ()  # one for each of the source's LoRAs
+    stock_sample: StockSample | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -260,6 +286,14 @@ class Manifest(Record):
             if variant.components.keys() != self.recorded.keys() or not well_named:
                 raise ValueError(f"{name} does not have the bundle's components")
         return self
+
+    def lora_warnings(self) -> list[str]:
+        return [
+            f"Only {fit.fused} of the {fit.fused + len(fit.left_out)} layers in the LoRA {lora.path} match "
+            f"this model. Left out: {some(fit.left_out, _LEFT_OUT_SHOWN)}."
+            for lora, fit in zip(self.source.loras, self.lora_fits, strict=False)
+            if fit.left_out
+        ]
 
     def paths(self) -> set[str]:
         """Every file that the bundle needs."""

@@ -14,6 +14,7 @@ from trtcmp._inputs.commands import CONFIG, OPTIONS, PROJECT_COMMANDS
 from trtcmp._inputs.options import Argument, Option, Text, flag
 
 _UNDECODED = re.compile("[\ud800-\udfff]")  # how Python hands over bytes that are not text
+_NAMING_FILES = (Text.PATH, Text.SOURCE, Text.LORA, Text.VARIANT)  # whose names may be any bytes
 
 
 def with_flags(name: str, run: Callable[[SimpleNamespace], None]) -> Callable[..., None]:
@@ -30,7 +31,7 @@ def with_flags(name: str, run: Callable[[SimpleNamespace], None]) -> Callable[..
         for option in options:
             if isinstance(option, Argument) and values[option.name] is None:
                 raise InputError(f"Give {option.name.upper()}, or a --config file that sets {option.name}.")
-            if option.kind not in (Text.PATH, Text.SOURCE, Text.VARIANT):  # a file's name may be any bytes
+            if option.kind not in _NAMING_FILES:
                 _check_text(option, values[option.name])
             if option.kind is Text.JSON_PAIR:
                 values[option.name] = _json_pairs(option.flag, values[option.name])

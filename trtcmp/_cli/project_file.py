@@ -144,6 +144,8 @@ def _anchored(kind: type | Text, value: Any, folder: Path) -> Any:
         is_path = not value.lstrip().startswith("{") and bool(Path(value).suffix or "/" in value)
     elif kind is Text.SOURCE:
         is_path = value.startswith(".") or os.path.exists(folder / value)  # noqa: PTH110 (survives a long name)
+    elif kind is Text.LORA:
+        is_path = "/" not in value or os.path.exists(folder / value.partition("/")[0])  # noqa: PTH110
     else:
         is_path = kind is Text.PATH
     # With the dot, a missing folder is not then looked for on the Hub.

@@ -17,6 +17,7 @@ from trtcmp._judge.gates import Thresholds
 from trtcmp._judge.regression import Baseline
 from trtcmp._judge.samples import Scoring
 from trtcmp._runner.spec import Spec
+from trtcmp._sources.origins import for_running
 
 
 @dataclass(frozen=True)
@@ -46,16 +47,20 @@ class Comparison:
         return self.given.ray_address is not None or (self.given.workers or 1) > 1
 
 
-def contenders(own: Spec, reference: str | None, candidates: str | Sequence[str] | None) -> list[Spec]:
+def contenders(own: Spec, options: SimpleNamespace) -> list[Spec]:
     """The reference, and then the candidates: by default, the bundle's quantized variants."""
-    bundle = own.bundle
+    bundle, reference, candidates = own.bundle, options.reference, options.candidate
+    stored = open_bundle(bundle.root).manifest.source
 
     def find(given: str) -> Spec:
         folder, _, name = given.rpartition(":")
         same = not folder or Path(folder).expanduser().resolve() == bundle.root.resolve()
         home = bundle if same else open_bundle(folder)
         source = home.manifest.source
-        model = own.model if source.model is None or source == bundle.manifest.source else None
+        model = own.model if source.model is None or source in (stored, bundle.manifest.source) else None
+        if not same:
+            whole = options.noise_floor and given == reference
+            home = for_running(home, SimpleNamespace(**vars(options) | {"model": model}), whole=whole)
         return replace(own, bundle=home, name=home.variant(name)[0], model=model)
 
     sides = [replace(find(reference or REFERENCE), label=REFERENCE)]

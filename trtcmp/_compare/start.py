@@ -9,6 +9,7 @@ from trtcmp._compare.baseline import read_baseline
 from trtcmp._compare.cluster import check_workers
 from trtcmp._compare.run_folder import check_run_folder
 from trtcmp._compare.unscored import scorable
+from trtcmp._core.files import cache_dir
 from trtcmp._diagnose.matching import budget_bytes, diffed_components
 from trtcmp._inputs.commands import OPTIONS
 from trtcmp._inputs.options import as_command, picked
@@ -16,6 +17,7 @@ from trtcmp._judge.gates import Thresholds, parse_require, thresholds
 from trtcmp._judge.samples import Scoring, check_scoring
 from trtcmp._judge.schema import Report
 from trtcmp._runner.spec import reference_spec
+from trtcmp._sources.origins import changes
 
 _USUAL_PROMPTS = 16
 
@@ -25,8 +27,13 @@ def start_comparison(given: SimpleNamespace) -> Report:
     bundle, sampling = own.bundle, own.sampling
     run = Path(given.out or f"runs/{bundle.root.resolve().name}").expanduser()
     check_run_folder(run)
-    sides = request.contenders(own, given.reference, given.candidate)
+    sides = request.contenders(own, given)
     sides, notes = scorable(sides, named=bool(given.candidate))
+    for side in {side.bundle.root: side for side in sides}.values():
+        changed = changes(side.bundle, side.model, whole=given.noise_floor and side.bundle is sides[0].bundle)
+        notes += (*side.bundle.manifest.lora_warnings(), *filter(None, [changed]))
+    if given.layers:
+        cache_dir("traces", to_write=True)
     flags = vars(given) | given.sampling | {"out": run}
     asked = request.Comparison(
         given=given,

@@ -10,7 +10,8 @@ from trtcmp._compiler.compatibility import plans_for
 from trtcmp._core.errors import InputError
 from trtcmp._core.files import atomic_folder, copy_file, sha256, write_text
 from trtcmp._inputs.options import listed
-from trtcmp._sources.fingerprint import fingerprint, warn_if_other
+from trtcmp._sources.fingerprint import fingerprint
+from trtcmp._sources.origins import for_running
 
 
 def pack_bundle(given: SimpleNamespace) -> Path:
@@ -23,8 +24,10 @@ def pack_bundle(given: SimpleNamespace) -> Path:
     copies = {relative: bundle.file(relative) for relative in sorted(manifest.paths())}
     with atomic_folder(root) as partial:
         if given.self_contained:
+            bundle = for_running(bundle, given)
             found = fingerprint(bundle, model)
-            warn_if_other(bundle, found)
+            if found.differences(manifest.fingerprint) != "":  # the sample is of another model, or may be
+                manifest = manifest.with_(stock_sample=None)
             pictures = bundle.sampling.files()
             inputs = {
                 name: f"{PIPELINE_FOLDER}/inputs/{name}{path.suffix}" for name, path in pictures.items()

@@ -22,6 +22,7 @@ from trtcmp._core.records import Record
 from trtcmp._diagnose.anatomy import Scale, Shares, SlowLayers, read_scales, shares, slow_layers
 from trtcmp._diagnose.profiling import Ran, profile_component
 from trtcmp._formats.precisions import NAMES
+from trtcmp._sources.origins import weight_origins
 
 COUNTING = (
     "Quantized shares are of Conv and Linear layers, attention's projections included. Attention's own two "
@@ -67,6 +68,8 @@ class Inspection(Record):
     bundle: str
     model: str | None
     gpu: str | None
+    origins: dict[str, tuple[str, ...]]  # the files that each component's weights came from
+    notes: tuple[str, ...]
     counting: str = COUNTING
     variants: dict[str, InspectedVariant]
 
@@ -87,8 +90,14 @@ def inspect_bundle(bundle: Bundle, names: Sequence[str] = (), card_name: str | N
             variants[name] = variants[name].with_(estimate=card and estimate(bundle, name, card))
         except NoEstimate as reason:
             variants[name] = variants[name].with_(estimate_reason=str(reason))
-    model = bundle.manifest.source.model
-    return Inspection(bundle=str(bundle.root), model=model, gpu=gpu.name if gpu else None, variants=variants)
+    return Inspection(
+        bundle=str(bundle.root),
+        model=bundle.manifest.source.model,
+        gpu=gpu.name if gpu else None,
+        origins=weight_origins(bundle.manifest),
+        notes=tuple(bundle.manifest.lora_warnings()),
+        variants=variants,
+    )
 
 
 def inspect_component(bundle: Bundle, variant: str, part: str, *, on_gpu: bool) -> InspectedComponent:

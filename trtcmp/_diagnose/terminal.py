@@ -15,6 +15,9 @@ from trtcmp._report.wording import attention_runs, duration, number, plain, size
 def render(inspection: Inspection) -> str:
     graphs = {c.onnx: c for variant in inspection.variants.values() for c in variant.components.values()}
     lines = [line for component in graphs.values() for line in (*_component(component), "")]
+    if inspection.origins:
+        files = [[name, file] for name, files in inspection.origins.items() for file in files]
+        lines += ["Weights came from:", *_columns([["component", "file"], *files]), *inspection.notes, ""]
     rows = [["variant", "component", "precision", "multiply-adds", "weights", "attention", "plan"]]
     for name, variant in inspection.variants.items():
         for part, component in variant.components.items():

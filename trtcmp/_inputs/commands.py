@@ -32,8 +32,13 @@ _MODEL = Option("model", Text.SOURCE, "Where the source model is, if it has move
 _ONE_VARIANT = Option("variant", str, "Which variant. Default: fp8, or else the only quantized one.")
 _ONLY_TARGET = Option("target", str, "Only the plans that run on this GPU, such as sm89 or l40s.")
 RUNTIME = Option("runtime", str, "auto, tensorrt or onnxruntime.", "auto", variable="TRTCMP_RUNTIME")
+_CODE = (
+    Option("trust_remote_code", bool, "Run the model's own code. Default: as at build.", runs_code=True),
+    Option("allow_pickle", bool, "Load pickled weights. Default: as at build.", runs_code=True),
+)
 _RUNNING = (
     _MODEL,
+    *_CODE,
     RUNTIME,
     Option("offload", bool, "Keep encoders and decoder off the GPU when idle.", False),
 )
@@ -103,7 +108,7 @@ OPTIONS["build"] = (
     Option("width_range", Text.RANGE, "Serve these widths."),
     *_HUB_FILES,
     Option("pipeline_config", Text.SOURCE, "For a single file: a pipeline that describes it."),
-    Option("lora", Text.PATH, "Fuse this LoRA first.", many=True, metavar="PATH[:SCALE]"),
+    Option("lora", Text.LORA, "Fuse this adapter first: a file, a folder or a Hub id.", many=True),
     Option("controlnet", Text.SOURCE, "A ControlNet's folder or Hub id."),
     Option("modelopt_checkpoint", Text.PATH, "A quantized denoiser from mto.save. Nothing is calibrated."),
     Option("trust_remote_code", bool, "Run the Python code that the model brings.", False, runs_code=True),
@@ -181,6 +186,7 @@ OPTIONS["pack"] = (
     Option("slim", bool, "Leave out the ONNX graphs: plans only.", False),
     Option("self_contained", bool, "Include the rest of the pipeline, to need neither Hub nor source.", True),
     _MODEL,
+    *_CODE,
 )
 OPTIONS["verify"] = (
     Argument("deployed", Text.PATH, "A bundle, a plan, or a Triton repository."),

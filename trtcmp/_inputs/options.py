@@ -19,6 +19,7 @@ class Text(Enum):
 
     PATH = "PATH"
     SOURCE = "PATH|HUB_ID"
+    LORA = "LORA[:SCALE][@INTO]"
     RECIPE = "RECIPE"
     VARIANT = "[BUNDLE:]V"
     RANGE = "LEAST:MOST"

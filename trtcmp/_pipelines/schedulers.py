@@ -8,6 +8,7 @@ import diffusers
 from trtcmp._core.errors import InputError, choose, suggest
 
 STEP_ARGUMENTS = ["model_output", "timestep", "sample"]  # the first of a usual scheduler's step
+ZERO_SNR = "rescale_betas_zero_snr"
 SHORT_NAMES = {
     "ddim": "DDIMScheduler",
     "ddpm": "DDPMScheduler",
@@ -41,6 +42,11 @@ def make_scheduler(pipeline: Any, name: str | None, arguments: dict[str, Any]) -
     for key in arguments:
         if key not in accepted:
             raise InputError(f"--scheduler-arg: {kind.__name__} takes no {key!r}. {suggest(key, accepted)}")
+    if own.config.get(ZERO_SNR) and ZERO_SNR not in accepted and kind is not type(own):
+        raise InputError(
+            f"{kind.__name__} does not fit this model, whose noise schedule ends at zero SNR. "
+            "Choose a --scheduler such as euler, ddim or dpm++."
+        )
     if _predicts_flow(own) and "use_flow_sigmas" in accepted:
         shift = own.config.get("flow_shift", own.config.get("shift", 1.0))
         arguments = {

@@ -16,6 +16,7 @@ from trtcmp._engines.runtimes import TENSORRT, choose_runtime, files_to_run, is_
 from trtcmp._inputs.commands import RUNTIME
 from trtcmp._inputs.media import read_image
 from trtcmp._inputs.sampling import Sampling, flag
+from trtcmp._sources.origins import for_running
 from trtcmp._sources.source import as_arguments
 
 
@@ -78,7 +79,7 @@ class Spec:
 
 def reference_spec(given: SimpleNamespace) -> Spec:
     """From a command's options."""
-    bundle = open_bundle(given.bundle)
+    bundle = for_running(open_bundle(given.bundle), given, whole=getattr(given, "noise_floor", False))
     sampling = with_options(bundle, bundle.sampling, given.sampling)
     loop = choose("loop", given.loop, ("auto", "fused", "pipeline"))
     runtime = choose_runtime(given.runtime or RUNTIME.fallback)

@@ -6,7 +6,6 @@ from typing import Any
 
 from trtcmp._bundle.manifest import PIPELINE_FOLDER, Fingerprint, Source, Stored
 from trtcmp._bundle.store import MANIFEST, Bundle, open_bundle
-from trtcmp._core.console import warn
 from trtcmp._core.files import digest, sha256
 from trtcmp._sources.model_files import INDEX, WEIGHTS, component_folders, loaded_files, present
 from trtcmp._sources.source import source_for
@@ -44,13 +43,6 @@ def fingerprint_of(source: Source, pipeline: Any, engines: Collection[str]) -> F
     if source.controlnet and source.controlnet.kind == "folder":
         parts |= _component("controlnet", present(source.controlnet, "--controlnet"), engines)
     return Fingerprint(form="+".join(each.kind for each in (source, source.config) if each), parts=parts)
-
-
-def warn_if_other(bundle: Bundle, found: Fingerprint) -> bool:
-    """Whether `found` is known not to be the bundle's own model."""
-    if changed := found.differences(bundle.manifest.fingerprint):
-        warn(f"This model differs from that of {bundle.root} in: {changed}. Earlier runs say nothing of it.")
-    return bool(changed)
 
 
 def _stored(stored: Stored, engines: Collection[str], option: str | None = None) -> dict[str, str]:

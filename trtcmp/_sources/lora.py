@@ -1,64 +1,228 @@
-"""Fusing LoRAs into a pipeline's weights, so that no trace of them is left in its modules."""
+"""Matching an adapter's layers to a pipeline's weights, and fusing them so that no trace of it is left."""
 
 import re
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers.loaders.lora_base import LoraBaseMixin
-from peft.tuners.tuners_utils import BaseTunerLayer
 
-from trtcmp._bundle.manifest import Lora
-from trtcmp._core.console import warn
-from trtcmp._core.errors import InputError
-from trtcmp._core.files import sha256
-from trtcmp._pipelines.patching import replaced
-from trtcmp._sources.model_files import read_header
+from trtcmp._bundle.manifest import Lora, LoraFit
+from trtcmp._core.errors import InputError, some
+from trtcmp._pipelines.parts import MAIN_DENOISERS
+from trtcmp._sources import scaled_fp8
+from trtcmp._sources.adapter_config import read_config, scaling
+from trtcmp._sources.adapter_files import unchanged_file
+from trtcmp._sources.adapter_layers import OTHER_KINDS, WHOLE, Layer, parse
+from trtcmp._sources.following import followed, keys_behind
+from trtcmp._sources.layouts import Slot, Tensors, layouts
+from trtcmp._sources.single_file import other_component
+from trtcmp._sources.tensor_files import read_shapes, read_tensors
 
-_DOWN_MATRIX = re.compile(r"(lora_A|[._]down)\b.*weight$")
+# Kohya spells dots as underscores, so names are compared that way.
+_PREFIX = re.compile(
+    r"(?:base_model\.model\.)?(?:lora_te(?P<encoder>\d?)_|(?P<own>transformer(?:_2)?|unet)\."
+    r"|lora_(?:unet|transformer)_+|lycoris_|(?:model\.)?diffusion_model\.|net\.|(?:pipe\.)?dit\.)?"
+)
+_OLD_DIFFUSERS = {
+    r"_processor_": "_",
+    r"self_attn_to_([a-z]+)$": r"self_attn_\1_proj",
+    r"(?<=\d_to_out)$": "_0",
+}
+_ENDINGS = {
+    "weight": ("_weight", "_scale", ""),
+    "bias": ("_bias",),
+    "modulation": ("_modulation", "_scale_shift_table", ""),
+}
+_MISFITS = (ValueError, RuntimeError, IndexError, TypeError, re.error)
 
 
-def fuse_loras(pipeline: Any, loras: Sequence[Lora], weightless: Sequence[torch.nn.Module]) -> None:
-    """The `weightless` modules are passed over: their engines have the LoRAs fused already."""
-    kind = type(pipeline).__name__
-    if not isinstance(pipeline, LoraBaseMixin):
-        raise InputError(f"--lora: diffusers cannot load a LoRA into a {kind}.")
-    roots = [each for each in pipeline.components.values() if isinstance(each, torch.nn.Module)]
-    for lora in loras:
-        path = Path(lora.path)
-        if not path.is_file() or sha256(path) != lora.sha256:
+@dataclass(frozen=True)
+class _Change:
+    layer: Layer
+    target: str
+    component: str
+    slot: Slot
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """One whose layers are known to fit."""
+
+    lora: Lora
+    changes: list[_Change]
+    left_out: list[str]
+
+    @property
+    def fit(self) -> LoraFit:
+        components = tuple(sorted({change.component for change in self.changes}))
+        fused = len({change.layer.name for change in self.changes})
+        return LoraFit(components=components, fused=fused, left_out=tuple(self.left_out))
+
+    def fuse(self, pipeline: Any, weightless: Collection[str]) -> None:
+        """The `weightless` components are passed over: their engines have it fused already."""
+        for component in set(self.fit.components) - set(weightless):
+            state = getattr(pipeline, component).state_dict(keep_vars=True)
+            for change in (change for change in self.changes if change.component == component):
+                old = change.slot.join(state).detach().float()
+                new = change.layer.applied(change.target, old, self.lora.scale)
+                for name, value in change.slot.split(new).items():
+                    state[name].data = value.to(state[name].dtype)
+                    if not state[name].isfinite().all():
+                        raise InputError(
+                            f"The LoRA {self.lora.path} makes {component}'s {name} NaN or infinite. "
+                            "Check the file and its scale."
+                        )
+
+
+def matched(lora: Lora, modules: Mapping[str, Any], pipeline_class: Any) -> Adapter:
+    """`modules` are the pipeline's, and need no weights."""
+    path = unchanged_file(lora)
+    for kind, mark in OTHER_KINDS.items():
+        if key := next(filter(re.compile(mark).search, read_shapes(path)), None):
             raise InputError(
-                f"The LoRA {path} {'has changed' if path.is_file() else 'is gone'} since the build. "
-                "Put it back, or build again."
+                f"{path} is an adapter of the kind {kind} ({key}). Expected LoRA, DoRA, LoHa or LoKr."
             )
+    tensors, matcher = _plain_tensors(path), _Matcher(lora, modules, read_config(path))
+    layers, unknown = _layers(tensors, path)
+    changes, left_out = matcher.match(layers)
+    if not any(change.component in MAIN_DENOISERS for change in changes):
+        rest = {key: tensors[key] for key in (*unknown, *(key for each in left_out for key in each.keys))}
+        if more := matcher.match(_layers(converted := _by_diffusers(rest, pipeline_class), path)[0])[0]:
+            used = keys_behind(converted[key] for change in more for key in change.layer.keys)
+            left_out = [each for each in left_out if used.isdisjoint(each.keys)]
+            for change in more:
+                change.layer.tensors = {
+                    r: t.as_subclass(torch.Tensor) for r, t in change.layer.tensors.items()
+                }
+            changes, unknown = changes + more, [key for key in unknown if key not in used]
+    if all(change.layer.tensors.keys() <= WHOLE for change in changes):
+        raise InputError(
+            f"The LoRA {path} matches no layer of this {pipeline_class.__name__}: it has "
+            f"{some(sorted(tensors)) or 'no tensors'}. Is it for another model?"
+        )
+    fused = tuple({f"{change.layer.name}." for change in changes})
+    if odd := [key for key in unknown if key.startswith(fused)]:
+        raise InputError(f"The LoRA {path} has {some(odd)}, of unknown meaning for a layer that it changes.")
+    for change in changes:
         try:
-            _load(pipeline, path, weightless)
-            layers = sum(isinstance(each, BaseTunerLayer) for root in roots for each in root.modules())
-            # Named, since FLUX and SD3 would by default leave their text encoders out.
-            components = pipeline._lora_loadable_modules
-            pipeline.fuse_lora(components=components, lora_scale=lora.scale, safe_fusing=True)
-        except Exception as error:  # each format's converter fails in its own way
+            change.layer.applied(change.target, torch.empty(change.slot.shape, device="meta"), lora.scale)
+        except _MISFITS as error:
             raise InputError(
-                f"The LoRA {path} is damaged, or matches no layer of this {kind} by name and shape: "
-                f"{type(error).__name__}: {error!s:.300}"
-            ) from error
-        # FLUX's own method would also undo the norm weights that the LoRA set.
-        LoraBaseMixin.unload_lora_weights(pipeline)
-        if weightless:
+                f"The LoRA {path} is damaged, or matches no layer of this model in {change.layer.name}: "
+                f"{error!s:.200}. Is it for another model?"
+            ) from None
+    return Adapter(lora, changes, sorted({*unknown, *(each.name for each in left_out)}))
+
+
+def _plain_tensors(path: Path) -> Tensors:
+    scaled_fp8.refuse_other_formats(path)
+    plain, scales = scaled_fp8.separated(stored := read_tensors(path), [path])
+    return plain | {
+        key: scaled_fp8.decoded(plain[key], stored[s], torch.float32) for key, s in scales.items()
+    }
+
+
+def _layers(tensors: Tensors, path: Path) -> tuple[list[Layer], list[str]]:
+    """And the keys that have no known role."""
+    layers: dict[str, Layer] = {}
+    unknown = []
+    for key, tensor in tensors.items():
+        name, role = parse(key)
+        if role is None:
+            unknown.append(key)
             continue
-        if not layers:
-            raise InputError(f"The LoRA {path} matches no layer of this {kind}. Is it for another model?")
-        keys = read_header(path) if path.suffix == ".safetensors" else {}
-        if layers < (stored := sum(bool(_DOWN_MATRIX.search(key)) for key in keys)):
-            warn(f"Only {layers} of the {stored} layers in the LoRA {path} match this model.")
+        layer = layers.setdefault(name, Layer(name))
+        if role in layer.tensors:
+            raise InputError(
+                f"The LoRA {path} has two {role} tensors for {name}. Save one adapter in a file."
+            )
+        layer.tensors[role] = tensor
+        layer.keys.append(key)
+    return list(layers.values()), unknown
 
 
-def _load(pipeline: Any, path: Path, weightless: Sequence[torch.nn.Module]) -> None:
-    with ExitStack() as stack:
-        for module in weightless:
-            for method in ("load_lora_adapter", "load_adapter"):  # diffusers' and transformers'
-                stack.enter_context(replaced(module, method, lambda *args, **kwargs: None))
-        # By path, since the file's metadata may hold its alphas. A damaged file is never tried as a pickle.
-        pipeline.load_lora_weights(str(path.parent), weight_name=path.name, use_safetensors=True)
+def _by_diffusers(tensors: Tensors, pipeline_class: Any) -> Tensors:
+    """For the names that only its converters know. They get plain LoRAs, with each alpha applied already."""
+    given = dict(tensors)
+    for layer in _layers(tensors, Path())[0]:
+        keys = dict(zip(layer.tensors, layer.keys, strict=True))
+        if keys.keys() == {"down", "up", "alpha"} and layer.tensors["alpha"].numel() == 1:
+            given[keys["up"]] = layer.tensors["up"].float() * layer.factor_scale
+            given[keys["alpha"]] = torch.tensor(float(layer.rank or 1))
+        elif not keys.keys() <= {"down", "up", *WHOLE}:
+            given = {key: tensor for key, tensor in given.items() if key not in layer.keys}
+    try:
+        converted = pipeline_class.lora_state_dict(followed(given))
+    except Exception:  # each fails in its own way, and a pipeline may have none
+        return {}
+    return converted[0] if isinstance(converted, tuple) else converted
+
+
+class _Matcher:
+    def __init__(self, lora: Lora, modules: Mapping[str, Any], config: dict[str, Any]) -> None:
+        self._lora, self._config = lora, config
+        self._classes = {name: type(module).__name__ for name, module in modules.items()}
+        self._slots = {
+            name: {
+                key.replace(".", "_"): slot
+                for layout in reversed(list(layouts(module)))
+                for key, slot in layout.slots.items()
+            }
+            for name, module in modules.items()
+            if name in MAIN_DENOISERS or name.startswith("text_encoder")
+        }
+
+    def match(self, layers: list[Layer]) -> tuple[list[_Change], list[Layer]]:
+        changes, left_out = [], []
+        for layer in layers:
+            found = next(filter(None, (self._changes(layer, *each) for each in self._places(layer.name))), [])
+            changes += found
+            left_out += [layer] * (not found)
+        return changes, left_out
+
+    def _places(self, name: str) -> Iterator[tuple[list[str], str]]:
+        """The components that the layer may be of, the likeliest first, each with its name in them."""
+        denoisers = [each for each in self._slots if each in MAIN_DENOISERS]
+        encoders = sorted(self._slots.keys() - set(denoisers))
+        chosen, found = [each for each in self._lora.into if each in self._slots], _PREFIX.match(name)
+        assert found
+        encoder, prefix = other_component(name, self._classes)
+        rest = name[found.end() :]
+        if prefix:
+            yield [encoder] if encoder in encoders else [], name.removeprefix(prefix)
+        elif (number := found["encoder"]) is not None:  # Kohya's third is T5, wherever the pipeline has it
+            own = [each for each in encoders if ("T5" in self._classes[each]) == (number == "3")]
+            place = 1 if number == "2" and "text_encoder" in encoders else 0
+            yield own[place : place + 1] or (encoders[:1] if number in ("", "1") else []), rest
+        elif found["own"] and (found["own"] == "transformer_2" or not chosen):
+            yield [each for each in denoisers if each == found["own"]], rest
+        else:
+            yield chosen or denoisers, rest
+            if not chosen and found[0] in ("", "base_model.model."):  # PEFT does not say which it adapted
+                yield encoders[:1], rest
+
+    def _changes(self, layer: Layer, components: list[str], name: str) -> list[_Change]:
+        spelled = name.replace(".", "_")
+        for old, new in _OLD_DIFFUSERS.items():
+            spelled = re.sub(old, new, spelled)
+        changes = []
+        for component in components:
+            slots, stems = self._slots[component], (spelled, name.replace(".", "_"), f"text_model_{spelled}")
+            found = {
+                target: next((slots[s + e] for s in stems for e in _ENDINGS[target] if s + e in slots), None)
+                for target in layer.targets()
+            }
+            changes += [_Change(layer, target, component, slot) for target, slot in found.items() if slot]
+            if any(found.values()) and (absent := [target for target, slot in found.items() if not slot]):
+                raise InputError(
+                    f"The LoRA {self._lora.path} changes the {absent[0]} of {layer.name}, which has none in "
+                    "this model. Is it for another one?"
+                )
+        if changes:
+            try:
+                layer.scaling = scaling(self._config, changes[0].component, name, layer.rank)
+            except (*_MISFITS, AttributeError) as error:
+                raise InputError(f"The LoRA {self._lora.path} has a damaged config: {error}") from None
+        return changes

@@ -1,13 +1,15 @@
 """How diffusers lays a model out on disk. Imports no torch."""
 
 import json
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from trtcmp._bundle.manifest import Stored
-from trtcmp._core.errors import InputError
+from trtcmp._core.errors import InputError, some
 from trtcmp._core.records import read_json
 
 INDEX = "model_index.json"
@@ -15,6 +17,17 @@ CONFIG = "config.json"
 PICKLES = (".bin", ".ckpt", ".pt", ".pth")
 WEIGHTS = (".safetensors", ".sft", *PICKLES)
 _LOADED = {".json", ".safetensors", ".bin", ".txt", ".model", ".jinja", ".py"}
+_STEMS = ("diffusion_pytorch_model", "model", "pytorch_model")
+
+PLAIN_REMEDY = "Use the model's weights in FP32, FP16, BF16 or FP8."
+# A tensor that each packed format adds.
+_PACKED = {
+    "bitsandbytes": r"\.(quant_state\.bitsandbytes__\w+|absmax|SCB)$",
+    "nunchaku (SVDQuant)": r"\.(wscales|wcscales|wtscale|smooth_factor)$",
+    "GPTQ or AWQ": r"\.qzeros$",
+    "NVFP4": r"\.weight_scale_2$",
+    "optimum-quanto": r"\.weight\._data$",
+}
 
 
 def present(stored: Stored, option: str | None = None) -> Path:
@@ -40,10 +53,14 @@ def read_index(folder: Path) -> dict[str, Any]:
 
 
 def component_classes(folder: Path) -> dict[str, tuple[str, str]]:
+    return components_in(read_index(folder))
+
+
+def components_in(index: dict[str, Any]) -> dict[str, tuple[str, str]]:
     """The library and class of each of the pipeline's components."""
     return {
         name: (value[0], value[1])
-        for name, value in read_index(folder).items()
+        for name, value in index.items()
         if isinstance(value, list) and len(value) == 2 and isinstance(value[0], str) and name[:1] != "_"
     }
 
@@ -58,10 +75,83 @@ def loaded_files(folder: Path) -> list[Path]:
 
 
 def weight_files(folder: Path, weight_variant: str | None) -> list[Path]:
-    def variant(path: Path) -> str | None:
-        return path.name.split(".")[1].split("-")[0] if path.name.count(".") > 1 else None
+    """The ones that diffusers or transformers would choose, or else the folder's one other file."""
+    if not folder.is_dir():
+        return []
+    names = {file.name for file in folder.iterdir()}
+    tag = f".{weight_variant}" if any(f".{weight_variant}" in name for name in names) else ""
+    for suffix in (".safetensors", ".bin"):
+        for stem in _STEMS:
+            for index in (f"{stem}{suffix}.index{tag}.json", f"{stem}{suffix}{tag}.index.json"):
+                if index in names:
+                    return _shards(folder / index)
+            if f"{stem}{tag}{suffix}" in names:
+                return [folder / f"{stem}{tag}{suffix}"]
+    for file in folder.glob("*.gguf"):
+        refuse_gguf(file)
+    if len(others := other_weight_files(folder)) > 1:
+        raise InputError(f"{folder} holds {some([file.name for file in others])}. Keep one of them there.")
+    return others
 
-    return [path for path in sorted(folder.glob("*.safetensors")) if variant(path) == weight_variant]
+
+def safetensors_files(folder: Path, weight_variant: str | None) -> list[Path]:
+    return [file for file in weight_files(folder, weight_variant) if file.suffix not in PICKLES]
+
+
+def other_weight_files(folder: Path) -> list[Path]:
+    """Those under a name that no library looks for. A pipeline's own folder often has whole checkpoints."""
+    files = () if (folder / INDEX).exists() else sorted(folder.glob("*.safetensors"))
+    return [file for file in files if re.split(r"[.-]", file.name)[0] not in _STEMS]
+
+
+def _shards(index: Path) -> list[Path]:
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+        raise InputError(f"{index} is damaged: it has no weight_map. Download or copy it again.")
+    files = [index.parent / name for name in sorted(set(places.values()))]
+    for file in files:
+        if not file.is_file():
+            raise InputError(f"{file} is missing, though {index.name} lists it. Download or copy it again.")
+        listed = {key for key, name in places.items() if index.parent / name == file}
+        if file.suffix == ".safetensors" and (odd := listed ^ read_header(file).keys()):
+            raise InputError(
+                f"{file} and {index.name} disagree on whether it holds {some(sorted(odd))}. "
+                "Download or copy both again."
+            )
+    return files
+
+
+def check_file(path: Path, allow_pickle: bool) -> None:
+    refuse_gguf(path)
+    if path.suffix.lower() not in WEIGHTS:
+        raise InputError(f"{path} is not a checkpoint. Expected a .safetensors file.")
+    if path.suffix.lower() in PICKLES and not allow_pickle:
+        raise InputError(
+            f"{path} is pickled, and loading a pickle can run code. Convert it to safetensors, "
+            "or pass --allow-pickle if you trust it."
+        )
+
+
+def refuse_gguf(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf":
+            raise InputError(f"{path} is in the format GGUF, which is not read. {PLAIN_REMEDY}")
+
+
+def refuse_packed(path: Path, keys: Iterable[str]) -> None:
+    for name, mark in _PACKED.items():
+        if key := next(filter(re.compile(mark).search, keys), None):
+            raise InputError(
+                f"{path} is in the format {name}, which is not read: it has {key}. {PLAIN_REMEDY}"
+            )
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """The notes in the header of a file that has been checked. A pickle has none."""
+    if path.suffix.lower() in PICKLES:
+        return {}
+    with safe_open(path, "numpy") as file:
+        return file.metadata() or {}
 
 
 def read_header(path: Path) -> dict[str, dict[str, Any]]:

@@ -18,10 +18,10 @@ from trtcmp._core.records import read_json
 from trtcmp._pipelines.model import Model
 from trtcmp._pipelines.own_sampler import as_pipeline
 from trtcmp._pipelines.parts import DENOISERS
-from trtcmp._sources.model_files import CONFIG, read_header, weight_files
+from trtcmp._sources.model_files import CONFIG, read_header, safetensors_files
 from trtcmp._sources.modelopt_files import STATE, by_denoiser, saved_files
 
-_QUANTIZER = "_quantizer."  # in the name of each of a quantizer's tensors
+QUANTIZER = "_quantizer."  # in the name of each of a quantizer's tensors
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def restore_weights(pipeline: Any, source: Source, weightless: Collection[str]) 
         if _quantizers(module):  # this process has turned ModelOpt's Hugging Face checkpointing on
             module = vars(pipeline)[name] = _plain_copy(module)
         if source.modelopt_checkpoint:
-            weights = {key: tensor for key, tensor in checkpoint.tensors.items() if _QUANTIZER not in key}
+            weights = {key: tensor for key, tensor in checkpoint.tensors.items() if QUANTIZER not in key}
             own = module.state_dict()
             for key in sorted(own.keys() | weights.keys()):
                 if key not in own or key not in weights or own[key].shape != weights[key].shape:
@@ -109,8 +109,8 @@ def refuse_unreadable(source: Source, folders: Mapping[str, Path]) -> None:
             )
         if source.kind == "folder" and (folder / STATE).is_file():
             continue
-        files = weight_files(folder, source.weight_variant)
-        if any(_QUANTIZER in key for path in files for key in read_header(path)):
+        files = safetensors_files(folder, source.weight_variant)
+        if any(QUANTIZER in key for path in files for key in read_header(path)):
             remedy = (
                 "Fetch all of it with `hf download`, and give that folder."
                 if source.kind == "hub"
@@ -169,7 +169,7 @@ def _read(path: Path, source: Source) -> Checkpoint:
             f"{path} holds no model that ModelOpt quantized. Write one with mto.save(model, path)."
         ) from None
     tensors: dict[str, torch.Tensor] = {}
-    for file in weight_files(path.parent, source.weight_variant):
+    for file in safetensors_files(path.parent, source.weight_variant):
         tensors |= load_file(file)  # mapped, so only what is used is read
     if not tensors:
         raise InputError(f"{path} has no .safetensors weights beside it. Check --weight-variant.")

@@ -26,7 +26,7 @@ from trtcmp._core.files import atomic, digest, locked, remember_sha256, versions
 from trtcmp._engines.runtimes import TENSORRT
 from trtcmp._inputs.sampling import CALIBRATION_SEED
 from trtcmp._quantize.recipes import Recipe
-from trtcmp._sources.fingerprint import fingerprint, warn_if_other
+from trtcmp._sources.fingerprint import fingerprint
 from trtcmp._sources.source import source_for
 from trtcmp._tune.groups import Group
 from trtcmp._tune.request import Request
@@ -110,7 +110,7 @@ class Rebuilder:
             offload=asked.offload,
             sampling=manifest.sampling.model_dump(),
             keep_reference=True,
-            stand_in=digest(model) if warn_if_other(asked.bundle, model) else "",
+            stand_in=digest(model) if model.differences(manifest.fingerprint) else "",
         )
         reference = manifest.variants[REFERENCE]
         # A trial never runs the reference of a component that it quantizes, so those plans are not copied.

@@ -12,7 +12,7 @@ from trtcmp._bundle.manifest import REFERENCE, Variant
 from trtcmp._bundle.store import Bundle, open_bundle
 from trtcmp._core.console import warn
 from trtcmp._core.errors import InputError
-from trtcmp._core.files import is_taken, versions
+from trtcmp._core.files import cache_dir, is_taken, require_writable, versions
 from trtcmp._engines.runtimes import choose_runtime
 from trtcmp._formats.precisions import PRECISIONS
 from trtcmp._inputs.commands import OPTIONS
@@ -20,6 +20,7 @@ from trtcmp._inputs.options import completed, flag
 from trtcmp._inputs.prompts import builtin_prompts, read_prompts
 from trtcmp._inputs.sampling import Sample
 from trtcmp._runner.spec import Spec
+from trtcmp._sources.origins import for_running
 from trtcmp._tune.groups import in_nvfp4, macs_shares
 from trtcmp._tune.report import MARK
 
@@ -38,7 +39,7 @@ class Request:
         _check_goal(given, self.skipping)
         self.min_psnr_db: float | None = given.min_psnr
         self.min_quantized: float | None = given.min_quantized
-        self.bundle = open_bundle(bundle)
+        self.bundle = for_running(open_bundle(bundle), given, whole=True)
         self.source_name, self.variant = self.bundle.variant(variant)  # the one that is tuned
         if skipped := self.variant.skipping:
             raise InputError(
@@ -64,6 +65,9 @@ class Request:
         if old and (self.name in (self.source_name, *shared) or not of_its_kind):
             raise InputError(f"Tuning would replace the variant {self.name}. Give --name another name.")
         self.out = out = Path(given.out or f"runs/{self.bundle.root.resolve().name}-{self.name}").expanduser()
+        require_writable(out, "--out")
+        require_writable(self.bundle.root, "a copy of the bundle")
+        cache_dir("tune", to_write=True)
         if not (out / MARK).exists() and is_taken(out):
             raise InputError(f"{out} holds files that are not a tuning's. Give --out a new or empty folder.")
 

@@ -7,8 +7,8 @@ from pathlib import Path, PurePosixPath
 from trtcmp._core.errors import InputError, choose, some
 from trtcmp._core.records import read_json
 from trtcmp._inputs.text import parse_json, read_text
+from trtcmp._sources.hub import hub_errors, hub_file, local_path
 from trtcmp._sources.model_files import CONFIG, INDEX, PICKLES, component_classes
-from trtcmp._sources.source import hub_errors, hub_file, local_path
 
 _MAX_JSON_BYTES = 64 * 2**20
 _DIFFUSERS_STEM = "diffusion_pytorch_model"

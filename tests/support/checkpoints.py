@@ -1,0 +1,39 @@
+"""Checkpoints as people share them, made from a miniature's modules."""
+
+import torch
+from safetensors.torch import save_file
+
+from trtcmp._sources.layouts import layouts
+from trtcmp._sources.loading import load_pipeline
+from trtcmp._sources.source import resolve
+
+
+def original(module, prefix="", state=None, spelling=0):
+    """Under its authors' names, which tests/models/test_original_names.py holds to diffusers' converters."""
+    found = list(layouts(module))
+    layout = ([each for each in found if not each.native] or found)[spelling]
+    state = state or module.state_dict()
+    return {prefix + key: slot.join(state).clone() for key, slot in layout.slots.items()}
+
+
+def written(path, tensors, **notes):
+    path.parent.mkdir(exist_ok=True)
+    save_file({key: tensor.clone().contiguous() for key, tensor in tensors.items()}, path, notes or None)
+    return path
+
+
+def tuned(module):
+    """Every weight is moved, as by a fine-tune."""
+    for weight in module.parameters():
+        weight.data += 0.05 * torch.randn_like(weight)
+    return module
+
+
+def loaded(model, **options):
+    return load_pipeline(resolve(model, **options), torch.float32)
+
+
+def assert_same_weights(found, wanted):
+    for name, module in wanted.components.items():
+        if isinstance(module, torch.nn.Module):
+            torch.testing.assert_close(getattr(found, name).state_dict(), module.state_dict())
