@@ -19,6 +19,7 @@ from trtcmp._compare import provenance
 from trtcmp._compare.reference_cache import ReferenceCache
 from trtcmp._compare.run_folder import Slot, claim_extras, clear_other_slots, writing_run
 from trtcmp._compare.sample_files import Encoded, Outcome, encode
+from trtcmp._inputs.sampling import CALIBRATION_SEED
 from trtcmp._pipelines.running import Generated
 from trtcmp._runner.runner import Runner
 
@@ -35,11 +36,11 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def compare(built, tmp_path, monkeypatch):
-    """Returns the report, and the index of each sample that was really made."""
+    """Returns the report, and the index of each of its samples that was really made."""
     generated, generate = [], Runner.generate
 
     def counted(runner, batch):
-        generated.extend(sample.index for sample in batch)
+        generated.extend(sample.index for sample in batch if sample.seed < CALIBRATION_SEED)
         return generate(runner, batch)
 
     def run(out="run", bundle=None, **options):

@@ -6,8 +6,10 @@ is tested in tests/docs/test_walkthrough.py.
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import trtcmp
 from tests.support import miniature_transformers as images
@@ -19,6 +21,10 @@ from tests.support.stock import picture
 from trtcmp._bundle.store import open_bundle
 from trtcmp._compiler.compiler import compile_plan
 from trtcmp._compiler.targets import choose_toolchain
+from trtcmp._deploy.pipeline_copy import save_host_pipeline
+from trtcmp._pipelines.parts import DENOISERS, Part
+from trtcmp._sources.loading import load_pipeline
+from trtcmp._sources.source import resolve
 
 ALWAYS = ("FLUX.1", "Qwen-Image", "Wan 2.2 A14B", "Cosmos")
 SHORT_VIDEO = videos.SIZE | {"num_frames": 3}
@@ -91,7 +97,10 @@ def test_row(family, saved, tmp_path):
     # A full-sized model can be checked on a CPU only if its graph also takes a small call.
     assert all({"small", "least"} & {*part.checks["relative_l2"]} for part in reference.components.values())
     assert report.reference.noise_floor["psnr_db"].min > 45
-    assert report.verdict == "pass"
+    assert report.verdict == "pass" and report.reference.end_to_end.psnr_db > 45
+    packed = trtcmp.pack(folder, tmp_path / "packed", variant="reference")
+    again = trtcmp.compare(packed, tmp_path / "again", samples=1, candidate="reference")
+    assert again.reference.end_to_end.psnr_db > 45
     denoisers = [name for name, part in manifest.recorded.items() if part.role == "denoiser"]
     for precision in ("fp8", "int8", "nvfp4"):
         verified = "judged" if precision in report.candidates else "exported"
@@ -108,3 +117,17 @@ def test_row(family, saved, tmp_path):
         compile_plan(folder / part.onnx, plan, part.signature, choose_toolchain("sm120"), None)
         assert plan.stat().st_size > 10_000
     assert (row["Ran on"], report.judged) == ("CPU", "onnx")
+
+
+@pytest.mark.parametrize("family", TABLE)
+def test_the_rest_of_each_pipeline_is_saved_for_a_pack_and_loads_from_it(family, saved, tmp_path):
+    make = MINIATURES[family][0]
+    stock, source = make(), resolve(saved(make))
+    engines = [name for name in DENOISERS if getattr(stock, name, None) is not None]
+    manifest = SimpleNamespace(source=source, recorded=engines)
+    save_host_pipeline(SimpleNamespace(manifest=manifest), None, tmp_path)
+    packed = load_pipeline(resolve(tmp_path), torch.float32, [*map(Part, engines)])
+    for name, module in stock.components.items():
+        if isinstance(module, torch.nn.Module) and name not in engines:
+            torch.testing.assert_close(getattr(packed, name).state_dict(), module.state_dict())
+    assert not any(file for name in engines for file in (tmp_path / name).glob("*.safetensors"))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from trtcmp._compare.controls import replay_controls
+from trtcmp._compare.end_to_end import end_to_end
 from trtcmp._compare.outputs import PYTORCH, Outputs, open_outputs
 from trtcmp._compare.provenance import report_inputs
 from trtcmp._compare.request import Comparison
@@ -75,6 +76,7 @@ def run_comparison(asked: Comparison) -> Report:
         if on_gpu:
             ran = _timed(asked, ran, pipelines, samples)
         diagnoses = diagnose_layers(asked, ran, pipelines, samples) if asked.given.layers else {}
+        whole = end_to_end(first, pipelines, stored[first.label].origin)
         reference = ran[0]
         floor = (
             _noise_floor(asked, reference, stock, pipelines, stored[PYTORCH])
@@ -98,7 +100,8 @@ def run_comparison(asked: Comparison) -> Report:
         judged_reference = Reference(
             **dict(reference.side),
             controls=reference.controls,
-            gates=(control_gate(reference.controls),),
+            end_to_end=whole,
+            gates=(control_gate(reference.controls, whole.psnr_db),),
             noise_floor=floor,
         )
         outcome, reason = verdict(judged_reference, candidates, "plan" if on_gpu else "onnx", asked.require)

@@ -22,6 +22,7 @@ from trtcmp._judge.schema import (
 
 REQUIREMENTS = ("plan", "latency", "memory")
 _NAMED_SAMPLES = 5
+_SAME_PICTURE_DB = 15.0  # low, since 16-bit rounding alone can move a single sample far
 _STRAY_BLANKS = 0.1  # of the samples: near its threshold, any rounding tips a safety checker either way
 
 
@@ -108,7 +109,7 @@ def why_unmeasured(reference: Performance, candidate: Performance) -> str:
     return "the run gave no figure"
 
 
-def control_gate(controls: Sequence[Control]) -> Gate:
+def control_gate(controls: Sequence[Control], end_to_end_db: float | None = None) -> Gate:
     """The reference against PyTorch. A wrong reference must not vouch for a candidate."""
     name = "reference_vs_pytorch"
     if not controls:
@@ -119,7 +120,11 @@ def control_gate(controls: Sequence[Control]) -> Gate:
             return Gate(name=name, status="fail", limit=control.tolerance, detail=detail)
     worst = max(controls, key=lambda control: (control.relative_l2 or 0) / (control.tolerance or 1e-30))
     what = f"{worst.component}'s relative L2 from PyTorch (call {worst.call}, the worst of {len(controls)})"
-    return _hold(name, what, worst.relative_l2, "at most", worst.tolerance, "")
+    calls = _hold(name, what, worst.relative_l2, "at most", worst.tolerance, "")
+    whole = _hold(
+        name, "a whole sample's PSNR from PyTorch's", end_to_end_db, "at least", _SAME_PICTURE_DB, ""
+    )
+    return whole if whole.status == "fail" and calls.status == "pass" else calls
 
 
 def parse_require(names: str | Iterable[str] | None) -> tuple[str, ...]:

@@ -112,8 +112,16 @@ class Side(Record):
     kernels: dict[str, KernelSummary] = Field(default_factory=dict)  # of each component with a listing
 
 
+class EndToEnd(Record):
+    """One whole sample of the reference, against the one that the source pipeline made at build."""
+
+    psnr_db: float | None = None
+    reason: str | None = None
+
+
 class Reference(Side):
     controls: tuple[Control, ...] = ()
+    end_to_end: EndToEnd | None = None
     noise_floor: dict[str, Summary] | None = None  # its images against PyTorch's, on request
     gates: tuple[Gate, ...] = ()
 

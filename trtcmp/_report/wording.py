@@ -208,6 +208,13 @@ def remarks(report: Report) -> list[str]:
         for name, side in report.candidates.items()
         for line in (*findings(side), *compiled(side, report.reference))
     ]
+    if whole := report.reference.end_to_end:
+        lines.append(
+            f"End to end: {report.reference.variant} is at {whole.psnr_db:.1f} dB from the pipeline that it "
+            "was built from, on one sample."
+            if whole.psnr_db is not None
+            else f"Not checked end to end: {whole.reason}."
+        )
     if floor := (report.reference.noise_floor or {}).get("psnr_db"):
         lines.append(
             f"Noise floor: {report.reference.variant} is at {mean_and_spread(floor)} dB from PyTorch."

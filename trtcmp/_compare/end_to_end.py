@@ -1,0 +1,53 @@
+"""Holding the reference, in its pipeline, to a whole sample that the source pipeline made at build."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from trtcmp._bundle.calls import key_frames, stock_frames
+from trtcmp._bundle.manifest import REFERENCE
+from trtcmp._core.files import cache_dir, digest, sha256, write_text
+from trtcmp._judge.metrics import measure
+from trtcmp._judge.schema import EndToEnd
+from trtcmp._runner.pipelines import Pipelines
+from trtcmp._runner.runner import open_runner
+from trtcmp._runner.spec import Spec
+from trtcmp._sources.fingerprint import fingerprint
+
+
+def end_to_end(side: Spec, pipelines: Pipelines, origin: Any) -> EndToEnd:
+    """`origin` is all that the side's outputs depend on, under which the figure is remembered."""
+    if reason := _why_not(side):
+        return EndToEnd(reason=reason)
+    stock = side.bundle.manifest.stock_sample
+    assert stock is not None
+    sampling = side.bundle.sampling.with_(
+        num_inference_steps=stock.num_inference_steps,
+        latents=None,
+        **{name: getattr(side.sampling, name) for name in stock.inputs},
+    )
+    key = digest(origin, stock, sampling, side.bundle.manifest.files)
+    with suppress(OSError, ValueError):
+        return EndToEnd.model_validate_json((cache_dir("end-to-end") / key).read_bytes())
+    with open_runner(replace(side, sampling=sampling), pipelines.of(side), [stock.sample]) as runner:
+        (made,) = runner.generate([stock.sample])
+    if made.failure or made.blanked:
+        return EndToEnd(reason=made.failure or "the safety checker blanked the sample")
+    found = EndToEnd(psnr_db=measure(stock_frames(side.bundle), key_frames(made.frames))[0]["psnr_db"])
+    with suppress(OSError):
+        write_text(cache_dir("end-to-end") / key, found.model_dump_json())
+    return found
+
+
+def _why_not(side: Spec) -> str | None:
+    manifest = side.bundle.manifest
+    if side.name != REFERENCE:
+        return f"{side.name} is quantized"
+    if manifest.stock_sample is None:
+        return "the bundle holds no sample from PyTorch, which `trtcmp build --force` would make"
+    pictures = side.sampling.with_(latents=None).files()
+    if {name: sha256(path) for name, path in pictures.items()} != manifest.stock_sample.inputs:
+        return "this run's input pictures are not the build's"
+    if fingerprint(side.bundle, side.model).differences(manifest.fingerprint) != "":
+        return "the model is not known to be the build's"
+    return None
