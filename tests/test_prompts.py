@@ -4,12 +4,14 @@ import json
 import re
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trtcmp._core.errors import InputError
 from trtcmp._inputs import prompts as reader
-from trtcmp._inputs.prompts import MAX_SEED, Prompt, builtin_prompts, read_prompts
+from trtcmp._inputs.prompt_fields import MAX_SEED, Prompt
+from trtcmp._inputs.prompts import builtin_prompts, read_prompts
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 PLAIN = [Prompt("a cat, asleep"), Prompt("一只狗")]
@@ -48,6 +50,12 @@ def read(tmp_path_factory):
         ("json", '{"prompts": ["a cat, asleep", {"Caption": "一只狗", "id": 2}]}', PLAIN),
         ("json", '{"prompt": "a cat, asleep", "negativePrompt": "blurry", "seed": "7"}\n"一只狗"', FULL),
         ("jsonl", '{"prompt": "a", "seed": 0}\n', [Prompt("a", seed=0)]),
+        ("txt", 'id,caption,negative,seed\n1,"a cat, asleep",blurry,7\n2,一只狗,,\n', FULL),
+        ("yaml", "# mine\nprompts:\n  - a cat,\n    asleep\n  - '一只狗'  # a dog\n", PLAIN),
+        ("yml", "- {prompt: 'a cat, asleep', negative: blurry, seed: 7}\n- {text: 一只狗, seed: null}", FULL),
+        ("yaml", "a cat, asleep\n一只狗\n", PLAIN),
+        ("txt", "prompts:\n- a cat, asleep\n- 一只狗\n", PLAIN),
+        ("yaml", "010: no\n8: 1984\n'x': 12:30\n", [Prompt("no"), Prompt("1984"), Prompt("12:30")]),
     ],
 )
 def test_files_as_people_save_them(read, suffix, text, expected):
@@ -79,11 +87,69 @@ def test_files_as_people_save_them(read, suffix, text, expected):
         ("json", '[{"prompt": "a", "negative_promt": "b"}]', "Did you mean 'negative_prompt'"),
         ("json", '{"prompts": ["a"], "seed": 1}', "Put it in each entry"),
         ("jsonl", '{"prompt": "a"}\n\n{"prompt": }\n', "line 3, column 12"),
+        ("json", '{"model": "sdxl", "items": ["a"]}', "cannot tell which of model, items"),
+        ("json", '{"promt": "a", "negative_promt": "b"}', "Did you mean 'prompt'"),
+        ("json", '{"n": 2, "a": [{"text": "a"}], "b": [{"text": "b"}]}', "Keep one list"),
+        ("tsv", 'prompt\tn\n"a\nb"\t1\n"c" d\t2\n', "line 4: cannot read the row"),
+        ("yaml", "- a sign: open\n", "entry 1: .* put the prompt in quotes"),
+        ("yaml", "1: a\n1: b\n", "line 2, is not valid YAML: '1' is given twice"),
+        ("yaml", "- a\n---\n- b\n", "line 2, is not valid YAML"),
+        ("yaml", "- !!python/name:os.getcwd\n", "not valid YAML"),
+        ("yaml", "# nothing\n", "holds no prompts"),
     ],
 )
 def test_mistakes_are_named(read, suffix, text, message):
     with pytest.raises(InputError, match=message):
         read(suffix, text)
+
+
+@pytest.mark.parametrize(
+    "tags", ["text, caption, comic", "text,caption,comic", "text, seed, soil", "prompt, text, terminal"]
+)
+def test_tags_that_look_like_a_header_are_a_prompt(read, tags):
+    assert read("txt", f"{tags}\nwheat, field, dusk\n") == [Prompt(tags), Prompt("wheat, field, dusk")]
+
+
+COCO = {
+    "info": {"description": "COCO"},
+    "images": [{"id": 9, "file_name": "9.jpg"}],
+    "annotations": [{"image_id": 9, "id": i, "caption": text} for i, text in enumerate(["a ", "b\n"])],
+}
+KARPATHY = {"images": [{"imgid": 0, "sentences": [{"raw": "a", "tokens": []}, {"raw": "b"}]}], "dataset": "c"}
+SEVERAL = "Pictures with several captions: 1. Each caption is a prompt"
+
+
+@pytest.mark.parametrize(
+    ("suffix", "content", "texts", "said"),
+    [
+        ("json", COCO, "ab", rf"2 prompts from annotations\[\]\.caption\. Passed over: info, .*{SEVERAL}"),
+        ("json", KARPATHY, "ab", rf"sentences\[\]\.raw.*{SEVERAL}"),
+        ("json", [{"image": "9.jpg", "caption": ["a", "b"]}], "ab", SEVERAL),
+        ("tsv", "id\timage_id\tcaption\n1\t9\ta\n2\t9\tb\n", "ab", SEVERAL),
+        ("json", [{"prompt_en": "a", "dimension": ["scene"]}], "a", "from prompt_en. Passed over: dimension"),
+        ("json", [{"prompt_en": "b", "prompt": "a"}], "a", "from prompt. Passed over: prompt_en"),
+        (
+            "json",
+            {"f3": {"prompt": "a", "category": "art"}, "text": {"prompt": "b"}},
+            "ab",
+            "as ids: f3, text",
+        ),
+        ("jsonl", '{"tag": "t", "include": [], "prompt": "a"}\n' * 2, "aa", "which are kept: 1"),
+        ("tsv", "Prompt\tCategory\tNote\na\tAbstract\t\n", "a", "from Prompt. Passed over: Category, Note"),
+        ("csv", "id,prompt_en,prompt_length\n0,a,short\n", "a", "from prompt_en"),
+        ("yaml", "'0000': a\n'0001': b\n", "ab", "as ids: 0000, 0001"),
+        ("yaml", "pets: [a, b]\ncars: [c]\n", "abc", "several captions, each is a prompt"),
+        ("yaml", "- mug #1 dad\n", ["mug"], "line 1: '#1 dad' is a comment"),
+        ("yaml", "- a\n  - b\n", ["a - b"], "line 2: an indented '- '"),
+        ("tsv", 'n\ttext\n0\t"a"\n1\t"b\n2\tc 12"\n', ['"a"', '"b', 'c 12"'], "line 3 has a stray"),
+        ("tsv", 'text\tn\n"a\t1\nb"\t2\n', ['"a', 'b"'], "line 2 has a stray"),
+        ("csv", 'n,text\n1,"a\n2,b"\n', ["a\n2,b"], "one row of lines 2 to 3"),
+    ],
+)
+def test_what_was_done_with_a_file_is_said(read, capsys, suffix, content, texts, said):
+    found = read(suffix, content if isinstance(content, str) else json.dumps(content))
+    assert [prompt.text for prompt in found] == list(texts)
+    assert re.search(said, capsys.readouterr().err)
 
 
 def test_limits(read, monkeypatch):
@@ -102,7 +168,7 @@ prompts = st.builds(Prompt, texts, st.none() | texts, st.none() | st.integers(0,
 @seeded
 @given(
     st.lists(prompts, min_size=1, max_size=4),
-    st.sampled_from([",", ";", "\t", "json", "jsonl"]),
+    st.sampled_from([",", ";", "\t", "json", "jsonl", "yaml"]),
     st.permutations(["Prompt", "negative_prompt", "SEED", "id"]),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
     st.sampled_from(["\n", "\r\n"]),
@@ -111,6 +177,8 @@ def test_what_is_written_comes_back(read, expected, form, columns, encoding, lin
     rows = [{"Prompt": p.text, "negative_prompt": p.negative, "SEED": p.seed, "id": 1} for p in expected]
     if form == "json":
         text = json.dumps(rows, indent=2, ensure_ascii=False)
+    elif form == "yaml":
+        text = yaml.safe_dump(rows, allow_unicode=True)
     elif form == "jsonl":
         text = "\n".join(map(json.dumps, rows))
     else:
@@ -121,11 +189,14 @@ def test_what_is_written_comes_back(read, expected, form, columns, encoding, lin
     assert read(form, text.replace("\n", line_end), encoding) == expected
 
 
-pieces = st.sampled_from(["prompt", "seed", '"prompt"', "a", "1", *'\n\n,;\t"{}[]: \x00'])
+pieces = st.sampled_from(["prompt", "seed", '"prompt"', "a", "1", "- ", *'\n\n,;\t"{}[]: \x00'])
 
 
 @seeded
-@given(st.sampled_from(["txt", "csv", "tsv", "json", "jsonl"]), st.lists(pieces, max_size=14).map("".join))
+@given(
+    st.sampled_from(["txt", "csv", "tsv", "json", "jsonl", "yaml"]),
+    st.lists(pieces, max_size=14).map("".join),
+)
 def test_any_file_gives_prompts_or_an_input_error(read, suffix, text):
     try:
         found = read(suffix, text)

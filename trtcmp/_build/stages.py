@@ -10,7 +10,8 @@ from typing import Any
 from trtcmp._bundle.manifest import Calibration, Layout, LoraFit, Recorded, Source, StockSample
 from trtcmp._core.files import cache_dir, digest, sha256, versions
 from trtcmp._core.records import Record
-from trtcmp._inputs.prompts import Prompt, builtin_prompts
+from trtcmp._inputs.prompt_fields import Prompt
+from trtcmp._inputs.prompts import builtin_prompts
 from trtcmp._inputs.sampling import Sample, Sampling
 
 MODEL_PACKAGES = ("torch", "diffusers", "transformers")

@@ -11,7 +11,8 @@ from trtcmp._core.console import warn
 from trtcmp._core.errors import InputError
 from trtcmp._inputs.commands import MAX_SAMPLES
 from trtcmp._inputs.options import listed
-from trtcmp._inputs.prompts import Prompt, builtin_prompts, read_prompts
+from trtcmp._inputs.prompt_fields import Prompt
+from trtcmp._inputs.prompts import builtin_prompts, read_prompts
 from trtcmp._inputs.sampling import MAX_SEED, Sample, Sampling, warn_of_large_seeds
 from trtcmp._judge.gates import Thresholds
 from trtcmp._judge.regression import Baseline

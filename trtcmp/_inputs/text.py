@@ -1,6 +1,8 @@
 """Text and JSON files as people save them."""
 
+import io
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +61,11 @@ def _tidy(text: str) -> str:
     """Joined files keep their marks at line starts; DOS tools end a file with Ctrl-Z."""
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
     return text.lstrip("\ufeff").removesuffix("\x1a")
+
+
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers."""
+    return ((number, line) for number, line in enumerate(io.StringIO(text), 1) if line.strip())
 
 
 def parse_json(text: str, what: str, first_line: int = 1) -> Any:

@@ -9,7 +9,7 @@ from typing import Literal, Self
 from pydantic import Field, ValidationError
 
 from trtcmp._core.records import Record
-from trtcmp._inputs.prompts import MAX_PROMPT_CHARACTERS
+from trtcmp._inputs.prompt_fields import MAX_PROMPT_CHARACTERS
 from trtcmp._inputs.sampling import MAX_SEED, Sample, Sampling
 from trtcmp._runner.spec import Spec, with_options
 from trtcmp._serve.errors import Refusal
