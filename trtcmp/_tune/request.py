@@ -39,7 +39,7 @@ class Request:
         _check_goal(given, self.skipping)
         self.min_psnr_db: float | None = given.min_psnr
         self.min_quantized: float | None = given.min_quantized
-        self.bundle = for_running(open_bundle(bundle), given, whole=True)
+        self.bundle = for_running(open_bundle(bundle), given, whole=not self.skipping)
         self.source_name, self.variant = self.bundle.variant(variant)  # the one that is tuned
         if skipped := self.variant.skipping:
             raise InputError(

@@ -23,7 +23,7 @@ from trtcmp._runner.fitted import STEPS, settings_for
 from trtcmp._runner.pipelines import host_pipeline
 from trtcmp._runner.spec import Spec
 from trtcmp._runner.swap import check_requests
-from trtcmp._sources.fingerprint import fingerprint, warn_if_other
+from trtcmp._sources.fingerprint import fingerprint
 from trtcmp._tune.rebuilding import work_folder
 from trtcmp._tune.report import MARK
 from trtcmp._tune.request import Purpose, Request
@@ -39,7 +39,6 @@ class Trials:
     def __init__(self, asked: Request, work: Path) -> None:
         self._asked, self._work, self._spec = asked, work, asked.spec(asked.source_name)
         model = fingerprint(asked.bundle, asked.model)
-        warn_if_other(asked.bundle, model)
         machine = (hardware.find_gpu(), hardware.installed_compilers()) if self._spec.on_gpu else None
         libraries = versions("torch", "diffusers", "onnxruntime")
         files = [asked.spec(name).files() for name in (REFERENCE, asked.source_name)]
