@@ -9,6 +9,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import trtcmp
 from tests.deploy.test_triton import compile_classic
@@ -20,7 +21,7 @@ from tests.tasks.test_images import controlnet
 from trtcmp._bundle.store import open_bundle
 from trtcmp._core.errors import InputError
 from trtcmp._engines.onnx_engine import OnnxEngine
-from trtcmp._inputs.media import read_image, to_uint8
+from trtcmp._inputs.media import read_image
 from trtcmp._tune.skipping import fitting, recording, search
 
 FEW = {"fit_samples": 2, "search_samples": 1, "confirm_samples": 2}
@@ -37,7 +38,7 @@ def quickly(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def plain(built):
-    return built(miniatures.sd15, precision="fp8", recipe="stock", **SAMPLING)
+    return built(miniatures.sd21, precision="fp8", recipe="stock", **SAMPLING)
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +86,7 @@ def test_the_schedule_alone_lets_a_client_of_stock_diffusers_make_the_image(bund
     """As a Triton client would, here with the reference's own schedule and PyTorch."""
     trtcmp.tune(bundle, "reference", computed_steps=4, **FEW)
     steps = json.loads((bundle / "reference-4calls/schedule.json").read_text())["steps"]
-    stock = miniatures.sd15()
+    stock = miniatures.sd21()
     scheduler = diffusers.DDIMScheduler.from_config(stock.scheduler.config)
     scheduler.set_timesteps(8)
     with torch.no_grad():
@@ -101,7 +102,7 @@ def test_the_schedule_alone_lets_a_client_of_stock_diffusers_make_the_image(bund
             x = scheduler.step(output, timestep, x).prev_sample
         wanted = (stock.vae.decode(x / stock.vae.config.scaling_factor).sample / 2 + 0.5).clamp(0, 1)
     found = image(trtcmp.load(bundle, "reference-4calls"), "a cat")
-    np.testing.assert_allclose(found.squeeze(), wanted[0].movedim(0, -1), atol=0.02)
+    np.testing.assert_allclose(found, 255 * wanted[0].movedim(0, -1), atol=3)
 
 
 def test_load_and_generate_make_the_image_that_was_judged(bundle, judged):
@@ -110,7 +111,7 @@ def test_load_and_generate_make_the_image_that_was_judged(bundle, judged):
     wanted = read_image(run / sample.file)
     for loop in ("fused", "pipeline"):
         loaded = trtcmp.load(bundle, NAME, loop=loop)
-        assert np.array_equal(to_uint8(image(loaded, sample.prompt, seed=sample.seed).squeeze()), wanted)
+        assert np.array_equal(image(loaded, sample.prompt, seed=sample.seed), wanted)
     made = trtcmp.generate(bundle, "out", variant=NAME, prompt=sample.prompt, seed=sample.seed)
     assert np.array_equal(read_image(f"out/{made.samples[0].file}"), wanted)
 
@@ -169,7 +170,7 @@ def test_triton_gets_the_schedule_and_a_word_on_the_client(bundle, tmp_path, cap
 
 
 def test_it_follows_its_source_through_a_rebuild(bundle, saved, capsys):
-    build(saved(miniatures.sd15), bundle, precision="fp8", recipe="max", **SAMPLING)
+    build(saved(miniatures.sd21), bundle, precision="fp8", recipe="mse", **SAMPLING)
     variants = open_bundle(bundle).manifest.variants
     assert variants[NAME].skipping and variants[NAME].components == variants["fp8"].components
     assert "was fitted to the old" in " ".join(capsys.readouterr().err.split())
@@ -190,20 +191,23 @@ def test_a_variant_that_does_not_beat_plain_sampling_is_not_added(bundle, monkey
 
     def useless(runs, computed):
         steps, cost = fit(runs, computed)
-        return tuple(step.with_(terms=(step.terms[0].with_(weight=-1.0),)) for step in steps), cost
+        return tuple(step.with_(terms=(step.terms[0].with_(weight=-100.0),)) for step in steps), cost
 
     monkeypatch.setattr(fitting, "fit", useless)
-    tuning = trtcmp.tune(bundle, "fp8", computed_steps=5, **FEW)
+    tuning = trtcmp.tune(bundle, "fp8", computed_steps=5, **FEW | {"confirm_samples": 6})
     assert (tuning.verdict, tuning.added) == ("fail", False)
     assert tuning.variant not in open_bundle(bundle).manifest.variants
 
 
 def test_an_interrupted_search_resumes(bundle):
     options, run = {"computed_steps": 4, "guidance_scale": 2.0, **FEW}, recording._one_run
-    with mock.patch.object(
-        recording, "_one_run", side_effect=[mock.DEFAULT] * 3 + [KeyboardInterrupt], wraps=run
+    with (
+        mock.patch.object(
+            recording, "_one_run", side_effect=[mock.DEFAULT] * 3 + [KeyboardInterrupt], wraps=run
+        ),
+        pytest.raises(KeyboardInterrupt),
     ):
-        pytest.raises(KeyboardInterrupt, trtcmp.tune, bundle, "fp8", **options)
+        trtcmp.tune(bundle, "fp8", **options)
     with mock.patch.object(recording, "_one_run", wraps=run) as recorded:
         first = trtcmp.tune(bundle, "fp8", **options)
     with mock.patch.object(OnnxEngine, "run", side_effect=AssertionError):
@@ -218,7 +222,7 @@ def test_an_interrupted_search_resumes(bundle):
         ("fp8", {"skip_steps": True}, "needs a target"),
         ("fp8", {"computed_steps": 4, "min_quantized": 0.5}, "is for layers"),
         ("fp8", {"min_psnr": 30, "scheduler": "euler"}, "is for skipped steps"),
-        ("fp8", {"computed_steps": 4, "name": "reference"}, "would replace"),
+        ("fp8", {"computed_steps": 4, "name": "fp8"}, "would replace"),
         (NAME, {"computed_steps": 2}, "skips steps already"),
     ],
 )
@@ -238,9 +242,7 @@ def test_a_video_with_two_denoisers_predicts_nothing_across_the_change(saved, tm
 
 
 def test_a_controlnet_is_skipped_too_and_strength_is_fitted(saved, tmp_path):
-    from PIL import Image
-
-    Image.effect_noise((16, 16), 60).convert("RGB").save(picture := tmp_path / "in.png")
+    Image.radial_gradient("L").resize((16, 16)).convert("RGB").save(picture := tmp_path / "in.png")
     options = {"controlnet": saved(controlnet), "control_image": picture, "image": picture}
     options |= {"precision": "fp8", "recipe": "stock", "pipeline_args": {"strength": 0.75}}
     bundle = build(

@@ -26,7 +26,7 @@ class SkipTuning(Record):
     bundle: str
     source_variant: str
     variant: str
-    added: bool  # not if plain sampling does as well
+    added: bool  # not if plain sampling is better, beyond the interval
     min_psnr_db: float | None
     runtime: str
     judged: Literal["plan", "onnx"]
@@ -34,6 +34,7 @@ class SkipTuning(Record):
     control_steps: int
     result: SkipTrial  # the new variant's confirmation
     control: SkipTrial  # plain sampling, on the same samples
+    gain_db: Summary  # over it, paired
     trials: tuple[SkipTrial, ...]
     estimated_speedup: dict[str, float]  # of the loop over the reference's, by card
     out: str
@@ -92,6 +93,8 @@ def _outcome(tuning: SkipTuning) -> str:
     )
     if not tuning.added:
         return f"Skipping gains nothing here, so no variant was added. It has {found}."
+    if (tuning.gain_db.ci95 or [tuning.gain_db.mean])[0] <= 0:
+        found += ", so it does NOT clearly beat that control"
     if tuning.verdict == "fail":
         return f"{tuning.min_psnr_db:g} dB was not reached. The best found, {tuning.variant}, has {found}."
     target = "" if tuning.min_psnr_db is None else f" The target was {tuning.min_psnr_db:g} dB."

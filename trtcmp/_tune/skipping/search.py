@@ -99,7 +99,9 @@ def run_skipping(asked: Request) -> SkipTuning:
                 break
             count, attempt = count + 1, attempt + 1
         schedule, result, control = trials.best(count), trials.done[-1], trials.control(count, attempt)
-        if added := result.psnr_db.mean > control.psnr_db.mean:
+        own, plain = result.psnr_db_by_seed, control.psnr_db_by_seed
+        gain = summarize("psnr_db", {seed: own[seed] - plain.get(seed, 0) for seed in own})
+        if added := (gain.ci95 or [gain.mean])[-1] > 0:
             skipping = Skipping(
                 source=asked.source_name,
                 path=f"{asked.name}/{SCHEDULE}",
@@ -128,6 +130,7 @@ def run_skipping(asked: Request) -> SkipTuning:
         control_steps=trials.control_steps(count),
         result=result,
         control=control,
+        gain_db=gain,
         trials=tuple(trials.done),
         estimated_speedup=_estimated(asked, steps / count),
         out=str(asked.out),
