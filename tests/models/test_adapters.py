@@ -12,6 +12,9 @@ from tests.support import miniature_transformers as images
 from tests.support import miniature_video as videos
 from tests.support.checkpoints import assert_same_weights, loaded, original, written
 from trtcmp import InputError
+from trtcmp._pipelines.parts import Part
+from trtcmp._sources.loading import load_pipeline
+from trtcmp._sources.source import resolve
 
 LINEAR = "mid_block.attentions.0.transformer_blocks.0.attn2.to_v"
 CONV = "mid_block.resnets.0.conv1"
@@ -180,6 +183,7 @@ def test_diffusers_own_file_on_the_hub_has_its_alpha_in_its_header(saved, tmp_pa
         ("a.safetensors@transformer_2", {}, None, "has no transformer_2"),
         ("adapter_model.safetensors", {}, None, "needs PEFT's adapter_config.json"),
         ("adapter_model.safetensors", {}, {"init_lora_weights": "pissa"}, "began with pissa"),
+        ("adapter_model.safetensors", {}, {"peft_type": "LORA", "r": 4}, "gives no lora_alpha"),
     ],
 )
 def test_what_cannot_be_fused_rightly_is_refused(saved, tmp_path, name, added, config, message):
@@ -188,3 +192,22 @@ def test_what_cannot_be_fused_rightly_is_refused(saved, tmp_path, name, added, c
         (tmp_path / "adapter_config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match=message):
         loaded(saved(miniatures.sd15), lora=f"{tmp_path}/{name}")
+
+
+def test_a_bundle_opens_though_its_adapter_would_no_longer_build(saved, tmp_path):
+    pipeline, layer = miniatures.sd15(), "encoder.layers.0.mlp.fc1"
+    own, change = lora(weight := pipeline.text_encoder.get_submodule(layer).weight.data)
+    weight += change
+    odd = kohya(LINEAR, lora(torch.ones(32, 32))[0] | {"gain": 2.0, "diff_b": torch.ones(32)})
+    file = written(tmp_path / "a.safetensors", odd | kohya(f"text_model.{layer}", own, "lora_te_"))
+    found = load_pipeline(resolve(saved(miniatures.sd15), lora=file), torch.float32, [Part("unet")])
+    torch.testing.assert_close(found.text_encoder.state_dict(), pipeline.text_encoder.state_dict())
+
+
+def test_names_that_only_diffusers_knows(saved, tmp_path):
+    """XLabs' for FLUX."""
+    pipeline, name = images.flux(), "double_blocks.0.processor.proj_lora1"
+    up, down, product = low_rank(weight := pipeline.transformer.transformer_blocks[0].attn.to_out[0].weight)
+    weight.data += product
+    file = written(tmp_path / "a.safetensors", {f"{name}.up.weight": up, f"{name}.down.weight": down})
+    assert_same_weights(loaded(saved(images.flux), lora=file), pipeline)

@@ -1,5 +1,7 @@
 """Our tables of names, held to diffusers' converters and then read back from files."""
 
+import re
+
 import diffusers
 import pytest
 import torch
@@ -10,6 +12,7 @@ from tests.support import miniature_transformers as images
 from tests.support import miniature_video as videos
 from tests.support import miniatures
 from tests.support.checkpoints import assert_same_weights, loaded, original, tuned, written
+from trtcmp import InputError
 
 COMFY = "model.diffusion_model."
 ONE_BLOCK = {"num_layers": 1, "num_single_layers": 1}
@@ -137,3 +140,29 @@ def test_a_file_of_wan_2_2_says_by_its_name_which_denoiser_it_is(saved, tmp_path
     pipeline = videos.wan22()
     file = written(tmp_path / f"{name}.safetensors", original(tuned(getattr(pipeline, part))))
     assert_same_weights(loaded(file, config=saved(videos.wan22)), pipeline)
+
+
+LTX_VAE = {
+    r"up_blocks\.(\d)(\.upsamplers\.0)?": lambda m: f"up_blocks.{max(3 * int(m[1]) - bool(m[2]), 1)}",
+    r"down_blocks\.(\d)(\.downsamplers\.0)?": lambda m: f"down_blocks.{min(3 * int(m[1]) + bool(m[2]), 8)}",
+    r"decoder\.mid_block": "decoder.up_blocks.0",
+    r"encoder\.mid_block": "encoder.down_blocks.9",
+    r"resnets": "res_blocks",
+    r"latents_(mean|std)": r"per_channel_statistics.\1-of-means",
+    r"^": "vae.",
+}
+
+
+def test_a_converter_of_diffusers_is_held_to_the_same_rule(saved, tmp_path):
+    pipeline = videos.ltx()
+    tensors = original(pipeline.transformer, COMFY) | {"vae.per_channel_statistics.channel": torch.ones(8)}
+    for key, tensor in tuned(pipeline.vae).state_dict().items():
+        for ours, theirs in LTX_VAE.items():
+            key = re.sub(ours, theirs, key)
+        tensors[key] = tensor
+    assert_same_weights(
+        loaded(written(tmp_path / "a.safetensors", tensors), config=saved(videos.ltx)), pipeline
+    )
+    file = written(tmp_path / "b.safetensors", tensors | {"vae.decoder.gain": torch.ones(1)})
+    with pytest.raises(InputError, match=r"unused: vae\.decoder\.gain"):
+        loaded(file, config=saved(videos.ltx))

@@ -53,4 +53,6 @@ def scaling(config: dict[str, Any], component: str, module: str, rank: int | Non
 
     usual = setting("alpha") if setting("lora_alpha") is None else setting("lora_alpha")
     alpha, rank = own("alpha_pattern", usual), rank or own("rank_pattern", setting("r"))
+    if alpha is None and setting("peft_type"):
+        raise ValueError("it gives no lora_alpha.")
     return None if alpha is None or not rank else alpha / (rank**0.5 if setting("use_rslora") else rank)

@@ -43,7 +43,9 @@ class Inventory:
         self.file_keys: Collection[str] = ()
         if source.kind == "file":
             self._add_file(present(source))
-        self.adapters = [matched(lora, self.modules, self.pipeline_class) for lora in source.loras]
+        self.adapters = [
+            matched(lora, self.modules, self.pipeline_class, self.weightless) for lora in source.loras
+        ]
         if source.kind == "file":
             self.folder = _downloaded(source, self.pipeline_class, [*self.weightless, *self.weights])
         rest = {n: folders[n] for n in self.modules if n not in self.weightless and n not in self.weights}

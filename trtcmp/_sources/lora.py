@@ -76,15 +76,17 @@ class Adapter:
                         )
 
 
-def matched(lora: Lora, modules: Mapping[str, Any], pipeline_class: Any) -> Adapter:
-    """`modules` are the pipeline's, and need no weights."""
+def matched(
+    lora: Lora, modules: Mapping[str, Any], pipeline_class: Any, engines: Collection[str] = ()
+) -> Adapter:
+    """`modules` are the pipeline's, and need no weights. What `engines` have fused is not judged again."""
     path = unchanged_file(lora)
     for kind, mark in OTHER_KINDS.items():
         if key := next(filter(re.compile(mark).search, read_shapes(path)), None):
             raise InputError(
                 f"{path} is an adapter of the kind {kind} ({key}). Expected LoRA, DoRA, LoHa or LoKr."
             )
-    tensors, matcher = _plain_tensors(path), _Matcher(lora, modules, read_config(path))
+    tensors, matcher = _plain_tensors(path), _Matcher(lora, modules, read_config(path), engines)
     layers, unknown = _layers(tensors, path)
     changes, left_out = matcher.match(layers)
     if not any(change.component in MAIN_DENOISERS for change in changes):
@@ -102,10 +104,11 @@ def matched(lora: Lora, modules: Mapping[str, Any], pipeline_class: Any) -> Adap
             f"The LoRA {path} matches no layer of this {pipeline_class.__name__}: it has "
             f"{some(sorted(tensors)) or 'no tensors'}. Is it for another model?"
         )
-    fused = tuple({f"{change.layer.name}." for change in changes})
+    pending = [change for change in changes if change.component not in engines]
+    fused = tuple({f"{change.layer.name}." for change in pending})
     if odd := [key for key in unknown if key.startswith(fused)]:
         raise InputError(f"The LoRA {path} has {some(odd)}, of unknown meaning for a layer that it changes.")
-    for change in changes:
+    for change in pending:
         try:
             change.layer.applied(change.target, torch.empty(change.slot.shape, device="meta"), lora.scale)
         except _MISFITS as error:
@@ -161,8 +164,10 @@ def _by_diffusers(tensors: Tensors, pipeline_class: Any) -> Tensors:
 
 
 class _Matcher:
-    def __init__(self, lora: Lora, modules: Mapping[str, Any], config: dict[str, Any]) -> None:
-        self._lora, self._config = lora, config
+    def __init__(
+        self, lora: Lora, modules: Mapping[str, Any], config: dict[str, Any], engines: Collection[str]
+    ) -> None:
+        self._lora, self._config, self._engines = lora, config, engines
         self._classes = {name: type(module).__name__ for name, module in modules.items()}
         self._slots = {
             name: {
@@ -215,7 +220,8 @@ class _Matcher:
                 for target in layer.targets()
             }
             changes += [_Change(layer, target, component, slot) for target, slot in found.items() if slot]
-            if any(found.values()) and (absent := [target for target, slot in found.items() if not slot]):
+            absent = [target for target, slot in found.items() if not slot]
+            if absent and any(found.values()) and component not in self._engines:
                 raise InputError(
                     f"The LoRA {self._lora.path} changes the {absent[0]} of {layer.name}, which has none in "
                     "this model. Is it for another one?"
