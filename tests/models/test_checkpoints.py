@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from tests.support import miniature_transformers as images
@@ -14,7 +15,11 @@ from tests.support.stock import build_reference, reference_image, same, stock_im
 from trtcmp import InputError
 from trtcmp._build import start
 from trtcmp._core import files
+from trtcmp._pipelines.family import family_of
+from trtcmp._pipelines.parts import Part
 from trtcmp._pipelines.schedulers import make_scheduler
+from trtcmp._sources.loading import load_pipeline
+from trtcmp._sources.source import resolve
 
 COMFY = "model.diffusion_model."
 QKV = "double_blocks.0.img_attn.qkv"
@@ -157,6 +162,16 @@ def test_what_training_leaves_in_a_file_is_passed_over(saved, tmp_path):
     assert_same_weights(loaded(file, config=saved(miniatures.sd15)), pipeline)
 
 
+def test_a_folder_as_published_has_a_whole_t5_and_an_older_class(saved, tmp_path):
+    model, pipeline = shutil.copytree(saved(images.pixart), tmp_path / "model"), images.pixart()
+    whole = images.t5_encoder(kind=transformers.T5ForConditionalGeneration).state_dict()
+    head = {"lm_head.weight": torch.randn_like(whole["shared.weight"])}
+    written(model / "text_encoder/model.safetensors", whole | head | pipeline.text_encoder.state_dict())
+    for file in (model / "model_index.json", model / "transformer/config.json"):
+        file.write_text(file.read_text().replace("PixArtTransformer2DModel", "Transformer2DModel"))
+    assert_same_weights(loaded(model), pipeline)
+
+
 def test_a_large_file_is_refused_before_it_is_hashed(saved, tmp_path, monkeypatch):
     tensors = original(miniatures.sd15().unet, COMFY)
     del tensors[f"{COMFY}out.2.bias"]
@@ -177,3 +192,9 @@ def test_clip_skip(make, saved, tmp_path):
         hidden = stock.text_encoder(tokens, output_hidden_states=True).hidden_states[-2]
         arguments = {"prompt": None, "prompt_embeds": stock.text_encoder.final_layer_norm(hidden)}
     assert abs(found - stock_image(stock, **arguments)).max() <= 1
+
+
+def test_clip_skip_is_refused_where_the_text_encoder_is_an_engine(saved):
+    pipeline = load_pipeline(resolve(saved(miniatures.sd15)), torch.float32, [Part("text_encoder")])
+    with pytest.raises(InputError, match="text_encoder left out of --components"):
+        family_of(pipeline).calling(pipeline, {"clip_skip": 1}).__enter__()

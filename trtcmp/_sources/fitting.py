@@ -24,6 +24,7 @@ _MEANINGLESS = (
     r"^(betas|alphas_cumprod(_prev)?|(sqrt|log|posterior)_\w+|denoiser\.sigmas|model_sampling\.\w*sigmas)$",
     r"(^|\.)(position_ids|attn_mask|pos_embedder\.(seq|dim_\w+_range))$",  # tables that the model computes
     r"(^|\.)(logit_scale|y_embedding|spiece_model)$",  # CLIP's temperature, a dropped caption, a tokenizer
+    r"(^|\.)(lm_head|visual_projection)\.weight$",  # the head of a model that serves only as an encoder
 )
 _MEANINGLESS_TO: dict[str, Callable[[Any], str]] = {
     # It has no projection, and SD 2 stops one layer short of OpenCLIP's last.

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from trtcmp._core.errors import InputError
 from trtcmp._pipelines.family import Arguments, Family
 from trtcmp._pipelines.patching import replaced
 
@@ -16,6 +17,12 @@ def _calling(pipeline: Any, arguments: Arguments) -> Iterator[Arguments]:
     # For clip_skip, SD 1 and 2 look for the last norm under text_model, which CLIPTextModel no longer has.
     norm = getattr(encoder := getattr(pipeline, "text_encoder", None), "final_layer_norm", None)
     skips = norm is not None and arguments.get("clip_skip") is not None
+    # SDXL, which has a second encoder, does not use the norm.
+    if skips and norm is not None and norm.weight.is_meta and not hasattr(pipeline, "text_encoder_2"):
+        raise InputError(
+            "clip_skip needs the text encoder's last norm apart from the rest, which its engine cannot give. "
+            "Build with text_encoder left out of --components."
+        )
     with replaced(encoder, "text_model", SimpleNamespace(final_layer_norm=norm)) if skips else nullcontext():
         yield arguments
 
