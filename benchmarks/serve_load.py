@@ -22,19 +22,31 @@ import psutil
 
 import trtcmp
 from tests.support import building, miniatures
+from tests.support.adapters import random_lora
 from tests.support.deploying import image
 from tests.support.serving import serving
 
 CLIENTS, ROUND = 16, 100
+LORAS = ("ink", "oil", "pastel")
 MIN_THROUGHPUT_RATIO, MAX_MEMORY_RATIO = 0.9, 1.05
 
 
 def bare_loop(pipeline: Any, requests: list[dict[str, Any]]) -> list[np.ndarray]:
-    return [image(pipeline, **request) for request in requests]
+    """The adapters are loaded already, and are changed only where a request names another."""
+    images = []
+    for request in requests:
+        if pipeline.get_active_adapters() != (names := [request["lora"]] if request["lora"] else []):
+            pipeline.set_adapters(names)
+        images.append(image(pipeline, request["prompt"], seed=request["seed"]))
+    return images
 
 
 def request(draw: random.Random) -> dict[str, Any]:
-    return {"prompt": f"picture {draw.random()}", "seed": draw.randrange(2**31)}
+    return {
+        "prompt": f"picture {draw.random()}",
+        "seed": draw.randrange(2**31),
+        "lora": draw.choice([None, *LORAS]),
+    }
 
 
 def timed(process: psutil.Process, work: Callable[[], Iterable[Any]]) -> tuple[list[Any], float, float]:
@@ -54,10 +66,15 @@ def main() -> None:
         os.environ["TRTCMP_CACHE"] = str(folder / "cache")
         miniatures.sd15().save_pretrained(folder / "model")
         options = {"precision": "fp8", "recipe": "stock", "num_inference_steps": given.steps}
-        bundle = building.build(folder / "model", folder / "bundle", **options)
+        bundle = building.build(folder / "model", folder / "bundle", swap_lora=True, **options)
         pipeline = trtcmp.load(bundle)
         image(pipeline, "warm")
-        with serving(bundle, folder / "log") as server:
+        (loras := folder / "loras").mkdir()
+        for seed, name in enumerate(LORAS):
+            path = loras / f"{name}.safetensors"
+            random_lora(miniatures.sd15(), ["unet", "text_encoder"], path, seed=seed)
+            pipeline.load_lora_weights(path, adapter_name=name)
+        with serving(bundle, folder / "log", "--lora-dir", loras) as server:
             process = psutil.Process(server.process.pid)
             print("| Requests | Loop, images/s | Server, images/s | Ratio | By CPU time | Server, MiB |")
             for done in range(ROUND, given.requests + 1, ROUND):

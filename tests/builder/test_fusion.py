@@ -36,3 +36,16 @@ def test_the_kernels_stay_fused(built, make, variant, most_kernels, most_mb, att
     assert not kernels.fallbacks
     found = kernels.count, kernels.activation_bytes / 1e6
     assert found[0] <= most_kernels and found[1] <= most_mb, found
+
+
+@pytest.mark.parametrize(
+    ("make", "most_kernels"),
+    [(real_widths.flux_like, {"reference": 45, "fp8": 48}), (real_widths.two_widths, {"fp8": 111})],
+)
+def test_weights_that_are_inputs_are_never_rearranged(built, make, most_kernels):
+    """The transformer's ceilings are those above. The UNet's has its attentions' projections apart."""
+    bundle = open_bundle(built(make, swap_lora=True, **QUICK, **SIZES[make] | {"precision": "fp8"}))
+    for variant, most in most_kernels.items():
+        kernels = inspect_component(bundle, variant, *bundle.manifest.recorded, on_gpu=False).kernels
+        assert kernels.count <= most and all(run.fused for run in kernels.attention.values())
+    assert not kernels.fallbacks and kernels.quantized_share > 0.95

@@ -2,6 +2,7 @@
 
 import gc
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,17 +10,26 @@ import torch
 from tests.support.fake_tensorrt import bundle_plans, fake_tensorrt
 from trtcmp._bundle.store import open_bundle
 from trtcmp._engines.onnx_engine import OnnxEngine
+from trtcmp._engines.weights import by_initializer
 
 
 @contextmanager
 def gpu_for(bundle, **options):
     """A stand-in GPU on which the bundle's plans compute what its ONNX graphs do."""
-    plans = bundle_plans(bundle, lambda c: OnnxEngine(bundle / c.onnx, c.signature).run)
+    plans = bundle_plans(bundle, lambda c: partial(_as_a_plan, OnnxEngine(bundle / c.onnx, c.signature)))
     with fake_tensorrt(plans, **options) as gpu:
         try:
             yield gpu
         finally:
             gc.collect()  # dropped pipelines close their engines, which needs their GPU
+
+
+def _as_a_plan(engine, inputs):
+    """Weights that are inputs come from the stand-in's memory too."""
+    given = [spec for spec in engine.signature.weights if spec.name in inputs]
+    for name, weight in by_initializer(given, inputs).items():
+        engine.weights[name].copy_(weight)
+    return engine.run(inputs)
 
 
 def image(pipeline, *prompt, seed=0, **arguments):

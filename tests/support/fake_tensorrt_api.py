@@ -11,17 +11,17 @@ from tests.support.fake_graph import alive, as_tensor, plain_torch
 
 SCRATCH_BYTES = 4096
 
-DataType = Enum("DataType", "FLOAT HALF BF16 INT64 INT32 INT8 UINT8 BOOL")
+DataType = Enum("DataType", "FLOAT HALF BF16 INT64 INT32 INT8 UINT8 BOOL FP8")
 TensorIOMode = Enum("TensorIOMode", "NONE INPUT OUTPUT")
 TensorLocation = Enum("TensorLocation", "DEVICE HOST")
-TensorFormat = Enum("TensorFormat", "LINEAR CHW4")
+TensorFormat = Enum("TensorFormat", "LINEAR CHW4 HWC8 HWC16")
 EngineStat = Enum("EngineStat", "TOTAL_WEIGHTS_SIZE")
 ProfilingVerbosity = Enum("ProfilingVerbosity", "NONE DETAILED")
 LayerInformationFormat = Enum("LayerInformationFormat", "JSON")
 ExecutionContextAllocationStrategy = Enum("ExecutionContextAllocationStrategy", "STATIC USER_MANAGED")
 DynamicShapesKernelSpecializationStrategy = Enum("DynamicShapesKernelSpecializationStrategy", "LAZY EAGER")
 
-_DTYPE_NAMES = ["float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8", "bool"]
+_DTYPE_NAMES = ["float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8", "bool", "float8_e4m3fn"]
 _DTYPES = dict(zip(_DTYPE_NAMES, DataType, strict=True))
 
 # What classic TensorRT lacks.
@@ -98,7 +98,10 @@ class _Allocation:
 class ICudaEngine(_Native):
     def __init__(self, state, plan, plan_bytes):
         self._state, self._plan = state, plan
-        self._specs = {spec.name: spec for spec in (*plan.signature.outputs, *plan.signature.inputs)}
+        signature = plan.signature
+        self._specs = {
+            spec.name: spec for spec in (*signature.outputs, *signature.inputs, *signature.weights)
+        }
         self._weights_bytes = self._budget = plan.weights_bytes or plan_bytes
         self._contexts = weakref.WeakSet()
         self._weights = _Allocation()
@@ -129,7 +132,9 @@ class ICudaEngine(_Native):
         return list(self._specs)[index]
 
     def get_tensor_mode(self, name):
-        return TensorIOMode.INPUT if self._specs[name] in self._plan.signature.inputs else TensorIOMode.OUTPUT
+        return (
+            TensorIOMode.OUTPUT if self._specs[name] in self._plan.signature.outputs else TensorIOMode.INPUT
+        )
 
     def get_tensor_dtype(self, name):
         return _DTYPES[self._specs[name].dtype]
@@ -143,7 +148,8 @@ class ICudaEngine(_Native):
         return TensorLocation.HOST if self._state.refuses("get_tensor_location") else TensorLocation.DEVICE
 
     def get_tensor_format(self, name):
-        return TensorFormat.CHW4 if self._state.refuses("get_tensor_format") else TensorFormat.LINEAR
+        own = TensorFormat[getattr(self._specs[name], "layout", "LINEAR")]
+        return TensorFormat.CHW4 if self._state.refuses("get_tensor_format") else own
 
     def get_engine_stat(self, stat):
         return -1 if self._state.refuses("get_engine_stat") else self._weights_bytes
@@ -252,7 +258,8 @@ class IExecutionContext(_Native):
             return [-1]
         if name in self._shapes or self.infer_shapes():
             return list(self._shapes.get(name) or self._engine.get_tensor_shape(name))
-        if all(self._shapes[spec.name] == spec.shape for spec in self._inputs):
+        as_built = all(self._shapes[spec.name] == spec.shape for spec in self._inputs)
+        if as_built or self._engine._specs[name] in self._engine._plan.signature.weights:
             return list(self._engine._specs[name].shape)
         if self._output_shapes is None:
             with plain_torch():
@@ -324,12 +331,16 @@ class IExecutionContext(_Native):
         shape, dtype = self.get_tensor_shape(name), getattr(torch, self._engine._specs[name].dtype)
         size = torch.Size(shape).numel() * dtype.itemsize
         assert offset + size <= alive(storage).nbytes(), f"{name} overruns its buffer"
-        return as_tensor(storage())[offset : offset + size].view(dtype).view(shape)
+        flat = as_tensor(storage())[offset : offset + size].view(dtype)
+        if getattr(self._engine._specs[name], "layout", "LINEAR") == "LINEAR":
+            return flat.view(shape)
+        return flat.view(shape[0], *shape[2:], shape[1]).permute(0, 3, 1, 2)
 
     def _compute(self):
         plan = self._engine._plan
         with plain_torch():
-            results = plan.function({spec.name: self._view(spec.name).clone() for spec in self._inputs})
+            specs = (*self._inputs, *plan.signature.weights)
+            results = plan.function({spec.name: self._view(spec.name).clone() for spec in specs})
             for spec in plan.signature.outputs:
                 assert results[spec.name].shape == self._view(spec.name).shape
                 self._view(spec.name).copy_(results[spec.name])

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trtcmp._build import prequantized
+from trtcmp._build import prequantized, swapping
 from trtcmp._build.request import Options, Wanted, job_for, plan_job
 from trtcmp._build.resources import prune_calibrations, warn_if_short
 from trtcmp._build.stages import MODEL_PACKAGES, RECORDING, Job, Recording
@@ -62,6 +62,7 @@ def build_bundle(
                     "To keep yours, give --calibration-prompts again."
                 )
         prequantized.refuse_mixing(update.previous, job, wanted)
+        swapping.refuse_fixed_weights(job, wanted, previous)
         own = (FLOAT_DTYPES.get(each, each) for each in job.layout.precisions.values())
         toolchain.require(filter(None, [job.layout.dtype, *own]))
         with ExitStack() as hosting, processes.child(_checks) as checker:
@@ -219,7 +220,8 @@ class _Graphs:
     def _reference(self, name: str, recorded: Recorded) -> Component:
         job, dtype = self._job, self._dtype(name, recorded)
         graph = (job.source.digest, name, recorded.shapes, job.layout.ranges, dtype)
-        basis = digest("reference", *graph, versions(*_GRAPH_PACKAGES))
+        swappable = ["swappable"] * swapping.swappable(job, name)
+        basis = digest("reference", *graph, *swappable, versions(*_GRAPH_PACKAGES))
         key = digest(basis, REVISION)
         if self._keep_reference and self._previous:
             old = self._previous.variants[REFERENCE].components[name]
@@ -235,7 +237,7 @@ class _Graphs:
     def _variant(
         self, name: str, wanted: Wanted, reference: dict[str, Component], calibration: Calibration
     ) -> Variant:
-        components = dict(reference)
+        components, wanted = dict(reference), swapping.fitted(self._job, name, wanted)
         method = wanted.recipe.model_dump(exclude=_CHOOSING_LAYERS)
 
         def quantize(part: str, order: Order, doing: str, folder: Path) -> dict[str, Any]:
@@ -244,7 +246,8 @@ class _Graphs:
 
         for part, (precision, layers) in self._selection(wanted, self.recording.recorded).items():
             key = digest("quantized", name, reference[part].key, self._job.key, precision, method, layers)
-            order = Order(self._update.locate(reference[part].onnx), wanted.recipe, precision, layers)
+            onnx, swappable = self._update.locate(reference[part].onnx), swapping.swappable(self._job, part)
+            order = Order(onnx, wanted.recipe, precision, layers, swappable)
             components[part] = self._graph(name, part, key, partial(quantize, part, order))
         variant = Variant(precision=wanted.precision, components=components)
         if self._job.prequantized:  # neither a recipe nor a calibration of ours is behind it
@@ -275,6 +278,8 @@ class _Graphs:
         for relative in files.values():
             update.add(relative, folder / Path(relative).name)
         component = Component.model_validate({"key": key, **files, **fields})
+        if swapping.swappable(self._job, part):
+            component = swapping.with_weight_inputs(component, update.locate(onnx))
         return component.with_(checks=update.stage(f"{key}-check", partial(self._check, component))[1])
 
     def _check(self, component: Component, _: Path) -> Any:

@@ -135,6 +135,8 @@ def plan_job(
         stored, layout = previous.sampling, previous.layout
         if previous.source.controlnet and not source.controlnet:
             stored = stored.with_(control_image=None)
+        if previous.source.ip_adapter and not source.ip_adapter:
+            stored = stored.with_(ip_adapter_image=None, ip_adapter_scale=None)
         kept = stored.model_dump(exclude_defaults=True)
         if unset := [flag(name) for name in kept if options.sampling.get(name) is None]:
             say(f"Keeping the bundle's {', '.join(unset)}")
@@ -146,6 +148,8 @@ def plan_job(
         raise InputError(f"--offload would have no effect: {reason}. Leave it out.")
     if source.controlnet and not sampling.control_image:
         raise InputError("--controlnet needs --control-image.")
+    if source.ip_adapter and not sampling.ip_adapter_image:
+        raise InputError("--ip-adapter needs --ip-adapter-image.")
     calibration = _calibration(source, options, gpu.name if gpu else "cpu")
     how = (options.offload, toolchain.weight_streaming, options.prequantized, options.stand_in)
     return Job(source, sampling, layout, _fitted(calibration, sampling), *how)
@@ -202,6 +206,8 @@ def _layout(layout: Layout, options: Options, sampling: Sampling) -> Layout:
     layout = layout.with_(precisions=layout.precisions | chosen)
     if options.dtype is not None:
         layout = layout.with_(dtype=FLOAT_DTYPES.get(choose("dtype", options.dtype, ["auto", *FLOAT_DTYPES])))
+    if options.swap_lora is not None:
+        layout = layout.with_(swap_lora=options.swap_lora)
     asked = {"batch_size": options.batch_range, "height": options.height_range, "width": options.width_range}
     ranges = layout.ranges | {name: _range(name, each) for name, each in asked.items() if each is not None}
     for name, (least, most) in ranges.items():

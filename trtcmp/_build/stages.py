@@ -31,12 +31,12 @@ class Job:
     @cached_property
     def key(self) -> str:
         """Of the calibration."""
-        calibration, on_cpu = self.calibration, self.calibration.device == "cpu"
+        calibration, on_gpu = self.calibration, self.calibration.device != "cpu"  # a CPU is in FP32
         return digest(
             "calibration",
             self.source.digest,
             [_by_content(each) for each in (self.sampling, calibration.sampling)],
-            self.layout.model_dump(include={"components", "ranges"} if on_cpu else None),  # a CPU is in FP32
+            self.layout.model_dump(include={"components", "ranges", *["precisions", "dtype"] * on_gpu}),
             (calibration.prompts_digest, calibration.device, calibration.budget_bytes),
             versions(*MODEL_PACKAGES, "nvidia-modelopt"),
         )
@@ -61,7 +61,9 @@ def seeded(prompts: Sequence[Prompt], size: int, first: int) -> tuple[Sample, ..
 
 
 def _by_content(sampling: Sampling) -> dict[str, Any]:
-    return sampling.model_dump() | {name: sha256(path) for name, path in sampling.files().items()}
+    unset = {name for name in ("ip_adapter_image", "ip_adapter_scale") if getattr(sampling, name) is None}
+    fields = sampling.model_dump(exclude=unset)  # so that the keys of bundles from before those stand
+    return fields | {name: sha256(path) for name, path in sampling.files().items()}
 
 
 class Recording(Record):

@@ -19,7 +19,16 @@ from trtcmp._inputs.options import listed, picked
 from trtcmp._sources.modelopt_files import may_be_quantized, with_checkpoint
 from trtcmp._sources.source import resolve
 
-_SOURCE = ("revision", "weight_variant", "lora", "controlnet", "allow_pickle", "trust_remote_code")
+_SOURCE = (
+    "revision",
+    "weight_variant",
+    "lora",
+    "controlnet",
+    "ip_adapter",
+    "image_encoder",
+    "allow_pickle",
+    "trust_remote_code",
+)
 _QUICKLY_HASHED_BYTES = 1 << 30
 
 

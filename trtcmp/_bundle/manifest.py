@@ -25,6 +25,14 @@ class TensorSpec(Record):
     max_shape: tuple[int, ...] | None = None
 
 
+class WeightInput(TensorSpec):
+    """Weights that a plan reads from a buffer, which the graph's own fill until an adapter changes them."""
+
+    parts: dict[str, int]  # the graph's initializers that it stacks, and the rows of each
+    layout: Literal["LINEAR", "HWC8", "HWC16"] = "LINEAR"  # TensorRT's format. The others are channels-last.
+    transposed: bool = False  # a matrix whose `shape` has the rows last
+
+
 class Signature(Record):
     """A graph's tensors, and where they stand in the call that the pipeline makes."""
 
@@ -33,6 +41,7 @@ class Signature(Record):
     constants: dict[str, Any]  # the arguments that are not tensors, which the graph has frozen
     scalars: tuple[str, ...] = ()  # the inputs that have rank 0 in that call, and rank 1 in the graph
     result: Any  # how the outputs are nested in what the call returns
+    weights: tuple[WeightInput, ...] = ()  # with --swap-lora
 
 
 class CompiledWith(Record):
@@ -93,6 +102,10 @@ class Component(Record):
 
     def graph_paths(self) -> list[str]:
         return [self.onnx, self.data, *filter(None, [self.scales])]
+
+    def weight_paths(self) -> list[str]:
+        """Those that hold weights which the plans do not."""
+        return [self.onnx, self.data] if self.signature.weights else []
 
     def plan_paths(self) -> list[str]:
         return [path for plan in self.plans for path in plan.paths()]
@@ -210,10 +223,18 @@ class Source(Stored):
     denoiser: str | None = None  # which of that pipeline's two the file holds
     loras: tuple[Lora, ...] = ()
     controlnet: Stored | None = None
+    more_controlnets: tuple[Stored, ...] = ()  # which share its engine
+    ip_adapter: Stored | None = None
+    image_encoder: Stored | None = None  # the IP-Adapter's, if it is not the pipeline's own
     modelopt_checkpoint: str | None = None
     allow_pickle: bool = False
     trust_remote_code: bool = False
     pipeline_class: str  # the checkpoint's own, whichever task it is put to
+
+    @property
+    def controlnets(self) -> dict[str, Stored]:
+        nets = enumerate(filter(None, (self.controlnet, *self.more_controlnets)), 1)
+        return {"controlnet" + f"_{number}" * (number > 1): net for number, net in nets}
 
 
 class Fingerprint(Record):
@@ -246,6 +267,7 @@ class Layout(Record):
     precisions: dict[str, str] = Field(default_factory=dict)  # of single components: fp32, int8
     dtype: str | None = None  # of the denoisers; None to choose
     ranges: dict[str, tuple[int, int]] = Field(default_factory=dict)  # batch_size, height, width
+    swap_lora: bool = False
 
 
 class Packed(Record):
@@ -302,5 +324,5 @@ class Manifest(Record):
         schedules = (variant.skipping.path for variant in self.variants.values() if variant.skipping)
         own = controls.union(schedules, self.packed.pipeline, self.packed.inputs.values())
         if self.packed.slim:
-            return own | {path for component in components for path in component.plan_paths()}
+            return own.union(*(c.paths() if c.signature.weights else c.plan_paths() for c in components))
         return own.union(*(component.paths() for component in components))

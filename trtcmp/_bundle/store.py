@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtcmp._bundle.manifest import FORMAT_VERSION, PIPELINE_FOLDER, Manifest, Packed, Source, Variant
+from trtcmp._bundle.manifest import FORMAT_VERSION, PIPELINE_FOLDER, Manifest, Packed, Source, Stored, Variant
 from trtcmp._core.errors import InputError, choose
 from trtcmp._core.files import sha256
 from trtcmp._core.records import read_stored
@@ -27,8 +27,8 @@ class Bundle:
     @property
     def sampling(self) -> Sampling:
         """What `build` was given, with a self-contained bundle's own copies of the pictures."""
-        copies = {name: str(self.file(path).absolute()) for name, path in self.manifest.packed.inputs.items()}
-        return self.manifest.sampling.with_(**copies)
+        copies = {name: self.file(path) for name, path in self.manifest.packed.inputs.items()}
+        return self.manifest.sampling.with_files(copies)
 
     def host_source(self) -> Source:
         """Where the components that are not engines come from: the bundle, if it is self-contained."""
@@ -37,8 +37,7 @@ class Bundle:
             return source
         for relative in own:
             self.file(relative)
-        folder = str(self.root / PIPELINE_FOLDER)
-        return Source(model=folder, kind="folder", digest=source.digest, pipeline_class=source.pipeline_class)
+        return copy_in(self.root / PIPELINE_FOLDER, source)
 
     def fault(self, relative: str) -> str | None:
         """What is wrong with one of the bundle's files, if anything."""
@@ -64,6 +63,22 @@ class Bundle:
                 remedy = "Copy the bundle again, or run `trtcmp pack` again."
             raise InputError(f"{self.root / relative} {fault}. {remedy}")
         return self.root / relative
+
+
+def copy_in(folder: Path, source: Source) -> Source:
+    """A pack's copy of `source`. What diffusers cannot save with a pipeline is added to it again."""
+    copy = Source(
+        model=str(folder), kind="folder", digest=source.digest, pipeline_class=source.pipeline_class
+    )
+    if source.ip_adapter:
+        file = str(folder / "added/ip_adapter.safetensors")
+        copy = copy.with_(ip_adapter=Stored(model=file, kind="file", digest=""))
+    if source.more_controlnets:
+        first, *more = (
+            Stored(model=str(folder / "added" / n), kind="folder", digest="") for n in source.controlnets
+        )
+        copy = copy.with_(controlnet=first, more_controlnets=tuple(more))
+    return copy
 
 
 def inside(root: Path, relative: str) -> Path:

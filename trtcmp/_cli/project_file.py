@@ -90,6 +90,8 @@ def _shared(name: str) -> list[tuple[str, str]]:
         return [("build", "out"), ("compare", "bundle")]
     if name == "model":  # compare finds it through the bundle, which pins its revision
         return [("build", "model")]
+    if name == "lora":  # which is in the engines by the time of compare
+        return [("build", "lora")]
     return [(command, name) for command in PROJECT_COMMANDS if name in _TABLES[command]]
 
 

@@ -64,7 +64,7 @@ def _conditions(asked: Comparison, report: Report, candidate: str) -> Iterator[t
     yield "the runtime", report.runtime, asked.runtime
     yield "the reference", report.reference.variant, reference.name
     inputs = report_inputs(asked)
-    for name in ("model", *FILE_FIELDS):
+    for name in {**report.inputs, **inputs}:
         what = "the model" if name == "model" else flag(name)
         yield f"the hash of {what}", report.inputs.get(name), inputs.get(name)
     then, now = Sampling().model_dump() | report.sampling, asked.sampling.model_dump(mode="json")

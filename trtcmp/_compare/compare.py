@@ -1,6 +1,7 @@
 """A comparison from start to finish: run each side in turn, then judge what is on disk."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -137,7 +138,8 @@ def _run_side(
     )
     due = stored.due() or samples[: side.sampling.batch_size]
     with open_runner(side, pipelines.of(side), due, watch_memory=side.on_gpu) as runner:
-        controls = replay_controls(side, runner.engines) if side is asked.sides[0] else ()
+        with runner.adapters.suspended() if runner.adapters and side is asked.sides[0] else nullcontext():
+            controls = replay_controls(side, runner.engines) if side is asked.sides[0] else ()
         if gpu and not stored.missing():  # the peak of memory is this process's own, and never reused
             runner.generate(due)
         outputs = stored.complete(runner)

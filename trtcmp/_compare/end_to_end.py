@@ -21,15 +21,13 @@ def end_to_end(side: Spec, pipelines: Pipelines, origin: Any) -> EndToEnd:
         return EndToEnd(reason=reason)
     stock = side.bundle.manifest.stock_sample
     assert stock is not None
-    sampling = side.bundle.sampling.with_(
-        num_inference_steps=stock.num_inference_steps,
-        latents=None,
-        **{name: getattr(side.sampling, name) for name in stock.inputs},
-    )
+    sampling = side.bundle.sampling.with_(num_inference_steps=stock.num_inference_steps, latents=None)
+    sampling = sampling.with_files(side.sampling.with_(latents=None).files())
     key = digest(origin, stock, sampling, side.bundle.manifest.files)
     with suppress(OSError, ValueError):
         return EndToEnd.model_validate_json((cache_dir("end-to-end") / key).read_bytes())
-    with open_runner(replace(side, sampling=sampling), pipelines.of(side), [stock.sample]) as runner:
+    as_built = replace(side, sampling=sampling, loras=())
+    with open_runner(as_built, pipelines.of(side), [stock.sample]) as runner:
         (made,) = runner.generate([stock.sample])
     if made.failure or made.blanked:
         return EndToEnd(reason=made.failure or "the safety checker blanked the sample")

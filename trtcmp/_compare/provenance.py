@@ -41,13 +41,19 @@ def provenance(asked: Comparison, side: Spec, *, whole: bool = False) -> dict[st
         **{name: sha256(path) for name, path in asked.sampling.files().items()},
         "model": digest(manifest.source.digest, fingerprint(side.bundle, side.model, whole=whole)),
         "whole": whole,
+        **_loras(side),
     }
 
 
 def report_inputs(asked: Comparison) -> dict[str, str]:
     """What a later run must have in common with this one to take it as a baseline."""
     files = {name: sha256(path) for name, path in asked.sampling.files().items()}
-    return {"model": asked.sides[0].bundle.manifest.source.digest, **files}
+    return {"model": asked.sides[0].bundle.manifest.source.digest, **files, **_loras(asked.sides[0])}
+
+
+def _loras(side: Spec) -> dict[str, str]:
+    by_content = [lora.model_dump(exclude={"path", "revision"}) for lora in side.loras]
+    return {"lora": digest(by_content)} if by_content else {}
 
 
 def _gpu_kind() -> str:

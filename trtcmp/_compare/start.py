@@ -9,6 +9,7 @@ from trtcmp._compare.baseline import read_baseline
 from trtcmp._compare.cluster import check_workers
 from trtcmp._compare.run_folder import check_run_folder
 from trtcmp._compare.unscored import scorable
+from trtcmp._core.errors import InputError
 from trtcmp._core.files import cache_dir
 from trtcmp._diagnose.matching import budget_bytes, diffed_components
 from trtcmp._inputs.commands import OPTIONS
@@ -17,6 +18,7 @@ from trtcmp._judge.gates import Thresholds, parse_require, thresholds
 from trtcmp._judge.samples import Scoring, check_scoring
 from trtcmp._judge.schema import Report
 from trtcmp._runner.spec import reference_spec
+from trtcmp._sources.adapter_files import as_argument
 from trtcmp._sources.origins import changes
 
 _USUAL_PROMPTS = 16
@@ -32,9 +34,12 @@ def start_comparison(given: SimpleNamespace) -> Report:
     for side in {side.bundle.root: side for side in sides}.values():
         changed = changes(side.bundle, side.model, whole=given.noise_floor and side.bundle is sides[0].bundle)
         notes += (*side.bundle.manifest.lora_warnings(), *filter(None, [changed]))
+    if own.loras and given.layers:
+        raise InputError("--layers reads the graphs, which lack --lora. Fuse it with `trtcmp build --lora`.")
+    notes += tuple(f"Every side had the LoRA {as_argument(lora)} swapped in." for lora in own.loras)
     if given.layers:
         cache_dir("traces", to_write=True)
-    flags = vars(given) | given.sampling | {"out": run}
+    flags = vars(given) | given.sampling | {"out": run, "lora": [*map(as_argument, own.loras)] or None}
     asked = request.Comparison(
         given=given,
         sides=sides,

@@ -5,6 +5,7 @@ Polygraphy chooses between TensorRT and TensorRT-RTX when it is first imported.
 
 import importlib
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,26 @@ from trtcmp._compiler.targets import Toolchain
 from trtcmp._compiler.tensorrt_layers import EngineProfile, read_inspector, read_log
 from trtcmp._core.errors import StageError
 from trtcmp._core.hardware import RTX, RTX_CAPABILITIES
-from trtcmp._graph.files import load_graph
+from trtcmp._graph.files import load_graph, save_graph
+from trtcmp._graph.weight_inputs import lift
 
 
 def compile_plan(
     onnx: Path, plan: Path, signature: Signature, toolchain: Toolchain, timing_cache: Path | None
 ) -> Listing | None:
     """Write the plan, and return its kernels if the compiler told them."""
+    with tempfile.TemporaryDirectory(dir=plan.parent) as scratch:
+        source = Path(scratch, onnx.name) if signature.weights else onnx
+        if signature.weights:
+            lift(model := load_graph(onnx), signature.weights)
+            save_graph(model, source)
+        chosen = _compile(source, plan, signature, toolchain, timing_cache)
+    return listing_of(chosen, load_graph(onnx).graph, signature.weights) if chosen.layers else None
+
+
+def _compile(
+    onnx: Path, plan: Path, signature: Signature, toolchain: Toolchain, timing_cache: Path | None
+) -> EngineProfile:
     os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1" if toolchain.compiler == RTX else "0"
     from polygraphy.backend import trt as loaders
     from polygraphy.exception import PolygraphyException
@@ -44,6 +58,10 @@ def compile_plan(
     }
     try:
         builder, network, parser = loaders.network_from_onnx_path(str(onnx), strongly_typed=True)
+        layouts = {spec.name: getattr(trt.TensorFormat, spec.layout) for spec in signature.weights}
+        for tensor in map(network.get_input, range(network.num_inputs)) if layouts else ():
+            if tensor.name in layouts:
+                tensor.allowed_formats = 1 << int(layouts[tensor.name])
         if toolchain.compiler == RTX:
             from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
@@ -74,7 +92,7 @@ def compile_plan(
         raise StageError(
             f"{toolchain.compiler} could not compile {onnx.name} for {toolchain.target}: {error}"
         ) from None
-    return listing_of(chosen, load_graph(onnx).graph) if chosen.layers else None
+    return chosen
 
 
 def _inspected(trt: Any, logger: Any, serialized: Any, signature: Signature) -> EngineProfile:

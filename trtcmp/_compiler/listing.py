@@ -1,20 +1,30 @@
 """From the compiler's kernels, which name ONNX nodes, to a listing that names the model's modules."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from trtcmp._bundle.manifest import WeightInput
 from trtcmp._compiler.kernels import INPUTS, Kernel, Listing
 from trtcmp._compiler.tensorrt_layers import EngineLayer, EngineProfile
 from trtcmp._graph.layers import QUANTIZING_OPS, products
+from trtcmp._graph.weight_inputs import stacked_nodes
 
 _NOT_KERNELS = ("wait", "signal", "shape_call", "NoOp", "Constant")
 _GENERATED = "kgen"
 
 
-def listing_of(profile: EngineProfile, graph: ir.Graph | None) -> Listing:
+def listing_of(
+    profile: EngineProfile, graph: ir.Graph | None, weights: Sequence[WeightInput] = ()
+) -> Listing:
     """Without the graph, which a slim bundle lacks, no kernel has a module."""
-    layers = [layer for layer in profile.layers if layer.type not in _NOT_KERNELS]
+    stacked = stacked_nodes(graph, weights) if graph else {}
+    layers = [
+        layer.with_(onnx_nodes=tuple(own for node in layer.onnx_nodes for own in stacked.get(node, [node])))
+        for layer in profile.layers
+        if layer.type not in _NOT_KERNELS
+    ]
     modules = products(graph) if graph else {}
     multiplied = _multiplied(layers, {str(node.name): name for node, name in modules.items()})
     follows, rounds_for = _owners(graph, modules) if graph else ({}, {})

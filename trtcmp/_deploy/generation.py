@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from trtcmp._bundle.manifest import Lora
 from trtcmp._compare.request import choose_samples
 from trtcmp._core import hardware
 from trtcmp._core.console import progress
@@ -39,6 +40,7 @@ class Generation(Record):
     sampling: dict[str, Any]
     samples: tuple[Output, ...]
     stages_ms: tuple[dict[str, float], ...]  # one for each batch; the first includes warming up
+    loras: tuple[Lora, ...] = ()  # that were swapped in
 
 
 def generate_files(given: SimpleNamespace) -> Generation:
@@ -76,6 +78,7 @@ def generate_files(given: SimpleNamespace) -> Generation:
         sampling=sampling.model_dump(exclude_defaults=True),
         samples=tuple(outputs),
         stages_ms=tuple(times),
+        loras=spec.loras,
     )
     write_text(out / RECORD, generation.model_dump_json(indent=1) + "\n")
     if failed := [output for output in outputs if output.failure]:

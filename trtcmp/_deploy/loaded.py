@@ -13,6 +13,8 @@ import torch
 
 from trtcmp._core.console import warn
 from trtcmp._core.errors import InputError
+from trtcmp._deploy.lora_methods import METHODS, LoraMethods
+from trtcmp._engines.memory import modules_of
 from trtcmp._inputs.sampling import PER_PROMPT, Sampling
 from trtcmp._pipelines.family import Arguments, family_of
 from trtcmp._pipelines.model import Model
@@ -31,10 +33,11 @@ from trtcmp._runner.swap import FaultWatch, swapped_in
 
 # These would change the weightless stand-in of an engine, and so do nothing.
 _COMPILED_IN = {
-    "load_lora_weights": "Build a bundle with --lora.",
-    "fuse_lora": "Build a bundle with --lora.",
+    "load_lora_weights": "Build a bundle with --lora, or with --swap-lora.",
+    "fuse_lora": "Build a bundle with --lora. With --swap-lora, an adapter is fused as it is loaded.",
     "enable_freeu": "Enable it on the stock pipeline, and give that to trtcmp.build.",
-    "load_ip_adapter": "Load it into the stock pipeline, and give that to trtcmp.build.",
+    "load_ip_adapter": "Build a bundle with --ip-adapter.",
+    "unload_ip_adapter": "Call set_ip_adapter_scale(0), or build a bundle with no --ip-adapter.",
     "save_pretrained": "Copy the bundle with `trtcmp pack`.",
 }
 
@@ -58,6 +61,10 @@ class Loaded:
             stack.enter_context(wrapped(pipeline, "to", self._to))
             for method in filter(partial(hasattr, pipeline), _COMPILED_IN):
                 stack.enter_context(replaced(pipeline, method, partial(_refuse, method)))
+            if self._runner.adapters:
+                loras = LoraMethods(self._runner.adapters, list(modules_of(pipeline)), _turn)
+                for method in METHODS:
+                    stack.enter_context(replaced(pipeline, method, getattr(loras, method)))
             stack.enter_context(replaced(pipeline, "trtcmp", self))
             self._stack = stack.pop_all()
 

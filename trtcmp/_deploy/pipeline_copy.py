@@ -13,13 +13,17 @@ import diffusers
 import torch
 import transformers
 
-from trtcmp._bundle.manifest import Source
-from trtcmp._bundle.store import Bundle
+from trtcmp._bundle.store import Bundle, copy_in
 from trtcmp._core.console import say
 from trtcmp._core.errors import InputError
+from trtcmp._core.files import copy_file
+from trtcmp._pipelines.conditioning import controlnets
+from trtcmp._pipelines.ip_adapter import processors
 from trtcmp._pipelines.parts import Part
 from trtcmp._pipelines.patching import replaced
+from trtcmp._sources.inventory import controlnet_folder
 from trtcmp._sources.loading import load_pipeline, no_progress_bars
+from trtcmp._sources.model_files import CONFIG, present
 from trtcmp._sources.source import source_for
 
 _REMEDY = "Pack with --no-self-contained, and ship the model beside the bundle."
@@ -29,13 +33,20 @@ def save_host_pipeline(bundle: Bundle, model: Any, folder: Path) -> None:
     """`model` overrides the bundle's source. A pipeline object is left as it was."""
     source = source_for(bundle, model)
     parts = [Part(name) for name in bundle.manifest.recorded]
+    saved = copy_in(folder, source)
     if model is None or isinstance(model, str | Path):
         say(f"Saving the other components of {source.model}")
-        model = load_pipeline(source, torch.float32, parts)
+        alone = source.with_(controlnet=None, more_controlnets=()) if source.more_controlnets else source
+        model = load_pipeline(alone, torch.float32, parts)
         _narrow(model)
-    _save(model, parts, folder)
+    elif controlnets(model) > 1 or any(processors(part.module(model)) for part in parts):
+        raise InputError(f"diffusers cannot save a loaded IP-Adapter, or several ControlNets. {_REMEDY}")
+    _save(model, [part for part in parts if hasattr(model, part.attribute)], folder)
     del model
-    saved = Source(model=str(folder), kind="folder", digest="", pipeline_class=source.pipeline_class)
+    if source.ip_adapter and saved.ip_adapter:
+        copy_file(present(source.ip_adapter, "--ip-adapter"), Path(str(saved.ip_adapter.model)))
+    for name, copy in saved.controlnets.items():
+        copy_file(controlnet_folder(source.controlnets[name]) / CONFIG, Path(str(copy.model), CONFIG))
     try:
         load_pipeline(saved, torch.bfloat16, parts)  # better to fail here than on the machine that serves
     except InputError as error:

@@ -38,6 +38,8 @@ def export_repository(
 ) -> list[TritonModel]:
     """Other models in the repository are left alone, and so are ours if they are already there."""
     bundle, repository = open_bundle(folder), Path(out).expanduser()
+    if bundle.manifest.layout.swap_lora:
+        raise InputError(f"The plans of {bundle.root} lack their weights. Build it with --no-swap-lora.")
     variant = choose_variant(bundle, variant)
     models = [
         _model(bundle, component, target, repository, f"{name or variant}_{part}")

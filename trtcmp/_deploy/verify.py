@@ -69,6 +69,7 @@ def _verify_bundle(
         paths = [component.onnx, component.data] if graphs else [plan.path for plan in plans]
         if not paths:
             findings.append(Finding(component.onnx, False, "has no plan"))
+        paths += component.weight_paths()
         hashes = {path: sha256(bundle.file(path)) for path in paths if path not in faults}
         for path, value in hashes.items():
             shown = f"{path} with {skipping.path}" if skipping else path

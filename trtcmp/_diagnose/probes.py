@@ -87,7 +87,7 @@ def probe_engine(bundle: Bundle, component: Component, shapes: Mapping[Boundary,
         graph.model.graph.append(node)
         graph.model.graph.outputs.append(node.outputs[0])
         specs.append(TensorSpec(name=name, dtype=_DTYPE_NAMES[dtype], shape=shape))
-    signature = component.signature.with_(outputs=(*component.signature.outputs, *specs))
+    signature = component.signature.with_(outputs=(*component.signature.outputs, *specs), weights=())
 
     hashes = [bundle.manifest.files[file].sha256 for file in (component.onnx, component.data)]
     key = digest("probe", hashes, list(shapes), toolchain)

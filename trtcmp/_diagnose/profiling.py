@@ -29,7 +29,7 @@ def profile_component(
     graph = None if bundle.manifest.packed.slim else load_graph(bundle.file(component.onnx)).graph
     with closing(TensorRTEngine(bundle.file(plan.path), plan, component.signature)) as engine:
         found = profile(engine, control_calls(bundle, part)[0].inputs)
-    listing, times_ms = listing_of(found, graph), dict[str, float]()
+    listing, times_ms = listing_of(found, graph, component.signature.weights), dict[str, float]()
     for kernel in listing.kernels:
         for name in kernel.multiplies if kernel.time_ms is not None else ():
             times_ms[name] = times_ms.get(name, 0) + (kernel.time_ms or 0) / len(kernel.multiplies)

@@ -22,6 +22,9 @@ class Engine(Protocol):
     memory_bytes: int | None  # weights, scratch and I/O on the GPU; None where that is not known
     streamed_bytes: int  # weights that did not fit on the GPU, and are read from the host in each call
     uncapturable: str | None  # why `enqueue` cannot be part of a CUDA graph on this GPU, if it cannot
+    weights: (
+        Tensors  # those that it reads from buffers, by their names in its graph. They are written in place.
+    )
 
     def run(self, inputs: Tensors) -> dict[str, torch.Tensor]:
         """One call, by the fastest way that the engine has, ordered with torch's current stream."""

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import torch
@@ -101,10 +102,12 @@ class _Stage:
 def _variant_stage(bundle: Bundle, variant: str, sizes: Mapping[str, int]) -> _Stage:
     components = bundle.manifest.variants[variant].components
     plans = [plan_for_this_machine(bundle, component) for component in components.values()]
+    swapped = [spec for component in components.values() for spec in component.signature.weights]
     return _Stage(
         f"The variant {variant}",
         sum(size for name, size in sizes.items() if name not in components),
-        sum(plan_bytes(bundle, plan.path) for plan in plans if not plan.weight_streaming),
+        sum(plan_bytes(bundle, plan.path) for plan in plans if not plan.weight_streaming)
+        + sum(prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in swapped),
         sum(plan_bytes(bundle, plan.path) for plan in plans if plan.weight_streaming),
     )
 

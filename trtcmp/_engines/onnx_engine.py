@@ -1,14 +1,19 @@
 """A bundle's graph on a CPU, through ONNX Runtime."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
+from onnx_ir.tensor_adapters import from_torch_dtype
+from onnxruntime import OrtValue
 
 from trtcmp._bundle.manifest import Signature
 from trtcmp._core.errors import InputError, StageError
 from trtcmp._engines.engine import Tensors
+from trtcmp._engines.weights import by_initializer
 from trtcmp._graph.files import load_graph
 from trtcmp._graph.session import open_session
+from trtcmp._graph.weight_inputs import lift
 
 
 class OnnxEngine:
@@ -21,14 +26,19 @@ class OnnxEngine:
 
     def __init__(self, path: Path, signature: Signature) -> None:
         self._path, self.signature = path, signature
-        model = load_graph(path)
+        lift(model := load_graph(path), signature.weights)
+        buffers = {
+            spec.name: torch.zeros(spec.shape, dtype=_held_as(spec.dtype)) for spec in signature.weights
+        }
+        self.weights: Tensors = by_initializer(signature.weights, buffers)
+        self._fed = {name: _shared(buffer) for name, buffer in buffers.items()}
         try:
             self._session = open_session(model, path.parent, optimize=True)
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise InputError(f"ONNX Runtime cannot open {path}: {error}") from None
 
     def run(self, inputs: Tensors) -> dict[str, torch.Tensor]:
-        feeds = {}
+        feeds: dict[str, Any] = dict(self._fed)
         for spec in self.signature.inputs:
             tensor = inputs[spec.name].to("cpu", getattr(torch, spec.dtype))
             feeds[spec.name] = (tensor.float() if tensor.is_floating_point() else tensor).contiguous().numpy()
@@ -45,4 +55,15 @@ class OnnxEngine:
     enqueue = run
 
     def close(self) -> None:
-        self._session = None
+        self._session, self._fed, self.weights = None, {}, {}
+
+
+def _held_as(name: str) -> torch.dtype:
+    dtype = getattr(torch, name)
+    return dtype if dtype.itemsize == 1 else torch.float32
+
+
+def _shared(buffer: torch.Tensor) -> OrtValue:
+    """Over the same memory. NumPy has no FP8 that ONNX Runtime takes."""
+    raw = buffer.view(torch.uint8) if buffer.itemsize == 1 else buffer
+    return OrtValue.ortvalue_from_numpy_with_onnx_type(raw.numpy(), int(from_torch_dtype(buffer.dtype)))

@@ -67,7 +67,7 @@ def files_to_run(bundle: Bundle, variant: str, runtime: str) -> dict[str, str]:
     paths = [own.skipping.path] if own.skipping else []
     for component in own.components.values():
         paths += (
-            [plan_for_this_machine(bundle, component).path]
+            [plan_for_this_machine(bundle, component).path, *component.weight_paths()]
             if runtime == TENSORRT
             else [component.onnx, component.data]
         )
@@ -79,6 +79,18 @@ def files_to_run(bundle: Bundle, variant: str, runtime: str) -> dict[str, str]:
 def open_engine(
     bundle: Bundle, component: Component, runtime: str, leave_bytes: int | None = None
 ) -> "Engine":
+    engine = _bare_engine(bundle, component, runtime, leave_bytes)
+    if component.signature.weights:
+        from trtcmp._engines.weights import StoredWeights
+
+        bundle.file(component.data)
+        stored = StoredWeights(bundle.file(component.onnx))
+        for name, buffer in engine.weights.items():
+            buffer.copy_(stored[name])
+    return engine
+
+
+def _bare_engine(bundle: Bundle, component: Component, runtime: str, leave_bytes: int | None) -> "Engine":
     if runtime == TENSORRT:
         from trtcmp._engines.tensorrt_engine import TensorRTEngine
 

@@ -8,12 +8,13 @@ from weakref import WeakSet
 
 import torch
 
-from trtcmp._bundle.manifest import Plan, Signature
+from trtcmp._bundle.manifest import Plan, Signature, WeightInput
 from trtcmp._core.console import warn
 from trtcmp._core.errors import InputError, StageError
 from trtcmp._engines import cuda
 from trtcmp._engines.engine import Tensors, unserved
 from trtcmp._engines.tensorrt_plan import LoadedPlan
+from trtcmp._engines.weights import by_initializer
 
 MAX_SHAPES = 8  # kept ready, besides those that a caller's graph holds
 _ALIGNMENT_BYTES = 256
@@ -59,6 +60,8 @@ class TensorRTEngine:
         try:
             self._stream = cuda.new_stream()
             self._scratch = self._buffer((self.plan.engine.device_memory_size_v2,), "uint8")
+            self._held = {spec.name: self._weight_buffer(spec) for spec in signature.weights}
+            self.weights: Tensors = by_initializer(signature.weights, self._held)
             binding = self._binding(tuple(spec.shape for spec in signature.inputs))
             # A call on zeros: loads kernels, ends just-in-time work, and shows whether graphs are possible.
             self.execute(binding)
@@ -67,7 +70,7 @@ class TensorRTEngine:
             self.close()
             raise
         self.plan.save_kernels()
-        buffers = (self._scratch, *binding.inputs.values(), *binding.outputs.values())
+        buffers = (self._scratch, *self._held.values(), *binding.inputs.values(), *binding.outputs.values())
         weights = self.plan.weights_bytes
         # Resident weights, scratch for the largest shape, and I/O at the signature's own shape.
         self.memory_bytes = None if weights is None else weights + sum(buffer.nbytes for buffer in buffers)
@@ -117,7 +120,7 @@ class TensorRTEngine:
         finally:
             self._bindings.clear()
             self._plan = None
-            self._scratch = torch.empty(0)
+            self._scratch, self._held, self.weights = torch.empty(0), {}, {}
         cuda.release()
 
     # The steps of a call. The profiler takes them too, on a binding of its own.
@@ -150,7 +153,7 @@ class TensorRTEngine:
             shape = tuple(context.get_tensor_shape(spec.name))
             plan.check(min(shape, default=0) >= 0, f"tell the shape of {spec.name} before running")
             outputs[spec.name] = self._buffer(shape, spec.dtype)
-        for name, buffer in (inputs | outputs).items():
+        for name, buffer in (inputs | outputs | self._held).items():
             plan.check(context.set_tensor_address(name, buffer.data_ptr()), f"bind {name}")
         return Binding(None, context, plan, inputs, outputs)
 
@@ -177,6 +180,12 @@ class TensorRTEngine:
                 f"{self._path}: the GPU has no room for a {dtype} buffer of shape {shape}; "
                 f"{cuda.free_bytes() >> 20} MiB are free. Build for a smaller size, or with weight streaming."
             ) from error
+
+    def _weight_buffer(self, spec: WeightInput) -> torch.Tensor:
+        if spec.layout == "LINEAR":
+            return self._buffer(spec.shape, spec.dtype)
+        rows, channels, *kernel = spec.shape
+        return self._buffer((rows, *kernel, channels), spec.dtype).permute(0, 3, 1, 2)
 
     def _binding(self, shapes: Shapes) -> Binding:
         if (binding := self._bindings.pop(shapes, None)) is not None:

@@ -16,8 +16,10 @@ from trtcmp._core.errors import InputError, StageError
 from trtcmp._core.files import atomic, cache_dir, digest
 from trtcmp._core.hardware import RTX, Gpu, find_gpu, installed_compilers
 from trtcmp._engines import cuda
+from trtcmp._formats.precisions import FP8
 
-_FLOAT_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}  # other types have torch's names
+# Other types have torch's names.
+_FLOAT_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", FP8.name.upper(): FP8.dtype}
 
 
 @cache
@@ -171,7 +173,7 @@ class LoadedPlan:
         trt, engine = self.trt, self.engine
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         sides = {
-            "inputs": (trt.TensorIOMode.INPUT, signature.inputs),
+            "inputs": (trt.TensorIOMode.INPUT, (*signature.inputs, *signature.weights)),
             "outputs": (trt.TensorIOMode.OUTPUT, signature.outputs),
         }
         for side, (mode, specs) in sides.items():
@@ -179,7 +181,8 @@ class LoadedPlan:
             if found != (expected := sorted(spec.name for spec in specs)):
                 return [f"its {side} are {found}, not {expected}"]
         problems = []
-        for spec in (*signature.inputs, *signature.outputs):
+        layouts = {spec.name: spec.layout for spec in signature.weights}
+        for spec in (*signature.inputs, *signature.weights, *signature.outputs):
             kind, shape = engine.get_tensor_dtype(spec.name).name, tuple(engine.get_tensor_shape(spec.name))
             if (dtype := _FLOAT_NAMES.get(kind, kind.lower())) != spec.dtype:
                 problems.append(f"{spec.name} is {dtype}, not {spec.dtype}")
@@ -189,6 +192,8 @@ class LoadedPlan:
                 problems.append(f"{spec.name} has shape {shape}, not {spec.shape}")
             if engine.get_tensor_location(spec.name) != trt.TensorLocation.DEVICE:
                 problems.append(f"{spec.name} is a shape tensor on the host, not data on the GPU")
-            if engine.get_tensor_format(spec.name) != trt.TensorFormat.LINEAR:
-                problems.append(f"{spec.name} is not in row-major order")
+            if engine.get_tensor_format(spec.name).name != (layout := layouts.get(spec.name, "LINEAR")):
+                problems.append(
+                    f"{spec.name} is not in {'row-major' if layout == 'LINEAR' else layout} order"
+                )
         return problems

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtcmp._formats.precisions import NAMES
-from trtcmp._graph.editing import dtype_of, operand, producer, trail
+from trtcmp._graph.editing import dtype_of, operand, produced_by, producer, trail
 
 # Metadata that the export leaves: on a layer's Conv, MatMul or Gemm; on an attention's last MatMul;
 # on the values that a block returns.
@@ -89,6 +89,16 @@ def attention_operands(last: ir.Node) -> list[ir.Value]:
     """The query, key and value in heads, of an attention that is not quantized."""
     scalings = attention_of(last).nodes[0].predecessors()
     return [*map(operand, scalings), operand(last, 1)]
+
+
+def bare_projections(attention: ir.Node) -> list[ir.Node]:
+    """The layers whose products reach it with nothing but a change of layout and its own scaling."""
+    found = []
+    for value in attention_operands(attention):
+        while moved := produced_by(value, "Transpose", "Reshape"):
+            value = operand(moved)
+        found += [node for node in [value.producer()] if node and LAYER in node.metadata_props]
+    return found
 
 
 def attention_span(last: ir.Node) -> Span:

@@ -31,7 +31,7 @@ class PackedLayer:
     input_scale: np.ndarray
     smoothing: np.ndarray | None = None  # multiplies each input channel; the weight holds its inverse
     output_scale: np.ndarray | None = None  # to round the product itself, before its bias
-    channels_after: bool = False  # whether a convolution's scales by channel follow it, and not its DQ
+    channels_after: bool = False  # whether its scales by channel follow it, and not its DQ
     per_token: bool = False  # whether each token is brought within -1 and 1 before `input_scale`
     row_sums: np.ndarray | None = None  # of the weight, if each token is centred too
 
@@ -48,7 +48,7 @@ def quantize_layer(graph: ir.Graph, name: str, runs: list[ir.Node], layer: Packe
         node.replace_input_with(0, _round_trip(node, f"{node.name}/input", value, scaling))
 
         weight_scale = layer.weight_scale
-        if layer.channels_after and node.op_type == "Conv" and weight_scale.ndim:
+        if layer.channels_after and weight_scale.ndim:
             weight_scale = np.array(2 ** np.round(np.log2(np.median(weight_scale))))  # so the rest is exact
             factors = np.minimum(layer.weight_scale / weight_scale, FP16_MAX)  # a row of zeros has scale 1
             _scale_after(graph, name, node, factors.astype(dtype.numpy()))
@@ -83,9 +83,9 @@ def as_oriented(node: ir.Node, weight: ir.Value) -> ir.Value:
 
 def _scale_after(graph: ir.Graph, name: str, conv: ir.Node, factors: np.ndarray) -> None:
     """With a scale for each channel in its DQ, the compiler has a convolution answer in FP32."""
-    shape = [-1, *[1] * len(conv.attributes["kernel_shape"].as_ints())]
+    shape = [-1, *[1] * len(conv.attributes.get_ints("kernel_shape", ()))]
     held = add_constant(graph, f"{name}.channel_factors", factors.reshape(shape))
-    scaled = add_after(conv.outputs[0], "Mul", f"{conv.name}{AFTER}Mul", held)
+    scaled = add_after(conv.outputs[0], "Mul", f"{conv.name}{AFTER}factors", held)
     if len(conv.inputs) > 2:
         bias = writer(conv, f"{conv.name}/bias")("Reshape", operand(conv, 2), shape)
         conv.resize_inputs(2)

@@ -1,6 +1,6 @@
 """How a pipeline is called. A field left as None takes the pipeline's own default."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ MAX_BATCH = 1024
 MAX_SEED = 2**32 - 1  # torch's CPU generator ignores the bits above
 CALIBRATION_SEED = 1_000_000_000  # the first; far from any that evaluation takes by default
 
-FILE_FIELDS = ("image", "mask_image", "control_image", "latents")
+FILE_FIELDS = ("image", "mask_image", "control_image", "ip_adapter_image", "latents")
 # With the scheduler and the number of steps, these of a pipeline's arguments decide what each step does.
 LOOP_ARGUMENTS = ("strength", "timesteps", "sigmas", "denoising_start", "denoising_end", "eta")
 PER_PROMPT = ("num_images_per_prompt", "num_videos_per_prompt")
@@ -36,7 +36,9 @@ class Sampling(Record):
     batch_size: int = Field(default=1, ge=1, le=MAX_BATCH)
     image: str | None = None
     mask_image: str | None = None
-    control_image: str | None = None
+    control_image: str | tuple[str, ...] | None = None  # several, for as many ControlNets
+    ip_adapter_image: str | None = None
+    ip_adapter_scale: float | None = None
     latents: str | None = None
     vae_tiling: bool = False
     vae_slicing: bool = False
@@ -48,9 +50,8 @@ class Sampling(Record):
         given = {name: value for name, value in options.items() if value is not None}
         for name in FILE_FIELDS:
             if name in given:  # an empty one drops the stored file
-                if not isinstance(given[name], str | Path):
-                    raise InputError(f"{name} is a {type(given[name]).__name__}, but must be a file's path.")
-                given[name] = str(Path(given[name]).expanduser().absolute()) if given[name] else None
+                several = name == "control_image" and isinstance(given[name], list | tuple)
+                given[name] = _paths(name, given[name] if several else [given[name]])
         merged = self.model_dump() | given
         merged["pipeline_args"] = self.pipeline_args | given.get("pipeline_args", {})
         if str(merged["scheduler"]).lower() == str(self.scheduler).lower():
@@ -74,12 +75,26 @@ class Sampling(Record):
     def negative_for(self, sample: "Sample") -> str | None:
         return self.negative_prompt if sample.negative_prompt is None else sample.negative_prompt
 
+    @property
+    def control_images(self) -> tuple[str, ...]:
+        return (self.control_image,) if isinstance(self.control_image, str) else self.control_image or ()
+
     def files(self) -> dict[str, Path]:
-        found = {name: Path(value) for name in FILE_FIELDS if (value := getattr(self, name))}
-        for name, path in found.items():
-            if not path.is_file():
-                raise InputError(f"{flag(name)}: there is no file {path}.")
+        """By option. A second control image is control_image_2."""
+        found = {}
+        for name in FILE_FIELDS:
+            own = self.control_images if name == "control_image" else filter(None, [getattr(self, name)])
+            for number, path in enumerate(map(Path, own), 1):
+                if not path.is_file():
+                    raise InputError(f"{flag(name)}: there is no file {path}.")
+                found[name + f"_{number}" * (number > 1)] = path
         return found
+
+    def with_files(self, files: Mapping[str, Path]) -> "Sampling":
+        """The way back from `files`."""
+        controls = [path for name, path in files.items() if name.startswith("control_image")]
+        own: dict[str, Any] = {name: path for name, path in files.items() if name in FILE_FIELDS}
+        return self.updated(own | {"control_image": controls or None})
 
     @property
     def samples_per_prompt(self) -> int:
@@ -88,6 +103,13 @@ class Sampling(Record):
         if not isinstance(count, int) or count < 1:
             raise InputError(f"{PER_PROMPT[0]} is {count!r}, but must be a whole number of 1 or more.")
         return count
+
+
+def _paths(name: str, given: Sequence[Any]) -> str | tuple[str, ...] | None:
+    for each in (each for each in given if not isinstance(each, str | Path)):
+        raise InputError(f"{name} is a {type(each).__name__}, but must be a file's path.")
+    paths = tuple(str(Path(each).expanduser().absolute()) for each in given if each)
+    return paths if len(paths) > 1 else next(iter(paths), None)
 
 
 @dataclass(frozen=True)

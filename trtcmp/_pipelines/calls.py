@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from pydantic_core import to_jsonable_python
+from torch.utils._pytree import tree_map_only
 
 TIMESTEP = "timestep"
 AS_REAL = "as_real"  # ends the name of a complex tensor, which has its two parts on a last axis
+_STRENGTH = "conditioning_scale"  # a ControlNet's, or a list of them, which may change at any step
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,12 @@ class Call:
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Call":
         tensors, constants, scalars = {}, {}, []
-        for name, value in _leaves(dict(arguments), ""):
+        arguments = dict(arguments)
+        if (strength := arguments.get(_STRENGTH)) is not None:
+            arguments[_STRENGTH] = tree_map_only((int, float), lambda one: torch.tensor(float(one)), strength)
+        for name, value in _leaves(arguments, ""):
             if name == TIMESTEP and value is not None:  # whole under some schedulers, fractional under others
                 value = torch.as_tensor(value).float()
-            if name == "conditioning_scale" and isinstance(value, int | float):
-                value = torch.tensor(float(value))  # a ControlNet's strength, which may change at any step
             if isinstance(value, torch.Tensor) and value.is_complex():
                 name, value = f"{name}.{AS_REAL}", torch.view_as_real(value)
             if isinstance(value, torch.Tensor):

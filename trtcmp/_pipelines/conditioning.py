@@ -1,6 +1,7 @@
 """The images among the sampling options, as a pipeline's arguments."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,10 @@ from trtcmp._pipelines.family import Arguments, family_of
 def file_arguments(
     pipeline: Any, accepted: Sequence[str], sampling: Sampling, batch: Sequence[Sample], arguments: Arguments
 ) -> Arguments:
-    """`arguments` with the images that `sampling` names, all of one size."""
+    """`arguments` with the images that `sampling` names, all of one size but for an IP-Adapter's."""
     images = _read_images(sampling)
+    if style := images.pop("ip_adapter_image", None):  # which serves the whole batch
+        arguments = arguments | {"ip_adapter_image": style}
     if not images:
         return arguments
     first = next(iter(images.values()))
@@ -29,17 +32,30 @@ def file_arguments(
         for name in ("height", "width"):
             if (value := getattr(sampling, name) or 0) % factor:
                 raise InputError(f"{flag(name)} is {value}, but must be a multiple of {factor}.")
-    if "control_image" in images and "control_image" not in accepted and hasattr(pipeline, "controlnet"):
-        images["image"] = images.pop("control_image")  # what text-to-image ControlNet pipelines call it
     stock = not getattr(pipeline, "own_sampler", False)  # a user's function always gets lists, at the size
     if not (stock and {"num_frames", "height"} <= {*accepted}):  # a video's pipeline scales its first frame
         images = {name: image.resize(size) for name, image in images.items()}
-    bare = images if stock and len(batch) == 1 else shared_pictures(pipeline)  # many pipelines take no list
-    return arguments | {name: each if name in bare else [each] * len(batch) for name, each in images.items()}
+    given: Arguments = dict(images)
+    if controls := [given.pop(name) for name in images if name.startswith("control_image")]:
+        given[control_argument(pipeline, accepted)] = controls if len(controls) > 1 else controls[0]
+    bare = given if stock and len(batch) == 1 else shared_pictures(pipeline)  # many pipelines take no list
+    return arguments | {name: each if name in bare else [each] * len(batch) for name, each in given.items()}
+
+
+def control_argument(pipeline: Any, accepted: Container[str]) -> str:
+    """Text-to-image ControlNet pipelines call it `image`."""
+    return "image" if "control_image" not in accepted and hasattr(pipeline, "controlnet") else "control_image"
+
+
+def controlnets(pipeline: Any) -> int:
+    own = getattr(pipeline, "controlnet", None)
+    return 0 if own is None else len(getattr(own, "nets", [own]))
 
 
 def shared_pictures(pipeline: Any) -> tuple[str, ...]:
     """The arguments that serve every output of a call. A list there is not one picture for each."""
+    if controlnets(pipeline) > 1:  # one for each of them
+        return (control_argument(pipeline, inspect.signature(pipeline.__call__).parameters),)
     return ("image",) if family_of(pipeline).one_picture else ()
 
 

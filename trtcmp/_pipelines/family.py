@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from trtcmp._pipelines import families
+from trtcmp._pipelines.ip_adapter import SCALES, scaled_by
 
 Arguments = dict[str, Any]
 
@@ -58,7 +59,7 @@ def family_with(*class_names: str) -> Family:
 def run_module(module: torch.nn.Module, method: Callable[..., Any], /, **arguments: Any) -> Any:
     """Call one of the module's methods as its family needs it to be run."""
     family = family_with(type(module).__name__)
-    with family.running(module, arguments):
+    with scaled_by(module, arguments.pop(SCALES, None)), family.running(module, arguments):
         return family.stock_call(method, arguments)
 
 

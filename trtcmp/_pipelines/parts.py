@@ -12,6 +12,7 @@ import torch
 from trtcmp._core.errors import InputError, choose
 from trtcmp._pipelines.calls import Call
 from trtcmp._pipelines.family import Arguments, family_of, run_module
+from trtcmp._pipelines.ip_adapter import processors, scale_argument
 from trtcmp._pipelines.mixed_dtypes import in_own_dtype
 from trtcmp._pipelines.patching import replaced
 
@@ -64,7 +65,7 @@ def intercepted(
     module = part.module(pipeline)
     original = getattr(module, part.method)
     signature = inspect.signature(getattr(type(module), part.method))
-    family = family_of(pipeline)
+    family, adapted = family_of(pipeline), processors(module)
 
     def answer(arguments: Arguments) -> Any:
         # Some pipelines hand the VAE their generator, which no graph reads.
@@ -75,7 +76,7 @@ def intercepted(
         _, *positional = signature.bind_partial(module, *args).arguments.items()
         arguments = dict(positional) | kwargs
         if part.role == "denoiser":
-            arguments = family.denoiser_arguments(arguments)
+            arguments = family.denoiser_arguments(arguments) | scale_argument(adapted)
         return family.encoding(arguments, answer) if part.role == "text_encoder" else answer(arguments)
 
     with replaced(module, part.method, method):

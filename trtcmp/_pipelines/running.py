@@ -13,7 +13,9 @@ from trtcmp._core.errors import InputError, suggest
 from trtcmp._inputs.sampling import PER_PROMPT, Sample, Sampling, flag
 from trtcmp._pipelines.conditioning import file_arguments
 from trtcmp._pipelines.family import Arguments, family_of
+from trtcmp._pipelines.ip_adapter import processors
 from trtcmp._pipelines.latents import starting_latents
+from trtcmp._pipelines.parts import find_parts
 from trtcmp._pipelines.patching import replaced, wrapped
 from trtcmp._pipelines.placement import VAE_SWITCHES
 from trtcmp._pipelines.safety import watched_guardrail
@@ -97,8 +99,11 @@ def fp32_noise() -> AbstractContextManager[None]:
 
 @contextmanager
 def configured(pipeline: Any, sampling: Sampling) -> Iterator[None]:
-    """With the options that are no arguments of a call: the scheduler, and the VAE's switches."""
+    """With the options that are no arguments of a call: the scheduler, the VAE's, and the IP-Adapter's."""
     with ExitStack() as stack:
+        if (scale := sampling.ip_adapter_scale) is not None:
+            for each in processors(find_parts(pipeline)[0].module(pipeline)):
+                stack.enter_context(replaced(each, "scale", [scale] * len(each.scale)))
         if sampling.scheduler is not None or sampling.scheduler_args:
             scheduler = make_scheduler(pipeline, sampling.scheduler, sampling.scheduler_args)
             stack.enter_context(replaced(pipeline, "scheduler", scheduler))

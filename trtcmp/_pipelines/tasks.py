@@ -7,8 +7,10 @@ import diffusers
 from diffusers.pipelines import auto_pipeline
 
 from trtcmp._core.errors import InputError
-from trtcmp._inputs.sampling import Sampling
-from trtcmp._pipelines.conditioning import check_images
+from trtcmp._inputs.sampling import Sampling, flag
+from trtcmp._pipelines.conditioning import check_images, controlnets
+from trtcmp._pipelines.ip_adapter import processors
+from trtcmp._pipelines.parts import find_parts
 from trtcmp._pipelines.running import parameters
 
 
@@ -23,6 +25,12 @@ def for_task(pipeline: Any, sampling: Sampling) -> Any:
         raise InputError("--mask-image needs --image, the picture to repaint.")
     if controlled and not sampling.control_image:
         raise InputError("A ControlNet needs --control-image.")
+    if controlled and len(sampling.control_images) != controlnets(pipeline):
+        found = f"--control-image is given {len(sampling.control_images)} times"
+        raise InputError(
+            f"{found}, for {controlnets(pipeline)} ControlNets. Give one for each, in their order."
+        )
+    _check_ip_adapter(pipeline, sampling)
     if sampling.mask_image and "mask_image" not in accepted:
         return _converted(diffusers.AutoPipelineForInpainting, pipeline, "--mask-image")
     # A text-to-image ControlNet pipeline has an `image`, but that is its control image.
@@ -36,6 +44,15 @@ def for_task(pipeline: Any, sampling: Sampling) -> Any:
     if (required or task is diffusers.AutoPipelineForImage2Image) and not sampling.image:
         raise InputError(f"{kind.__name__} starts from a picture, so it needs --image.")
     return pipeline
+
+
+def _check_ip_adapter(pipeline: Any, sampling: Sampling) -> None:
+    adapted = bool(processors(find_parts(pipeline)[0].module(pipeline)))
+    if adapted and not sampling.ip_adapter_image:
+        raise InputError("An IP-Adapter needs --ip-adapter-image.")
+    for name in ("ip_adapter_image", "ip_adapter_scale"):
+        if not adapted and getattr(sampling, name) is not None:
+            raise InputError(f"{flag(name)} would have no effect: the model was built with no --ip-adapter.")
 
 
 def with_controlnet(pipeline: Any, controlnet: Any) -> Any:

@@ -24,7 +24,7 @@ from trtcmp._formats.precisions import FP8, PRECISIONS
 from trtcmp._graph.editing import dtype_of
 from trtcmp._graph.epilogue import add_offsets
 from trtcmp._graph.files import load_graph, save_graph
-from trtcmp._graph.layers import ATTENTION, LAYER, tagged, weight_dtype
+from trtcmp._graph.layers import ATTENTION, LAYER, bare_projections, tagged, weight_dtype
 from trtcmp._graph.norms import open_group_norms_before
 from trtcmp._graph.nvfp4 import quantize_linear
 from trtcmp._graph.qdq import STORED_AS, PackedLayer, quantize_attention, quantize_layer
@@ -32,6 +32,7 @@ from trtcmp._graph.tokens import unsqueeze_modulations_first
 from trtcmp._pipelines.calls import TIMESTEP
 from trtcmp._quantize import speedups
 from trtcmp._quantize.corrections import Candidates, Denoiser, Layers, correct
+from trtcmp._quantize.headroom import with_headroom
 from trtcmp._quantize.modelopt_scales import attention_ranges, layer_scales_from
 from trtcmp._quantize.quantizers import Scales, choose_scales, fake_quantize, to_scale, with_tighter_input
 from trtcmp._quantize.recipes import Order, Recipe
@@ -61,6 +62,8 @@ def quantize(
     candidates, token_trials = choose_token_scales(graph, candidates, recipe, statistics, judge)
     optional = not (recipe.fp8_attention or checkpoint)  # then attention in FP8 is a speed-up
     in_fp8 = work.attention_scales(only_long=optional)
+    if order.swappable:
+        candidates, in_fp8 = with_headroom(candidates, in_fp8)
 
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         corrected = correct(denoiser, candidates, recipe.corrections, Path(scratch))
@@ -127,7 +130,7 @@ class _Work:
             ranges = {role: known[f"amax/{name}/{role}"].max() for role in _ROLES}
             ranges["softmax"] = torch.tensor(1.0)
             scales = {role: to_scale(amax, FP8.name, dtype) for role, amax in ranges.items()}
-            if "scales" in self.order.recipe.speedups and len(speedups.bare_projections(last)) == len(_ROLES):
+            if "scales" in self.order.recipe.speedups and len(bare_projections(last)) == len(_ROLES):
                 scales = speedups.with_one_step(scales, root[0].to(dtype).float())
             found[name] = {role: scale.to(dtype).float() for role, scale in scales.items()}
         return found
@@ -160,7 +163,8 @@ class _Work:
         packed = PackedLayer(
             ir.LazyTensor(codes, STORED_AS[number.name], shape),
             **scales.arrays(),
-            channels_after="scales" in self.order.recipe.speedups,
+            channels_after=self.order.swappable
+            or ("scales" in self.order.recipe.speedups and runs[0].op_type == "Conv"),
             row_sums=None if sums is None else sums.numpy(),
         )
         if number.block:

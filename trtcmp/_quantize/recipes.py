@@ -53,6 +53,7 @@ class Order:
     recipe: Recipe
     precision: str
     selected: Sequence[str]  # layers and attentions
+    swappable: bool = False  # whether adapters will change its weights
 
 
 def load_recipe(given: str | Path | Mapping[str, Any]) -> Recipe:

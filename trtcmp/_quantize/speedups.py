@@ -21,13 +21,13 @@ from trtcmp._bundle.calls import Tensors
 from trtcmp._bundle.manifest import Trial
 from trtcmp._core.console import say
 from trtcmp._formats.precisions import FP8, PRECISIONS
-from trtcmp._graph.editing import operand, produced_by, readers
+from trtcmp._graph.editing import operand, readers
 from trtcmp._graph.epilogue import Offsets
 from trtcmp._graph.layers import (
     ATTENTION,
     LAYER,
     Shapes,
-    attention_operands,
+    bare_projections,
     layer_span,
     tagged,
     weight_dtype,
@@ -142,16 +142,6 @@ def _of_whole_weight(denoiser: Denoiser, name: str, scales: Scales) -> torch.Ten
     """A row of zeros has a scale of 1, which says nothing of the others."""
     live = denoiser.module(name).weight.detach().ne(0).any(1).cpu()
     return (scales.weight * live).max()
-
-
-def bare_projections(attention: ir.Node) -> list[ir.Node]:
-    """The layers whose products reach it with nothing but a change of layout and its own scaling."""
-    found = []
-    for value in attention_operands(attention):
-        while moved := produced_by(value, "Transpose", "Reshape"):
-            value = operand(moved)
-        found += [node for node in [value.producer()] if node and LAYER in node.metadata_props]
-    return found
 
 
 def with_one_step(scales: Mapping[str, torch.Tensor], root: torch.Tensor) -> dict[str, torch.Tensor]:

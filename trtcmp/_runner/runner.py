@@ -1,7 +1,7 @@
 """Making samples with one variant of a bundle. Every command opens one through `open_runner`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from trtcmp._pipelines.family import Arguments
 from trtcmp._pipelines.latents import starting_latents
 from trtcmp._pipelines.patching import intercepted_calls
 from trtcmp._pipelines.running import Generated, generate
+from trtcmp._runner.adapters import Adapters
 from trtcmp._runner.batching import in_batches
 from trtcmp._runner.fitted import check_fitted, settings_of
 from trtcmp._runner.fused.serving import Loops
@@ -33,6 +34,7 @@ class Runner:
     batch_range: tuple[int, int] = (1, MAX_BATCH)
     memory: cuda.PeakMemory = field(default_factory=cuda.PeakMemory)  # final once the runner is closed
     skipping: Spec | None = None  # its own, if it skips steps
+    adapters: Adapters | None = None  # of engines built with --swap-lora
 
     @property
     def streamed_bytes(self) -> int:
@@ -92,6 +94,9 @@ def open_runner(
 ) -> Iterator[Runner]:
     """Under offloading, the prompts of `samples` are encoded before any engine takes memory."""
     with ExitStack() as stack:
+        adapters = Adapters(spec, pipeline) if spec.bundle.manifest.layout.swap_lora else None
+        if adapters:
+            stack.enter_context(closing(adapters)).merge(adapters.read(spec.loras))
         if samples:  # in a whole pipeline, only what the variant quantizes may compute otherwise
             built = [name for name, one in spec.variant.components.items() if one.precision or not spec.whole]
             stack.enter_context(encoded_first(pipeline, spec.sampling, samples, built))
@@ -101,6 +106,8 @@ def open_runner(
             return
         engines = stack.enter_context(open_engines(spec.bundle, spec.name, spec.runtime))
         stack.callback((loops := Loops(spec.loop, spec.schedule)).clear)
+        if adapters:
+            adapters.attach(engines)
         yield Runner(
             pipeline,
             engines,
@@ -109,4 +116,5 @@ def open_runner(
             spec.bundle.manifest.served["batch_size"],
             memory,
             spec if spec.schedule else None,
+            adapters,
         )

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from trtcmp._bundle.manifest import REFERENCE, Variant
+from trtcmp._bundle.manifest import REFERENCE, Lora, Variant
 from trtcmp._bundle.schedule import FORMAT_VERSION, MAX_BYTES, Schedule
 from trtcmp._bundle.store import Bundle, open_bundle
 from trtcmp._core.errors import InputError, choose
@@ -16,6 +16,7 @@ from trtcmp._engines.runtimes import TENSORRT, choose_runtime, files_to_run, is_
 from trtcmp._inputs.commands import RUNTIME
 from trtcmp._inputs.media import read_image
 from trtcmp._inputs.sampling import Sampling, flag
+from trtcmp._sources.adapter_files import find_loras
 from trtcmp._sources.origins import for_running
 from trtcmp._sources.source import as_arguments
 
@@ -32,6 +33,7 @@ class Spec:
     whole: bool = False  # no engines: PyTorch runs the source model's own weights
     label: str = ""  # in a comparison, its name in the report and its folder in the run
     skips: bool | Schedule = True  # the variant's own skipped steps, none, or those of a trial
+    loras: tuple[Lora, ...] = ()  # to swap in
 
     @property
     def variant(self) -> Variant:
@@ -72,6 +74,8 @@ class Spec:
     def check(self) -> None:
         """Sizes, hashes, compiler, version and GPU, before anything is loaded or deserialized."""
         _check_served(self.bundle, self.sampling)
+        if self.loras:
+            require_swapping(self.bundle, "--lora")
         if reason := why_unrunnable(self.variant, self.runtime):
             raise InputError(f"{self.name} cannot run here: {reason}")
         self.files()
@@ -83,7 +87,17 @@ def reference_spec(given: SimpleNamespace) -> Spec:
     sampling = with_options(bundle, bundle.sampling, given.sampling)
     loop = choose("loop", given.loop, ("auto", "fused", "pipeline"))
     runtime = choose_runtime(given.runtime or RUNTIME.fallback)
-    return Spec(bundle, REFERENCE, sampling, runtime, loop, given.model, given.offload)
+    components = {*bundle.manifest.recorded, *bundle.manifest.origins}
+    loras = find_loras(getattr(given, "lora", None), components, bool(getattr(given, "allow_pickle", None)))
+    return Spec(bundle, REFERENCE, sampling, runtime, loop, given.model, given.offload, loras=loras)
+
+
+def require_swapping(bundle: Bundle, option: str) -> None:
+    if not bundle.manifest.layout.swap_lora:
+        raise InputError(
+            f"{option} cannot reach the weights, which are compiled into the engines of {bundle.root}. "
+            "Build it with --swap-lora."
+        )
 
 
 def with_options(bundle: Bundle, sampling: Sampling, options: dict[str, Any]) -> Sampling:

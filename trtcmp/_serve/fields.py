@@ -4,6 +4,7 @@ import re
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, ValidationError
@@ -13,6 +14,7 @@ from trtcmp._inputs.prompt_fields import MAX_PROMPT_CHARACTERS
 from trtcmp._inputs.sampling import MAX_SEED, Sample, Sampling
 from trtcmp._runner.spec import Spec, with_options
 from trtcmp._serve.errors import Refusal
+from trtcmp._serve.loras import Chosen, choose_lora
 
 MAX_IMAGES = 10
 MAX_STEPS = 1000
@@ -41,6 +43,8 @@ class Fields(Record):
     guidance_scale: float | None = Field(default=None, ge=0, le=100)
     negative_prompt: str | None = Field(default=None, max_length=MAX_PROMPT_CHARACTERS)
     strength: float | None = Field(default=None, gt=0, le=1)
+    lora: str | None = None
+    lora_scale: float | None = Field(default=None, ge=-10, le=10)
 
     @classmethod
     def read(cls, given: bytes | Mapping[str, str]) -> Self:
@@ -66,9 +70,12 @@ class Settings:
     sampling: Sampling
     size: Size | None  # if the request named one
     negative: bool  # to some pipelines no negative prompt is not an empty one, and a batch has all or none
+    lora: Chosen | None = None
 
 
-def read_order(spec: Spec, fields: Fields, pictures: Mapping[str, str]) -> tuple[Settings, list[Sample]]:
+def read_order(
+    spec: Spec, lora_dir: Path | None, fields: Fields, pictures: Mapping[str, str]
+) -> tuple[Settings, list[Sample]]:
     """The samples are those of `generate`. `pictures` has the paths of an edit's, by sampling option."""
     _check(spec, fields, edit=bool(pictures))
     size = _size(spec, fields.size)
@@ -82,7 +89,8 @@ def read_order(spec: Spec, fields: Fields, pictures: Mapping[str, str]) -> tuple
     samples = [
         Sample(i, seed + i, fields.prompt or None, fields.negative_prompt) for i in range(fields.n or 1)
     ]
-    return Settings(sampling, size, sampling.negative_for(samples[0]) is not None), samples
+    lora = None if fields.lora is None else choose_lora(lora_dir, fields.lora, fields.lora_scale)
+    return Settings(sampling, size, sampling.negative_for(samples[0]) is not None, lora), samples
 
 
 def default_size(spec: Spec) -> Size:
@@ -102,6 +110,7 @@ def _check(spec: Spec, fields: Fields, *, edit: bool) -> None:
         "model": fields.model not in (None, spec.name) and f"must be {spec.name!r}, or be left out",
         "prompt": bool(fields.prompt) != prompted
         and ("is required" if prompted else "must be empty, since this model takes none"),
+        "lora_scale": fields.lora_scale is not None and fields.lora is None and "needs lora",
         "stream": fields.stream and "must be false",
         "strength": fields.strength is not None and not edit and "is only for edits",
         "output_compression": fields.output_compression not in (None, 100)

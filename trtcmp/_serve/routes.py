@@ -22,6 +22,7 @@ from starlette.requests import ClientDisconnect
 from trtcmp._runner.spec import Spec
 from trtcmp._serve.errors import Refusal
 from trtcmp._serve.fields import Fields, read_order, served_sizes
+from trtcmp._serve.loras import offered
 from trtcmp._serve.metrics import Metrics
 from trtcmp._serve.uploads import read_form, read_json
 from trtcmp._serve.waiting import Waiting, Wanted
@@ -36,6 +37,7 @@ class Service:
     waiting: Waiting
     api_key: str | None
     max_queue: int
+    lora_dir: Path | None
     ready: bool = False
     accepted: int = 0  # and not yet answered
     metrics: Metrics = field(default_factory=Metrics)
@@ -76,7 +78,9 @@ class Service:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _models(self) -> Response:
-        return JSONResponse({"object": "list", "data": [self._model]})
+        return JSONResponse(
+            {"object": "list", "data": [self._model | {"loras": list(offered(self.lora_dir))}]}
+        )
 
     async def _generations(self, request: Request) -> Response:
         async def answer() -> Response:
@@ -114,10 +118,7 @@ class Service:
             self.metrics.requests.labels(route, status).inc()
 
     async def _images(self, request: Request, fields: Fields, pictures: Mapping[str, str]) -> Response:
-        if pictures:  # which are read again
-            settings, samples = await asyncio.to_thread(read_order, self.spec, fields, pictures)
-        else:
-            settings, samples = read_order(self.spec, fields, pictures)
+        settings, samples = await asyncio.to_thread(read_order, self.spec, self.lora_dir, fields, pictures)
         images = [Wanted(settings, sample) for sample in samples]
         self.waiting.add(images)
         made = await _unless_left(request, images)

@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from trtcmp._core.errors import InputError, StageError
 from trtcmp._deploy.choices import serving_spec
 from trtcmp._inputs.prompts import builtin_prompts
 from trtcmp._inputs.sampling import Sample
+from trtcmp._runner.spec import require_swapping
 from trtcmp._serve.fields import Settings
 from trtcmp._serve.waiting import Waiting, batch_sizes
 
@@ -38,12 +40,16 @@ def serve(given: SimpleNamespace) -> None:
         raise InputError(
             f"{spec.bundle.root} makes video, and the API has only images. Use `trtcmp generate`."
         )
+    if lora_dir := None if given.lora_dir is None else Path(given.lora_dir).expanduser().resolve():
+        require_swapping(spec.bundle, "--lora-dir")
+        if not given.lora_dir or not lora_dir.is_dir():
+            raise InputError(f"--lora-dir is {given.lora_dir!r}, which is not a folder.")
     import uvicorn
 
     from trtcmp._serve.routes import Service
 
     waiting = Waiting(batch_sizes(*spec.bundle.manifest.served["batch_size"]))
-    service = Service(spec, waiting, given.api_key, given.max_queue)
+    service = Service(spec, waiting, given.api_key, given.max_queue, lora_dir)
     server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning", ws="none", lifespan="off"))
 
     def answer_http(listener: socket.socket) -> None:

@@ -4,7 +4,9 @@ import inspect
 import re
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,17 +20,25 @@ from trtcmp._pipelines.tasks import for_task
 from trtcmp._runner.runner import Runner
 from trtcmp._serve.errors import Refusal
 from trtcmp._serve.fields import Fields, Settings
+from trtcmp._serve.loras import Chosen
 from trtcmp._serve.waiting import Wanted
+from trtcmp._sources.adapter_files import find_loras
+from trtcmp._sources.lora import Change
 
 _MISTAKES = (InputError, ValueError, IndexError)  # diffusers' checks, and a schedule that is too long
+_KEPT_ADAPTERS = 16  # in the host's memory
 
 
-@dataclass(frozen=True)
 class Worker:
-    runner: Runner
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self._lora: Chosen | None = None
+        self._read = lru_cache(_KEPT_ADAPTERS)(self._read_lora)
 
     def make(self, settings: Settings, samples: Sequence[Sample]) -> list[Generated]:
         runner, sampling = self.runner, settings.sampling
+        if settings.lora != self._lora:
+            self._swap(settings.lora)
         if sampling.image != runner.sampling.image:
             runner = replace(runner, pipeline=for_task(runner.pipeline, sampling))
             _check_strength(runner.pipeline, sampling)
@@ -49,6 +59,24 @@ class Worker:
             batch[0].pixels.set_exception(refusal)
         for wanted in batch if len(batch) > 1 else ():
             self.answer([wanted])
+
+    def _swap(self, lora: Chosen | None) -> None:
+        assert self.runner.adapters
+        if lora is None:
+            self.runner.adapters.merge(())
+        else:
+            try:
+                self.runner.adapters.merge(
+                    [(each, lora.scale) for each in self._read(lora.path, lora.version)]
+                )
+            except InputError as error:
+                raise Refusal(400, str(error).replace(f"{lora.path.parent}/", ""), "lora") from None
+        self._lora = lora
+
+    def _read_lora(self, path: Path, version: object) -> list[Change]:
+        assert self.runner.adapters
+        loras = find_loras(path, self.runner.pipeline.components, allow_pickle=False)
+        return [change for change, _ in self.runner.adapters.read(loras)]
 
 
 def _check_strength(pipeline: Any, sampling: Sampling) -> None:
@@ -76,11 +104,12 @@ def _pixels(generated: Generated, settings: Settings) -> np.ndarray:
 def _refusal(error: Exception) -> Refusal:
     """With no traceback, which would keep the call's tensors alive. Only the log has a failure's cause."""
     if isinstance(error, Refusal):
-        return error.with_traceback(None)
+        return Refusal(error.status, str(error), error.param, error.code)
     if not isinstance(error, _MISTAKES):
         warn("A batch failed.\n" + "".join(traceback.format_exception(error)))
         return Refusal(500, "The image could not be made. The server's log has the cause.")
-    text = re.sub(r"(?<!\S)--(\w[\w-]*)", lambda flag: flag[1].replace("-", "_"), str(error)[:1000])
+    text = re.sub(r",[^,]*: trtcmp .*", ".", str(error)[:1000])  # a command is for the server's owner
+    text = re.sub(r"(?<!\S)--(\w[\w-]*)", lambda flag: flag[1].replace("-", "_"), text)
     named = re.search(
         rf"\b({'|'.join(name for name in Fields.model_fields if '_' in name)}|strength)\b", text
     )

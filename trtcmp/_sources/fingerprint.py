@@ -40,8 +40,13 @@ def fingerprint_of(source: Source, pipeline: Any, engines: Collection[str]) -> F
     }
     if source.config:
         parts |= _stored(source.config, engines, "--pipeline-config")
-    if source.controlnet and source.controlnet.kind == "folder":
-        parts |= _component("controlnet", present(source.controlnet, "--controlnet"), engines)
+    for name, net in source.controlnets.items():
+        if net.kind == "folder":
+            parts |= _component(name, present(net, "--controlnet"), [name] * ("controlnet" in engines))
+    if source.ip_adapter:
+        parts["--ip-adapter"] = sha256(present(source.ip_adapter, "--ip-adapter"))
+    if source.image_encoder:
+        parts |= _component("image_encoder", present(source.image_encoder, "--image-encoder"), engines)
     return Fingerprint(form="+".join(each.kind for each in (source, source.config) if each), parts=parts)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import diffusers
 from diffusers.utils import get_class_from_dynamic_module
 
-from trtcmp._bundle.manifest import Source
+from trtcmp._bundle.manifest import Source, Stored
 from trtcmp._core.console import warn
 from trtcmp._core.errors import InputError, some
 from trtcmp._core.records import read_json
@@ -52,8 +52,8 @@ class Inventory:
         refuse_unreadable(source, {name: folder for name, folder in rest.items() if name in DENOISERS})
         for name, folder in rest.items():
             self._add_folder(name, folder, by_library=True)
-        if source.controlnet:
-            self._add_controlnet(CONTROLNET in engines)
+        for name, stored in source.controlnets.items():
+            self._add_controlnet(name, stored, CONTROLNET in engines)
 
     def _add_file(self, path: Path) -> None:
         self.file_keys = shapes = shapes_in([path])
@@ -85,18 +85,12 @@ class Inventory:
             found = fitted(name, self.modules[name], files, shapes, prefix, ignored, self._strict)
         self.weights[name] = found if by_library and others != files else found.by_us()
 
-    def _add_controlnet(self, is_engine: bool) -> None:
-        stored, variant = self._source.controlnet, self._source.weight_variant
-        assert stored is not None and stored.model is not None
-        on_hub = stored.kind == "hub"
-        folder = (
-            hub_folder(stored.model, stored.revision, CONFIG) if on_hub else present(stored, "--controlnet")
-        )
-        self.modules[CONTROLNET] = empty_module(
-            "diffusers", read_json(folder / CONFIG)["_class_name"], folder
-        )
+    def _add_controlnet(self, name: str, stored: Stored, is_engine: bool) -> None:
+        assert stored.model is not None
+        variant, on_hub, folder = self._source.weight_variant, stored.kind == "hub", controlnet_folder(stored)
+        self.modules[name] = empty_module("diffusers", read_json(folder / CONFIG)["_class_name"], folder)
         if is_engine:
-            self.weightless.add(CONTROLNET)
+            self.weightless.add(name)
             return
         # Few ControlNets have the variants that their base model has.
         for suffix in (".safetensors", *[".bin"] * self._source.allow_pickle) if on_hub else ():
@@ -106,12 +100,19 @@ class Inventory:
                     hub_folder(
                         stored.model, stored.revision, *(f"diffusion_pytorch_model{end}" for end in ends)
                     )
-        self._add_folder(CONTROLNET, folder, by_library=False)
-        if CONTROLNET not in self.weights:
+        self._add_folder(name, folder, by_library=False)
+        if name not in self.weights:
             raise InputError(
                 f"--controlnet: {stored.model} has no weights. Those named like *.fp16.* need "
                 "--weight-variant, and pickled ones (.bin) --allow-pickle."
             )
+
+
+def controlnet_folder(stored: Stored) -> Path:
+    """With at least its config."""
+    if stored.kind == "hub" and stored.model:
+        return hub_folder(stored.model, stored.revision, CONFIG)
+    return present(stored, "--controlnet")
 
 
 def config_folder(source: Source) -> Path:

@@ -22,6 +22,7 @@ from trtcmp._pipelines.patching import replaced
 from trtcmp._pipelines.tasks import with_controlnet
 from trtcmp._sources import model_files
 from trtcmp._sources.inventory import CONTROLNET, Inventory, config_folder, weight_options
+from trtcmp._sources.ip_adapter import add_ip_adapter
 from trtcmp._sources.model_files import INDEX, PICKLES, present
 from trtcmp._sources.modelopt_state import restore_weights
 from trtcmp._sources.prediction import follow_markers
@@ -63,7 +64,7 @@ def load_pipeline(source: Source, dtype: torch.dtype, without: Sequence[Part] = 
         found = Inventory(source, engines)
         given = {name: weightless(found.modules[name], dtype) for name in found.weightless}
         given |= {name: weights.load(dtype) for name, weights in found.weights.items() if not weights.native}
-        controlnet = given.pop(CONTROLNET, None) if source.controlnet else None
+        nets = [given.pop(name) for name in source.controlnets]
         if source.kind == "file":
             rest = ", ".join(sorted(found.classes.keys() - given.keys()))
             say(f"Taking {rest} from {(source.config or source).model}")
@@ -77,10 +78,23 @@ def load_pipeline(source: Source, dtype: torch.dtype, without: Sequence[Part] = 
             if not without:
                 say(f"Fusing {adapter.lora.path} into {', '.join(adapter.fit.components)}")
             adapter.fuse(pipeline, found.weightless)
-        if controlnet is not None:
-            pipeline = with_controlnet(pipeline, controlnet)
+        if source.ip_adapter:
+            add_ip_adapter(pipeline, source, dtype)
+        if len(nets) > 1:
+            nets = [weightless(_joined(nets), dtype) if CONTROLNET in engines else _joined(nets)]
+        if nets:
+            pipeline = with_controlnet(pipeline, *nets)
         restore_weights(pipeline, source, engines)
     return pipeline
+
+
+def _joined(nets: Sequence[Any]) -> Any:
+    """Several ControlNets as the one module that adds up their outputs."""
+    kind, *others = sorted({type(net).__name__ for net in nets})
+    joining = getattr(diffusers, kind.replace("ControlNet", "MultiControlNet"), None)
+    if others or joining is None:
+        raise InputError(f"--controlnet: diffusers cannot run a {kind} beside a {(others or [kind])[0]}.")
+    return joining(nets).eval()
 
 
 def weightless(module: Any, dtype: torch.dtype) -> Any:

@@ -39,7 +39,7 @@ _MISFITS = (ValueError, RuntimeError, IndexError, TypeError, re.error)
 
 
 @dataclass(frozen=True)
-class _Change:
+class Change:
     layer: Layer
     target: str
     component: str
@@ -51,7 +51,7 @@ class Adapter:
     """One whose layers are known to fit."""
 
     lora: Lora
-    changes: list[_Change]
+    changes: list[Change]
     left_out: list[str]
 
     @property
@@ -179,7 +179,7 @@ class _Matcher:
             if name in MAIN_DENOISERS or name.startswith("text_encoder")
         }
 
-    def match(self, layers: list[Layer]) -> tuple[list[_Change], list[Layer]]:
+    def match(self, layers: list[Layer]) -> tuple[list[Change], list[Layer]]:
         changes, left_out = [], []
         for layer in layers:
             found = next(filter(None, (self._changes(layer, *each) for each in self._places(layer.name))), [])
@@ -208,7 +208,7 @@ class _Matcher:
             if not chosen and found[0] in ("", "base_model.model."):  # PEFT does not say which it adapted
                 yield encoders[:1], rest
 
-    def _changes(self, layer: Layer, components: list[str], name: str) -> list[_Change]:
+    def _changes(self, layer: Layer, components: list[str], name: str) -> list[Change]:
         spelled = name.replace(".", "_")
         for old, new in _OLD_DIFFUSERS.items():
             spelled = re.sub(old, new, spelled)
@@ -219,7 +219,7 @@ class _Matcher:
                 target: next((slots[s + e] for s in stems for e in _ENDINGS[target] if s + e in slots), None)
                 for target in layer.targets()
             }
-            changes += [_Change(layer, target, component, slot) for target, slot in found.items() if slot]
+            changes += [Change(layer, target, component, slot) for target, slot in found.items() if slot]
             absent = [target for target, slot in found.items() if not slot]
             if absent and any(found.values()) and component not in self._engines:
                 raise InputError(

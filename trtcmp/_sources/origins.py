@@ -52,9 +52,11 @@ def _files(source: Source, engines: Collection[str] = ()) -> dict[str, dict[str,
     root = _folder(stored, INDEX)
     found = {PIPELINE: _named(stored, root, [root / INDEX, *sorted(root.glob("*.py"))])}
     places = {name: (stored, root, folder) for name, folder in model_files.component_folders(root).items()}
-    if source.controlnet:
-        folder = _folder(source.controlnet, CONFIG)
-        places["controlnet"] = (source.controlnet, folder, folder)
+    for name, added in (source.controlnets | {"image_encoder": source.image_encoder}).items():
+        if added:
+            places[name] = (added, folder := _folder(added, CONFIG), folder)
+    if source.ip_adapter:
+        found["ip_adapter"] = {str(file := model_files.present(source.ip_adapter, "--ip-adapter")): file}
     held: Collection[str] = ()
     if source.kind == "file":
         classes = {name: kind for name, (_, kind) in model_files.component_classes(root).items()}

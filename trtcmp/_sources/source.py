@@ -1,6 +1,6 @@
 """Finding a model and telling whether it changed, without importing torch."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,9 @@ def resolve(
     weight_variant: str | None = None,
     config: str | Path | None = None,
     lora: GivenLora | Sequence[GivenLora] | None = None,
-    controlnet: str | Path | None = None,
+    controlnet: str | Path | Sequence[str | Path] | None = None,
+    ip_adapter: str | Path | None = None,
+    image_encoder: str | Path | None = None,
     allow_pickle: bool = False,
     trust_remote_code: bool = False,
     hashed: Hash = sha256,
@@ -37,7 +39,19 @@ def resolve(
     if not isinstance(model, str | Path):
         from trtcmp._sources.objects import describe
 
-        if any((revision, weight_variant, config, lora, controlnet, allow_pickle, trust_remote_code)):
+        if any(
+            (
+                revision,
+                weight_variant,
+                config,
+                lora,
+                controlnet,
+                ip_adapter,
+                image_encoder,
+                allow_pickle,
+                trust_remote_code,
+            )
+        ):
             raise InputError(
                 "Options for loading a model would have no effect on one that is loaded already. "
                 "Fuse a LoRA or add a ControlNet with diffusers first, or give the model's folder."
@@ -64,10 +78,14 @@ def resolve(
     if not isinstance(kind, str) and not trust_remote_code:
         raise InputError(f"{own.model} brings code of its own, {kind[0]}.py. {TRUST_REMEDY}")
     loras = find_loras(lora, model_files.components_in(index), allow_pickle)
-    control = _controlnet(controlnet, allow_pickle, hashed) if controlnet else None
+    nets = [controlnet] if isinstance(controlnet, str | Path) else controlnet or ()
+    found = [_controlnet(each, allow_pickle, hashed) for each in nets if each]
+    control, more = next(iter(found), None), tuple(found[1:])
+    adapter, encoder = _ip_adapter(ip_adapter, image_encoder, model_files.components_in(index), hashed)
     added = [
         [(each.sha256, each.scale, each.config_sha256, each.into, _READER) for each in loras],
         control and control.digest,
+        *(each.digest for each in (*more, adapter, encoder) if each),
     ]
     return Source(
         **dict(own.with_(digest=digest(own.digest, weight_variant, added))),
@@ -76,6 +94,9 @@ def resolve(
         denoiser=denoiser,
         loras=loras,
         controlnet=control,
+        more_controlnets=more,
+        ip_adapter=adapter,
+        image_encoder=encoder,
         allow_pickle=allow_pickle,
         trust_remote_code=trust_remote_code,
         pipeline_class=kind if isinstance(kind, str) else kind[1],
@@ -116,7 +137,9 @@ def as_arguments(source: Source) -> list[str]:
         ("--weight-variant", source.weight_variant),
         ("--pipeline-config", source.config and source.config.model),
         *(("--lora", as_argument(lora)) for lora in source.loras),
-        ("--controlnet", source.controlnet and source.controlnet.model),
+        *(("--controlnet", net.model) for net in source.controlnets.values()),
+        ("--ip-adapter", source.ip_adapter and source.ip_adapter.model),
+        ("--image-encoder", source.image_encoder and source.image_encoder.model),
         ("--modelopt-checkpoint", source.modelopt_checkpoint),
     ]
     words = [word for name, value in options if value for word in (name, str(value))]
@@ -145,6 +168,27 @@ def _controlnet(given: str | Path, allow_pickle: bool, hashed: Hash) -> Stored:
     if "ControlNet" not in str(kind := read_json(folder / CONFIG).get("_class_name")):
         raise InputError(f"--controlnet: {given} holds a {kind}, which is not a ControlNet.")
     return stored
+
+
+def _ip_adapter(
+    given: str | Path | None, encoder: str | Path | None, components: Collection[str], hashed: Hash
+) -> tuple[Stored | None, Stored | None]:
+    """And its image encoder, unless that is among the pipeline's `components`."""
+    if not given:
+        if encoder:
+            raise InputError("--image-encoder would have no effect without --ip-adapter.")
+        return None, None
+    if (path := local_path(given)) is None or path.suffix != ".safetensors" or not path.is_file():
+        raise InputError(
+            f"--ip-adapter is {given}, but must be a .safetensors file. Fetch one with `hf download`."
+        )
+    adapter = Stored(model=str(path), kind="file", digest=hashed(path))
+    if not encoder and "image_encoder" in components:
+        return adapter, None
+    folder = Path(encoder or path.with_name("image_encoder")).expanduser().resolve()
+    if not (folder / CONFIG).is_file():
+        raise InputError(f"{folder} has no {CONFIG}. Give --image-encoder the folder of the adapter's CLIP.")
+    return adapter, _in_folder(folder, [folder], [], False, hashed)
 
 
 def _on_hub(repo: str, marker: str, revision: str | None) -> tuple[Stored, Path]:

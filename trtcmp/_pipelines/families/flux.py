@@ -19,7 +19,7 @@ def _calling(pipeline: Any, arguments: Arguments) -> AbstractContextManager[Argu
 
 
 FAMILY = Family(
-    denoisers=("FluxTransformer2DModel", "FluxControlNetModel"),
+    denoisers=("FluxTransformer2DModel", "FluxControlNetModel", "FluxMultiControlNetModel"),
     skip_list=lambda denoiser: ["proj_out"],  # not those of the single blocks
     dtype="bfloat16",
     fp32_inputs=("guidance",),

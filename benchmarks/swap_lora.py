@@ -1,0 +1,123 @@
+"""An adapter that is swapped in, beside one that is fused at build. It needs no GPU.
+
+    python -m benchmarks.swap_lora FOLDER quality [--samples 24]
+    python -m benchmarks.swap_lora FOLDER kernels
+
+`quality` takes google/ddpm-cifar10-32 in FP8, and also times a swap and a rebuild. `kernels` counts them at
+real widths. FOLDER keeps the bundles and the runs: give an empty one for a rebuild's true time.
+"""
+
+import argparse
+import os
+import time
+from pathlib import Path
+
+import diffusers
+import numpy as np
+import torch
+from PIL import Image
+from skimage.metrics import peak_signal_noise_ratio
+
+import trtcmp
+from tests.support import real_widths
+from tests.support.adapters import random_lora, swappable
+from tests.support.building import build
+from trtcmp._bundle.store import open_bundle
+from trtcmp._core.console import quiet_libraries
+from trtcmp._diagnose.inspection import inspect_component
+from trtcmp._judge.stats import summarize
+
+MODEL = "google/ddpm-cifar10-32"
+CIFAR = {"scheduler": "ddim", "num_inference_steps": 20, "calibration_size": 8, "precision": "fp8"}
+RECIPES = ("stock", "default")
+# The layers that each changes, and by what share of their weights' norms.
+ADAPTERS = {
+    "linear": (lambda module: isinstance(module, torch.nn.Linear), 0.6),
+    "all": (swappable, 0.15),
+}
+
+
+def cpu_s(work, *args, **kwargs):
+    start = time.process_time()
+    work(*args, **kwargs)
+    return time.process_time() - start
+
+
+def psnr_db(bundle, run, samples, **options):
+    report = trtcmp.compare(
+        bundle, run, samples=samples, seed=5000, runtime="onnxruntime", gate="none", **options
+    )
+    return {
+        name: {s.seed: s.metrics["psnr_db"] for s in each.samples} for name, each in report.candidates.items()
+    }
+
+
+def quality(folder, samples):
+    stock, swapping = diffusers.DDPMPipeline.from_pretrained(MODEL), folder / "swapping"
+    for recipe in RECIPES:
+        build(MODEL, swapping, swap_lora=True, recipe=recipe, name=recipe, **CIFAR)
+    psnr_db(swapping, folder / "base", 4, candidate="stock")
+    print("| Adapter | Recipe | Swapped, dB | Fused, dB | Gap (95%) |")
+    for name, (chosen, size) in ADAPTERS.items():
+        lora = random_lora(stock, ["unet"], folder / f"{name}.safetensors", rank=8, size=size, chosen=chosen)
+        options = CIFAR | {"lora": lora, "target": "sm89"}
+        rebuild_s = cpu_s(
+            build, MODEL, folder / name, recipe="stock", name="stock", real_plans=True, **options
+        )
+        build(MODEL, folder / name, name="default", **options)
+        fused = psnr_db(folder / name, folder / f"{name}-fused", samples)
+        swapped = psnr_db(swapping, folder / f"{name}-swapped", samples, lora=lora)
+        for recipe in RECIPES:
+            ours, theirs = (np.mean(list(each[recipe].values())) for each in (swapped, fused))
+            gap = summarize(
+                "psnr_db", {seed: db - fused[recipe][seed] for seed, db in swapped[recipe].items()}
+            )
+            lead = "{:+.2f} ({:+.2f} to {:+.2f})".format(gap.mean, *gap.ci95)
+            print(f"| {name} | {recipe} | {ours:.2f} | {theirs:.2f} | {lead} |", flush=True)
+        swap_s = cpu_s(trtcmp.load(swapping, "stock").load_lora_weights, lora)
+        print(f"CPU time to read and swap it: {swap_s:.2f} s. To rebuild with `stock`: {rebuild_s:.0f} s.")
+        base, adapted = (
+            np.stack([Image.open(folder / run / f"reference/{i:04}.png") for i in range(4)])
+            for run in ("base", f"{name}-swapped")
+        )
+        print(f"{name} moves the reference to {peak_signal_noise_ratio(base, adapted):.1f} dB of itself.")
+
+
+def kernels(folder):
+    print("| Model | Variant | Kernels | With --swap-lora | In 8 bits | With --swap-lora | Fallbacks |")
+    options = {"real_plans": True, "target": "sm89", "num_inference_steps": 1, "calibration_size": 1}
+    options |= real_widths.SIZE | {"calibration_height": 128, "calibration_width": 128}
+    for make in (real_widths.flux_like, real_widths.sdxl_like):
+        if not (model := folder / make.__name__).exists():
+            make().save_pretrained(model)
+        both = [
+            open_bundle(build(model, folder / f"{make.__name__}-{swap}", swap_lora=swap, **options))
+            for swap in (False, True)
+        ]
+        for variant in both[0].manifest.variants:
+            plain, swapping = (
+                inspect_component(each, variant, *each.manifest.recorded, on_gpu=False).kernels
+                for each in both
+            )
+            shares = f"{plain.quantized_share:.1%} | {swapping.quantized_share:.1%}"
+            counts = f"{plain.count} | {swapping.count}"
+            print(
+                f"| {make.__name__} | {variant} | {counts} | {shares} | {len(swapping.fallbacks)} |",
+                flush=True,
+            )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=lambda text: Path(text).absolute())
+    parser.add_argument("what", choices=["quality", "kernels"])
+    parser.add_argument("--samples", type=int, default=24)
+    asked = parser.parse_args()
+    quiet_libraries()
+    asked.folder.mkdir(exist_ok=True)
+    os.environ["TRTCMP_CACHE"] = str(asked.folder / "cache")
+    return kernels(asked.folder) if asked.what == "kernels" else quality(asked.folder, asked.samples)
+
+
+if __name__ == "__main__":
+    main()
