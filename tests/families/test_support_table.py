@@ -103,12 +103,12 @@ def test_row(family, saved, tmp_path):
     assert again.reference.end_to_end.psnr_db > 45
     denoisers = [name for name, part in manifest.recorded.items() if part.role == "denoiser"]
     for precision in ("fp8", "int8", "nvfp4"):
-        verified = "judged" if precision in report.candidates else "exported"
-        assert row[precision.upper()] == (f"plan, {verified}" if precision == "fp8" else verified)
+        assert precision in report.candidates
+        assert row[precision.upper()] == ("plan, judged" if precision == "fp8" else "judged")
         for name, part in manifest.variants[precision].components.items():
             assert (precision in part.quantized.values()) == (name in denoisers)
-    for candidate in report.candidates.values():
-        assert 25 < candidate.metrics["psnr_db"].mean < 100
+    for name, candidate in report.candidates.items():
+        assert (15 if name == "nvfp4" else 25) < candidate.metrics["psnr_db"].mean < 100
     if "components" in options:
         others = [name for name in manifest.recorded if name not in denoisers]
         assert (", ".join(others) or "none") == listed

@@ -46,8 +46,9 @@ def test_a_build_on_24_gib_gives_the_graph_that_one_on_48_does(builds):
 def test_calibration_encodes_first_and_then_keeps_the_denoiser_there(builds):
     calls = [name for name in builds[24][1].calls if name != "text_encoder"]
     encode, denoise = "text_encoder_2", "transformer"
-    assert calls[:9] == [encode, denoise, encode, encode, denoise, denoise, "vae", denoise, denoise]
-    assert calls.count("vae") == 1
+    probes = [encode, denoise] * 3  # with the first sample's prompt, the shortest and the longest
+    assert calls[:13] == [*probes, encode, encode, denoise, denoise, "vae", denoise, denoise]
+    assert calls.count("vae") == 2  # once more for the whole sample that the reference is held to
 
 
 def test_corrections_take_what_is_free_once_the_encoders_have_left(builds):
