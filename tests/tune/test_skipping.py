@@ -147,6 +147,11 @@ def test_compare_at_other_steps_leaves_it_out_with_a_note(bundle):
     assert list(report.candidates) == ["fp8"] and report.notes[0].startswith(f"{NAME} was not scored")
 
 
+def test_layers_are_diagnosed_with_no_step_skipped(bundle):
+    own = trtcmp.compare(bundle, "run", candidate=NAME, samples=1, layers=True).candidates[NAME]
+    assert (own.engine_calls, len(own.drift)) == (4, 8) and own.layers
+
+
 def test_verify_and_pack_cover_the_schedule(bundle, judged):
     run, _ = judged
     assert command("pack", bundle, "--variant", NAME, "--out", "packed") == 0

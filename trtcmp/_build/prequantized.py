@@ -86,6 +86,8 @@ def refuse_mixing(previous: Bundle | None, job: Job, wanted: Collection[str]) ->
     if previous is None or previous.manifest.source.digest == job.source.digest:
         return
     for name, variant in previous.manifest.variants.items():
+        if variant.skipping and variant.skipping.source in previous.manifest.variants:
+            continue  # it follows that one
         if name not in (REFERENCE, *wanted) and (job.prequantized or variant.calibration is None):
             raise InputError(
                 f"The bundle's variant {name} is of other weights, and a ModelOpt checkpoint shares a "
