@@ -11,6 +11,7 @@ the listings, so a second call does only what is new. It needs no GPU: nothing i
 import argparse
 import io
 import json
+import os
 import subprocess
 import sys
 import tarfile
@@ -56,9 +57,11 @@ build(sys.argv[1], sys.argv[2], **json.loads(sys.argv[3]))
 
 
 def python(checkout, code, *arguments):
-    subprocess.run(
-        [sys.executable, "-c", code, *map(str, arguments)], cwd=checkout, check=True, stdout=sys.stderr
-    )
+    cache = (
+        {} if checkout == CHECKOUT else {"TRTCMP_CACHE": str(checkout / "cache")}
+    )  # it cannot read today's
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    subprocess.run(command, cwd=checkout, env=os.environ | cache, check=True, stdout=sys.stderr)
 
 
 def bundles(name, folder):
