@@ -18,8 +18,8 @@ from trtcmp._serve.waiting import Waiting, Wanted, batch_sizes
 from trtcmp._serve.worker import Worker
 
 
-def wanted(seed, **sampling):
-    return Wanted(Settings(Sampling(**sampling), None, False), Sample(0, seed))
+def wanted(seed, lora=None, **sampling):
+    return Wanted(Settings(Sampling(**sampling), None, False, lora), Sample(0, seed))
 
 
 def test_waiting_requests_share_batches_and_each_gets_what_diffusers_makes_alone(built, tmp_path):
@@ -55,6 +55,12 @@ def test_the_oldest_image_goes_first_in_a_batch_whose_loop_is_kept():
     waiting.add(images)
     images[2].pixels.cancel()
     assert [[each.sample.seed for each in waiting.take()] for _ in range(3)] == [[0, 3, 4, 5], [1], [6, 7]]
+
+
+def test_the_adapter_that_is_in_place_goes_first_but_not_for_ever():
+    waiting = Waiting([1])
+    waiting.add([wanted(seed, "ink" if seed in (1, 8) else "oil") for seed in range(9)])
+    assert [waiting.take()[0].sample.seed for _ in range(9)] == [0, 2, 3, 4, 5, 1, 8, 6, 7]
 
 
 def test_an_image_that_fails_harms_no_other_in_its_batch(capsys):

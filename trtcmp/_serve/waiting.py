@@ -9,6 +9,9 @@ import numpy as np
 
 from trtcmp._inputs.sampling import Sample
 from trtcmp._serve.fields import Settings
+from trtcmp._serve.loras import Chosen
+
+MAX_OVERTAKING = 4  # batches in a row that may pass the oldest image, to save swapping adapters
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +34,8 @@ class Waiting:
         self._images: list[Wanted] = []  # the oldest first
         self._changed = threading.Condition()
         self._closed = False
+        self._lora: Chosen | None = None  # of the last batch
+        self._overtaking = 0
 
     def add(self, images: Sequence[Wanted]) -> None:
         with self._changed:
@@ -43,7 +48,7 @@ class Waiting:
             self._changed.notify()
 
     def take(self) -> list[Wanted]:
-        """The oldest image, with those that can join it now. Waits for one, and is empty once closed."""
+        """The next image, with those that can join it now. Waits for one, and is empty once closed."""
         with self._changed:
             while True:
                 self._images = [each for each in self._images if not each.pixels.cancelled()]
@@ -52,8 +57,17 @@ class Waiting:
                 if not self._images:
                     self._changed.wait()
                     continue
-                alike = [each for each in self._images if each.settings == self._images[0].settings]
+                settings = self._next_settings()
+                alike = [each for each in self._images if each.settings == settings]
                 batch = alike[: max((size for size in self.sizes if size <= len(alike)), default=len(alike))]
                 self._images = [each for each in self._images if each not in batch]
                 if batch := [each for each in batch if each.pixels.set_running_or_notify_cancel()]:
                     return batch
+
+    def _next_settings(self) -> Settings:
+        oldest = self._images[0]
+        unswapped = next((each for each in self._images if each.settings.lora == self._lora), oldest)
+        chosen = unswapped if self._overtaking < MAX_OVERTAKING else oldest
+        self._overtaking = 0 if chosen is oldest else self._overtaking + 1
+        self._lora = chosen.settings.lora
+        return chosen.settings

@@ -70,7 +70,9 @@ class Worker:
                     [(each, lora.scale) for each in self._read(lora.path, lora.version)]
                 )
             except InputError as error:
-                raise Refusal(400, str(error).replace(f"{lora.path.parent}/", ""), "lora") from None
+                raise Refusal(
+                    400, str(error).replace(f"{lora.path.parent}/", "").removeprefix("--"), "lora"
+                ) from None
         self._lora = lora
 
     def _read_lora(self, path: Path, version: object) -> list[Change]:
