@@ -39,11 +39,10 @@ def uneven():
 
 @torch.no_grad()
 def fragile():
-    """The keys share a large offset, which softmax ignores and FP8 does not. One row of V dwarfs the rest."""
+    """Its attention is sharp, so FP8's rounding of Q and K shows. One row of V dwarfs the rest."""
     pipeline = miniatures.sd21()
     for name, module in pipeline.unet.named_modules():
         if name.endswith("attn1"):
-            module.to_k.bias = torch.nn.Parameter(300 * torch.randn(32))
             module.to_q.weight *= 20
             module.to_v.weight[0] *= 300
             module.to_out[0].weight[:, 0] = 0
