@@ -23,4 +23,4 @@ def test_controls_are_an_early_a_middle_and_a_late_call(tmp_path):
         controls = Controls(tmp_path)
         for index in range(count):
             controls.offer("unet", index, {"sample": torch.zeros(1)}, {})
-        assert controls.save() == {"unet": expected}
+        assert controls.save({}) == {"unet": expected}

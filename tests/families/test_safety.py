@@ -13,7 +13,7 @@ from tests.support import miniatures
 from tests.support.building import build
 from trtcmp._core.errors import InputError
 from trtcmp._tune.request import Request
-from trtcmp._tune.scoring import psnr_by_seed
+from trtcmp._tune.scoring import scores_by_seed
 
 INT8 = {"precision": "int8", "recipe": "stock", "calibration_size": 1}
 
@@ -77,7 +77,9 @@ def test_tune_scores_no_black_image(built, blanking, tmp_path, count):
     blanking(count)
     samples = asked.samples("confirmation")
     for _ in range(2):  # the second time, from the cache
-        scores = psnr_by_seed(asked, tmp_path, str(tmp_path), "int8", lambda: (asked.bundle, "int8"), samples)
+        scores, _ = scores_by_seed(
+            asked, tmp_path, str(tmp_path), "int8", lambda: asked.spec("int8"), samples
+        )
         if count == 1:
             assert list(scores) == [sample.seed for sample in samples[1:]] and min(scores.values()) > 20
         else:

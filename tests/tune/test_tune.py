@@ -258,7 +258,7 @@ def test_seeds_and_prompts_stay_apart(prompted):
     asked = Request(prompted, "fp8", min_psnr=30)
     searching = [*asked.samples("ranking"), *asked.samples("search")]
     confirming = [*asked.samples("confirmation"), *asked.samples("confirmation", 1)]
-    seeds = [sample.seed for sample in [*searching, *confirming, *asked.calibration.samples]]
+    seeds = [sample.seed for sample in [*searching, *confirming, *asked.variant.calibration.samples]]
     assert len(set(seeds)) == len(seeds) and min(seeds) >= 1_000_000_000
     assert not {sample.prompt for sample in searching} & {sample.prompt for sample in confirming}
     assert not set(asked.prompts) & {*builtin_prompts("calibration"), *builtin_prompts("evaluation")}
