@@ -71,12 +71,12 @@ def fit(bundle, steps, calls, name=None, **options):
     return name, time.perf_counter() - start
 
 
-def curve(bundle, points, count):
+def curve(bundle, points, count, fit_samples):
     print("| Calls | Fitted | Reuse | Linear | Plain DDIM | Plain DPM++ | `tune`, s | Peak GiB |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     wanted = {}
     for steps, calls in points:
-        name, seconds = fit(bundle, steps, calls)
+        name, seconds = fit(bundle, steps, calls, fit_samples=fit_samples)
         peak_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         if steps not in wanted:
             wanted[steps] = pictures(spec_of(bundle, "reference", num_inference_steps=steps), count)
@@ -127,6 +127,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--points", default="20:10,20:6,20:8,20:14,50:17", help="steps:calls")
     parser.add_argument("--samples", type=int, default=32)
+    parser.add_argument("--fit-samples", type=int, default=8, help="to see that memory stays the same")
     parser.add_argument("--varied", action="store_true")
     asked = parser.parse_args()
     quiet_libraries()
@@ -134,7 +135,7 @@ def main():
         return varied(asked.folder, asked.samples)
     bundle = build(CIFAR, asked.folder / "bundle")
     points = [tuple(map(int, point.split(":"))) for point in asked.points.split(",")]
-    curve(bundle, points, asked.samples)
+    curve(bundle, points, asked.samples, asked.fit_samples)
     if (20, 10) in points:
         wall_time(bundle, "fp8-10of20")
 

@@ -13,7 +13,6 @@ import random
 import tempfile
 import time
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from unittest import mock
@@ -69,8 +68,8 @@ def search(options, out):
         runtime="onnxruntime",
     )
     if options.min_psnr is None:  # the search's own first steps, which it then finds saved
-        own = Trials(asked, asked.bundle.root / WORK / "tune").measure([], "search", asked.samples("search"))
-        asked = replace(asked, min_psnr_db=round(own.psnr_db.mean + options.gain, 1))
+        own_db = Trials(asked, asked.bundle.root / WORK / "tune").measure([], "search")
+        asked.min_psnr_db = round(own_db + options.gain, 1)
     print(summary(run_tuning(asked)))
     return asked
 
@@ -82,7 +81,7 @@ def compare_choices(asked, options):
     from trtcmp._tune.search import within_budget
     from trtcmp._tune.tune import Trials
 
-    asked = replace(asked, counts=asked.counts | {"confirmation": options.samples})
+    asked.counts["confirmation"] = options.samples
     with work_folder(asked.bundle) as work:
         trials = Trials(asked, work)
         groups = trials.ranking.groups
@@ -91,8 +90,8 @@ def compare_choices(asked, options):
 
         def row(label, returned, tuned=None):
             with timed() as took:
-                trial = trials.measure(returned, "confirmation", asked.samples("confirmation", UNSEEN))
-            lead = ""
+                trials.measure(returned, "confirmation", UNSEEN)
+            trial, lead = trials.done[-1], ""
             if tuned:
                 pairs = {seed: tuned[seed] - psnr_db for seed, psnr_db in trial.psnr_db_by_seed.items()}
                 paired = summarize("psnr_db", pairs)

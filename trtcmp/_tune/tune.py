@@ -42,12 +42,14 @@ class Trials:
         if names := [name for group in self.slower for name in group.layers]:
             say(f"Returning to 16 bits, as estimated to be slower in 8: {some(names)}")
 
-    def measure(self, returned: Sequence[Group], purpose: Purpose) -> float:
+    def measure(self, returned: Sequence[Group], purpose: Purpose, attempt: int = 0) -> float:
         """With nothing returned, this is the variant itself. A trial that was scored is not built again."""
         asked, recipe = self._asked, recipe_without(self._asked, returned)
         if not returned:
-            return self._score(returned, purpose, 0, *self._files(asked.bundle, asked.source_name))
-        return self._score(returned, purpose, 0, recipe, lambda: (self.rebuilder.build(recipe), asked.name))
+            return self._score(returned, purpose, attempt, *self._files(asked.bundle, asked.source_name))
+        return self._score(
+            returned, purpose, attempt, recipe, lambda: (self.rebuilder.build(recipe), asked.name)
+        )
 
     def confirm(self, returned: Sequence[Group], attempt: int) -> float:
         """On the very files that would be shipped. The choice that is confirmed last wins."""
