@@ -103,8 +103,9 @@ def wall_time(bundle, name):
 def varied(folder, count):
     """The miniature has random weights, since the trained model takes no prompt and no guidance."""
     miniatures.sd21().save_pretrained(folder / "miniature")
+    sizes = {"height": 32, "width": 32, "height_range": "32:48", "width_range": "32:48"}
     cases = {
-        "cifar": (CIFAR, {"height_range": "32:48", "width_range": "32:48"}, {"height": 48, "width": 48}),
+        "cifar": (CIFAR, sizes, {"height": 48, "width": 48}),
         "miniature": (folder / "miniature", {}, {"guidance_scale": 3.0}),
     }
     print("| Model | Run at | Fitted there | Fitted at the bundle's own |\n|---|---|--:|--:|")
