@@ -1,7 +1,7 @@
 """The kernels that TensorRT-RTX chooses for our graphs, beside the last release's and ModelOpt's.
 
-    python -m benchmarks.kernels FOLDER [--models flux-like,sdxl-like] [--targets sm89,sm120]
-    python -m benchmarks.kernels FOLDER --models sdxl --targets sm89
+    python -m benchmarks.kernel_counts FOLDER [--models flux-like,sdxl-like] [--targets sm89,sm120]
+    python -m benchmarks.kernel_counts FOLDER --models sdxl --targets sm89
 
 `sdxl` is the full-size UNet at 1024 px, which takes 60 GiB of disk and 16 GiB of memory. It is built with no
 corrections and no trials, and its estimates are set beside the published times. FOLDER keeps the bundles and
