@@ -37,6 +37,8 @@ def build(
     batch_range: str | tuple[int, int] | None = None,
     height_range: str | tuple[int, int] | None = None,
     width_range: str | tuple[int, int] | None = None,
+    context_parallel: int | None = None,
+    cfg_parallel: bool | None = None,
     revision: str | None = None,
     weight_variant: str | None = None,
     pipeline_config: str | Path | None = None,
@@ -84,6 +86,7 @@ def compare(
     allow_pickle: bool | None = None,
     runtime: str = AUTO,
     loop: str = "auto",
+    cfg_parallel: bool = False,
     offload: bool = False,
     gate: str = "recommended",
     min_psnr: float | None = None,
@@ -111,9 +114,11 @@ def compare(
 
     The report has the fields of report.json as attributes. A failed gate raises nothing: see `verdict`.
     """
+    given = completed(OPTIONS["compare"], locals())
     from trtcmp._compare.start import start_comparison
+    from trtcmp._runner.launching import on_ranks
 
-    return start_comparison(completed(OPTIONS["compare"], locals()))
+    return on_ranks(given, lambda: start_comparison(given))
 
 
 def tune(
@@ -144,16 +149,20 @@ def tune(
     Returns what tune.json holds. A target that cannot be reached raises nothing: see `verdict`.
     """
     options = dict(locals())
+    from trtcmp._runner.launching import on_ranks
     from trtcmp._tune.request import Request
 
-    asked = Request(**options)
-    if asked.skipping:
-        from trtcmp._tune.skipping.search import run_skipping
+    def search() -> "Tuning | SkipTuning":
+        asked = Request(**options)
+        if asked.skipping:
+            from trtcmp._tune.skipping.search import run_skipping
 
-        return run_skipping(asked)
-    from trtcmp._tune.tune import run_tuning
+            return run_skipping(asked)
+        from trtcmp._tune.tune import run_tuning
 
-    return run_tuning(asked)
+        return run_tuning(asked)
+
+    return on_ranks(SimpleNamespace(bundle=bundle), search)
 
 
 def load(
@@ -175,7 +184,7 @@ def load(
     """
     from trtcmp._deploy.choices import serving_spec
 
-    spec = serving_spec(SimpleNamespace(**locals()))
+    spec = serving_spec(SimpleNamespace(**locals()), alone=True)
     from trtcmp._deploy.loaded import load_on_engines
 
     return load_on_engines(spec)
@@ -196,14 +205,17 @@ def generate(
     allow_pickle: bool | None = None,
     runtime: str | None = None,
     loop: str = "auto",
+    cfg_parallel: bool = False,
     offload: bool = False,
     force: bool = False,
     **sampling: Any,
 ) -> "Generation":
     """Write one variant's images or videos into `out`, and return what generation.json holds."""
+    given = completed(OPTIONS["generate"], locals())
     from trtcmp._deploy.generation import generate_files
+    from trtcmp._runner.launching import on_ranks
 
-    return generate_files(completed(OPTIONS["generate"], locals()))
+    return on_ranks(given, lambda: generate_files(given))
 
 
 def pack(

@@ -4,16 +4,25 @@ import os
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trtcmp._build import prequantized, swapping
-from trtcmp._build.request import Options, Wanted, job_for, plan_job
+from trtcmp._build.request import UNQUANTIZED, Options, Wanted, job_for, plan_job
 from trtcmp._build.resources import prune_calibrations, warn_if_short
 from trtcmp._build.stages import MODEL_PACKAGES, RECORDING, Job, Recording
-from trtcmp._bundle.manifest import REFERENCE, Calibration, Component, Manifest, Recorded, Source, Variant
+from trtcmp._bundle.manifest import (
+    MAIN_DENOISERS,
+    REFERENCE,
+    Calibration,
+    Component,
+    Manifest,
+    Recorded,
+    Source,
+    Variant,
+)
 from trtcmp._bundle.store import Bundle
 from trtcmp._bundle.update import Update, updating
 from trtcmp._compiler.plans import with_plans
@@ -100,17 +109,20 @@ class _Graphs:
     def make(self, job: Job, wanted: dict[str, Wanted]) -> tuple[dict[str, Variant], dict[str, Toolchain]]:
         """All of the bundle's variants, and the toolchains of those that this build is to compile."""
         self._turn_to(job)
+        before = self._previous.variants if self._previous else {}
+        for ranks in {each.ranks for each in wanted.values()} - {1, *(old.ranks for old in before.values())}:
+            with announced(doing := f"Checking that the model splits in {ranks}"):
+                self._model(doing, "check_split", ranks)
         self.recording = self._record(wanted)
         reference = {name: self._reference(name, part) for name, part in self.recording.recorded.items()}
         precision = NAMES[next(iter(reference.values())).dtype]
-        before = self._previous.variants if self._previous else {}
         variants = before | {REFERENCE: Variant(precision=precision, components=reference)}
         building, chosen = dict(wanted), {REFERENCE: self._toolchain}
         for name, old in before.items():
             if name in (REFERENCE, *wanted) or (old.skipping and old.skipping.source in {*before, *wanted}):
                 continue
             if self._still_fits(old, reference):
-                components = {p: c if c.precision else reference[p] for p, c in old.components.items()}
+                components = {p: c if c.own else reference[p] for p, c in old.components.items()}
                 variants[name] = old.with_(components=components)
             else:
                 say(f"Rebuilding the variant {name} as it was built, since its reference has changed")
@@ -186,13 +198,16 @@ class _Graphs:
 
     def _selection(self, wanted: Wanted, recorded: dict[str, Recorded]) -> dict[str, tuple[str, list[str]]]:
         """The precision and the layers of each component that a variant quantizes."""
-        if self._job.prequantized:
+        if self._job.prequantized and wanted.precision in PRECISIONS:
             return prequantized.selection(self._job.prequantized, recorded)
-        quantized = self._quantized(recorded, wanted.precision)
+        if not (quantized := self._quantized(recorded, wanted.precision)):
+            return {}
         layers = select_layers(wanted.recipe, quantized, recorded)
         return {name: (precision, layers[name]) for name, precision in quantized.items()}
 
     def _quantized(self, recorded: dict[str, Recorded], of_denoisers: str) -> dict[str, str]:
+        if of_denoisers not in PRECISIONS:
+            return {}
         denoisers = {name: of_denoisers for name, part in recorded.items() if part.role == "denoiser"}
         chosen = denoisers | self._job.layout.precisions
         return {name: chosen[name] for name in recorded if chosen.get(name) in PRECISIONS}
@@ -221,31 +236,57 @@ class _Graphs:
         job, dtype = self._job, self._dtype(name, recorded)
         graph = (job.source.digest, name, recorded.shapes, job.layout.ranges, dtype)
         swappable = ["swappable"] * swapping.swappable(job, name)
-        basis = digest("reference", *graph, *swappable, versions(*_GRAPH_PACKAGES))
+        halved = ["halved"] * job.layout.cfg_parallel
+        basis = digest("reference", *graph, *swappable, *halved, versions(*_GRAPH_PACKAGES))
         key = digest(basis, REVISION)
         if self._keep_reference and self._previous:
             old = self._previous.variants[REFERENCE].components[name]
             key = old.key if old.basis == basis else key
+        return self._graph(REFERENCE, name, key, partial(self._export, name, dtype, basis, 1))
 
-        def export(doing: str, folder: Path) -> dict[str, Any]:
-            controls = self._update.locate(recorded.controls)
-            signature = self._model(doing, "export", name, dtype, controls, self.recording.served, folder)
-            return {"signature": signature, "dtype": dtype, "basis": basis}
+    def _export(
+        self, name: str, dtype: str, basis: str, ranks: int, doing: str, folder: Path
+    ) -> dict[str, Any]:
+        controls = self._update.locate(self.recording.recorded[name].controls)
+        found = self._model(doing, "export", name, dtype, controls, self.recording.served, folder, ranks)
+        return found | {"dtype": dtype, "basis": basis}
 
-        return self._graph(REFERENCE, name, key, export)
+    def _split(self, part: str, whole: Component, ranks: int) -> tuple[Path, dict[str, Any]]:
+        """The checked graph that a split variant is quantized from, which the bundle does not keep."""
+
+        def run(folder: Path) -> dict[str, Any]:
+            with announced(doing := f"Splitting {part} in {ranks}"):
+                fields = self._export(part, whole.dtype, whole.basis, ranks, doing, folder)
+                arguments = (folder / f"{part}.onnx", fields["signature"], whole.dtype, ranks)
+                self._checker(doing, "check_reference", *arguments)
+            return fields
+
+        folder, fields = self._update.stage(digest("split", whole.key, ranks), run)
+        return folder / f"{part}.onnx", fields
 
     def _variant(
         self, name: str, wanted: Wanted, reference: dict[str, Component], calibration: Calibration
     ) -> Variant:
         components, wanted = dict(reference), swapping.fitted(self._job, name, wanted)
         method = wanted.recipe.model_dump(exclude=_CHOOSING_LAYERS)
+        split = [part for part in reference if part in MAIN_DENOISERS and wanted.ranks > 1]
+        if wanted.precision == UNQUANTIZED:
+            for part, whole in ((part, reference[part]) for part in split):
+                export = partial(self._export, part, whole.dtype, whole.basis, wanted.ranks)
+                components[part] = self._graph(name, part, digest(name, whole.key, wanted.ranks), export)
+            return Variant(precision=NAMES[components[split[0]].dtype], components=components)
 
         def quantize(part: str, order: Order, doing: str, folder: Path) -> dict[str, Any]:
+            self._calibrate()  # the bundle may have outlived the cache
             kept = reference[part].model_dump(include={"signature", "dtype", "basis"})
+            if part in split:
+                onnx, kept = self._split(part, reference[part], wanted.ranks)
+                order = replace(order, reference=onnx)
             return kept | self._model(doing, "quantize", part, order, folder) | {"precision": order.precision}
 
         for part, (precision, layers) in self._selection(wanted, self.recording.recorded).items():
             key = digest("quantized", name, reference[part].key, self._job.key, precision, method, layers)
+            key = digest(key, wanted.ranks) if part in split else key
             onnx, swappable = self._update.locate(reference[part].onnx), swapping.swappable(self._job, part)
             order = Order(onnx, wanted.recipe, precision, layers, swappable)
             components[part] = self._graph(name, part, key, partial(quantize, part, order))
@@ -267,14 +308,12 @@ class _Graphs:
             return old
 
         def run(folder: Path) -> dict[str, Any]:
-            if variant != REFERENCE:
-                self._calibrate()  # the bundle may have outlived the cache
             with announced(doing := f"Exporting {onnx}"):
                 return make(doing, folder)
 
         folder, fields = update.stage(key, run)
         files = {"onnx": onnx, "data": f"{onnx}.data"}
-        files |= {"scales": f"{variant}/{part}.scales.safetensors"} if variant != REFERENCE else {}
+        files |= {"scales": f"{variant}/{part}.scales.safetensors"} if "precision" in fields else {}
         for relative in files.values():
             update.add(relative, folder / Path(relative).name)
         component = Component.model_validate({"key": key, **files, **fields})
@@ -287,7 +326,8 @@ class _Graphs:
         with announced(doing):
             if component.precision:
                 return self._checker(doing, "check_quantized", onnx, component.quantized, component.dtype)
-            return self._checker(doing, "check_reference", onnx, component.signature, component.dtype)
+            arguments = (onnx, component.signature, component.dtype, component.ranks)
+            return self._checker(doing, "check_reference", *arguments)
 
 
 def _with_skipping_variants(

@@ -10,7 +10,7 @@ import torch
 from safetensors.numpy import load_file
 
 from trtcmp._bundle.calls import EXPECTED
-from trtcmp._bundle.manifest import Signature
+from trtcmp._bundle.manifest import RANK, Signature
 from trtcmp._core.errors import StageError
 from trtcmp._engines.exact import on_best_device
 from trtcmp._formats.precisions import TOLERANCES
@@ -18,6 +18,7 @@ from trtcmp._graph.editing import DTYPES, operand, producer, subgraph
 from trtcmp._graph.evaluation import Evaluator
 from trtcmp._graph.files import load_graph
 from trtcmp._graph.layers import BLOCK, QUANTIZING_OPS, quantized_nodes, spans_of
+from trtcmp._graph.segments import SplitSession
 from trtcmp._graph.session import open_session
 
 # A right layer differs from ModelOpt's only where a value lies on a rounding tie. One that was left
@@ -26,17 +27,21 @@ _SHARE_OF_QUANTIZATION_ERROR = 0.3
 _FP32_NOISE = 1e-4
 
 
-def check_reference(onnx: Path, signature: Signature, dtype: str) -> dict[str, Any]:
+def check_reference(onnx: Path, signature: Signature, dtype: str, ranks: int = 1) -> dict[str, Any]:
     """Hold the graph to PyTorch on calls that it was not traced on, the smallest first."""
-    open_session(load_graph(onnx), onnx.parent, optimize=False)  # refuses a graph that is not valid ONNX
+    opened = SplitSession if ranks > 1 else open_session
+    opened(load_graph(onnx), onnx.parent, optimize=False)  # refuses a graph that is not valid ONNX
     model, expected = load_graph(onnx), load_file(onnx.with_name(EXPECTED))
     labels = {key.split("/")[0] for key in expected}
 
     def error(label: str) -> float:
-        feeds = {s.name: torch.from_numpy(expected[f"{label}/input/{s.name}"]) for s in signature.inputs}
+        names = (spec.name for spec in signature.inputs if spec.name != RANK)
+        feeds = {name: torch.from_numpy(expected[f"{label}/input/{name}"]) for name in names}
 
         def answer(device: torch.device) -> list[np.ndarray]:
-            found = Evaluator(model, device).run(feeds)
+            found = Evaluator(model, device).run_ranks(
+                [feeds | {RANK: torch.tensor([r])} for r in range(ranks)]
+            )
             return [found[spec.name].cpu().numpy() for spec in signature.outputs]
 
         try:

@@ -1,10 +1,11 @@
 """The reference graph of one component, and PyTorch's answers to check it with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from trtcmp._build.splitting import Forward
 from trtcmp._build.tracing import trace
 from trtcmp._bundle.calls import EXPECTED, Tensors, save_groups
 from trtcmp._bundle.manifest import Signature, TensorSpec
@@ -25,14 +26,16 @@ def export_reference(
     others: Mapping[str, Probe],
     control: Tensors,
     folder: Path,
+    split: Callable[[Forward], Forward] | None = None,
 ) -> Signature:
     """Trace at the bundle's own shapes.
 
     `others` are real calls at other shapes: "small", or "least" and "most" of the ranges. `control`
-    is a real call at the bundle's own, as "input/NAME" and "output/NAME".
+    is a real call at the bundle's own, as "input/NAME" and "output/NAME". With `split`, which turns
+    the module's forward into one rank's, the probes are that rank's.
     """
     ends = [others[end] for end in ("least", "most") if end in others]
-    fitting = {label: other for label, other in others.items() if _same_but_for_shapes(own, other)}
+    fitting = {label: other for label, other in others.items() if same_but_for_shapes(own, other)}
     if ends and len(fitting) < len(others):
         raise InputError(
             f"{part.name} takes arguments that are fixed for one size, so it cannot have these ranges."
@@ -50,7 +53,8 @@ def export_reference(
     free_axes = {name: [i for i, seen in enumerate(axes) if len({*seen}) > 1] for name, axes in sizes.items()}
     module = part.module(pipeline)
     # The class's own method, without the wrapper that offloading puts on the module.
-    plain = partial(run_module, module, partial(getattr(type(module), part.method), module))
+    method = partial(getattr(type(module), part.method), module)
+    plain = partial(run_module, module, split(method) if split else method)
     with replaced(module, part.method, plain), family.exporting(module):
         model = trace(module, part, own, signature, dtype, free_axes)
     save_graph(model, folder / f"{part.name}.onnx")
@@ -62,7 +66,7 @@ def export_reference(
     return signature
 
 
-def _same_but_for_shapes(own: Probe, other: Probe) -> bool:
+def same_but_for_shapes(own: Probe, other: Probe) -> bool:
     ranks = [{name: len(shape) for name, shape in each.call.shapes().items()} for each in (own, other)]
     return ranks[0] == ranks[1] and own.call.frozen() == other.call.frozen() and own.nesting == other.nesting
 

@@ -21,6 +21,7 @@ from trtcmp._inputs.prompts import read_prompts
 from trtcmp._inputs.sampling import CALIBRATION_SEED, MAX_SEED, Sampling, flag, warn_of_large_seeds
 from trtcmp._quantize.recipes import Recipe, check_recipe, load_recipe, recipe_for
 
+UNQUANTIZED = "none"
 _PROMPTED_SIZE, _UNPROMPTED_SIZE = 32, 8
 _UNPROMPTED = ("DDPMPipeline", "DDIMPipeline", "PNDMPipeline", "LDMPipeline")
 _RESERVED = (REFERENCE, "controls", "pytorch", "source")
@@ -48,6 +49,7 @@ class Wanted:
     recipe: Recipe
     calibration: Calibration | None = None  # its sampling holds only what differs from the bundle's
     toolchain: Toolchain | None = None
+    ranks: int = 1  # that share a sample's tokens
 
     @classmethod
     def as_built(cls, manifest: Manifest, name: str, toolchain: Toolchain | None) -> "Wanted":
@@ -58,16 +60,17 @@ class Wanted:
             own = {field: size for field, size in sizes.items() if size != getattr(manifest.sampling, field)}
             calibration = calibration.with_(sampling=Sampling(**own))
         recipe = Recipe.parse(variant.recipe or {}, "The bundle's recipe")
-        return cls(variant.precision, recipe, calibration, toolchain)
+        precision = variant.precision if variant.precision in PRECISIONS else UNQUANTIZED
+        return cls(precision, recipe, calibration, toolchain, variant.ranks)
 
 
 def wanted_variants(options: Options, toolchain: Toolchain) -> dict[str, Wanted]:
     usual = filter(toolchain.supports, (FP8.name, INT8.name))
     given = usual if options.precision is None else listed(options.precision)
-    precisions = list(dict.fromkeys(choose("precision", each, [*PRECISIONS, "none"]) for each in given))
+    precisions = list(dict.fromkeys(choose("precision", each, [*PRECISIONS, UNQUANTIZED]) for each in given))
     if not precisions:
         raise InputError("--precision is empty. Give fp8, int8, nvfp4, or none for the reference alone.")
-    precisions = [precision for precision in precisions if precision != "none"]
+    precisions = [precision for precision in precisions if precision != UNQUANTIZED]
     if not precisions and (options.recipe or options.ignored_layers):
         raise InputError("--recipe and --ignored-layers would have no effect with --precision none.")
     toolchain.require(precisions)
@@ -78,11 +81,16 @@ def wanted_variants(options: Options, toolchain: Toolchain) -> dict[str, Wanted]
     )
     for precision in precisions:
         check_recipe(recipe, precision)
+    ranks = options.context_parallel or 1
+    toolchain.require_ranks(ranks)
+    wanted = {each: Wanted(each, recipe_for(recipe, each), ranks=ranks) for each in precisions}
+    if ranks > 1 and not wanted:
+        wanted = {"split": Wanted(UNQUANTIZED, Recipe(), ranks=ranks)}
     if options.name is None:
-        return {precision: Wanted(precision, recipe_for(recipe, precision)) for precision in precisions}
-    if len(precisions) != 1:
-        raise InputError(f"--name names one variant, but --precision gives {len(precisions)}.")
-    return {variant_name(options.name): Wanted(precisions[0], recipe_for(recipe, precisions[0]))}
+        return wanted
+    if len(wanted) != 1:
+        raise InputError(f"--name names one variant, but --precision gives {len(wanted)}.")
+    return {variant_name(options.name): wanted.popitem()[1]}
 
 
 def variant_name(given: str) -> str:
@@ -208,6 +216,8 @@ def _layout(layout: Layout, options: Options, sampling: Sampling) -> Layout:
         layout = layout.with_(dtype=FLOAT_DTYPES.get(choose("dtype", options.dtype, ["auto", *FLOAT_DTYPES])))
     if options.swap_lora is not None:
         layout = layout.with_(swap_lora=options.swap_lora)
+    if options.cfg_parallel is not None:
+        layout = layout.with_(cfg_parallel=options.cfg_parallel)
     asked = {"batch_size": options.batch_range, "height": options.height_range, "width": options.width_range}
     ranges = layout.ranges | {name: _range(name, each) for name, each in asked.items() if each is not None}
     for name, (least, most) in ranges.items():

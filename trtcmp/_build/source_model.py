@@ -3,7 +3,7 @@
 import inspect
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,25 +13,27 @@ from typing import Any
 import torch
 
 from trtcmp._build.calibration import calibrate
-from trtcmp._build.export import export_reference
+from trtcmp._build.export import export_reference, same_but_for_shapes
+from trtcmp._build.splitting import Forward, OneRank, survey, with_rank
 from trtcmp._build.stages import RECORDING, Job, samples_of
 from trtcmp._bundle.calls import load_group
-from trtcmp._bundle.manifest import Recorded, Signature
+from trtcmp._bundle.manifest import MAIN_DENOISERS, Recorded, Split
 from trtcmp._core.console import say
 from trtcmp._core.errors import InputError
 from trtcmp._core.files import digest, write_text
 from trtcmp._engines import cuda, memory
 from trtcmp._inputs.sampling import Sample, Sampling
-from trtcmp._pipelines.calls import split_result
+from trtcmp._pipelines.calls import Call, split_result
 from trtcmp._pipelines.family import family_of, run_module, small_call
 from trtcmp._pipelines.lengths import Lengths, prompt_lengths, quiet_libraries
 from trtcmp._pipelines.mixed_dtypes import widen_components
 from trtcmp._pipelines.own_sampler import as_pipeline
 from trtcmp._pipelines.parts import Part, find_parts
 from trtcmp._pipelines.placement import check_vae_options, default_size
-from trtcmp._pipelines.probing import Probe, probe
+from trtcmp._pipelines.probing import Probe, counted_layers, probe
 from trtcmp._pipelines.prompting import fitted_samples
 from trtcmp._pipelines.running import guided
+from trtcmp._pipelines.shapes_only import shapes_only
 from trtcmp._pipelines.tasks import for_task
 from trtcmp._quantize.corrections import Denoiser
 from trtcmp._quantize.kept_calls import CALLS, kept_calls
@@ -154,12 +156,41 @@ class SourceModel:
                 if name not in needed and isinstance(component, torch.nn.Module):
                     weightless(component, torch.float32)
 
-    def export(self, name: str, dtype: str, controls: Path, served: Served, folder: Path) -> Signature:
-        control = load_group(controls, "0")
+    def check_split(self, ranks: int) -> None:
+        for name in filter(self._parts.get, MAIN_DENOISERS):
+            self._splitter(name, [self._own_probes[name]], ranks)
+
+    def export(
+        self, name: str, dtype: str, controls: Path, served: Served, folder: Path, ranks: int = 1
+    ) -> dict[str, Any]:
+        """What the manifest says of the graph."""
+        control, found, split = load_group(controls, "0"), {}, None
         others = {label: probes[name] for label, probes in self._other_probes(served).items()}
         own, part = replace(self._own_probes[name], call=self._lengths.traced[name].call), self._parts[name]
+        if ranks > 1:
+            alike = [other for other in others.values() if same_but_for_shapes(own, other)]
+            split = self._splitter(name, [own, *alike], ranks)
+            own, others = with_rank(own), {label: with_rank(other) for label, other in others.items()}
+            module = part.module(self._pipeline)
+            with shapes_only(), counted_layers(module) as (layers, shapes):
+                self._run(name, own.call, one := split(module))
+            own, macs = replace(own, shapes=shapes), {layer: each.macs for layer, each in layers.items()}
+            sent_bytes = ranks * one.sent_values * getattr(torch, dtype).itemsize
+            found["split"] = Split(ranks=ranks, exchanged_bytes=sent_bytes, macs=macs)
         with kept_on_host(self._pipeline, part.module(self._pipeline)):
-            return export_reference(self._pipeline, part, dtype, own, others, control, folder)
+            signature = export_reference(self._pipeline, part, dtype, own, others, control, folder, split)
+        return {"signature": signature, **found}
+
+    def _splitter(self, name: str, probes: Sequence[Probe], ranks: int) -> Callable[[Forward], OneRank]:
+        module = self._parts[name].module(self._pipeline)
+        found = survey(name, module, [partial(self._run, name, each.call) for each in probes], ranks)
+        return partial(OneRank, module, found=found, ranks=ranks)
+
+    @torch.no_grad()
+    def _run(self, name: str, call: Call, forward: Forward) -> Any:
+        device = self._pipeline._execution_device
+        moved = replace(call, tensors={key: tensor.to(device) for key, tensor in call.tensors.items()})
+        return run_module(self._parts[name].module(self._pipeline), forward, **moved.arguments())
 
     def quantize(self, name: str, order: Order, folder: Path) -> dict[str, Any]:
         statistics = self._job.cache / f"{name}.statistics.safetensors"
@@ -169,13 +200,11 @@ class SourceModel:
 
     def _replayable(self, name: str) -> Denoiser:
         module, first = self._parts[name].module(self._pipeline), self._calibration_probes[name].call
-        device = self._pipeline._execution_device
-        if self._given is None and cuda.on_gpu(device):  # the idle components make room
-            enable_offload(self._pipeline, self._working_bytes)
+        if self._given is None and cuda.on_gpu(self._pipeline._execution_device):
+            enable_offload(self._pipeline, self._working_bytes)  # the idle components make room
 
         def run(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-            call = replace(first, tensors={key: tensor.to(device) for key, tensor in inputs.items()})
-            return split_result(run_module(module, module, **call.arguments()))[0]
+            return split_result(self._run(name, replace(first, tensors=inputs), module))[0]
 
         with_guidance = partial(guided, self._pipeline, self._job.calibration.sampling)
         kept = kept_calls(self._job.cache / CALLS, name)
@@ -206,13 +235,17 @@ class SourceModel:
     @cached_property
     def _range_probes(self) -> dict[str, dict[str, Probe]]:
         sampling, ranges = self._job.sampling.with_(latents=None), self._job.layout.ranges
-        samples = self._lengths.ends or [self._samples[0]] * 2 * bool(ranges)
+        halving = self._job.layout.cfg_parallel
+        samples = self._lengths.ends or [self._samples[0]] * 2 * bool(ranges or halving)
         sizes = [{name: ends[end] for name, ends in ranges.items()} for end in (0, 1)]
         with quiet_libraries():
-            return {
+            ends = {
                 label: self._probe(sampling.with_(**size), sample, for_shapes=False)
                 for label, size, sample in zip(("least", "most"), sizes, samples, strict=False)
             }
+        for name in filter(self._parts.get, MAIN_DENOISERS) if halving else ():
+            ends["least"][name] = ends["least"][name].of_one_branch(sampling.with_(**sizes[0]).batch_size)
+        return ends
 
     def _other_probes(self, served: Served) -> dict[str, dict[str, Probe]]:
         """The ranges' ends, or else a cheap real call at untraced shapes, if the model takes one."""

@@ -13,6 +13,8 @@ FORMAT_VERSION = 1
 REFERENCE = "reference"
 VARIANT_NAME = r"[a-z0-9][a-z0-9_.+-]{0,63}"
 PIPELINE_FOLDER = "source"
+MAIN_DENOISERS = ("unet", "transformer", "transformer_2", "denoiser")  # a ControlNet is the other kind
+RANK = "context_rank"  # the input that tells a split graph which share of the tokens to take
 _LEFT_OUT_SHOWN = 20
 
 
@@ -75,6 +77,14 @@ class Trial(Record):
     error_after: float
 
 
+class Split(Record):
+    """A graph that several ranks run together. Its figures are for one call at the bundle's own sampling."""
+
+    ranks: int
+    exchanged_bytes: int  # that all ranks send, in the graph's collectives
+    macs: dict[str, int]  # of each layer and attention, on one rank
+
+
 class Component(Record):
     """One graph of one variant. A variant shares the reference's files for what it leaves alone."""
 
@@ -92,6 +102,16 @@ class Component(Record):
     corrections: dict[str, Trial] = Field(default_factory=dict)
     speedups: dict[str, Trial] = Field(default_factory=dict)
     checks: dict[str, Any] = Field(default_factory=dict)  # what the export checks measured
+    split: Split | None = None
+
+    @property
+    def ranks(self) -> int:
+        return self.split.ranks if self.split else 1
+
+    @property
+    def own(self) -> bool:
+        """Whether it is a variant's own graph, and not the reference's."""
+        return bool(self.precision or self.split)
 
     @property
     def current_plan(self) -> Plan | None:
@@ -146,9 +166,14 @@ class Variant(Record):
     components: dict[str, Component]
     skipping: Skipping | None = None
 
+    @property
+    def ranks(self) -> int:
+        """That share each sample's tokens."""
+        return max(component.ranks for component in self.components.values())
+
     def own_plans(self) -> list[Plan]:
         """Without those that it shares with the reference."""
-        return [plan for each in self.components.values() if each.precision for plan in each.plans]
+        return [plan for each in self.components.values() if each.own for plan in each.plans]
 
 
 class Layer(Record):
@@ -179,6 +204,11 @@ class Recorded(Record):
     @property
     def calls_per_sample(self) -> int:
         return max(self.control_calls, default=0) + 1  # the last call is always a control
+
+    def layers_of(self, component: Component) -> dict[str, Layer]:
+        """As one rank runs them."""
+        macs = component.split.macs if component.split else {}
+        return {name: layer.with_(macs=macs.get(name, layer.macs)) for name, layer in self.layers.items()}
 
 
 class Lora(Record):
@@ -268,6 +298,7 @@ class Layout(Record):
     dtype: str | None = None  # of the denoisers; None to choose
     ranges: dict[str, tuple[int, int]] = Field(default_factory=dict)  # batch_size, height, width
     swap_lora: bool = False
+    cfg_parallel: bool = False  # where guidance is batched, the denoisers also serve one branch alone
 
 
 class Packed(Record):

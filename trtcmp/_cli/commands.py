@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Callable
+from functools import partial, wraps
 from pathlib import Path
 from statistics import median
 from textwrap import indent
@@ -14,6 +16,16 @@ from trtcmp._core.console import say, table, warn
 from trtcmp._core.errors import InputError
 from trtcmp._inputs.commands import SAMPLING, WORST_LAYERS_SHOWN
 from trtcmp._inputs.options import listed, picked
+
+
+def _led_by_rank_0(command: Callable[[SimpleNamespace], None]) -> Callable[[SimpleNamespace], None]:
+    @wraps(command)
+    def led(given: SimpleNamespace) -> None:
+        from trtcmp._runner.launching import on_ranks
+
+        on_ranks(given, partial(command, given), quiet=True)
+
+    return led
 
 
 def build(given: SimpleNamespace) -> None:
@@ -45,11 +57,15 @@ def _print_bundle(folder: Path) -> None:
             quantized, compiled = f"{len(component.quantized)} of {total} layers", ["none", "none"]
             if plan := component.current_plan:
                 compiled = [plan.card or plan.target, size(manifest.files[plan.path].bytes)]
-            rows.append([name, part, component.precision or component.dtype, quantized, *compiled])
+            kind = (component.precision or component.dtype) + f", {component.ranks} ranks" * bool(
+                component.split
+            )
+            rows.append([name, part, kind, quantized, *compiled])
     print(indent(table(rows, len(rows[0])), " "))
     print(f"Bundle: {folder}")
 
 
+@_led_by_rank_0
 def compare(given: SimpleNamespace) -> None:
     """Run a bundle's variants against its reference, and give a verdict."""
     from trtcmp._report.terminal import print_summary
@@ -59,6 +75,7 @@ def compare(given: SimpleNamespace) -> None:
     raise Exit(0 if report.verdict == "pass" else 1)
 
 
+@_led_by_rank_0
 def tune(given: SimpleNamespace) -> None:
     """Add a variant that returns layers to more bits, or skips steps, within a quality or a budget."""
     from trtcmp._tune import report as layers
@@ -69,6 +86,7 @@ def tune(given: SimpleNamespace) -> None:
     raise Exit(0 if tuning.verdict == "pass" else 1)
 
 
+@_led_by_rank_0
 def generate(given: SimpleNamespace) -> None:
     """Make images or video with one variant's engines."""
     run = _api.generate(**vars(given))
@@ -87,6 +105,7 @@ def generate(given: SimpleNamespace) -> None:
     print(f"Loop: {run.loop}" + (f", because {run.loop_reason}" if run.loop_reason else ""))
 
 
+@_led_by_rank_0
 def serve(given: SimpleNamespace) -> None:
     """Answer OpenAI's image API with one variant's engines."""
     from trtcmp._serve.start import serve

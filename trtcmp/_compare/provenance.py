@@ -42,6 +42,7 @@ def provenance(asked: Comparison, side: Spec, *, whole: bool = False) -> dict[st
         "model": digest(manifest.source.digest, fingerprint(side.bundle, side.model, whole=whole)),
         "whole": whole,
         **_loras(side),
+        **({"ranks": side.ranks} if side.ranks > 1 else {}),
     }
 
 

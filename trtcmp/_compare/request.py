@@ -64,7 +64,7 @@ def contenders(own: Spec, options: SimpleNamespace) -> list[Spec]:
             home = for_running(home, SimpleNamespace(**vars(options) | {"model": model}), whole=whole)
         return replace(own, bundle=home, name=home.variant(name)[0], model=model)
 
-    sides = [replace(find(reference or REFERENCE), label=REFERENCE)]
+    sides = [replace(find(reference or REFERENCE), label=REFERENCE, cfg_parallel=False)]
     others = [name for name in bundle.manifest.variants if name != REFERENCE]
     chosen = listed(candidates) or [n for n in others if sides[0].bundle is not bundle or n != sides[0].name]
     if not chosen:

@@ -17,7 +17,7 @@ from trtcmp._inputs.options import as_command, picked
 from trtcmp._judge.gates import Thresholds, parse_require, thresholds
 from trtcmp._judge.samples import Scoring, check_scoring
 from trtcmp._judge.schema import Report
-from trtcmp._runner.spec import reference_spec
+from trtcmp._runner.spec import check_ranks, reference_spec
 from trtcmp._sources.adapter_files import as_argument
 from trtcmp._sources.origins import changes
 
@@ -55,6 +55,12 @@ def start_comparison(given: SimpleNamespace) -> Report:
         layers_budget_bytes=budget_bytes(given.layers_budget, given.layers),
         commands=(as_command(["compare", str(given.bundle)], OPTIONS["compare"], flags),),
     )
+    check_ranks(sides)
+    if (split := next((side for side in sides if side.ranks > 1), None)) and (given.layers or asked.on_ray):
+        raise InputError(
+            f"{'--layers' if given.layers else 'Ray'} takes each variant in one process, and {split.name} "
+            f"runs on {split.ranks} ranks. Use it on a variant that is not split, with no --cfg-parallel."
+        )
     for side in sides:
         side.check()
     for side in sides[1:] if given.layers else ():

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from trtcmp._core import launch
 from trtcmp._core.console import warn
 from trtcmp._core.errors import InputError
 from trtcmp._engines.runtimes import why_unrunnable
@@ -13,6 +14,8 @@ def scorable(sides: Sequence[Spec], *, named: bool) -> tuple[list[Spec], tuple[s
     reasons = {side.label: why_unrunnable(side.variant, side.runtime) for side in sides}
     for side in () if named else sides[1:]:
         skipping = side.variant.skipping
+        if side.variant.ranks > 1 and side.ranks > launch.world_size():
+            reasons[side.label] = launch.wrong_count("it", side.ranks)
         if skipping and skipping.fitted_with != side.sampling.loop_options():
             given = ", ".join(f"{name} {value}" for name, value in skipping.fitted_with.items())
             reasons[side.label] = (

@@ -59,6 +59,7 @@ def compile_bundle(
                         "Name the other variants with --variant, or choose another --target."
                     )
                 toolchain.require([component.dtype])
+                toolchain.require_ranks(component.ranks)
                 bundle.file(component.onnx)
                 bundle.file(component.data)
         compiled = with_plans(update, variants, dict.fromkeys(chosen, toolchain), timing_cache)

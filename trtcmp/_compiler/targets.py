@@ -12,6 +12,7 @@ from trtcmp._formats.precisions import NVFP4, PRECISIONS
 
 DEFAULT_TARGET = "sm89"
 _AMPERE = 80
+_FIRST_ALL_TO_ALL = {CLASSIC: "11.0", RTX: "1.7"}  # of TensorRT-RTX, the first that was seen to compile one
 _CLASSIC_ONLY = (87, 90, 100, 103, 110)
 _INSTALL_CLASSIC = 'install classic TensorRT (`pip install ".[tensorrt]"` in the trtcmp checkout)'
 
@@ -83,6 +84,18 @@ class Toolchain(CompiledWith):
                 f"{self.target} has no {precision.upper()}, which needs sm{PRECISIONS[precision].oldest_gpu} "
                 f"or later. Use {usable} on this GPU (--precision), or choose another --target."
             )
+
+    def require_ranks(self, ranks: int) -> None:
+        if ranks == 1:
+            return
+        oldest = _FIRST_ALL_TO_ALL[self.compiler]
+        if release(self.compiler_version) < release(oldest):
+            raise InputError(
+                f"--context-parallel needs the all-to-all of {self.compiler} {oldest} or later, and this is "
+                f"{self.compiler_version}. Upgrade it, or split the guidance with --cfg-parallel."
+            )
+        if self.capability < _AMPERE:
+            raise InputError(f"--context-parallel needs sm{_AMPERE} or later, not {self.target}.")
 
 
 def default_target(precisions: Iterable[str]) -> str | None:

@@ -10,7 +10,7 @@ from trtcmp._core.console import warn
 from trtcmp._core.errors import InputError
 from trtcmp._engines.runtimes import is_emulated, why_unrunnable
 from trtcmp._formats.precisions import FP8
-from trtcmp._runner.spec import Spec, reference_spec
+from trtcmp._runner.spec import Spec, check_ranks, reference_spec
 
 
 def choose_variant(bundle: Bundle, given: str | None, runtime: str | None = None) -> str:
@@ -34,10 +34,16 @@ def choose_variant(bundle: Bundle, given: str | None, runtime: str | None = None
     return quantized[0] if quantized else REFERENCE
 
 
-def serving_spec(given: SimpleNamespace) -> Spec:
+def serving_spec(given: SimpleNamespace, *, alone: bool = False) -> Spec:
     spec = reference_spec(given)
     name = choose_variant(spec.bundle, given.variant, spec.runtime)
     spec = replace(spec, name=name)
+    if alone and spec.ranks > 1:
+        raise InputError(
+            f"{name} is split over {spec.ranks} ranks, and a loaded pipeline has one. Under torchrun, use "
+            "trtcmp.generate or `trtcmp serve`."
+        )
+    check_ranks([spec])
     spec.check()
     if hardware.find_gpu() is None:
         warn(f"No GPU was found, so {name} runs as ONNX graphs on the CPU with ONNX Runtime, not as plans.")

@@ -1,5 +1,6 @@
 """A bundle's graph on a CPU, through ONNX Runtime."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from trtcmp._core.errors import InputError, StageError
 from trtcmp._engines.engine import Tensors
 from trtcmp._engines.weights import by_initializer
 from trtcmp._graph.files import load_graph
+from trtcmp._graph.segments import Exchange, SplitSession
 from trtcmp._graph.session import open_session
 from trtcmp._graph.weight_inputs import lift
 
@@ -24,16 +26,17 @@ class OnnxEngine:
     streamed_bytes = 0
     uncapturable: str | None = None
 
-    def __init__(self, path: Path, signature: Signature) -> None:
+    def __init__(self, path: Path, signature: Signature, exchange: Exchange | None = None) -> None:
+        """`exchange` does the collectives of a split graph."""
         self._path, self.signature = path, signature
         lift(model := load_graph(path), signature.weights)
-        buffers = {
-            spec.name: torch.zeros(spec.shape, dtype=_held_as(spec.dtype)) for spec in signature.weights
-        }
+        with torch.inference_mode(False):  # whose tensors do not count their writes
+            buffers = {s.name: torch.zeros(s.shape, dtype=_held_as(s.dtype)) for s in signature.weights}
         self.weights: Tensors = by_initializer(signature.weights, buffers)
         self._fed = {name: _shared(buffer) for name, buffer in buffers.items()}
         try:
-            self._session = open_session(model, path.parent, optimize=True)
+            opened = partial(SplitSession, exchange=exchange) if exchange else open_session
+            self._session: Any = opened(model, path.parent, optimize=True)
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise InputError(f"ONNX Runtime cannot open {path}: {error}") from None
 

@@ -1,10 +1,10 @@
 """Choosing a runtime, and opening a variant's engines on it. Imports no torch until they are opened."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
-from trtcmp._bundle.manifest import Component, Variant
+from trtcmp._bundle.manifest import MAIN_DENOISERS, Component, Variant
 from trtcmp._bundle.store import Bundle
 from trtcmp._compiler.compatibility import lacking_precision, plan_for_this_machine
 from trtcmp._core import hardware
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import torch
 
     from trtcmp._engines.engine import Engine
+    from trtcmp._engines.ranks.group import Team
 
 TENSORRT, ONNXRUNTIME = "tensorrt", "onnxruntime"
 RUNTIMES = ("auto", TENSORRT, ONNXRUNTIME)
@@ -77,9 +78,14 @@ def files_to_run(bundle: Bundle, variant: str, runtime: str) -> dict[str, str]:
 
 
 def open_engine(
-    bundle: Bundle, component: Component, runtime: str, leave_bytes: int | None = None
+    bundle: Bundle,
+    component: Component,
+    runtime: str,
+    leave_bytes: int | None = None,
+    team: "Team | None" = None,
 ) -> "Engine":
-    engine = _bare_engine(bundle, component, runtime, leave_bytes)
+    """A split graph takes the `team` that runs it."""
+    engine = _bare_engine(bundle, component, runtime, leave_bytes, team)
     if component.signature.weights:
         from trtcmp._engines.weights import StoredWeights
 
@@ -90,20 +96,27 @@ def open_engine(
     return engine
 
 
-def _bare_engine(bundle: Bundle, component: Component, runtime: str, leave_bytes: int | None) -> "Engine":
+def _bare_engine(
+    bundle: Bundle, component: Component, runtime: str, leave_bytes: int | None, team: "Team | None"
+) -> "Engine":
     if runtime == TENSORRT:
         from trtcmp._engines.tensorrt_engine import TensorRTEngine
 
         plan = plan_for_this_machine(bundle, component)
-        return TensorRTEngine(bundle.file(plan.path), plan, component.signature, leave_bytes)
+        return TensorRTEngine(
+            bundle.file(plan.path), plan, component.signature, leave_bytes, team and team.communicator()
+        )
     from trtcmp._engines.onnx_engine import OnnxEngine
 
     bundle.file(component.data)
-    return OnnxEngine(bundle.file(component.onnx), component.signature)
+    return OnnxEngine(bundle.file(component.onnx), component.signature, team.exchange if team else None)
 
 
 @contextmanager
-def open_engines(bundle: Bundle, variant: str, runtime: str) -> Iterator[dict[str, "Engine"]]:
+def open_engines(
+    bundle: Bundle, variant: str, runtime: str, open_denoiser: Callable[..., "Engine"] | None = None
+) -> Iterator[dict[str, "Engine"]]:
+    """`open_denoiser` stands in for `open_engine` with the main denoisers."""
     from trtcmp._engines.memory import sharing_the_gpu
 
     with ExitStack() as stack:
@@ -111,8 +124,10 @@ def open_engines(bundle: Bundle, variant: str, runtime: str) -> Iterator[dict[st
         order = (
             sharing_the_gpu(bundle, variant) if runtime == TENSORRT else ((name, 0) for name in components)
         )
-        engines = {
-            name: stack.enter_context(closing(open_engine(bundle, components[name], runtime, leave_bytes)))
-            for name, leave_bytes in order
-        }
+        engines = {}
+        for name, leave_bytes in order:
+            opener = open_denoiser if open_denoiser and name in MAIN_DENOISERS else open_engine
+            engines[name] = stack.enter_context(
+                closing(opener(bundle, components[name], runtime, leave_bytes))
+            )
         yield {name: engines[name] for name in components}

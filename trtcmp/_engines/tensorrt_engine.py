@@ -46,8 +46,16 @@ def _allocate(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
 class TensorRTEngine:
     """An `Engine` on classic TensorRT or TensorRT-RTX. Calls must not overlap: they share scratch memory."""
 
-    def __init__(self, path: Path, plan: Plan, signature: Signature, leave_bytes: int | None = None) -> None:
-        self._path = path
+    def __init__(
+        self,
+        path: Path,
+        plan: Plan,
+        signature: Signature,
+        leave_bytes: int | None = None,
+        communicator: Any = None,
+    ) -> None:
+        """A split plan takes its ranks' NCCL `communicator`, and they must all make the same calls."""
+        self._path, self._communicator = path, communicator
         self.signature, self.device = signature, cuda.device()
         self._bindings: dict[Shapes, Binding] = {}  # the least recently used first
         self._plan: LoadedPlan | None = LoadedPlan(path, plan, signature, leave_bytes)
@@ -57,6 +65,8 @@ class TensorRTEngine:
             if self.streamed_bytes
             else None
         )
+        if communicator is not None:
+            self.uncapturable = "it exchanges tensors with other ranks"
         try:
             self._stream = cuda.new_stream()
             self._scratch = self._buffer((self.plan.engine.device_memory_size_v2,), "uint8")
@@ -140,6 +150,8 @@ class TensorRTEngine:
                 )
         context = plan.new_context()
         context.set_device_memory(self._scratch.data_ptr(), self._scratch.nbytes)
+        if self._communicator is not None:
+            plan.check(context.set_communicator(self._communicator), "take the NCCL communicator")
         inputs, outputs = {}, {}
         for spec, shape in zip(signature.inputs, shapes, strict=True):
             plan.check(context.set_input_shape(spec.name, shape), f"take {spec.name} in shape {shape}")

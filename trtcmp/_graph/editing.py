@@ -139,8 +139,13 @@ def retype(graph: ir.Graph, old: Collection[ir.DataType], new: ir.DataType) -> N
                 use.node.replace_input_with(use.idx, cast)
 
 
-def subgraph(model: ir.Model, inputs: list[ir.Value], outputs: list[ir.Value]) -> ir.Model:
-    """A copy of the part that computes `outputs` from `inputs`. It shares the model's weights."""
+def subgraph(
+    model: ir.Model, inputs: list[ir.Value], outputs: list[ir.Value], *, tags: bool = False
+) -> ir.Model:
+    """A copy of the part that computes `outputs` from `inputs`. It shares the model's weights.
+
+    With its `tags`, an attention is still known as one, and is run in pieces.
+    """
     nodes = between(inputs, outputs)
     sources: dict[Any, Any] = {node: {v.producer() for v in values_read(node)} & nodes for node in nodes}
     weights = {value for node in nodes for value in values_read(node) if value.producer() is None} - {*inputs}
@@ -150,8 +155,8 @@ def subgraph(model: ir.Model, inputs: list[ir.Value], outputs: list[ir.Value]) -
     view = ir.GraphView(inputs, outputs, nodes=ordered, initializers=[*weights], name="part")
     part = view.clone()
     part.opset_imports.update(model.opset_imports)
-    for node in part:
-        node.metadata_props.clear()  # or an attention would be run in pieces
+    for node in () if tags else part:
+        node.metadata_props.clear()
     return ir.Model(part, ir_version=model.ir_version)
 
 

@@ -9,7 +9,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from trtcmp._graph.editing import between, subgraph, values_read
+from trtcmp._graph.collectives import collectives, operation_of, results
+from trtcmp._graph.editing import between, operand, subgraph, values_read
 from trtcmp._graph.layers import Attention, attentions
 from trtcmp._graph.operators import compute, load
 from trtcmp._graph.pieces import PIECE_BYTES
@@ -29,9 +30,18 @@ class Evaluator:
         return {value: feeds[str(value.name)].to(self.device) for value in self.model.graph.inputs}
 
     def run(self, feeds: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        outputs = list(self.model.graph.outputs)
-        found = Walk(self, self.given(feeds), outputs).take(outputs)
-        return {str(value.name): tensor for value, tensor in zip(outputs, found, strict=True)}
+        return self.run_ranks([feeds])
+
+    def run_ranks(self, feeds: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        """The first rank's outputs. The ranks take turns, each as far as the next collective."""
+        outputs, exchanges = list(self.model.graph.outputs), collectives(self.model.graph)
+        wanted, received = [*map(operand, exchanges), *outputs], [node.outputs[0] for node in exchanges]
+        walks = [Walk(self, self.given(each), wanted, received) for each in feeds]
+        for node in exchanges:
+            sent = [walk.take([operand(node)])[0] for walk in walks]
+            for walk, tensor in zip(walks, results(operation_of(node), sent), strict=True):
+                walk.give(node.outputs[0], tensor)
+        return {str(value.name): t for value, t in zip(outputs, walks[0].take(outputs), strict=True)}
 
     def steps(self, known: Container[ir.Value], wanted: Iterable[ir.Value]) -> list[ir.Node]:
         """The nodes to run, in the graph's order. The last node of an attention stands for all of it."""
@@ -87,12 +97,19 @@ class Walk:
     """One pass from `given` to `wanted`, in the graph's order. A value is held until its last use."""
 
     def __init__(
-        self, evaluator: Evaluator, given: Mapping[ir.Value, Tensor], wanted: Sequence[ir.Value]
+        self,
+        evaluator: Evaluator,
+        given: Mapping[ir.Value, Tensor],
+        wanted: Sequence[ir.Value],
+        given_later: Sequence[ir.Value] = (),
     ) -> None:
         """`wanted` has a value once for every time that it will be taken."""
-        nodes = evaluator.steps(given, wanted)
+        nodes = evaluator.steps({*given, *given_later}, wanted)
         self._evaluator, self._nodes, self._held = evaluator, iter(nodes), dict(given)
         self._uses = Counter([*wanted, *(value for node in nodes for value in evaluator.reads(node))])
+
+    def give(self, value: ir.Value, tensor: Tensor) -> None:
+        self._held[value] = tensor
 
     def take(self, values: Sequence[ir.Value]) -> list[Tensor]:
         while not all(value in self._held or value.producer() is None for value in values):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from trtcmp._formats.precisions import NVFP4
+from trtcmp._graph.collectives import DOMAIN
 from trtcmp._graph.editing import add_after, add_before, add_constant, operand, writer
 from trtcmp._graph.layers import RESTORE, ROWS, weight_dtype
 from trtcmp._graph.qdq import PackedLayer, as_oriented, smoothed
@@ -27,7 +28,7 @@ def quantize_linear(
     """
     graph = model.graph
     model.ir_version = max(model.ir_version, _IR_VERSION)
-    graph.opset_imports.update({"": max(graph.opset_imports[""], _OPSET), "trt": 1})
+    graph.opset_imports.update({"": max(graph.opset_imports[""], _OPSET), DOMAIN: 1})
     dtype = weight_dtype(graph, name)
     stored = (
         add_constant(graph, f"{name}.weight_packed", layer.weight),

@@ -45,6 +45,7 @@ _RUNNING = (
     Option("offload", bool, "Keep encoders and decoder off the GPU when idle.", False),
 )
 _LOOP = Option("loop", str, "auto, fused (all steps in one CUDA graph) or pipeline.", "auto")
+_CFG_PARALLEL = Option("cfg_parallel", bool, "Under torchrun, give each guidance branch its own GPU.", False)
 _GENERATING = (
     Option("prompt", str, "A prompt.", many=True),
     Option("prompts", Text.PATH, "A prompt file. Default: the built-in set."),
@@ -52,6 +53,7 @@ _GENERATING = (
     Option("lora", Text.LORA, "Swap this adapter in. The bundle needs --swap-lora.", many=True),
     *_RUNNING,
     _LOOP,
+    _CFG_PARALLEL,
 )
 _HUB_FILES = (
     Option("revision", str, "A branch, tag or commit on the Hub."),
@@ -109,6 +111,8 @@ OPTIONS["build"] = (
     Option("batch_range", Text.RANGE, "Serve these batch sizes."),
     Option("height_range", Text.RANGE, "Serve these heights."),
     Option("width_range", Text.RANGE, "Serve these widths."),
+    Option("context_parallel", int, "Split each sample's tokens over N GPUs.", least=1, most=64, metavar="N"),
+    Option("cfg_parallel", bool, "Also serve one branch of a batched guidance, for --cfg-parallel runs."),
     *_HUB_FILES,
     Option("pipeline_config", Text.SOURCE, "For a single file: a pipeline that describes it."),
     Option("lora", Text.LORA, "Fuse this adapter first: a file, a folder or a Hub id.", many=True),
@@ -183,6 +187,7 @@ OPTIONS["serve"] = (
     Option("max_queue", int, "Requests in hand at once. Any more get 429.", 64, least=1, most=10_000),
     *_RUNNING,
     _LOOP,
+    _CFG_PARALLEL,
     *(option for option in SAMPLING if option.name != "batch_size"),
 )
 OPTIONS["pack"] = (

@@ -79,6 +79,18 @@ def noisy_input(names: Sequence[str]) -> str:
     return next((name for name in ("sample", "hidden_states") if name in names), names[0])
 
 
+def batched_branches(inputs: Mapping[str, torch.Tensor], samples: int) -> int:
+    """How many guidance branches a denoiser's call holds, one after another, for that many samples."""
+    branches, rest = divmod(len(inputs[noisy_input(list(inputs))]), samples)
+    return branches if branches in (2, 3) and not rest else 1
+
+
+def rows_of(tensors: Mapping[str, torch.Tensor], rows: slice) -> dict[str, torch.Tensor]:
+    """Part of the batch of a denoiser's inputs or outputs. What all rows share stays whole."""
+    batch = len(tensors[noisy_input(list(tensors))])
+    return {name: tensor[rows] if len(tensor) == batch else tensor for name, tensor in tensors.items()}
+
+
 def split_result(result: Any) -> tuple[dict[str, torch.Tensor], Any]:
     """A call's tensors by name, and the JSON that `join_result` needs to nest them again."""
     found = [name for name, leaf in _leaves(result, "output") if isinstance(leaf, torch.Tensor)]

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 
+from trtcmp._bundle.manifest import MAIN_DENOISERS
 from trtcmp._core.errors import InputError, choose
 from trtcmp._pipelines.calls import Call
 from trtcmp._pipelines.family import Arguments, family_of, run_module
@@ -16,7 +17,6 @@ from trtcmp._pipelines.ip_adapter import processors, scale_argument
 from trtcmp._pipelines.mixed_dtypes import in_own_dtype
 from trtcmp._pipelines.patching import replaced
 
-MAIN_DENOISERS = ("unet", "transformer", "transformer_2", "denoiser")
 DENOISERS = (*MAIN_DENOISERS, "controlnet")
 _OTHERS = ("text_encoder", "text_encoder_2", "text_encoder_3", "vae_decoder")
 

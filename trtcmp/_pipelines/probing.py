@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from trtcmp._bundle.manifest import Layer
 from trtcmp._core.errors import InputError
 from trtcmp._inputs.sampling import Sample, Sampling
-from trtcmp._pipelines.calls import Call, split_result
+from trtcmp._pipelines.calls import Call, batched_branches, rows_of, split_result
 from trtcmp._pipelines.parts import Part, all_intercepted
 from trtcmp._pipelines.patching import intercepted_attention
 from trtcmp._pipelines.running import generate
@@ -31,6 +31,13 @@ class Probe:
     layers: dict[str, Layer]
     shapes: dict[str, tuple[int, ...]]  # of each layer's input; an attention's logits', and its head size
 
+    def of_one_branch(self, samples: int) -> "Probe":
+        """Of a denoiser, whose guidance may be batched."""
+        if batched_branches(self.call.tensors, samples) == 1:
+            return self
+        call = replace(self.call, tensors=rows_of(self.call.tensors, slice(samples)))
+        return replace(self, call=call, outputs=rows_of(self.outputs, slice(samples)))
+
 
 class Stop(BaseException):
     """Ends a pipeline's run early, through any error handling of its own."""
@@ -47,7 +54,7 @@ def probe(
         if (key := (name, str(call.shapes()))) not in results:
             with (
                 shapes_only() if for_shapes else nullcontext(),
-                _counted_layers(Part(name).module(pipeline)) as (layers, shapes),
+                counted_layers(Part(name).module(pipeline)) as (layers, shapes),
             ):
                 results[key] = proceed()
             outputs, nesting = split_result(results[key])
@@ -77,7 +84,7 @@ def try_out(pipeline: Any, sampling: Sampling, sample: Sample) -> None:
 
 
 @contextmanager
-def _counted_layers(root: torch.nn.Module) -> Iterator[tuple[dict[str, Layer], dict[str, tuple[int, ...]]]]:
+def counted_layers(root: torch.nn.Module) -> Iterator[tuple[dict[str, Layer], dict[str, tuple[int, ...]]]]:
     layers: dict[str, Layer] = {}
     shapes: dict[str, tuple[int, ...]] = {}
 

@@ -15,13 +15,14 @@ from accelerate.hooks import ModelHook, add_hook_to_module
 from accelerate.utils import send_to_device
 from torch.utils._pytree import tree_leaves
 
+from trtcmp._bundle.manifest import MAIN_DENOISERS
 from trtcmp._core.errors import InputError
 from trtcmp._core.files import digest
 from trtcmp._engines import cuda
 from trtcmp._engines.memory import is_weightless, modules_of, weight_bytes
 from trtcmp._inputs.sampling import Sample, Sampling, batches
 from trtcmp._pipelines.calls import Call, join_result, split_result
-from trtcmp._pipelines.parts import DENOISERS, MAIN_DENOISERS
+from trtcmp._pipelines.parts import DENOISERS
 from trtcmp._pipelines.patching import replaced, wrapped
 from trtcmp._pipelines.probing import LAYER_TYPES, Stop
 from trtcmp._pipelines.running import generate

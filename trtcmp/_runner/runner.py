@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from trtcmp._bundle.manifest import Component
+from trtcmp._bundle.store import Bundle
 from trtcmp._engines import cuda
-from trtcmp._engines.engine import Engines
+from trtcmp._engines.engine import Engine, Engines
 from trtcmp._engines.runtimes import open_engines
 from trtcmp._inputs.sampling import MAX_BATCH, Sample, Sampling
 from trtcmp._pipelines.calls import with_defaults
@@ -17,8 +19,10 @@ from trtcmp._pipelines.patching import intercepted_calls
 from trtcmp._pipelines.running import Generated, generate
 from trtcmp._runner.adapters import Adapters
 from trtcmp._runner.batching import in_batches
+from trtcmp._runner.branches import Branches
 from trtcmp._runner.fitted import check_fitted, settings_of
 from trtcmp._runner.fused.serving import Loops
+from trtcmp._runner.launching import lead
 from trtcmp._runner.offload import encoded_first
 from trtcmp._runner.skipping import Predictor, before_steps
 from trtcmp._runner.spec import Spec
@@ -35,6 +39,7 @@ class Runner:
     memory: cuda.PeakMemory = field(default_factory=cuda.PeakMemory)  # final once the runner is closed
     skipping: Spec | None = None  # its own, if it skips steps
     adapters: Adapters | None = None  # of engines built with --swap-lora
+    branches: Branches | None = None  # with --cfg-parallel
 
     @property
     def streamed_bytes(self) -> int:
@@ -76,13 +81,18 @@ class Runner:
             def start() -> Any:  # each time anew, since a rehearsal uses up the latents
                 if predictor:
                     predictor.restart()
-                with starting_latents(self.pipeline, sampling, rows) as latents:
+                with (
+                    starting_latents(self.pipeline, sampling, rows) as latents,
+                    self.branches.batch(len(places)) if self.branches else nullcontext(),
+                ):
                     return proceed(**given | latents)
 
             return self.loops.call(self.pipeline, self.engines, with_defaults(proceed, given), start, watch)
 
         with (
-            swapped_in(self.pipeline, self.engines, watch, predictor.skips if predictor else None),
+            swapped_in(
+                self.pipeline, self.engines, watch, predictor.skips if predictor else None, self.branches
+            ),
             before_steps(self.pipeline.scheduler, predictor) if predictor else nullcontext(),
         ):
             return in_batches(self.pipeline, arguments, self.batch_range, batch)
@@ -104,7 +114,8 @@ def open_runner(
         if spec.whole:
             yield Runner(pipeline, {}, spec.sampling, Loops("pipeline"))
             return
-        engines = stack.enter_context(open_engines(spec.bundle, spec.name, spec.runtime))
+        shared = partial(_open_shared, 1 + spec.cfg_parallel) if spec.ranks > 1 else None
+        engines = stack.enter_context(open_engines(spec.bundle, spec.name, spec.runtime, shared))
         stack.callback((loops := Loops(spec.loop, spec.schedule)).clear)
         if adapters:
             adapters.attach(engines)
@@ -117,4 +128,16 @@ def open_runner(
             memory,
             spec if spec.schedule else None,
             adapters,
+            Branches(spec.bundle) if spec.cfg_parallel else None,
         )
+
+
+def _open_shared(
+    teams: int, bundle: Bundle, component: Component, runtime: str, leave_bytes: int | None
+) -> Engine:
+    from trtcmp._engines.ranks.shared import Opening, SharedEngine
+
+    leading = lead.get()
+    assert leading is not None
+    place = leading.folders.index(bundle.root.resolve())
+    return SharedEngine(leading.group, bundle, Opening(place, component, runtime, leave_bytes, teams))

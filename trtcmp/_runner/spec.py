@@ -1,6 +1,7 @@
 """One variant, and how it is to run here. Imports no torch, so that a refusal comes at once."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,12 +11,14 @@ from typing import Any
 from trtcmp._bundle.manifest import REFERENCE, Lora, Variant
 from trtcmp._bundle.schedule import FORMAT_VERSION, MAX_BYTES, Schedule
 from trtcmp._bundle.store import Bundle, open_bundle
+from trtcmp._core import launch
 from trtcmp._core.errors import InputError, choose
 from trtcmp._core.records import read_stored
 from trtcmp._engines.runtimes import TENSORRT, choose_runtime, files_to_run, is_emulated, why_unrunnable
 from trtcmp._inputs.commands import RUNTIME
 from trtcmp._inputs.media import read_image
 from trtcmp._inputs.sampling import Sampling, flag
+from trtcmp._runner.launching import lead
 from trtcmp._sources.adapter_files import find_loras
 from trtcmp._sources.origins import for_running
 from trtcmp._sources.source import as_arguments
@@ -34,6 +37,11 @@ class Spec:
     label: str = ""  # in a comparison, its name in the report and its folder in the run
     skips: bool | Schedule = True  # the variant's own skipped steps, none, or those of a trial
     loras: tuple[Lora, ...] = ()  # to swap in
+    cfg_parallel: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return 1 if self.whole else self.variant.ranks * (1 + self.cfg_parallel)
 
     @property
     def variant(self) -> Variant:
@@ -78,7 +86,18 @@ class Spec:
             require_swapping(self.bundle, "--lora")
         if reason := why_unrunnable(self.variant, self.runtime):
             raise InputError(f"{self.name} cannot run here: {reason}")
+        if self.ranks > 1 and self.loop == "fused":
+            raise InputError("--loop fused cannot be had on several ranks. Use --loop auto or pipeline.")
         self.files()
+
+
+def check_ranks(specs: Sequence[Spec]) -> None:
+    """The one that needs most must use them all."""
+    widest, started = max(specs, key=lambda spec: spec.ranks), launch.world_size()
+    if widest.ranks != started and (widest.ranks > 1 or lead.get()):
+        raise InputError(
+            launch.wrong_count(widest.name + " with --cfg-parallel" * widest.cfg_parallel, widest.ranks)
+        )
 
 
 def reference_spec(given: SimpleNamespace) -> Spec:
@@ -89,7 +108,10 @@ def reference_spec(given: SimpleNamespace) -> Spec:
     runtime = choose_runtime(given.runtime or RUNTIME.fallback)
     components = {*bundle.manifest.recorded, *bundle.manifest.origins}
     loras = find_loras(getattr(given, "lora", None), components, bool(getattr(given, "allow_pickle", None)))
-    return Spec(bundle, REFERENCE, sampling, runtime, loop, given.model, given.offload, loras=loras)
+    how = (runtime, loop, given.model, given.offload)
+    return Spec(
+        bundle, REFERENCE, sampling, *how, loras=loras, cfg_parallel=getattr(given, "cfg_parallel", False)
+    )
 
 
 def require_swapping(bundle: Bundle, option: str) -> None:

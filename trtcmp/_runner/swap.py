@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from trtcmp._bundle.manifest import Signature, TensorSpec
+from trtcmp._bundle.manifest import MAIN_DENOISERS, RANK, Signature, TensorSpec
 from trtcmp._core.errors import InputError
 from trtcmp._engines.engine import Engines, Tensors, unserved
 from trtcmp._inputs.sampling import Sample
-from trtcmp._pipelines.calls import TIMESTEP, Call, join_result
+from trtcmp._pipelines.calls import TIMESTEP, Call, join_result, noisy_input
 from trtcmp._pipelines.parts import Part, all_intercepted
 from trtcmp._pipelines.probing import Stop, try_out
+from trtcmp._runner.branches import Branches, Outputs, TwoTeams
 from trtcmp._runner.spec import Spec
 
 Observer = Callable[[str, Tensors, Tensors], None]  # the component, its inputs, its outputs
@@ -27,7 +28,11 @@ def dtype_of(pipeline: Any, component: str) -> torch.dtype:
 
 
 def swapped_in(
-    pipeline: Any, engines: Engines, observe: Observer | None = None, skips: Callable[[], bool] | None = None
+    pipeline: Any,
+    engines: Engines,
+    observe: Observer | None = None,
+    skips: Callable[[], bool] | None = None,
+    branches: Branches | None = None,
 ) -> AbstractContextManager[None]:
     """While `skips()`, a denoiser's answer is not used, so its last one of that shape will do."""
     last: dict[tuple[str, str], Tensors] = {}
@@ -38,17 +43,26 @@ def swapped_in(
         kind = (name, str(call.shapes())) if skips and Part(name).role == "denoiser" else None
         if skips and skips() and kind in last:
             return join_result(last[kind], signature.result)
-        outputs = engines[name].run(call.tensors)
         dtype, device = dtype_of(pipeline, name), next(iter(call.tensors.values())).device
-        # Copies, or guidance in two calls would overwrite its first result.
-        outputs = {
-            key: t.to(device, dtype if t.is_floating_point() else t.dtype, copy=True)
-            for key, t in outputs.items()
-        }
+
+        def copied(outputs: Tensors) -> Outputs:  # or guidance in two calls would overwrite its first result
+            return {
+                key: t.to(device, dtype if t.is_floating_point() else t.dtype, copy=True)
+                for key, t in outputs.items()
+            }
+
+        def taken(outputs: Tensors) -> Outputs:
+            copies = copied(outputs)
+            if observe:
+                observe(name, call.tensors, copies)
+            return copies
+
+        if branches and name in MAIN_DENOISERS:
+            outputs = branches.answer(name, cast(TwoTeams, engines[name]), call.tensors, taken, copied)
+        else:
+            outputs = taken(engines[name].run(call.tensors))
         if kind:
             last[kind] = outputs
-        if observe:
-            observe(name, call.tensors, outputs)
         return join_result(outputs, signature.result)
 
     return all_intercepted(pipeline, engines, answer)
@@ -74,6 +88,46 @@ def check_requests(pipeline: Any, spec: Spec, sample: Sample) -> None:
         try_out(pipeline, spec.sampling, sample)
 
 
+def check_branches(pipeline: Any, spec: Spec, sample: Sample) -> None:
+    """Refuse --cfg-parallel as a run would, by a first step on engines that answer with zeros."""
+    branches = Branches(spec.bundle)
+    engines: Any = {name: _Blank(each.signature, name) for name, each in spec.variant.components.items()}
+    with swapped_in(pipeline, engines, branches=branches), branches.batch(spec.sampling.batch_size):
+        try_out(pipeline, spec.sampling, sample)
+
+
+class _Blank:
+    """Stops the pipeline once a denoiser has both teams at work."""
+
+    def __init__(self, signature: Signature, name: str) -> None:
+        self.signature, self._main, self._role = signature, name in MAIN_DENOISERS, Part(name).role
+
+    def run(self, inputs: Tensors) -> Outputs:
+        if self._main:
+            raise Stop
+        self.start(inputs)
+        return self.finish()
+
+    def start(self, inputs: Tensors) -> None:
+        self._inputs = inputs
+
+    def finish(self) -> Outputs:
+        return {spec.name: torch.zeros(self._shape(spec)) for spec in self.signature.outputs}
+
+    def _shape(self, output: TensorSpec) -> list[int]:
+        if self._role == "denoiser":
+            return prediction_shape(self.signature, output, self._inputs)
+        return _shape(output, next(iter(self._inputs.values())))
+
+
+def prediction_shape(signature: Signature, output: TensorSpec, inputs: Tensors) -> list[int]:
+    """An axis that the output shares with the latents at the built size, it shares at every size."""
+    noisy = noisy_input([spec.name for spec in signature.inputs])
+    built = next(spec.shape for spec in signature.inputs if spec.name == noisy)
+    axes = zip(output.shape, built, inputs[noisy].shape, strict=False)
+    return [now if size == then else size for size, then, now in axes]
+
+
 def _shape(output: TensorSpec, tokens: torch.Tensor) -> list[int]:
     """Of a text encoder's output. Where its batch or its length is free, it is that of the input."""
     ends = zip(output.min_shape or output.shape, output.max_shape or output.shape, strict=True)
@@ -82,11 +136,12 @@ def _shape(output: TensorSpec, tokens: torch.Tensor) -> list[int]:
 
 def check_call(component: str, call: Call, signature: Signature) -> None:
     """Refuse a call that is not of the kind that was exported."""
-    names = {spec.name for spec in signature.inputs}
+    specs = [spec for spec in signature.inputs if spec.name != RANK]
+    names = {spec.name for spec in specs}
     if odd := sorted(names ^ call.tensors.keys()):
         change = "needs" if odd[0] in names else "does not take"
         raise InputError(f"The {component} engine {change} {odd[0]}. {_REBUILD}")
-    for spec in signature.inputs:
+    for spec in specs:
         shape = tuple(call.tensors[spec.name].shape)
         if served := unserved(spec, shape):
             halved = shape[1:] == spec.shape[1:] and spec.shape[0] in (2 * shape[0], shape[0] / 2)

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from trtcmp._bundle.manifest import Lora, LoraFit
+from trtcmp._bundle.manifest import MAIN_DENOISERS, Lora, LoraFit
 from trtcmp._core.errors import InputError, some
-from trtcmp._pipelines.parts import MAIN_DENOISERS
 from trtcmp._sources import scaled_fp8
 from trtcmp._sources.adapter_config import read_config, scaling
 from trtcmp._sources.adapter_files import unchanged_file

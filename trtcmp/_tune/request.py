@@ -19,7 +19,7 @@ from trtcmp._inputs.commands import OPTIONS
 from trtcmp._inputs.options import completed, flag
 from trtcmp._inputs.prompts import builtin_prompts, read_prompts
 from trtcmp._inputs.sampling import Sample
-from trtcmp._runner.spec import Spec
+from trtcmp._runner.spec import Spec, check_ranks
 from trtcmp._sources.origins import for_running
 from trtcmp._tune.groups import in_nvfp4, macs_shares
 from trtcmp._tune.report import MARK
@@ -87,6 +87,7 @@ class Request:
         self.counts: dict[Purpose, int] = dict(zip(get_args(Purpose), counts, strict=True))
         for side in (REFERENCE, self.source_name):
             self.spec(side).check()
+        check_ranks([self.spec(self.source_name)])
         self._calibrated = self.variant.calibration.samples if self.variant.calibration else ()
         if {prompt.text for prompt in self.prompts} & {each.prompt for each in self._calibrated}:
             warn(f"{self.source_name} was calibrated on some of these prompts, so it may score too well.")
@@ -146,6 +147,11 @@ def _check_tunable(bundle: Bundle, name: str, variant: Variant, min_quantized: f
     precisions = {precision for c in variant.components.values() for precision in c.quantized.values()}
     if not precisions or variant.recipe is None or variant.calibration is None:
         raise InputError(f"{name} is not a variant that trtcmp quantized. Give --variant an fp8 or int8 one.")
+    if variant.ranks > 1:
+        raise InputError(
+            f"{name} is split over ranks, and layers are ranked in one process. Tune a variant that is not, "
+            "and build its recipe with --context-parallel."
+        )
     if others := precisions - PRECISIONS.keys():
         raise InputError(f"{name} has layers in {min(others)}, which cannot be ranked. Tune fp8 or int8.")
     for package, installed in versions(*MODEL_PACKAGES, "onnx", "onnx-ir").items():

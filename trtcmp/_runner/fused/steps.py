@@ -16,7 +16,7 @@ from trtcmp._pipelines.patching import replaced
 from trtcmp._pipelines.schedulers import STEP_ARGUMENTS
 from trtcmp._runner.fused.state import hashable
 from trtcmp._runner.fused.tape import CannotFuse
-from trtcmp._runner.swap import check_call
+from trtcmp._runner.swap import check_call, prediction_shape
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,7 @@ class Denoiser:
         return noisy_input([spec.name for spec in self.engine.signature.inputs])
 
     def output_shape(self, inputs: Tensors) -> list[int]:
-        """An axis that the output shares with the latents at the built size, it shares at every size."""
-        built = next(spec.shape for spec in self.engine.signature.inputs if spec.name == self.noisy)
-        axes = zip(self.engine.signature.outputs[0].shape, built, inputs[self.noisy].shape, strict=False)
-        return [now if output == then else output for output, then, now in axes]
+        return prediction_shape(self.engine.signature, self.engine.signature.outputs[0], inputs)
 
     def blank(self, inputs: Tensors) -> torch.Tensor:
         return torch.zeros(self.output_shape(inputs), dtype=self.dtype, device=self.engine.device)

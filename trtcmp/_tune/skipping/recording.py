@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trtcmp._bundle.manifest import REFERENCE
+from trtcmp._bundle.manifest import MAIN_DENOISERS, REFERENCE
 from trtcmp._bundle.schedule import MAX_STEPS
 from trtcmp._core.console import progress, say
 from trtcmp._core.errors import InputError, StageError
@@ -20,7 +20,6 @@ from trtcmp._core.files import atomic, digest
 from trtcmp._engines.memory import release_memory
 from trtcmp._inputs.sampling import Sample, batches
 from trtcmp._pipelines.calls import split_result
-from trtcmp._pipelines.parts import MAIN_DENOISERS
 from trtcmp._pipelines.patching import replaced, wrapped
 from trtcmp._pipelines.schedulers import STEP_ARGUMENTS
 from trtcmp._runner.fused.state import copy_of
