@@ -16,6 +16,8 @@ import openai
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support import torchrun
+
 KEY = "s3cret"
 
 
@@ -50,10 +52,11 @@ def until(condition, seconds=120):
 
 
 @contextmanager
-def serving(bundle, log, *flags):
-    words = [sys.executable, "-m", "trtcmp", "serve", bundle, "--port", 0, "--api-key", KEY, *flags]
+def serving(bundle, log, *flags, ranks=1):
+    launcher = [sys.executable, *["-m", torchrun.__name__, ranks] * (ranks > 1)]
+    words = [*launcher, "-m", "trtcmp", "serve", bundle, "--port", 0, "--api-key", KEY, *flags]
     with log.open("w") as file:
-        process = subprocess.Popen([*map(str, words)], stdout=file, stderr=file)
+        process = subprocess.Popen([*map(str, words)], stdout=file, stderr=file, cwd=torchrun.ROOT)
 
     def logged(pattern):
         assert process.poll() is None, log.read_text()
@@ -68,5 +71,5 @@ def serving(bundle, log, *flags):
             client = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0, http_client=http)
             yield Server(process, log, http, client, first_health)
     finally:
-        process.kill()
+        process.terminate() if ranks > 1 else process.kill()  # torchrun must end its ranks
         process.wait()

@@ -11,7 +11,9 @@ def with_heads(pipeline, heads=4, **config):
     for name in ("transformer", "transformer_2"):
         if old := getattr(pipeline, name, None):
             own = {key: value for key, value in old.config.items() if key[0] != "_"}
-            setattr(pipeline, name, images.attentive(type(old)(**own | {"num_attention_heads": heads} | config)))
+            setattr(
+                pipeline, name, images.attentive(type(old)(**own | {"num_attention_heads": heads} | config))
+            )
     return pipeline
 
 

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable
 from functools import partial, wraps
+from itertools import chain
 from pathlib import Path
 from statistics import median
 from textwrap import indent
@@ -12,6 +13,7 @@ from types import SimpleNamespace
 from typer import Exit
 
 from trtcmp import _api
+from trtcmp._core import launch
 from trtcmp._core.console import say, table, warn
 from trtcmp._core.errors import InputError
 from trtcmp._inputs.commands import SAMPLING, WORST_LAYERS_SHOWN
@@ -210,10 +212,17 @@ def inspect(given: SimpleNamespace) -> None:
 
 def doctor(given: SimpleNamespace) -> None:
     """Check the driver, GPU and compilers, by building and running a miniature model."""
-    from trtcmp._diagnose.doctor import examine
+    from trtcmp._diagnose.doctor import Check, examine
 
-    checks = []
-    for check in examine():
+    checks: list[Check] = []
+    across: list[Check] | None = []
+    if launch.world_size() > 1:
+        launch.take_own_gpu()
+        from trtcmp._diagnose.exchanges import examine_ranks
+
+        if (across := examine_ranks()) is None:
+            return
+    for check in chain(examine(), across or ()):
         checks.append(check)
         if not given.json:
             remedy = f"\n{'':13}{check.remedy}" if check.remedy else ""

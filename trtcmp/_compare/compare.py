@@ -9,6 +9,7 @@ from trtcmp._compare.controls import replay_controls
 from trtcmp._compare.end_to_end import end_to_end
 from trtcmp._compare.outputs import PYTORCH, Outputs, open_outputs
 from trtcmp._compare.provenance import report_inputs
+from trtcmp._compare.ranks import ranks_of
 from trtcmp._compare.request import Comparison
 from trtcmp._compare.run_folder import claim_extras
 from trtcmp._compare.timing import fit_together, time_variants
@@ -140,7 +141,9 @@ def _run_side(
     with open_runner(side, pipelines.of(side), due, watch_memory=side.on_gpu) as runner:
         with runner.adapters.suspended() if runner.adapters and side is asked.sides[0] else nullcontext():
             controls = replay_controls(side, runner.engines) if side is asked.sides[0] else ()
-        if gpu and not stored.missing():  # the peak of memory is this process's own, and never reused
+        if (
+            gpu or side.ranks > 1
+        ) and not stored.missing():  # the peak of memory is this process's own, and never reused
             runner.generate(due)
         outputs = stored.complete(runner)
     if gpu:
@@ -165,6 +168,7 @@ def _run_side(
         engine_calls=stored.engine_calls(),
         schedule=files[schedule] if schedule else None,
         kernels=summaries(side.bundle, side.variant, [plan for plan in plans if plan]),
+        ranks=ranks_of(side, runner),
     )
     return _Ran(described, side.sampling, outputs, controls, runner.memory.before_bytes)
 

@@ -9,6 +9,7 @@ from trtcmp._compare.baseline import read_baseline
 from trtcmp._compare.cluster import check_workers
 from trtcmp._compare.run_folder import check_run_folder
 from trtcmp._compare.unscored import scorable
+from trtcmp._core import launch
 from trtcmp._core.errors import InputError
 from trtcmp._core.files import cache_dir
 from trtcmp._diagnose.matching import budget_bytes, diffed_components
@@ -40,6 +41,7 @@ def start_comparison(given: SimpleNamespace) -> Report:
     if given.layers:
         cache_dir("traces", to_write=True)
     flags = vars(given) | given.sampling | {"out": run, "lora": [*map(as_argument, own.loras)] or None}
+    command = as_command(["compare", str(given.bundle)], OPTIONS["compare"], flags)
     asked = request.Comparison(
         given=given,
         sides=sides,
@@ -53,7 +55,7 @@ def start_comparison(given: SimpleNamespace) -> Report:
         scoring=Scoring.parse(picked(given, Scoring.model_fields), "Scoring"),
         require=parse_require(given.require),
         layers_budget_bytes=budget_bytes(given.layers_budget, given.layers),
-        commands=(as_command(["compare", str(given.bundle)], OPTIONS["compare"], flags),),
+        commands=(launch.under_torchrun(command, max(side.ranks for side in sides)),),
     )
     check_ranks(sides)
     if (split := next((side for side in sides if side.ranks > 1), None)) and (given.layers or asked.on_ray):

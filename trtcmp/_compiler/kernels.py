@@ -100,7 +100,7 @@ def summarize(listing: Listing, layers: Mapping[str, Layer], quantized: Mapping[
 def summaries(bundle: Bundle, variant: Variant, plans: Container[str]) -> dict[str, KernelSummary]:
     """By component, of those among `plans` that have a listing."""
     return {
-        part: summarize(listing, bundle.manifest.recorded[part].layers, component.quantized)
+        part: summarize(listing, bundle.manifest.recorded[part].layers_of(component), component.quantized)
         for part, component in variant.components.items()
         for plan in component.plans
         if plan.path in plans and (listing := stored_listing(bundle, plan))

@@ -32,10 +32,16 @@ def take_own_gpu() -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = "".join(visible.split(",")[place : place + 1])
 
 
+def under_torchrun(command: str, ranks: int) -> str:
+    """`command` starts with trtcmp, or with a script."""
+    module = "-m " * command.startswith("trtcmp ")
+    return f"torchrun --nproc-per-node {ranks} {module}{command}" if ranks > 1 else command
+
+
 def wrong_count(what: str, ranks: int) -> str:
     """Why `what`, which needs that many ranks, cannot run."""
     started = f"torchrun started {world_size()}" if world_size() > 1 else "this is a single process"
     ours = "trtcmp" in Path(sys.argv[0]).parts[-2:]
-    command = shlex.join(["-m", "trtcmp", *sys.argv[1:]] if ours else sys.argv)
-    launcher = f"torchrun --nproc-per-node {ranks} {command}" if ranks > 1 else "it without torchrun."
+    command = shlex.join(["trtcmp", *sys.argv[1:]] if ours else sys.argv)
+    launcher = under_torchrun(command, ranks) if ranks > 1 else "it without torchrun."
     return f"{what} runs on {ranks} rank{'s' * (ranks > 1)}, and {started}. Run {launcher}"

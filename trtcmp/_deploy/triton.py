@@ -41,6 +41,10 @@ def export_repository(
     if bundle.manifest.layout.swap_lora:
         raise InputError(f"The plans of {bundle.root} lack their weights. Build it with --no-swap-lora.")
     variant = choose_variant(bundle, variant)
+    if (ranks := bundle.manifest.variants[variant].ranks) > 1:
+        raise InputError(
+            f"{variant} is split over {ranks} ranks, and a Triton model has one. Use `trtcmp serve`."
+        )
     models = [
         _model(bundle, component, target, repository, f"{name or variant}_{part}")
         for part, component in bundle.manifest.variants[variant].components.items()

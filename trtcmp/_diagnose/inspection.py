@@ -41,6 +41,7 @@ class InspectedComponent(Record):
     onnx: str
     dtype: str
     precision: str | None
+    ranks: int  # that run it together. Multiply-adds and kernels are one rank's.
     plan: Plan | None
     plan_bytes: int | None
     inputs: tuple[TensorSpec, ...]
@@ -102,7 +103,8 @@ def inspect_bundle(bundle: Bundle, names: Sequence[str] = (), card_name: str | N
 
 def inspect_component(bundle: Bundle, variant: str, part: str, *, on_gpu: bool) -> InspectedComponent:
     manifest = bundle.manifest
-    component, layers = manifest.variants[variant].components[part], manifest.recorded[part].layers
+    component = manifest.variants[variant].components[part]
+    layers = manifest.recorded[part].layers_of(component)
     scales = read_scales(bundle, component)
     profile, reason = None, None if on_gpu else "there is no GPU"
     ran: dict[str, Ran] = {}
@@ -121,6 +123,7 @@ def inspect_component(bundle: Bundle, variant: str, part: str, *, on_gpu: bool) 
         onnx=component.onnx,
         dtype=component.dtype,
         precision=component.precision,
+        ranks=component.ranks,
         plan=plan,
         plan_bytes=manifest.files[plan.path].bytes if plan else None,
         inputs=component.signature.inputs,

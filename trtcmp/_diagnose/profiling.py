@@ -6,6 +6,7 @@ from trtcmp._bundle.store import Bundle
 from trtcmp._compiler.compatibility import plan_for_this_machine
 from trtcmp._compiler.kernels import Listing, precisions
 from trtcmp._compiler.tensorrt_layers import EngineProfile
+from trtcmp._core.errors import InputError
 from trtcmp._core.records import Record
 
 
@@ -25,6 +26,8 @@ def profile_component(
     from trtcmp._graph.files import load_graph
 
     component = bundle.manifest.variants[variant].components[part]
+    if component.split:
+        raise InputError("a split plan cannot be timed in one process")
     plan = plan_for_this_machine(bundle, component)
     graph = None if bundle.manifest.packed.slim else load_graph(bundle.file(component.onnx)).graph
     with closing(TensorRTEngine(bundle.file(plan.path), plan, component.signature)) as engine:

@@ -67,6 +67,13 @@ def _estimates(inspection: Inspection) -> Iterator[str]:
         rows.append([name, f"{each.call_ms:.3g} ms", ends, f"{each.speedup:.2f}x" if each.speedup else "-"])
     if first := next(iter(found.values()), None):
         yield from ["", f"On one {first.gpu}:", *_columns(rows), first.basis]
+    for name, each in found.items():
+        if own := each.scaling:
+            yield (
+                f"{name} is on {own.ranks} of them: an estimated {own.speedup:.2f}x its speed on one, with "
+                f"{own.exchange_ms:.3g} ms of exchanges in a call. That assumes {own.link}, at "
+                f"{own.link_gb_per_s:g} GB/s each way."
+            )
     for name, variant in inspection.variants.items():
         if variant.estimate_reason:
             yield f"{name} has no estimate: {variant.estimate_reason}."
@@ -76,6 +83,8 @@ def _component(component: InspectedComponent) -> Iterator[str]:
     plan, profile = component.plan, component.profile
     compiled = f"{plan.target}, {plan.compiler} {plan.compiler_version}" if plan else "no plan"
     yield f"{component.onnx} ({compiled})"
+    if component.ranks > 1:
+        yield f"  It is split over {component.ranks} ranks. These figures are one rank's."
     for side, specs in (("input ", component.inputs), ("output", component.outputs)):
         yield from (f"  {side} {_tensor(spec)}" for spec in specs)
     if component.shares.attention_macs:

@@ -96,6 +96,23 @@ class Control(Record):
     tolerance: float
 
 
+class RankMemory(Record):
+    engine_memory_bytes: int | None  # of the denoisers. This and the next are measured only on a GPU.
+    peak_device_bytes: int | None
+    peak_host_bytes: int  # of the process so far. Rank 0's also holds the pipeline, and ran the other sides.
+
+
+class Ranks(Record):
+    """How one sample was spread over processes."""
+
+    count: int
+    context_parallel: int
+    cfg_parallel: bool
+    exchanged_bytes_per_step: int | None  # sent by all ranks, in a step that calls the denoiser
+    exchanged_reason: str | None = None
+    memory: tuple[RankMemory, ...]
+
+
 class Side(Record):
     """One variant as it ran."""
 
@@ -110,6 +127,7 @@ class Side(Record):
     engine_calls: int | None = None  # of the denoisers, for one sample
     schedule: str | None = None  # the hash of its skipped steps, which is among `files` too
     kernels: dict[str, KernelSummary] = Field(default_factory=dict)  # of each component with a listing
+    ranks: Ranks | None = None  # None for one process
 
 
 class EndToEnd(Record):

@@ -202,11 +202,25 @@ def compiled(candidate: Candidate, reference: Side) -> Iterator[str]:
         yield f"the compiler lists, for {part}: {'; '.join(facts)}"
 
 
+def spread(side: Side) -> Iterator[str]:
+    if not (ranks := side.ranks):
+        return
+    ways = [f"tokens split in {ranks.context_parallel}"] * (ranks.context_parallel > 1)
+    ways += ["guidance split in 2"] * ranks.cfg_parallel
+    sent = ranks.exchanged_reason or f"{size(ranks.exchanged_bytes_per_step)} exchanged for each step"
+    yield f"{ranks.count} ranks, with {' and '.join(ways)}; {sent}"
+    where = "GPU" if side.performance.gpu else "host"
+    peaks = (
+        each.peak_device_bytes if side.performance.gpu else each.peak_host_bytes for each in ranks.memory
+    )
+    yield f"peak {where} memory of each rank: {', '.join(map(size, peaks))}"
+
+
 def remarks(report: Report) -> list[str]:
     lines = [
         f"{name}: {line}"
         for name, side in report.candidates.items()
-        for line in (*findings(side), *compiled(side, report.reference))
+        for line in (*findings(side), *spread(side), *compiled(side, report.reference))
     ]
     if whole := report.reference.end_to_end:
         lines.append(

@@ -23,6 +23,7 @@ from trtcmp._engines.runtimes import TENSORRT, open_engine
 from trtcmp._pipelines.calls import noisy_input
 
 _OPEN, _RUN, _WEIGHTS, _CLOSE, END = "open", "run", "weights", "close", "end"
+_COMPARED = 64
 _keys = count()
 
 
@@ -101,7 +102,8 @@ class SharedEngine:
         self.memory_bytes, self.streamed_bytes = own.memory_bytes, own.streamed_bytes
         self.memory: list[Memory] = []  # of each rank, once it is closed
         self.exchanged_bytes: int | None = 0  # between all ranks so far; None if a call's are not known
-        self._versions = self._weight_versions()
+        self.steps = 0  # at which it has been called
+        self._versions, self._latents = self._weight_versions(), torch.empty(0)
 
     def run(self, inputs: Tensors) -> dict[str, torch.Tensor]:
         self._call(range(1, self._size), inputs)
@@ -142,8 +144,11 @@ class SharedEngine:
                 for name, buffer in changed.items():  # one at a time, so that they take little memory
                     self._group.send(rank, (_WEIGHTS, self._key, None), {name: buffer})
             self._count(sum(self._group.send(rank, (_RUN, self._key, None), tensors) for rank in ranks))
+        noisy = noisy_input(list(tensors))
+        # The branches of one step start with the same latents.
+        earlier, self._latents = self._latents, tensors[noisy].flatten()[:_COMPARED].cpu().clone()
+        self.steps += not torch.equal(earlier.float(), self._latents.float())
         if split := self._asked.component.split:
-            noisy = noisy_input([spec.name for spec in specs])
             built, now = next(spec.shape for spec in specs if spec.name == noisy), tensors[noisy].shape
             self._count(split.exchanged_bytes * now[0] // built[0] if built[1:] == now[1:] else None)
 
