@@ -110,8 +110,8 @@ class Group:
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Neither backend takes every type."""
-    return tensor.view(-1).view(torch.uint8)
+    """Neither backend takes every type. A contiguous tensor of one value may have any stride."""
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 @contextmanager
