@@ -36,7 +36,7 @@ def found(saved, tmp_path_factory):
     for name, (make, options) in CASES.items():
         compare(name, build(saved(make), folder / name, **PLAIN | options))
     compare("whole batch", build(saved(miniatures.sd15), folder / "whole", **PLAIN))
-    compare("distilled", folder / "two calls", pipeline_args={"true_cfg_scale": 1})
+    compare("distilled", build(saved(images.flux), folder / "flux", **PLAIN | images.SIZE))
     compare("unguided", folder / "batched", guidance_scale=1.0)
     compare("layers", folder / "batched", layers=True)
     compare("fused", folder / "batched", loop="fused")
@@ -104,7 +104,7 @@ def test_a_swapped_lora_reaches_the_other_rank_which_writes_nothing(found, tmp_p
 
 def test_one_process_is_refused_with_the_command(found, tmp_path):
     with pytest.raises(
-        trtcmp.InputError, match="on 2 ranks, and this is a single process. Run torchrun --nproc"
+        trtcmp.InputError, match=r"on 2 ranks, and this is a single process\. Run torchrun --nproc"
     ):
         trtcmp.generate(found[0] / "batched", tmp_path / "out", cfg_parallel=True)
 

@@ -146,6 +146,16 @@ def test_inputs_come_from_anywhere_in_any_layout_and_type(engine):
         assert not outputs["out"].requires_grad
 
 
+def test_each_context_of_a_split_plan_gets_the_communicator_and_no_graph(stand_in, tmp_path):
+    with stand_in():
+        engine = TensorRTEngine(tmp_path / "tiny.plan", plan_record(RTX), SIGNATURE, communicator="capsule")
+        for inputs in (call(2), call(3)):
+            assert_right(engine.run(inputs), inputs)
+        assert [(each.context._communicator, each.graph) for each in engine._bindings.values()] == [
+            ("capsule", None)
+        ] * 2
+
+
 def test_an_output_can_be_the_next_input(engine):
     first = engine.run(call())["out"]
     again = call() | {"sample": first.clone()}

@@ -236,6 +236,10 @@ class IExecutionContext(_Native):
         assert memory % 256 == 0 and size >= self._engine.device_memory_size_v2
         self._point(None, memory)
 
+    def set_communicator(self, communicator):
+        self._communicator = communicator
+        return not self._state.refuses("set_communicator")
+
     def set_input_shape(self, name, shape):
         spec = {spec.name: spec for spec in self._inputs}.get(name)
         if self._state.refuses("set_input_shape") or spec is None or len(shape) != len(spec.shape):

@@ -1,0 +1,197 @@
+"""What `build --context-parallel` makes and refuses. Nothing here needs a second process."""
+
+import ctypes
+import json
+import shutil
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+import trtcmp
+from tests.support import miniature_transformers as images
+from tests.support import miniature_video as videos
+from tests.support import miniatures, split_models
+from tests.support.building import build, stages_in_process
+from tests.support.fake_cuda import fake_cuda
+from tests.support.stock import command
+from trtcmp._build import splitting
+from trtcmp._bundle.store import open_bundle
+from trtcmp._compiler.kernels import stored_listing
+from trtcmp._compiler.targets import Toolchain
+from trtcmp._core.errors import InputError, StageError
+from trtcmp._diagnose import exchanges
+from trtcmp._diagnose.inspection import inspect_bundle
+from trtcmp._diagnose.terminal import render
+from trtcmp._engines.ranks.group import Team
+from trtcmp._graph.collectives import results
+
+SPLIT = {"precision": "none", "context_parallel": 2, "calibration_size": 1}
+
+
+def test_collectives_move_blocks_as_nccl_does():
+    given = [torch.tensor([0, 1]), torch.tensor([10, 11])]
+    assert [each.tolist() for each in results("all_to_all", given)] == [[0, 10], [1, 11]]
+    assert [each.tolist() for each in results("all_gather", given)] == [[0, 1, 10, 11]] * 2
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (images.flux2_klein, {"height": 12, "width": 20, "pipeline_args": images.KLEIN}),
+        (videos.ltx, {"height": 32, "width": 32, "num_frames": 9}),  # its text is split, under a mask
+        (videos.wan22_5b, {"height": 16, "width": 16, "num_frames": 5}),  # a timestep for each token
+        (
+            images.flux,
+            images.SIZE | {"height_range": (12, 20), "width_range": (12, 16), "batch_range": (1, 2)},
+        ),
+    ],
+)
+def test_other_models_and_ranges_agree_with_pytorch(saved, tmp_path, make, options):
+    bundle = open_bundle(build(saved(make), tmp_path / "bundle", dtype="fp32", **SPLIT | options))
+    component = bundle.manifest.variants["split"].components["transformer"]
+    assert component.ranks == 2 and max(component.checks["relative_l2"].values()) < 1e-4
+
+
+@pytest.mark.parametrize("fault", ["heads", "padding"])
+def test_the_export_check_finds_a_wrong_split(saved, tmp_path, fault):
+    back, padding = splitting.OneRank._own_tokens, splitting.OneRank._padding
+    planted = {
+        "heads": ("_own_tokens", lambda *given: back(*given).flip(1)),
+        "padding": ("_padding", lambda *given: ~padding(*given)),
+    }
+    with (
+        mock.patch.object(splitting.OneRank, *planted[fault]),
+        pytest.raises(StageError, match="differs from PyTorch"),
+    ):
+        build(
+            saved(split_models.flux), tmp_path / "bundle", height=12, width=20, **SPLIT | {"precision": "fp8"}
+        )
+
+
+@pytest.mark.parametrize(
+    ("make", "ranks", "message"),
+    [
+        (miniatures.sd15, 2, "the unet, a UNet2DConditionModel, has none"),
+        (split_models.flux, 3, "does not divide the transformer's 4 attention heads. These do: 2, 4"),
+    ],
+)
+def test_a_model_that_cannot_be_split_is_refused_before_calibrating(
+    saved, tmp_path, capsys, make, ranks, message
+):
+    with pytest.raises(InputError, match=message):
+        build(saved(make), tmp_path / "bundle", context_parallel=ranks, **images.SIZE)
+    assert "Calibrating" not in capsys.readouterr().err and not (tmp_path / "bundle").exists()
+
+
+def test_a_compiler_with_no_all_to_all_is_refused(tmp_path):
+    old = Toolchain(target="sm90", compiler="tensorrt", compiler_version="10.16.1.11", optimization_level=3)
+    with pytest.raises(InputError, match=r"needs the all-to-all of tensorrt 11\.0"):
+        old.require_ranks(2)
+    old.with_(compiler_version="11.0.0.1").require_ranks(2)
+    with pytest.raises(InputError, match="needs sm80 or later"):  # before the model is looked for
+        trtcmp.build(tmp_path / "none", tmp_path / "bundle", context_parallel=2, target="sm75")
+
+
+@pytest.fixture(scope="module")
+def both(saved, tmp_path_factory):
+    bundle = tmp_path_factory.mktemp("both") / "bundle"
+    build(saved(split_models.flux), bundle, **SPLIT | images.SIZE)
+    build(saved(split_models.flux), bundle, precision="int8", calibration_size=1)
+    return build(saved(split_models.flux), bundle, **SPLIT | {"precision": "fp8"})
+
+
+def test_a_rebuild_reuses_and_then_keeps_each_split(both, saved, tmp_path, capsys):
+    bundle = shutil.copytree(both, tmp_path / "bundle")
+    build(saved(split_models.flux), bundle, **SPLIT | {"precision": "fp8"})
+    assert "..." not in capsys.readouterr().err
+    variants = open_bundle(
+        build(saved(split_models.flux), bundle, precision="none", height=20)
+    ).manifest.variants
+    assert {name: each.ranks for name, each in variants.items()} == {
+        "reference": 1,
+        "split": 2,
+        "int8": 1,
+        "fp8": 2,
+    }
+    assert len({each.components["transformer"].signature.outputs for each in variants.values()}) == 1
+
+
+def test_one_process_judges_only_what_it_can_run(both, tmp_path):
+    report = trtcmp.compare(both, tmp_path / "run", samples=1, gate="none")
+    assert list(report.candidates) == ["int8"]
+    assert (
+        sum("was not scored" in note and "torchrun --nproc-per-node 2" in note for note in report.notes) == 2
+    )
+
+
+def test_what_has_one_rank_refuses_a_split_variant(both, tmp_path, capsys):
+    with pytest.raises(InputError, match="a loaded pipeline has one"):
+        trtcmp.load(both)
+    with pytest.raises(InputError, match="layers are ranked in one process"):
+        trtcmp.tune(both, "fp8", min_psnr=30, out=tmp_path / "tune")
+    with pytest.raises(InputError, match="fp8 runs on 2 ranks"):
+        trtcmp.compare(both, tmp_path / "run", candidate="fp8")
+    assert command("export-triton", both, "--out", tmp_path / "models") == 2
+    assert "a Triton model has one" in capsys.readouterr().err
+
+
+def test_a_split_variant_packs_whole(both, tmp_path):
+    packed = open_bundle(trtcmp.pack(both, tmp_path / "pack", variant="split"))
+    assert packed.manifest.variants["split"].components["transformer"].onnx == "split/transformer.onnx"
+    assert command("verify", packed.root) == 0
+
+
+def test_at_real_widths_attention_is_fused_and_each_rank_has_its_share(tmp_path):
+    pipeline, quick = split_models.wide_flux(), {"num_inference_steps": 2, "calibration_size": 1}
+    options = quick | split_models.WIDE[split_models.wide_flux] | {"precision": "fp8", "target": "sm89"}
+    for ranks in (2, 4):
+        folder = build(
+            pipeline,
+            tmp_path / "bundle",
+            real_plans=True,
+            context_parallel=ranks,
+            name=f"on{ranks}",
+            **options,
+        )
+    bundle = open_bundle(folder)
+    found = inspect_bundle(bundle, card_name="L40S")
+
+    def products_bytes(name):
+        """From the compiler's own listing, of the layers that have a row for each token."""
+        listing = stored_listing(
+            bundle, bundle.manifest.variants[name].components["transformer"].current_plan
+        )
+        return next(k.activation_bytes for k in listing.kernels if "x_embedder" in k.multiplies)
+
+    whole = sum(layer.macs for layer in bundle.manifest.recorded["transformer"].layers.values())
+    for ranks, most in ((2, 0.55), (4, 0.30)):
+        variant = found.variants[f"on{ranks}"]
+        one = variant.components["transformer"]
+        assert {(run.fused, run.precision) for run in one.kernels.attention.values()} == {(True, "fp8")}
+        assert one.kernels.quantized_share > 0.99 and not one.kernels.fallbacks
+        assert 1 / ranks <= sum(layer.macs for layer in one.layers) / whole <= most
+        assert 1 / ranks <= products_bytes(f"on{ranks}") / products_bytes("reference") <= most
+        assert variant.estimate.scaling.link_gb_per_s == 32 and variant.estimate.scaling.speedup < ranks
+    on_nvlink = inspect_bundle(bundle, ["on2"], "H100").variants["on2"].estimate.scaling
+    assert on_nvlink.exchange_ms == pytest.approx(
+        found.variants["on2"].estimate.scaling.exchange_ms * 32 / 450
+    )
+    assert "an estimated" in (text := render(found)) and "That assumes PCIe 4 x16, at 32 GB/s" in text
+    assert json.loads(found.model_dump_json())["variants"]["reference"]["estimate"]["scaling"] is None
+
+
+@pytest.mark.parametrize("operation", ["all_to_all", "all_gather"])
+def test_the_doctors_plans_compile(tmp_path, operation):
+    with stages_in_process():
+        path, _, signature = exchanges.compiled(tmp_path, operation, 4, "bfloat16")
+    assert path.stat().st_size and signature.outputs[0].shape[0] == (16 if operation == "all_gather" else 4)
+
+
+def test_tensorrt_is_given_the_communicator_in_a_named_capsule():
+    group = SimpleNamespace(_get_backend=lambda device: SimpleNamespace(_comm_ptr=lambda: 0xABC0))
+    with fake_cuda(), mock.patch("torch.distributed.get_rank"), mock.patch.object(Team, "collective"):
+        capsule = Team(group, None).communicator()
+    read = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    assert read(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"ncclComm_t") == 0xABC0
