@@ -13,6 +13,8 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -22,7 +24,7 @@ from trtcmp._bundle.store import open_bundle
 from trtcmp._core.console import quiet_libraries
 from trtcmp._diagnose.inspection import inspect_component
 
-ROUNDS = 3
+ROUNDS = 5
 QUICKLY = {"num_inference_steps": 2, "calibration_size": 1, "target": "sm89"}
 
 
@@ -57,9 +59,9 @@ def kernels(folder):
             print(f"| {make.__name__} | {ranks} | {figures} | {sent_mib:.1f} |")
 
 
-def loop_ms(bundle, ranks, *flags):
+def loop_ms(bundle, ranks, *flags, out="out"):
     """The median of three batches after the first, and the device."""
-    out = bundle.with_suffix(".out")
+    out = bundle.with_suffix(f".{out}")
     launcher = [sys.executable, *["-m", torchrun.__name__, ranks] * (ranks > 1), "-m", "trtcmp"]
     words = [*launcher, "generate", bundle, "--out", out, "--force", "--samples", 4, *flags]
     threads = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -69,13 +71,20 @@ def loop_ms(bundle, ranks, *flags):
 
 
 def side_by_side(label, bundle, alone, ranks, *flags):
-    pairs = [(loop_ms(bundle, 1, "--variant", alone), loop_ms(bundle, ranks, *flags)) for _ in range(ROUNDS)]
-    ratios = sorted(one[0] / several[0] for one, several in pairs)
-    spread = f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-    print(
-        f"| {label} | {ranks} | {pairs[0][0][1]} | {median(one[0] for one, _ in pairs):.0f} | {spread} |",
-        flush=True,
+    """On a CPU, the ceiling is what two separate processes get from the same cores at the same time."""
+    one, times_ms, speedups, ceilings = partial(loop_ms, bundle, 1, "--variant", alone), [], [], []
+    for _ in range(ROUNDS):
+        alone_ms, device = one()
+        times_ms.append(alone_ms)
+        speedups.append(alone_ms / loop_ms(bundle, ranks, *flags)[0])
+        if device == "CPU":
+            with ThreadPoolExecutor() as pool:
+                ceilings.append(2 * alone_ms / max(pool.map(lambda out: one(out=out)[0], "ab")))
+    spreads = (
+        f"{median(each):.2f} ({min(each):.2f} to {max(each):.2f})" if each else ""
+        for each in (speedups, ceilings)
     )
+    print(f"| {label} | {ranks} | {device} | {median(times_ms):.0f} | {' | '.join(spreads)} |", flush=True)
 
 
 def cores(folder):
@@ -122,7 +131,7 @@ def main():
     os.environ["TRTCMP_CACHE"] = str(asked.folder / "cache")
     if asked.what == "kernels":
         return kernels(asked.folder)
-    print("| Model | Ranks | Device | Loop in one process, ms | Speed-up |")
+    print("| Model | Ranks | Device | Loop in one process, ms | Speed-up | Ceiling |")
     if asked.what == "cores":
         return cores(asked.folder)
     return gpus(asked.folder, asked.model, asked.ranks, sys.argv[cut + 1 :])

@@ -26,6 +26,8 @@ from trtcmp._diagnose.inspection import inspect_bundle
 from trtcmp._diagnose.terminal import render
 from trtcmp._engines.ranks.group import Team
 from trtcmp._graph.collectives import results
+from trtcmp._graph.files import load_graph
+from trtcmp._graph.layers import attentions
 
 SPLIT = {"precision": "none", "context_parallel": 2, "calibration_size": 1}
 
@@ -52,6 +54,13 @@ def test_other_models_and_ranges_agree_with_pytorch(saved, tmp_path, make, optio
     bundle = open_bundle(build(saved(make), tmp_path / "bundle", dtype="fp32", **SPLIT | options))
     component = bundle.manifest.variants["split"].components["transformer"]
     assert component.ranks == 2 and max(component.checks["relative_l2"].values()) < 1e-4
+
+
+@pytest.mark.parametrize(("width", "masked"), [(144, False), (132, True)])
+def test_attention_has_a_mask_only_where_tokens_are_padded(saved, tmp_path, width, masked):
+    bundle = build(saved(split_models.flux), tmp_path / "bundle", height=12, width=width, **SPLIT)
+    found = attentions(load_graph(bundle / "split/transformer.onnx").graph)
+    assert [each.mask is not None for each in found] == [masked] * 2
 
 
 @pytest.mark.parametrize("fault", ["heads", "padding"])

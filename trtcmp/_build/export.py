@@ -1,21 +1,30 @@
 """The reference graph of one component, and PyTorch's answers to check it with."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from math import prod
 from pathlib import Path
 from typing import Any
 
-from trtcmp._build.splitting import Forward
+import torch
+
+from trtcmp._build.split_plan import Forward, survey
+from trtcmp._build.splitting import OneRank, with_rank
 from trtcmp._build.tracing import trace
 from trtcmp._bundle.calls import EXPECTED, Tensors, save_groups
-from trtcmp._bundle.manifest import Signature, TensorSpec
+from trtcmp._bundle.manifest import Signature, Split, TensorSpec
 from trtcmp._core.errors import InputError
 from trtcmp._graph.files import save_graph
 from trtcmp._pipelines.calls import AS_REAL, TIMESTEP
 from trtcmp._pipelines.family import family_of, run_module
-from trtcmp._pipelines.parts import Part
+from trtcmp._pipelines.parts import Part, run_call
 from trtcmp._pipelines.patching import replaced
-from trtcmp._pipelines.probing import Probe
+from trtcmp._pipelines.probing import Probe, counted_layers
+from trtcmp._pipelines.shapes_only import shapes_only
+from trtcmp._runner.offload import kept_on_host
+
+_ENDS = ("least", "most")
 
 
 def export_reference(
@@ -34,8 +43,8 @@ def export_reference(
     is a real call at the bundle's own, as "input/NAME" and "output/NAME". With `split`, which turns
     the module's forward into one rank's, the probes are that rank's.
     """
-    ends = [others[end] for end in ("least", "most") if end in others]
-    fitting = {label: other for label, other in others.items() if same_but_for_shapes(own, other)}
+    ends = [others[end] for end in _ENDS if end in others]
+    fitting = {label: other for label, other in others.items() if _same_but_for_shapes(own, other)}
     if ends and len(fitting) < len(others):
         raise InputError(
             f"{part.name} takes arguments that are fixed for one size, so it cannot have these ranges."
@@ -55,7 +64,7 @@ def export_reference(
     # The class's own method, without the wrapper that offloading puts on the module.
     method = partial(getattr(type(module), part.method), module)
     plain = partial(run_module, module, split(method) if split else method)
-    with replaced(module, part.method, plain), family.exporting(module):
+    with kept_on_host(pipeline, module), replaced(module, part.method, plain), family.exporting(module):
         model = trace(module, part, own, signature, dtype, free_axes)
     save_graph(model, folder / f"{part.name}.onnx")
 
@@ -66,7 +75,37 @@ def export_reference(
     return signature
 
 
-def same_but_for_shapes(own: Probe, other: Probe) -> bool:
+def export_split(
+    pipeline: Any,
+    part: Part,
+    dtype: str,
+    own: Probe,
+    others: Mapping[str, Probe],
+    control: Tensors,
+    folder: Path,
+    ranks: int,
+) -> dict[str, Any]:
+    """As `export_reference`, for one rank of several. Returns what the manifest says of the graph."""
+    module, served = part.module(pipeline), [own, *(others[end] for end in _ENDS if end in others)]
+    split = partial(
+        OneRank, module, found=survey(pipeline, part, [each.call for each in served], ranks), ranks=ranks
+    )
+    own, others = with_rank(own), {label: with_rank(other) for label, other in others.items()}
+    with shapes_only(), counted_layers(module) as (layers, shapes):
+        run_call(pipeline, part, own.call, counted := split(module))
+    signature = export_reference(
+        pipeline, part, dtype, replace(own, shapes=shapes), others, control, folder, split
+    )
+    figures = Split(
+        ranks=ranks,
+        exchanged_bytes=ranks * counted.sent_values * getattr(torch, dtype).itemsize,
+        input_bytes=sum(prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in signature.inputs),
+        macs={name: layer.macs for name, layer in layers.items()},
+    )
+    return {"signature": signature, "split": figures}
+
+
+def _same_but_for_shapes(own: Probe, other: Probe) -> bool:
     ranks = [{name: len(shape) for name, shape in each.call.shapes().items()} for each in (own, other)]
     return ranks[0] == ranks[1] and own.call.frozen() == other.call.frozen() and own.nesting == other.nesting
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from trtcmp._build.request import Options
 from trtcmp._build.stages import Job
-from trtcmp._bundle.manifest import REFERENCE, Recorded, Source
+from trtcmp._bundle.manifest import Recorded, Source
 from trtcmp._bundle.store import Bundle
 from trtcmp._core import processes
 from trtcmp._core.console import say, warn
@@ -88,7 +88,8 @@ def refuse_mixing(previous: Bundle | None, job: Job, wanted: Collection[str]) ->
     for name, variant in previous.manifest.variants.items():
         if variant.skipping and variant.skipping.source in previous.manifest.variants:
             continue  # it follows that one
-        if name not in (REFERENCE, *wanted) and (job.prequantized or variant.calibration is None):
+        quantized = variant.precision in PRECISIONS
+        if quantized and name not in wanted and (job.prequantized or variant.calibration is None):
             raise InputError(
                 f"The bundle's variant {name} is of other weights, and a ModelOpt checkpoint shares a "
                 "bundle with none. Choose another --out, and compare with --candidate BUNDLE:VARIANT."

@@ -3,7 +3,7 @@
 import inspect
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,33 +13,32 @@ from typing import Any
 import torch
 
 from trtcmp._build.calibration import calibrate
-from trtcmp._build.export import export_reference, same_but_for_shapes
-from trtcmp._build.splitting import Forward, OneRank, survey, with_rank
+from trtcmp._build.export import export_reference, export_split
+from trtcmp._build.split_plan import survey
 from trtcmp._build.stages import RECORDING, Job, samples_of
 from trtcmp._bundle.calls import load_group
-from trtcmp._bundle.manifest import MAIN_DENOISERS, Recorded, Split
-from trtcmp._core.console import say
+from trtcmp._bundle.manifest import MAIN_DENOISERS, Recorded
+from trtcmp._core.console import say, warn
 from trtcmp._core.errors import InputError
 from trtcmp._core.files import digest, write_text
 from trtcmp._engines import cuda, memory
 from trtcmp._inputs.sampling import Sample, Sampling
-from trtcmp._pipelines.calls import Call, split_result
-from trtcmp._pipelines.family import family_of, run_module, small_call
+from trtcmp._pipelines.calls import split_result
+from trtcmp._pipelines.family import family_of, small_call
 from trtcmp._pipelines.lengths import Lengths, prompt_lengths, quiet_libraries
 from trtcmp._pipelines.mixed_dtypes import widen_components
 from trtcmp._pipelines.own_sampler import as_pipeline
-from trtcmp._pipelines.parts import Part, find_parts
+from trtcmp._pipelines.parts import Part, find_parts, run_call
 from trtcmp._pipelines.placement import check_vae_options, default_size
-from trtcmp._pipelines.probing import Probe, counted_layers, probe
+from trtcmp._pipelines.probing import Probe, probe
 from trtcmp._pipelines.prompting import fitted_samples
 from trtcmp._pipelines.running import guided
-from trtcmp._pipelines.shapes_only import shapes_only
 from trtcmp._pipelines.tasks import for_task
 from trtcmp._quantize.corrections import Denoiser
 from trtcmp._quantize.kept_calls import CALLS, kept_calls
 from trtcmp._quantize.quantize import quantize
 from trtcmp._quantize.recipes import Order
-from trtcmp._runner.offload import enable_offload, kept_on_host, place
+from trtcmp._runner.offload import enable_offload, place
 from trtcmp._sources.loading import check_files, load_pipeline, natural_dtype, weightless
 from trtcmp._sources.modelopt_files import by_denoiser
 from trtcmp._sources.modelopt_state import checkpoints, without_quantizers
@@ -158,39 +157,16 @@ class SourceModel:
 
     def check_split(self, ranks: int) -> None:
         for name in filter(self._parts.get, MAIN_DENOISERS):
-            self._splitter(name, [self._own_probes[name]], ranks)
+            survey(self._pipeline, self._parts[name], [self._own_probes[name].call], ranks)
 
     def export(
-        self, name: str, dtype: str, controls: Path, served: Served, folder: Path, ranks: int = 1
+        self, name: str, dtype: str, controls: Path, served: Served, folder: Path, ranks: int
     ) -> dict[str, Any]:
         """What the manifest says of the graph."""
-        control, found, split = load_group(controls, "0"), {}, None
         others = {label: probes[name] for label, probes in self._other_probes(served).items()}
-        own, part = replace(self._own_probes[name], call=self._lengths.traced[name].call), self._parts[name]
-        if ranks > 1:
-            alike = [other for other in others.values() if same_but_for_shapes(own, other)]
-            split = self._splitter(name, [own, *alike], ranks)
-            own, others = with_rank(own), {label: with_rank(other) for label, other in others.items()}
-            module = part.module(self._pipeline)
-            with shapes_only(), counted_layers(module) as (layers, shapes):
-                self._run(name, own.call, one := split(module))
-            own, macs = replace(own, shapes=shapes), {layer: each.macs for layer, each in layers.items()}
-            sent_bytes = ranks * one.sent_values * getattr(torch, dtype).itemsize
-            found["split"] = Split(ranks=ranks, exchanged_bytes=sent_bytes, macs=macs)
-        with kept_on_host(self._pipeline, part.module(self._pipeline)):
-            signature = export_reference(self._pipeline, part, dtype, own, others, control, folder, split)
-        return {"signature": signature, **found}
-
-    def _splitter(self, name: str, probes: Sequence[Probe], ranks: int) -> Callable[[Forward], OneRank]:
-        module = self._parts[name].module(self._pipeline)
-        found = survey(name, module, [partial(self._run, name, each.call) for each in probes], ranks)
-        return partial(OneRank, module, found=found, ranks=ranks)
-
-    @torch.no_grad()
-    def _run(self, name: str, call: Call, forward: Forward) -> Any:
-        device = self._pipeline._execution_device
-        moved = replace(call, tensors={key: tensor.to(device) for key, tensor in call.tensors.items()})
-        return run_module(self._parts[name].module(self._pipeline), forward, **moved.arguments())
+        own = replace(self._own_probes[name], call=self._lengths.traced[name].call)
+        given = (self._pipeline, self._parts[name], dtype, own, others, load_group(controls, "0"), folder)
+        return export_split(*given, ranks) if ranks > 1 else {"signature": export_reference(*given)}
 
     def quantize(self, name: str, order: Order, folder: Path) -> dict[str, Any]:
         statistics = self._job.cache / f"{name}.statistics.safetensors"
@@ -204,7 +180,9 @@ class SourceModel:
             enable_offload(self._pipeline, self._working_bytes)  # the idle components make room
 
         def run(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-            return split_result(self._run(name, replace(first, tensors=inputs), module))[0]
+            return split_result(
+                run_call(self._pipeline, self._parts[name], replace(first, tensors=inputs), module)
+            )[0]
 
         with_guidance = partial(guided, self._pipeline, self._job.calibration.sampling)
         kept = kept_calls(self._job.cache / CALLS, name)
@@ -244,7 +222,10 @@ class SourceModel:
                 for label, size, sample in zip(("least", "most"), sizes, samples, strict=False)
             }
         for name in filter(self._parts.get, MAIN_DENOISERS) if halving else ():
-            ends["least"][name] = ends["least"][name].of_one_branch(sampling.with_(**sizes[0]).batch_size)
+            least = ends["least"][name]
+            ends["least"][name] = least.of_one_branch(sampling.with_(**sizes[0]).batch_size)
+            if ends["least"][name] is least:
+                warn(f"The {name} has no batched guidance, so --cfg-parallel changes nothing in it.")
         return ends
 
     def _other_probes(self, served: Served) -> dict[str, dict[str, Probe]]:

@@ -1,31 +1,18 @@
 """A denoiser's forward for one rank of several: its share of the tokens, and Ulysses attention.
 
-diffusers' `_cp_plan` says where tokens are split and gathered. Each rank is given the whole inputs and
-its number, so one graph serves them all. An attention trades a rank's tokens of every head for every
-token of its own heads, and trades back.
+Each rank is given the whole inputs and its number, so one graph serves them all. An attention trades a
+rank's tokens of every head for every token of its own heads, and trades back.
 """
 
-import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import chain, count
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.nn import functional
 
+from trtcmp._build.split_plan import Forward, Site, Survey, Tokens, attending, by_plan
 from trtcmp._bundle.manifest import RANK
-from trtcmp._core.errors import InputError
 from trtcmp._graph.collectives import ALL_GATHER, ALL_TO_ALL, DOMAIN, OPERATOR, attributes
-from trtcmp._pipelines.patching import wrapped
-from trtcmp._pipelines.probing import Probe, Stop
-from trtcmp._pipelines.shapes_only import shapes_only
-
-Site = tuple[str, str | int]  # a module, and one of its arguments or outputs
-Tokens = tuple[Site, ...]  # the sequences that were joined, each by the first place at which it is split
-Forward = Callable[..., Any]
+from trtcmp._pipelines.probing import Probe
 
 
 class _Collective(torch.autograd.Function):
@@ -41,93 +28,6 @@ class _Collective(torch.autograd.Function):
         return g.op(f"{DOMAIN}::{OPERATOR}", x, **typed).setType(kind)
 
 
-@dataclass
-class Survey:
-    """What the plan leaves unsaid: which sites share a sequence, and what each attention attends to."""
-
-    sequences: dict[Site, Site] = field(default_factory=dict)
-    lengths: dict[Site, tuple[int, ...]] = field(default_factory=dict)  # in each call that was surveyed
-    keys: list[Tokens] = field(default_factory=list)  # of each attention in turn; none if they are whole
-    gathered: dict[Site, Site] = field(default_factory=dict)
-
-
-def survey(name: str, module: Any, calls: Sequence[Callable[[Forward], Any]], ranks: int) -> Survey:
-    """Each of `calls` makes one call of the forward that it is given. Refuses what cannot be split."""
-    if not getattr(module, "_cp_plan", None):
-        raise InputError(
-            f"--context-parallel needs diffusers' _cp_plan, and the {name}, a {type(module).__name__}, has "
-            "none. If it uses guidance, --cfg-parallel can put it on two GPUs."
-        )
-    found = Survey()
-    try:
-        measured = [_lengths(module, call) for call in calls]
-        found.lengths = {site: tuple(each[site] for each in measured) for site in measured[0]}
-        firsts = {lengths: site for site, lengths in reversed(found.lengths.items())}
-        found.sequences = {site: firsts[lengths] for site, lengths in found.lengths.items()}
-        _follow_tokens(name, module, calls[0], ranks, found)
-    except (RuntimeError, ValueError, LookupError) as error:
-        raise InputError(
-            f"--context-parallel cannot split the {name} with these options, since its _cp_plan leaves out "
-            f"some input that has tokens, as it does a ControlNet's: {error}"
-        ) from error
-    return found
-
-
-def _lengths(module: Any, call: Callable[[Forward], Any]) -> dict[Site, int]:
-    lengths: dict[Site, int] = {}
-
-    def measure(site: Site, x: Any, axis: int) -> Any:
-        lengths[site] = x.shape[axis]
-        return x
-
-    with shapes_only():
-        call(_planned(module, module, measure, lambda site, x, axis: x))
-    return lengths
-
-
-def _follow_tokens(name: str, module: Any, call: Callable[[Forward], Any], ranks: int, found: Survey) -> None:
-    """Give each sequence a length that nothing else has, and see where those lengths turn up."""
-    taken = {size for each in found.lengths.values() for size in each}
-    odd = (length for power in count() if (length := 211 * 2**power + 2 * power) not in taken)
-    lengths = dict(zip(dict.fromkeys(found.sequences.values()), odd, strict=False))
-    known: dict[int, Tokens] = {length: (site,) for site, length in lengths.items()}
-    gathers = sum(not isinstance(rules, dict) for rules in module._cp_plan.values())
-
-    def split(site: Site, x: Any, axis: int) -> Any:
-        return x.index_select(axis, torch.zeros(lengths[found.sequences[site]], device=x.device).long())
-
-    def gather(site: Site, x: Any, axis: int) -> Any:
-        (found.gathered[site],) = known[x.shape[axis]]
-        if len({module for module, _ in found.gathered}) == gathers:
-            raise Stop
-        return x
-
-    def cat(original: Any, tensors: Any, dim: int = 0) -> Any:
-        joined = original(tensors, dim)
-        if all(each.shape[dim] in known for each in tensors):
-            known[joined.shape[dim]] = tuple(chain(*(known[each.shape[dim]] for each in tensors)))
-        return joined
-
-    def attention(
-        original: Any, query: Any, key: Any, value: Any, attn_mask: Any = None, **options: Any
-    ) -> Any:
-        found.keys.append(known.get(key.shape[-2], ()))
-        if found.keys[-1]:
-            if heads := next((each.shape[1] for each in (query, key) if each.shape[1] % ranks), None):
-                fitting = [str(n) for n in range(2, heads + 1) if heads % n == 0]
-                raise InputError(
-                    f"--context-parallel {ranks} does not divide the {name}'s {heads} attention heads. "
-                    f"These do: {', '.join(fitting) or 'none'}."
-                )
-            by_query = options.get("is_causal") or (attn_mask is not None and attn_mask.shape[-2] > 1)
-            if by_query or query.shape[-2] not in known:
-                raise InputError(f"--context-parallel cannot split the {name}'s kind of attention.")
-        return original(query, key, value, attn_mask, **options)
-
-    with shapes_only(), wrapped(torch, "cat", cat), _attending(attention), suppress(Stop):
-        call(_planned(module, module, split, gather))
-
-
 def with_rank(probe: Probe) -> Probe:
     return replace(probe, call=replace(probe.call, tensors=probe.call.tensors | {RANK: torch.tensor([0])}))
 
@@ -137,13 +37,13 @@ class OneRank:
 
     def __init__(self, module: Any, forward: Forward, found: Survey, ranks: int) -> None:
         self._found, self._ranks = found, ranks
-        self._forward = _planned(module, forward, self._split, self._gather)
+        self._forward = by_plan(module, forward, self._split, self._gather)
         self.sent_values = 0  # by the last call, to the other ranks
 
     def __call__(self, **arguments: Any) -> Any:
         self._rank, self._keys, self.sent_values = arguments.pop(RANK).long(), iter(self._found.keys), 0
         self._lengths: dict[Site, Any] = {}  # under the exporter they are traced, and so follow the inputs
-        with _attending(self._attention):
+        with attending(self._attention):
             return self._forward(**arguments)
 
     def _share(self, length: Any) -> Any:
@@ -196,58 +96,3 @@ class OneRank:
         places = (torch.arange(self._share(each) * self._ranks, device=device) for each in lengths)
         beyond = [(own >= each).reshape(self._ranks, -1) for own, each in zip(places, lengths, strict=True)]
         return torch.cat(beyond, 1).reshape(1, 1, 1, -1)
-
-
-def _attending(attention: Callable[..., Any]) -> Any:
-    return wrapped(functional, "scaled_dot_product_attention", attention)
-
-
-def _planned(root: Any, forward: Forward, split: Callable[..., Any], gather: Callable[..., Any]) -> Forward:
-    """`forward`, with `split(site, tensor, axis)` and `gather` called wherever the plan says."""
-
-    def apply(site: Site, rule: Any, x: Any) -> Any:
-        if isinstance(rule, list | tuple) and x is not None:
-            items = enumerate(zip(rule, x, strict=True))
-            return type(x)(apply((site[0], f"{site[1]}.{index}"), *item) for index, item in items)
-        if x is None or rule is None or rule.expected_dims not in (None, x.ndim):
-            return x
-        return (
-            gather(site, x, rule.gather_dim)
-            if hasattr(rule, "gather_dim")
-            else split(site, x, rule.split_dim)
-        )
-
-    def around(name: str, module: Any, rules: Any, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(rules, dict):
-            rules = dict(enumerate(rules if isinstance(rules, list | tuple) else [rules]))
-        positional = zip(list(inspect.signature(type(module).forward).parameters)[1:], args, strict=False)
-        result = original(
-            *(apply((name, key), rules.get(key), x) for key, x in positional),
-            **{key: apply((name, key), rules.get(key), x) for key, x in kwargs.items()},
-        )
-        if not any(isinstance(key, int) for key in rules):
-            return result
-        if not isinstance(result, list | tuple):
-            return apply((name, 0), rules[0], result)
-        return tuple(apply((name, index), rules.get(index), item) for index, item in enumerate(result))
-
-    def planned(**arguments: Any) -> Any:
-        with _wrapped_modules(root, around):
-            return around("", root, root._cp_plan.get("", {}), forward, **arguments)
-
-    return planned
-
-
-@contextmanager
-def _wrapped_modules(root: Any, around: Callable[..., Any]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for pattern, rules in root._cp_plan.items():
-            for name, module in root.named_modules():
-                parts, wanted = name.split("."), pattern.split(".")
-                if (
-                    name
-                    and len(parts) == len(wanted)
-                    and all(b in (a, "*") for a, b in zip(parts, wanted, strict=True))
-                ):
-                    stack.enter_context(wrapped(module, "forward", partial(around, name, module, rules)))
-        yield

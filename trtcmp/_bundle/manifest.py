@@ -82,6 +82,7 @@ class Split(Record):
 
     ranks: int
     exchanged_bytes: int  # that all ranks send, in the graph's collectives
+    input_bytes: int  # that each rank is given
     macs: dict[str, int]  # of each layer and attention, on one rank
 
 

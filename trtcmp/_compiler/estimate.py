@@ -18,7 +18,6 @@ from trtcmp._core.hardware import RTX
 from trtcmp._core.records import Record
 from trtcmp._formats.precisions import BF16, FORMATS, FP8, FP16, PRECISIONS, Format
 from trtcmp._graph.collectives import OPERATOR
-from trtcmp._graph.editing import DTYPES
 
 
 class Link(NamedTuple):
@@ -145,8 +144,7 @@ def _exchange_ms(listing: Listing, part: Recorded, component: Component, card: C
     """The collectives, and rank 0's inputs to each other rank. Neither overlaps any work."""
     if not (split := component.split):
         return 0.0
-    inputs_bytes = sum(prod(spec.shape) * DTYPES[spec.dtype].itemsize for spec in component.signature.inputs)
-    sent_bytes = split.exchanged_bytes / split.ranks + inputs_bytes * (split.ranks - 1)
+    sent_bytes = split.exchanged_bytes / split.ranks + split.input_bytes * (split.ranks - 1)
     return sent_bytes / (card.link.gb_per_s * 1e6 * case.memory)
 
 

@@ -1,7 +1,7 @@
 """The one seam for execution. Loops, metrics and reports do not know what is underneath."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -34,6 +34,16 @@ class Engine(Protocol):
 
     def close(self) -> None:
         """Give the device's memory back."""
+
+
+class Peers(Protocol):
+    """The ranks that run a split graph together."""
+
+    def exchange(self, operation: str, given: Any) -> Any:
+        """One collective, on NumPy's arrays."""
+
+    def communicator(self) -> Any:
+        """NCCL's, for a plan to do its own."""
 
 
 Engines = Mapping[str, Engine]  # one variant's, by component

@@ -14,8 +14,7 @@ from trtcmp._formats.precisions import NVFP4
 if TYPE_CHECKING:
     import torch
 
-    from trtcmp._engines.engine import Engine
-    from trtcmp._engines.ranks.group import Team
+    from trtcmp._engines.engine import Engine, Peers
 
 TENSORRT, ONNXRUNTIME = "tensorrt", "onnxruntime"
 RUNTIMES = ("auto", TENSORRT, ONNXRUNTIME)
@@ -82,7 +81,7 @@ def open_engine(
     component: Component,
     runtime: str,
     leave_bytes: int | None = None,
-    team: "Team | None" = None,
+    team: "Peers | None" = None,
 ) -> "Engine":
     """A split graph takes the `team` that runs it."""
     engine = _bare_engine(bundle, component, runtime, leave_bytes, team)
@@ -97,7 +96,7 @@ def open_engine(
 
 
 def _bare_engine(
-    bundle: Bundle, component: Component, runtime: str, leave_bytes: int | None, team: "Team | None"
+    bundle: Bundle, component: Component, runtime: str, leave_bytes: int | None, team: "Peers | None"
 ) -> "Engine":
     if runtime == TENSORRT:
         from trtcmp._engines.tensorrt_engine import TensorRTEngine

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import onnx_ir as ir
-
 if TYPE_CHECKING:
+    import onnx_ir as ir
     from torch import Tensor
 
 DOMAIN, OPERATOR = "trt", "DistCollective"
@@ -18,11 +17,11 @@ def attributes(operation: str, ranks: int) -> dict[str, str | int]:
     return {"collective_operation": operation, "reduce_op": "none", "root": -1, "nb_rank": ranks}
 
 
-def collectives(graph: ir.Graph) -> list[ir.Node]:
+def collectives(graph: "ir.Graph") -> list["ir.Node"]:
     return [node for node in graph if node.op_type == OPERATOR]
 
 
-def operation_of(node: ir.Node) -> str:
+def operation_of(node: "ir.Node") -> str:
     return node.attributes["collective_operation"].as_string()
 
 

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -55,6 +55,13 @@ def find_parts(pipeline: Any, asked: Sequence[str] = ()) -> list[Part]:
         choose("component", name, ["all", "denoiser", *(part.name for part in present)]) for name in asked
     }
     return [part for part in present if part.role == "denoiser" or names & {part.name, "all"}]
+
+
+@torch.no_grad()
+def run_call(pipeline: Any, part: Part, call: Call, forward: Callable[..., Any]) -> Any:
+    """Make a recorded call again, of the part's module or of what stands for it."""
+    tensors = {name: tensor.to(pipeline._execution_device) for name, tensor in call.tensors.items()}
+    return run_module(part.module(pipeline), forward, **replace(call, tensors=tensors).arguments())
 
 
 @contextmanager

@@ -18,8 +18,8 @@ from trtcmp._pipelines.prompting import fitted_samples
 from trtcmp._pipelines.tasks import for_task
 from trtcmp._runner.fitted import check_fitted, settings_for
 from trtcmp._runner.offload import place
+from trtcmp._runner.preflight import check_requests
 from trtcmp._runner.spec import Spec
-from trtcmp._runner.swap import check_branches, check_requests
 from trtcmp._sources.loading import load_pipeline
 from trtcmp._sources.modelopt_state import without_quantizers
 from trtcmp._sources.source import relocated
@@ -45,10 +45,8 @@ class Pipelines:
     def checked(self, samples: Sequence[Sample], *, prompts_given: bool) -> list[Sample]:
         """The samples as the model takes them. Refuses options that some bundle's engines cannot serve."""
         fitted = fitted_samples(self.of(self._specs[0]), samples, given=prompts_given)
-        for spec in {spec.bundle.root: spec for spec in reversed(self._specs)}.values():
+        for spec in {(spec.bundle.root, spec.cfg_parallel): spec for spec in reversed(self._specs)}.values():
             check_requests(self.of(spec), spec, fitted[0])
-        for spec in {spec.bundle.root: spec for spec in self._specs if spec.cfg_parallel}.values():
-            check_branches(self.of(spec), spec, fitted[0])
         for spec in (spec for spec in self._specs if spec.schedule):
             check_fitted(spec, settings_for(self.of(spec), spec.sampling, fitted[0]))
         return fitted

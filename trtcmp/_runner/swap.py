@@ -9,12 +9,9 @@ import torch
 from trtcmp._bundle.manifest import MAIN_DENOISERS, RANK, Signature, TensorSpec
 from trtcmp._core.errors import InputError
 from trtcmp._engines.engine import Engines, Tensors, unserved
-from trtcmp._inputs.sampling import Sample
 from trtcmp._pipelines.calls import TIMESTEP, Call, join_result, noisy_input
 from trtcmp._pipelines.parts import Part, all_intercepted
-from trtcmp._pipelines.probing import Stop, try_out
 from trtcmp._runner.branches import Branches, Outputs, TwoTeams
-from trtcmp._runner.spec import Spec
 
 Observer = Callable[[str, Tensors, Tensors], None]  # the component, its inputs, its outputs
 
@@ -68,70 +65,12 @@ def swapped_in(
     return all_intercepted(pipeline, engines, answer)
 
 
-def check_requests(pipeline: Any, spec: Spec, sample: Sample) -> None:
-    """Refuse options that the engines cannot serve, before any engine is opened.
-
-    The pipeline runs as far as its first call of a denoiser, and other engines answer with zeros.
-    """
-
-    def answer(name: str, call: Call, proceed: Any) -> Any:
-        signature = spec.variant.components[name].signature
-        check_call(name, call, signature)
-        if Part(name).role == "denoiser":
-            raise Stop
-        first = next(iter(call.tensors.values()))
-        dtype = dtype_of(pipeline, name)
-        zeros = {s.name: first.new_zeros(_shape(s, first), dtype=dtype) for s in signature.outputs}
-        return join_result(zeros, signature.result)
-
-    with all_intercepted(pipeline, spec.variant.components, answer):
-        try_out(pipeline, spec.sampling, sample)
-
-
-def check_branches(pipeline: Any, spec: Spec, sample: Sample) -> None:
-    """Refuse --cfg-parallel as a run would, by a first step on engines that answer with zeros."""
-    branches = Branches(spec.bundle)
-    engines: Any = {name: _Blank(each.signature, name) for name, each in spec.variant.components.items()}
-    with swapped_in(pipeline, engines, branches=branches), branches.batch(spec.sampling.batch_size):
-        try_out(pipeline, spec.sampling, sample)
-
-
-class _Blank:
-    """Stops the pipeline once a denoiser has both teams at work."""
-
-    def __init__(self, signature: Signature, name: str) -> None:
-        self.signature, self._main, self._role = signature, name in MAIN_DENOISERS, Part(name).role
-
-    def run(self, inputs: Tensors) -> Outputs:
-        if self._main:
-            raise Stop
-        self.start(inputs)
-        return self.finish()
-
-    def start(self, inputs: Tensors) -> None:
-        self._inputs = inputs
-
-    def finish(self) -> Outputs:
-        return {spec.name: torch.zeros(self._shape(spec)) for spec in self.signature.outputs}
-
-    def _shape(self, output: TensorSpec) -> list[int]:
-        if self._role == "denoiser":
-            return prediction_shape(self.signature, output, self._inputs)
-        return _shape(output, next(iter(self._inputs.values())))
-
-
 def prediction_shape(signature: Signature, output: TensorSpec, inputs: Tensors) -> list[int]:
     """An axis that the output shares with the latents at the built size, it shares at every size."""
     noisy = noisy_input([spec.name for spec in signature.inputs])
     built = next(spec.shape for spec in signature.inputs if spec.name == noisy)
     axes = zip(output.shape, built, inputs[noisy].shape, strict=False)
     return [now if size == then else size for size, then, now in axes]
-
-
-def _shape(output: TensorSpec, tokens: torch.Tensor) -> list[int]:
-    """Of a text encoder's output. Where its batch or its length is free, it is that of the input."""
-    ends = zip(output.min_shape or output.shape, output.max_shape or output.shape, strict=True)
-    return [tokens.shape[min(axis, 1)] if least < most else least for axis, (least, most) in enumerate(ends)]
 
 
 def check_call(component: str, call: Call, signature: Signature) -> None:

@@ -58,7 +58,7 @@ class Group:
         self.rank, self.size, self.watch, self._closing = rank, size, watch, closing
         self._orders = self._data = self._new(range(size), "gloo")
         self._backend, self._device = "gloo", torch.device("cpu")
-        self._teams: dict[int, Team] = {}
+        self._teams: dict[int, Team | None] = {}
 
     def connect(self, *, on_gpu: bool) -> None:
         if on_gpu and self._backend != "nccl":
@@ -70,9 +70,8 @@ class Group:
         if size not in self._teams:
             starts = range(0, self.size - size + 1, size)
             groups = [self._new(range(start, start + size), self._backend) for start in starts]
-            if self.rank // size >= len(groups):
-                return None
-            self._teams[size] = Team(groups[self.rank // size], self.watch)
+            own = self.rank // size
+            self._teams[size] = Team(groups[own], self.watch) if own < len(groups) else None
         return self._teams[size]
 
     def everyones(self, own: Any) -> list[Any]:

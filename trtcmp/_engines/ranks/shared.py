@@ -117,6 +117,8 @@ class SharedEngine:
     def finish(self) -> dict[str, torch.Tensor]:
         with self._messaging():
             refusal, outputs = self._group.receive(self._size)
+            if cuda.on_gpu(self.device):  # or the wait would come later, where it is not timed
+                cuda.synchronize()
         if refusal:
             raise refusal
         self._count(sum(tensor.nbytes for tensor in outputs.values()))

@@ -21,8 +21,8 @@ from trtcmp._judge.stats import summarize
 from trtcmp._pipelines.prompting import fitted_samples
 from trtcmp._runner.fitted import STEPS, settings_for
 from trtcmp._runner.pipelines import host_pipeline
+from trtcmp._runner.preflight import check_requests
 from trtcmp._runner.spec import Spec
-from trtcmp._runner.swap import check_requests
 from trtcmp._sources.fingerprint import fingerprint
 from trtcmp._tune.rebuilding import work_folder
 from trtcmp._tune.report import MARK
