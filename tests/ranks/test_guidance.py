@@ -13,6 +13,8 @@ from tests.support import miniatures, on_ranks, torchrun
 from tests.support.adapters import random_lora
 from tests.support.building import build
 from tests.support.serving import serving
+from tests.support.stock import picture
+from tests.tasks.test_images import controlnet
 
 PLAIN = {"precision": "none", "dtype": "fp32", "calibration_size": 1}
 TRUE_CFG = {"negative_prompt": "blur", "pipeline_args": {"true_cfg_scale": 4}}
@@ -35,6 +37,16 @@ def found(saved, tmp_path_factory):
 
     for name, (make, options) in CASES.items():
         compare(name, build(saved(make), folder / name, **PLAIN | options))
+    with on_ranks.guardrail():  # Cosmos computes with its first prediction before it asks for the second
+        compare(
+            "between calls",
+            build(saved(videos.cosmos), folder / "cosmos", **PLAIN | videos.SIZE),
+            plant=["guardrail"],
+        )
+    controlnet().save_pretrained(folder / "net")
+    picture(folder / "edges.png")
+    options = {"cfg_parallel": True, "controlnet": folder / "net", "control_image": folder / "edges.png"}
+    compare("controlnet", build(saved(miniatures.sd15), folder / "controlled", **PLAIN | options))
     compare("whole batch", build(saved(miniatures.sd15), folder / "whole", **PLAIN))
     compare("distilled", build(saved(images.flux), folder / "flux", **PLAIN | images.SIZE))
     compare("unguided", folder / "batched", guidance_scale=1.0)
@@ -56,7 +68,7 @@ def found(saved, tmp_path_factory):
     return folder, on_ranks.calls(2, folder, wanted)
 
 
-@pytest.mark.parametrize("case", [*CASES, "own copies"])
+@pytest.mark.parametrize("case", [*CASES, "between calls", "controlnet", "own copies"])
 def test_two_ranks_make_the_images_of_one(found, case):
     report = found[1][case][0]
     (own,) = report["candidates"].values()

@@ -16,7 +16,7 @@ from tests.support import torchrun
 def calls(ranks, folder, wanted, **environment):
     """By label, each rank's result as JSON, or its error as text. `wanted` has (function, arguments).
 
-    In an argument, {rank} stands for the rank. `plant` names one of the faults below.
+    In an argument, {rank} stands for the rank. `plant` names one of the patches below.
     """
     finished = started(ranks, folder, wanted, **environment)
     assert finished.returncode == 0, finished.stderr
@@ -39,6 +39,12 @@ def swapped_blocks():
         return result.roll(1, 0) if operation == "all_to_all" else result
 
     return mock.patch.object(Team, "collective", collective)
+
+
+def guardrail():
+    from tests.support.miniature_video import stand_in_guardrail
+
+    return stand_in_guardrail()
 
 
 def in_call(rank, number, fault):

@@ -52,7 +52,7 @@ def survey(pipeline: Any, part: Part, served: Sequence[Call], ranks: int) -> Sur
     except (RuntimeError, ValueError, LookupError) as error:
         raise InputError(
             f"--context-parallel cannot split the {name} with these options, since its _cp_plan leaves out "
-            f"some input that has tokens, as it does a ControlNet's: {error}"
+            "some input that has tokens, as it does a ControlNet's residuals."
         ) from error
     return found
 
