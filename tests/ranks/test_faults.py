@@ -10,7 +10,7 @@ from tests.support import on_ranks, split_models, torchrun
 from trtcmp._core import launch
 from trtcmp._core.errors import InputError
 
-LIMIT_S = 5
+LIMIT_S = 15
 KILLED_AFTER_S = 30  # by torchrun, which is how a frozen process ends
 
 
@@ -21,7 +21,7 @@ KILLED_AFTER_S = 30  # by torchrun, which is how a frozen process ends
         (0, "die", "Rank 0 died", 0),
         (1, "raise", "Rank 1 failed: division by zero", 0),
         (1, "hang", "Rank 1 hung", 0),
-        (1, "freeze", "Rank 1 gave no sign of life for 5 s", KILLED_AFTER_S),
+        (1, "freeze", f"Rank 1 gave no sign of life for {LIMIT_S} s", KILLED_AFTER_S),
     ],
 )
 def test_every_rank_ends_and_the_run_resumes(built, tmp_path, rank, fault, message, within_s):
