@@ -14,7 +14,7 @@ from trtcmp._graph.norms import open_group_norms_before
 from trtcmp._graph.session import open_session
 from trtcmp._pipelines.calls import Call
 from trtcmp._pipelines.parts import Part
-from trtcmp._pipelines.probing import Probe, _counted_layers
+from trtcmp._pipelines.probing import Probe, counted_layers
 
 
 def exported(module, inputs, folder, dtype="float32"):
@@ -22,7 +22,7 @@ def exported(module, inputs, folder, dtype="float32"):
     with torch.no_grad():
         for parameter in module.parameters():
             parameter.add_(0.2 * torch.randn_like(parameter))  # norms start as the identity
-        with _counted_layers(module.eval()) as (layers, shapes):
+        with counted_layers(module.eval()) as (layers, shapes):
             output = module(**inputs)
     specs = [TensorSpec(name=name, dtype=dtype, shape=tuple(t.shape)) for name, t in inputs.items()]
     result = TensorSpec(name="output", dtype=dtype, shape=tuple(output.shape))
