@@ -62,7 +62,7 @@ def kernels(folder):
 def loop_ms(bundle, ranks, *flags, out="out"):
     """The median of three batches after the first, and the device."""
     out = bundle.with_suffix(f".{out}")
-    launcher = [sys.executable, *["-m", torchrun.__name__, ranks] * (ranks > 1), "-m", "trtcmp"]
+    launcher = [*torchrun.launcher(ranks), "-m", "trtcmp"]
     words = [*launcher, "generate", bundle, "--out", out, "--force", "--samples", 4, *flags]
     threads = os.environ | {"OMP_NUM_THREADS": "1"}
     subprocess.run([*map(str, words)], env=threads, check=True, stdout=subprocess.DEVNULL)

@@ -4,7 +4,6 @@ import base64
 import io
 import re
 import subprocess
-import sys
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -53,8 +52,18 @@ def until(condition, seconds=120):
 
 @contextmanager
 def serving(bundle, log, *flags, ranks=1):
-    launcher = [sys.executable, *["-m", torchrun.__name__, ranks] * (ranks > 1)]
-    words = [*launcher, "-m", "trtcmp", "serve", bundle, "--port", 0, "--api-key", KEY, *flags]
+    words = [
+        *torchrun.launcher(ranks),
+        "-m",
+        "trtcmp",
+        "serve",
+        bundle,
+        "--port",
+        0,
+        "--api-key",
+        KEY,
+        *flags,
+    ]
     with log.open("w") as file:
         process = subprocess.Popen([*map(str, words)], stdout=file, stderr=file, cwd=torchrun.ROOT)
 

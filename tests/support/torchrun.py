@@ -9,16 +9,16 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def start(ranks, *command, **environment):
-    """`command` is what follows torchrun's options, such as -m trtcmp compare ..."""
-    arguments = [sys.executable, "-m", __name__, str(ranks), *map(str, command)]
-    variables = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""} | environment
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(arguments, cwd=ROOT, env=variables, text=True, **pipes)
+def launcher(ranks):
+    """The start of a command. What follows is the same for Python and torchrun, such as -m trtcmp."""
+    return [sys.executable, *["-m", __name__, str(ranks)] * (ranks > 1)]
 
 
 def run(ranks, *command, **environment):
-    with start(ranks, *command, **environment) as process:
+    arguments = [*launcher(ranks), *map(str, command)]
+    variables = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""} | environment
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(arguments, cwd=ROOT, env=variables, text=True, **pipes) as process:
         try:
             out, errors = process.communicate(timeout=900)
         finally:

@@ -35,13 +35,10 @@ def check_reference(onnx: Path, signature: Signature, dtype: str, ranks: int = 1
     labels = {key.split("/")[0] for key in expected}
 
     def error(label: str) -> float:
-        names = (spec.name for spec in signature.inputs if spec.name != RANK)
-        feeds = {name: torch.from_numpy(expected[f"{label}/input/{name}"]) for name in names}
+        feeds = {s.name: torch.from_numpy(expected[f"{label}/input/{s.name}"]) for s in signature.arguments}
 
         def answer(device: torch.device) -> list[np.ndarray]:
-            found = Evaluator(model, device).run_ranks(
-                [feeds | {RANK: torch.tensor([r])} for r in range(ranks)]
-            )
+            found = Evaluator(model, device).run(*(feeds | {RANK: torch.tensor([r])} for r in range(ranks)))
             return [found[spec.name].cpu().numpy() for spec in signature.outputs]
 
         try:

@@ -1,7 +1,7 @@
 """The reference graph of one component, and PyTorch's answers to check it with."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -24,85 +24,80 @@ from trtcmp._pipelines.probing import Probe, counted_layers
 from trtcmp._pipelines.shapes_only import shapes_only
 from trtcmp._runner.offload import kept_on_host
 
-_ENDS = ("least", "most")
 
+@dataclass(frozen=True)
+class Export:
+    """Traces at the bundle's own shapes. `whole` and `split` return what the manifest says of the graph."""
 
-def export_reference(
-    pipeline: Any,
-    part: Part,
-    dtype: str,
-    own: Probe,
-    others: Mapping[str, Probe],
-    control: Tensors,
-    folder: Path,
-    split: Callable[[Forward], Forward] | None = None,
-) -> Signature:
-    """Trace at the bundle's own shapes.
+    pipeline: Any
+    part: Part
+    dtype: str
+    own: Probe
+    others: Mapping[str, Probe]  # real calls at other shapes: "small", or "least" and "most" of the ranges
+    control: Tensors  # a real call at the bundle's own, as "input/NAME" and "output/NAME"
+    folder: Path
 
-    `others` are real calls at other shapes: "small", or "least" and "most" of the ranges. `control`
-    is a real call at the bundle's own, as "input/NAME" and "output/NAME". With `split`, which turns
-    the module's forward into one rank's, the probes are that rank's.
-    """
-    ends = [others[end] for end in _ENDS if end in others]
-    fitting = {label: other for label, other in others.items() if _same_but_for_shapes(own, other)}
-    if ends and len(fitting) < len(others):
-        raise InputError(
-            f"{part.name} takes arguments that are fixed for one size, so it cannot have these ranges."
+    def whole(self) -> dict[str, Any]:
+        return {"signature": self._write(self._method)}
+
+    def split(self, ranks: int) -> dict[str, Any]:
+        """The graph of one rank of several."""
+        pipeline, part, module = self.pipeline, self.part, self.part.module(self.pipeline)
+        found = survey(pipeline, part, [each.call for each in (self.own, *self._ends)], ranks)
+        own, counted = with_rank(self.own), OneRank(module, module, found, ranks)
+        with shapes_only(), counted_layers(module) as (layers, shapes):
+            run_call(pipeline, part, own.call, counted)
+        others = {label: with_rank(other) for label, other in self.others.items()}
+        of_a_rank = replace(self, own=replace(own, shapes=shapes), others=others)
+        signature = of_a_rank._write(OneRank(module, self._method, found, ranks))
+        figures = Split(
+            ranks=ranks,
+            exchanged_bytes=ranks * counted.sent_values * getattr(torch, self.dtype).itemsize,
+            input_bytes=sum(prod(s.shape) * getattr(torch, s.dtype).itemsize for s in signature.inputs),
+            macs={name: layer.macs for name, layer in layers.items()},
         )
-    family = family_of(pipeline)
-    signature = Signature(
-        inputs=_specs(own.call.tensors, [end.call.tensors for end in ends], dtype, family.fp32_inputs),
-        outputs=_specs(own.outputs, [end.outputs for end in ends], dtype),
-        constants=own.call.frozen(),
-        scalars=own.call.scalars,
-        result=own.nesting,
-    )
-    calls = [each.call.shapes() for each in (own, *fitting.values())]
-    sizes = {name: zip(*(shapes[name] for shapes in calls), strict=True) for name in calls[0]}
-    free_axes = {name: [i for i, seen in enumerate(axes) if len({*seen}) > 1] for name, axes in sizes.items()}
-    module = part.module(pipeline)
-    # The class's own method, without the wrapper that offloading puts on the module.
-    method = partial(getattr(type(module), part.method), module)
-    plain = partial(run_module, module, split(method) if split else method)
-    with kept_on_host(pipeline, module), replaced(module, part.method, plain), family.exporting(module):
-        model = trace(module, part, own, signature, dtype, free_axes)
-    save_graph(model, folder / f"{part.name}.onnx")
+        return {"signature": signature, "split": figures}
 
-    expected = {"own": control}
-    for label, other in fitting.items():
-        expected |= {f"{label}/input": other.call.tensors, f"{label}/output": other.outputs}
-    save_groups(folder / EXPECTED, expected)
-    return signature
+    @property
+    def _ends(self) -> list[Probe]:
+        return [self.others[end] for end in ("least", "most") if end in self.others]
 
+    @property
+    def _method(self) -> Forward:
+        """The class's own, without the wrapper that offloading puts on the module."""
+        module = self.part.module(self.pipeline)
+        return partial(getattr(type(module), self.part.method), module)
 
-def export_split(
-    pipeline: Any,
-    part: Part,
-    dtype: str,
-    own: Probe,
-    others: Mapping[str, Probe],
-    control: Tensors,
-    folder: Path,
-    ranks: int,
-) -> dict[str, Any]:
-    """As `export_reference`, for one rank of several. Returns what the manifest says of the graph."""
-    module, served = part.module(pipeline), [own, *(others[end] for end in _ENDS if end in others)]
-    split = partial(
-        OneRank, module, found=survey(pipeline, part, [each.call for each in served], ranks), ranks=ranks
-    )
-    own, others = with_rank(own), {label: with_rank(other) for label, other in others.items()}
-    with shapes_only(), counted_layers(module) as (layers, shapes):
-        run_call(pipeline, part, own.call, counted := split(module))
-    signature = export_reference(
-        pipeline, part, dtype, replace(own, shapes=shapes), others, control, folder, split
-    )
-    figures = Split(
-        ranks=ranks,
-        exchanged_bytes=ranks * counted.sent_values * getattr(torch, dtype).itemsize,
-        input_bytes=sum(prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in signature.inputs),
-        macs={name: layer.macs for name, layer in layers.items()},
-    )
-    return {"signature": signature, "split": figures}
+    def _write(self, forward: Forward) -> Signature:
+        pipeline, part, dtype, own, ends = self.pipeline, self.part, self.dtype, self.own, self._ends
+        fitting = {label: other for label, other in self.others.items() if _same_but_for_shapes(own, other)}
+        if ends and len(fitting) < len(self.others):
+            raise InputError(
+                f"{part.name} takes arguments that are fixed for one size, so it cannot have these ranges."
+            )
+        family, module = family_of(pipeline), part.module(pipeline)
+        signature = Signature(
+            inputs=_specs(own.call.tensors, [end.call.tensors for end in ends], dtype, family.fp32_inputs),
+            outputs=_specs(own.outputs, [end.outputs for end in ends], dtype),
+            constants=own.call.frozen(),
+            scalars=own.call.scalars,
+            result=own.nesting,
+        )
+        calls = [each.call.shapes() for each in (own, *fitting.values())]
+        sizes = {name: zip(*(shapes[name] for shapes in calls), strict=True) for name in calls[0]}
+        free_axes = {
+            name: [i for i, seen in enumerate(axes) if len({*seen}) > 1] for name, axes in sizes.items()
+        }
+        plain = partial(run_module, module, forward)
+        with kept_on_host(pipeline, module), replaced(module, part.method, plain), family.exporting(module):
+            model = trace(module, part, own, signature, dtype, free_axes)
+        save_graph(model, self.folder / f"{part.name}.onnx")
+
+        expected = {"own": self.control}
+        for label, other in fitting.items():
+            expected |= {f"{label}/input": other.call.tensors, f"{label}/output": other.outputs}
+        save_groups(self.folder / EXPECTED, expected)
+        return signature
 
 
 def _same_but_for_shapes(own: Probe, other: Probe) -> bool:

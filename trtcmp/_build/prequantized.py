@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from trtcmp._build.request import Options
+from trtcmp._build.request import UNQUANTIZED, Options
 from trtcmp._build.stages import Job
 from trtcmp._bundle.manifest import Recorded, Source
 from trtcmp._bundle.store import Bundle
@@ -35,13 +35,13 @@ def adopt(source: Source, given: Any, options: Options) -> Options:
             "loop, or build the original model."
         )
     asked = {each.lower() for each in listed(options.precision)}
-    if asked - {precision, "none"}:
+    if asked - {precision, UNQUANTIZED}:
         raise InputError(
             f"--precision is {','.join(sorted(asked))}, but ModelOpt quantized this model to {precision}. "
             "Leave it out, or build the original model."
         )
     say(f"ModelOpt quantized this model to {precision}: its ranges are kept, and nothing is calibrated")
-    precision = "none" if asked == {"none"} else precision
+    precision = UNQUANTIZED if asked == {UNQUANTIZED} else precision
     # Nothing is corrected, so no calls need keeping.
     changes = {"precision": precision, "prequantized": found, "calibration_size": 1, "calibration_budget": 0}
     return Options(**vars(options) | changes)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from trtcmp._build.calibration import calibrate
-from trtcmp._build.export import export_reference, export_split
+from trtcmp._build.export import Export
 from trtcmp._build.split_plan import survey
 from trtcmp._build.stages import RECORDING, Job, samples_of
 from trtcmp._bundle.calls import load_group
@@ -165,8 +165,10 @@ class SourceModel:
         """What the manifest says of the graph."""
         others = {label: probes[name] for label, probes in self._other_probes(served).items()}
         own = replace(self._own_probes[name], call=self._lengths.traced[name].call)
-        given = (self._pipeline, self._parts[name], dtype, own, others, load_group(controls, "0"), folder)
-        return export_split(*given, ranks) if ranks > 1 else {"signature": export_reference(*given)}
+        graph = Export(
+            self._pipeline, self._parts[name], dtype, own, others, load_group(controls, "0"), folder
+        )
+        return graph.split(ranks) if ranks > 1 else graph.whole()
 
     def quantize(self, name: str, order: Order, folder: Path) -> dict[str, Any]:
         statistics = self._job.cache / f"{name}.statistics.safetensors"
@@ -180,9 +182,8 @@ class SourceModel:
             enable_offload(self._pipeline, self._working_bytes)  # the idle components make room
 
         def run(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-            return split_result(
-                run_call(self._pipeline, self._parts[name], replace(first, tensors=inputs), module)
-            )[0]
+            call = replace(first, tensors=inputs)
+            return split_result(run_call(self._pipeline, self._parts[name], call, module))[0]
 
         with_guidance = partial(guided, self._pipeline, self._job.calibration.sampling)
         kept = kept_calls(self._job.cache / CALLS, name)

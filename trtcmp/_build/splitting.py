@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from trtcmp._build.split_plan import Forward, Site, Survey, Tokens, attending, by_plan
+from trtcmp._build.workarounds import additive
 from trtcmp._bundle.manifest import RANK
 from trtcmp._graph.collectives import ALL_GATHER, ALL_TO_ALL, DOMAIN, OPERATOR, attributes
 from trtcmp._pipelines.probing import Probe
@@ -78,15 +79,12 @@ class OneRank:
     ) -> Any:
         if not (keys := next(self._keys)):
             return original(query, key, value, attn_mask, **options)
-        mask, low = attn_mask, query.new_tensor(torch.finfo(query.dtype).min / 2)
-        if mask is not None:  # it goes the way of the keys
-            mask = (~mask).to(query.dtype) * low if mask.dtype == torch.bool else mask.to(query.dtype)
-            by_head = mask.expand(*query.shape[:2], 1, key.shape[2])
+        if (mask := attn_mask) is not None:  # it goes the way of the keys
+            by_head = additive(mask, query.dtype).expand(*query.shape[:2], 1, key.shape[2])
             mask = self._own_heads(by_head.transpose(2, 3)).transpose(2, 3)
-        if any(
-            len({*each}) > 1 or each[0] % self._ranks for each in map(self._found.lengths.__getitem__, keys)
-        ):
-            padding = self._padding(keys, query.device).to(query.dtype) * low
+        served = (self._found.lengths[site] for site in keys)
+        if any(len({*lengths}) > 1 or lengths[0] % self._ranks for lengths in served):
+            padding = additive(~self._padding(keys, query.device), query.dtype)
             mask = padding if mask is None else torch.minimum(mask, padding)
         return self._own_tokens(original(*map(self._own_heads, (query, key, value)), mask, **options))
 

@@ -48,15 +48,20 @@ class _Attention(torch.autograd.Function):
         return g.op("MatMul", g.op("Softmax", logits, axis_i=-1), value)
 
 
+def additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """An attention's mask, as what is added to its logits. Half the limit leaves room for a logit."""
+    if mask.dtype != torch.bool:
+        return mask.to(dtype)
+    return (~mask).to(dtype) * torch.tensor(torch.finfo(dtype).min / 2, dtype=dtype)
+
+
 def _attention(name: str, original: Any, query: Any, key: Any, value: Any, **options: Any) -> torch.Tensor:
     mask = options["attn_mask"]
     if options["is_causal"]:
         mask = torch.arange(query.shape[-2])[:, None] >= torch.arange(key.shape[-2])
-    if mask is not None and mask.dtype == torch.bool:  # half the limit leaves room for the logit
-        mask = (~mask).to(query.dtype) * torch.tensor(torch.finfo(query.dtype).min / 2, dtype=query.dtype)
+    mask = None if mask is None else additive(mask, query.dtype)
     if options["enable_gqa"]:
         key, value = (t.repeat_interleave(int(query.shape[-3] // t.shape[-3]), dim=-3) for t in (key, value))
-    mask = None if mask is None else mask.to(query.dtype)
     return mark(_Attention.apply(query, key, value, mask, options["scale"] ** 0.5), ATTENTION, name)
 
 

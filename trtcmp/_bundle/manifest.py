@@ -45,6 +45,11 @@ class Signature(Record):
     result: Any  # how the outputs are nested in what the call returns
     weights: tuple[WeightInput, ...] = ()  # with --swap-lora
 
+    @property
+    def arguments(self) -> list[TensorSpec]:
+        """The inputs that the pipeline's call gives."""
+        return [spec for spec in self.inputs if spec.name != RANK]
+
 
 class CompiledWith(Record):
     """Everything that a plan depends on, beside its graph."""

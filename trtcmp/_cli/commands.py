@@ -59,9 +59,8 @@ def _print_bundle(folder: Path) -> None:
             quantized, compiled = f"{len(component.quantized)} of {total} layers", ["none", "none"]
             if plan := component.current_plan:
                 compiled = [plan.card or plan.target, size(manifest.files[plan.path].bytes)]
-            kind = (component.precision or component.dtype) + f", {component.ranks} ranks" * bool(
-                component.split
-            )
+            kind = component.precision or component.dtype
+            kind += f", {component.ranks} ranks" if component.split else ""
             rows.append([name, part, kind, quantized, *compiled])
     print(indent(table(rows, len(rows[0])), " "))
     print(f"Bundle: {folder}")

@@ -141,9 +141,8 @@ def _run_side(
     with open_runner(side, pipelines.of(side), due, watch_memory=side.on_gpu) as runner:
         with runner.adapters.suspended() if runner.adapters and side is asked.sides[0] else nullcontext():
             controls = replay_controls(side, runner.engines) if side is asked.sides[0] else ()
-        if (
-            gpu or side.ranks > 1
-        ) and not stored.missing():  # the peak of memory is this process's own, and never reused
+        # Peaks of memory and exchanged bytes are this run's own, and never reused.
+        if (gpu or side.ranks > 1) and not stored.missing():
             runner.generate(due)
         outputs = stored.complete(runner)
     if gpu:

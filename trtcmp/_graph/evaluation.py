@@ -29,11 +29,8 @@ class Evaluator:
     def given(self, feeds: Mapping[str, Tensor]) -> dict[ir.Value, Tensor]:
         return {value: feeds[str(value.name)].to(self.device) for value in self.model.graph.inputs}
 
-    def run(self, feeds: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return self.run_ranks([feeds])
-
-    def run_ranks(self, feeds: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-        """The first rank's outputs. The ranks take turns, each as far as the next collective."""
+    def run(self, *feeds: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """From each rank's feeds, the first one's outputs. They take turns, up to each collective."""
         outputs, exchanges = list(self.model.graph.outputs), collectives(self.model.graph)
         wanted, received = [*map(operand, exchanges), *outputs], [node.outputs[0] for node in exchanges]
         walks = [Walk(self, self.given(each), wanted, received) for each in feeds]

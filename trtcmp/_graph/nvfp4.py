@@ -61,7 +61,7 @@ def _quantize_dynamically(
 ) -> tuple[ir.Value, ir.Value]:
     outputs = ir.val(name, _FP4), ir.val(f"{name}/block_scales", _FP8)
     attributes = {"axis": -1, "block_size": NVFP4.block, "scale_type": int(_FP8)}
-    anchor.prepend(ir.node(QUANTIZE, [value, scale], attributes, domain="trt", outputs=outputs, name=name))
+    anchor.prepend(ir.node(QUANTIZE, [value, scale], attributes, domain=DOMAIN, outputs=outputs, name=name))
     return outputs
 
 

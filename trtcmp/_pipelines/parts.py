@@ -60,7 +60,8 @@ def find_parts(pipeline: Any, asked: Sequence[str] = ()) -> list[Part]:
 @torch.no_grad()
 def run_call(pipeline: Any, part: Part, call: Call, forward: Callable[..., Any]) -> Any:
     """Make a recorded call again, of the part's module or of what stands for it."""
-    tensors = {name: tensor.to(pipeline._execution_device) for name, tensor in call.tensors.items()}
+    device = pipeline._execution_device
+    tensors = {name: tensor.to(device) for name, tensor in call.tensors.items()}
     return run_module(part.module(pipeline), forward, **replace(call, tensors=tensors).arguments())
 
 

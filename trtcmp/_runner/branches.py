@@ -4,7 +4,6 @@ A batch that holds both branches is cut in two. Where a pipeline makes two calls
 and answered at once with a promise, so that the pipeline goes on to make the second.
 """
 
-import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -17,7 +16,7 @@ from trtcmp._bundle.store import Bundle
 from trtcmp._core.errors import InputError, StageError
 from trtcmp._engines.engine import Tensors, unserved
 from trtcmp._pipelines.calls import batched_branches, noisy_input, rows_of
-from trtcmp._sources.source import as_arguments
+from trtcmp._sources.source import rebuild_command
 
 Outputs = dict[str, torch.Tensor]
 Taken = Callable[[Tensors], Outputs]  # from an engine's outputs to the pipeline's
@@ -148,13 +147,12 @@ class Branches:
 
     def _in_halves(self, name: str, engine: TwoTeams, inputs: Tensors) -> Outputs:
         theirs, ours = (rows_of(inputs, rows) for rows in (slice(self._samples), slice(self._samples, None)))
-        specs = [spec for spec in engine.signature.inputs if spec.name in inputs]
+        specs = engine.signature.arguments
         if any(unserved(spec, tuple(half[spec.name].shape)) for half in (theirs, ours) for spec in specs):
-            source, root = as_arguments(self._bundle.manifest.source), str(self._bundle.root)
+            command = rebuild_command(self._bundle.manifest.source, self._bundle.root)
             raise InputError(
                 f"--cfg-parallel gives each rank half of the {name}'s batch, which its engine does not "
-                f"serve. To serve it: {shlex.join(['trtcmp', 'build', *source, '--out', root])} "
-                "--cfg-parallel --precision none"
+                f"serve. To serve it: {command} --cfg-parallel --precision none"
             )
         self._paired = True
         engine.start(theirs)

@@ -45,7 +45,6 @@ def on_ranks(given: SimpleNamespace, command: Callable[[], Result], *, quiet: bo
     ]
     if not split_guidance and all(v.ranks == 1 for each in bundles for v in each.manifest.variants.values()):
         return command()
-    launch.timeout_s()
     launch.take_own_gpu()
     from trtcmp._engines.ranks.group import joined
     from trtcmp._engines.ranks.shared import END, follow

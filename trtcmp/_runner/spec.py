@@ -1,6 +1,5 @@
 """One variant, and how it is to run here. Imports no torch, so that a refusal comes at once."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,7 +20,7 @@ from trtcmp._inputs.sampling import Sampling, flag
 from trtcmp._runner.launching import lead
 from trtcmp._sources.adapter_files import find_loras
 from trtcmp._sources.origins import for_running
-from trtcmp._sources.source import as_arguments
+from trtcmp._sources.source import rebuild_command
 
 
 @dataclass(frozen=True)
@@ -108,10 +107,8 @@ def reference_spec(given: SimpleNamespace) -> Spec:
     runtime = choose_runtime(given.runtime or RUNTIME.fallback)
     components = {*bundle.manifest.recorded, *bundle.manifest.origins}
     loras = find_loras(getattr(given, "lora", None), components, bool(getattr(given, "allow_pickle", None)))
-    how = (runtime, loop, given.model, given.offload)
-    return Spec(
-        bundle, REFERENCE, sampling, *how, loras=loras, cfg_parallel=getattr(given, "cfg_parallel", False)
-    )
+    spec = Spec(bundle, REFERENCE, sampling, runtime, loop, given.model, given.offload, loras=loras)
+    return replace(spec, cfg_parallel=getattr(given, "cfg_parallel", False))
 
 
 def require_swapping(bundle: Bundle, option: str) -> None:
@@ -145,7 +142,7 @@ def _check_served(bundle: Bundle, sampling: Sampling) -> None:
         value = getattr(sampling, name)
         if value is None or least <= value <= most:
             continue
-        command = shlex.join(["trtcmp", "build", *as_arguments(manifest.source), "--out", str(bundle.root)])
+        command = rebuild_command(manifest.source, bundle.root)
         change = f"{flag(name)} {value}"
         if least < most:
             change = f"{flag(name).removesuffix('-size')}-range {min(least, value)}:{max(most, value)}"

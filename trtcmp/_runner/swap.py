@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import torch
 
-from trtcmp._bundle.manifest import MAIN_DENOISERS, RANK, Signature, TensorSpec
+from trtcmp._bundle.manifest import MAIN_DENOISERS, Signature, TensorSpec
 from trtcmp._core.errors import InputError
 from trtcmp._engines.engine import Engines, Tensors, unserved
 from trtcmp._pipelines.calls import TIMESTEP, Call, join_result, noisy_input
@@ -75,7 +75,7 @@ def prediction_shape(signature: Signature, output: TensorSpec, inputs: Tensors) 
 
 def check_call(component: str, call: Call, signature: Signature) -> None:
     """Refuse a call that is not of the kind that was exported."""
-    specs = [spec for spec in signature.inputs if spec.name != RANK]
+    specs = signature.arguments
     names = {spec.name for spec in specs}
     if odd := sorted(names ^ call.tensors.keys()):
         change = "needs" if odd[0] in names else "does not take"

@@ -1,5 +1,6 @@
 """Finding a model and telling whether it changed, without importing torch."""
 
+import shlex
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -128,6 +129,10 @@ def relocated(source: Source, model: str | Path) -> Source:
             f"{model} is a {moved.pipeline_class}, but the bundle is of a {source.pipeline_class}."
         )
     return source.with_(model=moved.model, kind=moved.kind, revision=moved.revision, config=moved.config)
+
+
+def rebuild_command(source: Source, bundle: Path) -> str:
+    return shlex.join(["trtcmp", "build", *as_arguments(source), "--out", str(bundle)])
 
 
 def as_arguments(source: Source) -> list[str]:

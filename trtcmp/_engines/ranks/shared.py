@@ -137,7 +137,7 @@ class SharedEngine:
         return {name: buffer._version for name, buffer in self.weights.items()}
 
     def _call(self, ranks: Sequence[int], inputs: Tensors) -> None:
-        specs = [spec for spec in self.signature.inputs if spec.name != RANK]
+        specs = self.signature.arguments
         tensors = {spec.name: inputs[spec.name].to(getattr(torch, spec.dtype)) for spec in specs}
         sent, self._versions = self._versions, self._weight_versions()
         changed = {name: self.weights[name] for name in sent if sent[name] != self._versions[name]}
