@@ -54,6 +54,15 @@ def seeded_and_without_gradients():
         yield
 
 
+def test_a_layer_whose_input_never_varies_is_rounded_to_the_nearest():
+    """As a video model's picture embedding is, when it is given no picture."""
+    layer, x = nn.Linear(64, 16), torch.randn(64).expand(729, -1)
+    scales = scales_for(layer, x, "int8")
+    moments = moments_of(layer, x, scales)
+    codes = round_weight(layer.weight, scales, moments.channels(), moments.taps)["weight"]
+    assert torch.equal(codes.float(), (layer.weight / scales.weight).round())
+
+
 @pytest.mark.parametrize(
     "options",
     [{"padding": 1}, {"stride": 2}, {"dilation": 2, "padding": 2}, {"groups": 2, "padding": 1}],

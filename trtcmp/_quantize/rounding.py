@@ -64,7 +64,10 @@ def _compensating(
     order = covariance.diagonal().argsort(descending=True, stable=True)
     damped = covariance[order][:, order].double()
     damped.diagonal().add_(_DAMPING * damped.diagonal().mean() + 1e-20)
-    upper = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(damped)), upper=True)
+    lower, indefinite = torch.linalg.cholesky_ex(damped)
+    if indefinite:  # an input that never varies leaves only rounding noise, and nothing to make up for
+        lower = torch.eye(len(order)).to(damped)
+    upper = torch.linalg.cholesky(torch.cholesky_inverse(lower), upper=True)
     shares = (upper / upper.diagonal()[:, None]).float()  # of row i's error that each later row takes
     restore = order.argsort()
 
