@@ -8,7 +8,7 @@ import torch
 from skimage.metrics import peak_signal_noise_ratio
 
 import trtcmp
-from tests.support import building, miniature_transformers, miniatures
+from tests.support import building, hub, miniature_transformers, miniatures
 from tests.support.adapters import random_lora
 from tests.support.deploying import flip_a_byte, gpu_for, image, unet
 from tests.support.stock import PROMPT, STEPS, command, saved_image, stock_image
@@ -66,6 +66,24 @@ def test_the_reference_follows_diffusers_through_each_method(built, tmp_path, ma
         before = found
     assert np.array_equal(found, first)
     assert hashes == {path: sha256(path) for path in hashes}
+
+
+def test_an_adapter_from_the_hub_is_hot_swapped_as_in_diffusers(bundle, tmp_path, monkeypatch):
+    ours, stock = trtcmp.load(bundle, "reference"), miniatures.sd15()
+    (repo := tmp_path / "repo").mkdir()
+    for seed, name in enumerate(("ink", "oil")):
+        random_lora(stock, ["unet"], repo / f"{name}.safetensors", seed=seed)
+    with hub.serving(monkeypatch, tmp_path / "hub") as server:
+        server.repos["acme/styles"] = {"main": repo}
+        for pipeline, source in ((ours, "acme/styles"), (stock, repo)):
+            pipeline.enable_lora_hotswap(target_rank=4)
+            pipeline.load_lora_weights(source, weight_name="ink.safetensors", adapter_name="a")
+            pipeline.set_adapters("a", 0.6)
+        before = image(ours, PROMPT)
+        for pipeline, source in ((ours, "acme/styles"), (stock, repo)):
+            pipeline.load_lora_weights(source, weight_name="oil.safetensors", adapter_name="a", hotswap=True)
+    wanted = stock_image(stock)
+    assert psnr_db(image(ours, PROMPT), wanted) > max(50, psnr_db(before, wanted) + 6)
 
 
 @pytest.mark.parametrize("variant", ["fp8", "int8"])

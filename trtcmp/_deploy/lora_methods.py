@@ -49,7 +49,10 @@ class LoraMethods:
         hotswap: bool = False,
         **options: Any,
     ) -> None:
-        """As in diffusers, a new adapter becomes the only active one in the components that it changes."""
+        """As in diffusers, a new adapter becomes the only active one in the components that it changes.
+
+        One that is hot-swapped takes the old one's place, but not its strength.
+        """
         with self._turn:
             unused = (f"default_{number}" for number in count(len(self._loaded)))
             name = adapter_name or next(each for each in unused if each not in self._loaded)
@@ -58,7 +61,7 @@ class LoraMethods:
                 raise InputError(f"The adapter {name!r} {state}. Give another adapter_name.")
             layers = self._read(pretrained_model_name_or_path_or_dict, options)
             own = {} if hotswap else {change.component: [name] for change, _ in layers}
-            self._become(self._loaded | {name: layers}, self._active | own)
+            self._become(self._loaded | {name: layers}, self._active | own, {name: 1.0})
 
     def set_adapters(
         self, adapter_names: str | Sequence[str], adapter_weights: Strength | Sequence[Strength] = None
