@@ -1,5 +1,6 @@
 """The official client against a real process, whose engines have one size and take one image at a time."""
 
+import asyncio
 import io
 import signal
 import socket
@@ -8,12 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import openai
 import pytest
+from fastapi import Request
 from PIL import Image
 
 import trtcmp
 from tests.support import miniatures
 from tests.support.serving import KEY, serving, until
 from tests.support.stock import PROMPT, command, picture, saved_image
+from trtcmp._serve import uploads
+from trtcmp._serve.errors import Refusal
 
 QUEUE = 3
 GENERATIONS, EDITS = "/v1/images/generations", "/v1/images/edits"
@@ -160,6 +164,16 @@ def test_a_form_that_is_no_edit(server):
 def test_a_large_body_is_refused_whether_or_not_it_gives_its_length(server):
     for content in (bytes(2 << 20), iter([bytes(1 << 20)] * 2)):
         assert "1 MiB" in refusal(server.http.post(GENERATIONS, content=content), 413)["message"]
+
+
+def test_a_body_that_stalls_is_refused(monkeypatch):
+    async def never():
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(uploads, "UPLOAD_S", 0.05)
+    with pytest.raises(Refusal, match="did not arrive") as refused:
+        asyncio.run(uploads.read_json(Request({"type": "http", "headers": []}, never)))
+    assert refused.value.status == 408
 
 
 def test_the_key_guards_the_api_alone(server):
