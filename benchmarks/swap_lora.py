@@ -1,13 +1,15 @@
 """An adapter that is swapped in, beside one that is fused at build. It needs no GPU.
 
     python -m benchmarks.swap_lora FOLDER quality [--samples 24]
-    python -m benchmarks.swap_lora FOLDER kernels
+    python -m benchmarks.swap_lora FOLDER kernels [--models flux-like,sdxl-like]
 
 `quality` takes google/ddpm-cifar10-32 in FP8, and also times a swap and a rebuild. `kernels` counts them at
-real widths. FOLDER keeps the bundles and the runs: give an empty one for a rebuild's true time.
+real widths. `--models sdxl` is the full-size UNet at 1024 px, which takes 50 GiB of disk and 16 of memory.
+FOLDER keeps the bundles and the runs: give an empty one for a rebuild's true time.
 """
 
 import argparse
+import json
 import os
 import time
 from pathlib import Path
@@ -19,7 +21,7 @@ from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio
 
 import trtcmp
-from tests.support import real_widths
+from benchmarks.kernel_counts import BUILD, CHECKOUT, MODELS, SAVE, python
 from tests.support.adapters import random_lora, swappable
 from tests.support.building import build
 from trtcmp._bundle.store import open_bundle
@@ -83,26 +85,29 @@ def quality(folder, samples):
         print(f"{name} moves the reference to {peak_signal_noise_ratio(base, adapted):.1f} dB of itself.")
 
 
-def kernels(folder):
-    print("| Model | Variant | Kernels | With --swap-lora | In 8 bits | With --swap-lora | Fallbacks |")
+def kernels(folder, names):
+    print("| Model | Variant | Kernels; MB | With --swap-lora | In 8 bits | With --swap-lora | Fallbacks |")
     options = {"real_plans": True, "target": "sm89", "num_inference_steps": 1, "calibration_size": 1}
-    options |= real_widths.SIZE | {"calibration_height": 128, "calibration_width": 128}
-    for make in (real_widths.flux_like, real_widths.sdxl_like):
-        if not (model := folder / make.__name__).exists():
-            make().save_pretrained(model)
-        both = [
-            open_bundle(build(model, folder / f"{make.__name__}-{swap}", swap_lora=swap, **options))
-            for swap in (False, True)
-        ]
+    options |= {"calibration_height": 128, "calibration_width": 128}
+    for name in names:
+        (make, size), both = MODELS[name], []
+        if not (model := folder / name).exists():
+            python(CHECKOUT, SAVE, make, model)
+        for swap in (False, True):
+            own = options | {"height": size, "width": size, "swap_lora": swap}
+            python(CHECKOUT, BUILD, model, folder / f"{name}-{swap}", json.dumps(own))
+            both.append(open_bundle(folder / f"{name}-{swap}"))
         for variant in both[0].manifest.variants:
             plain, swapping = (
                 inspect_component(each, variant, *each.manifest.recorded, on_gpu=False).kernels
                 for each in both
             )
             shares = f"{plain.quantized_share:.1%} | {swapping.quantized_share:.1%}"
-            counts = f"{plain.count} | {swapping.count}"
+            counts = " | ".join(
+                f"{each.count}; {each.activation_bytes / 1e6:.0f}" for each in (plain, swapping)
+            )
             print(
-                f"| {make.__name__} | {variant} | {counts} | {shares} | {len(swapping.fallbacks)} |",
+                f"| {name} | {variant} | {counts} | {shares} | {len(swapping.fallbacks)} |",
                 flush=True,
             )
 
@@ -112,11 +117,15 @@ def main():
     parser.add_argument("folder", type=lambda text: Path(text).absolute())
     parser.add_argument("what", choices=["quality", "kernels"])
     parser.add_argument("--samples", type=int, default=24)
+    parser.add_argument("--models", default="flux-like,sdxl-like")
     asked = parser.parse_args()
     quiet_libraries()
     asked.folder.mkdir(exist_ok=True)
     os.environ["TRTCMP_CACHE"] = str(asked.folder / "cache")
-    return kernels(asked.folder) if asked.what == "kernels" else quality(asked.folder, asked.samples)
+    if asked.what == "quality":
+        quality(asked.folder, asked.samples)
+    else:
+        kernels(asked.folder, asked.models.split(","))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The rewrites for the compiler's sake change no value. PyTorch's own modules give the right ones."""
 
+import numpy as np
 import pytest
 import torch
 from diffusers.models.attention import BasicTransformerBlock
@@ -7,24 +8,30 @@ from diffusers.models.resnet import ResnetBlock2D
 
 from trtcmp._build.tracing import trace
 from trtcmp._bundle.manifest import Signature, TensorSpec
+from trtcmp._engines.weights import by_initializer
 from trtcmp._graph.editing import readers
 from trtcmp._graph.files import load_graph, save_graph
-from trtcmp._graph.layers import LAYER, tagged
+from trtcmp._graph.layers import ATTENTION, LAYER, tagged
 from trtcmp._graph.norms import open_group_norms_before
+from trtcmp._graph.qdq import quantize_attention
 from trtcmp._graph.session import open_session
+from trtcmp._graph.weight_inputs import lift, weight_inputs
 from trtcmp._pipelines.calls import Call
 from trtcmp._pipelines.parts import Part
 from trtcmp._pipelines.probing import Probe, counted_layers
 
 
-def exported(module, inputs, folder, dtype="float32"):
-    """With every axis free."""
+def exported(module, inputs, folder, dtype="float32", ranged=()):
+    """With every axis free, though its signature gives a range only to the `ranged` inputs."""
     with torch.no_grad():
         for parameter in module.parameters():
             parameter.add_(0.2 * torch.randn_like(parameter))  # norms start as the identity
         with counted_layers(module.eval()) as (layers, shapes):
             output = module(**inputs)
     specs = [TensorSpec(name=name, dtype=dtype, shape=tuple(t.shape)) for name, t in inputs.items()]
+    specs = [
+        s.with_(min_shape=(1,) * len(s.shape), max_shape=s.shape) if s.name in ranged else s for s in specs
+    ]
     result = TensorSpec(name="output", dtype=dtype, shape=tuple(output.shape))
     signature = Signature(inputs=tuple(specs), outputs=(result,), constants={}, result="output")
     free = {name: list(range(t.ndim)) for name, t in inputs.items()}
@@ -35,8 +42,12 @@ def exported(module, inputs, folder, dtype="float32"):
     return load_graph(folder / "graph.onnx")
 
 
-def error(model, module, inputs, folder):
-    (found,) = open_session(model, folder, optimize=True).run(None, {n: t.numpy() for n, t in inputs.items()})
+def run(model, inputs, folder):
+    return open_session(model, folder, optimize=True).run(None, {n: t.numpy() for n, t in inputs.items()})[0]
+
+
+def error(model, module, inputs, folder, weights=None):
+    found = run(model, inputs | (weights or {}), folder)
     with torch.no_grad():
         wanted = module.double()(**{name: t.double() for name, t in inputs.items()})
     return float((torch.from_numpy(found) - wanted).norm() / wanted.norm())
@@ -88,6 +99,56 @@ def test_the_projections_of_a_context_share_an_input_by_width(tmp_path):
     read = [{layers[f"blocks.{i}.attn2.to_{role}"][0].inputs[0] for role in "kv"} for i in range(3)]
     assert [len(each) for each in read] == [1, 1, 1] and read[0] != read[1] == read[2]
     assert error(model, module, tokens(3, 7), tmp_path) < 1e-5
+
+
+def lifted(model, module):
+    """The module's weights as that graph's inputs, and how many projections each stack of them has."""
+    specs, state = weight_inputs(model.graph), module.state_dict()
+    lift(model, specs)
+    weights = {spec.name: torch.zeros(spec.shape) for spec in specs}
+    for name, view in by_initializer(specs, weights).items():
+        view.copy_(state[name])
+    return weights, [len(spec.parts) for spec in specs if len(spec.parts) > 1]
+
+
+def unmasked(batch, length):
+    return {name: t for name, t in tokens(batch, length).items() if name != "attention_mask"}
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(
+    ("make", "ranged", "stacks"),
+    [
+        (unmasked, (), [3, 2, 3, 4, 3]),
+        (unmasked, ["hidden_states"], [2, 4]),
+        (unmasked, ["encoder_hidden_states"], [3]),  # which the later blocks' tokens follow from
+        (tokens, (), [2, 4]),
+    ],
+)
+def test_weights_that_are_inputs_are_stacked_for_an_attention(tmp_path, batch, make, ranged, stacks):
+    torch.manual_seed(0)
+    module = ThreeBlocks()
+    model = exported(module, make(batch, 6), tmp_path, ranged=ranged)
+    weights, found = lifted(model, module)
+    assert found == stacks
+    assert error(model, module, make(3, 7), tmp_path, weights) < 1e-5
+
+
+def test_an_fp8_attention_rounds_stacked_projections_as_it_does_its_own(tmp_path):
+    torch.manual_seed(0)
+    module, inputs = ThreeBlocks(), unmasked(2, 6)
+    plain = exported(module, inputs, tmp_path)
+    models = [load_graph(tmp_path / "graph.onnx") for _ in range(2)]
+    steps = {"query": 0.02, "key": 0.03, "value": 0.05, "softmax": 1 / 448}
+    for model in models:
+        for name, runs in tagged(model.graph, ATTENTION).items():
+            quantize_attention(
+                model.graph, name, runs, {role: np.array(step) for role, step in steps.items()}
+            )
+    weights, stacks = lifted(models[1], module)
+    wanted, found = run(models[0], inputs, tmp_path), run(models[1], inputs | weights, tmp_path)
+    assert stacks == [3, 2, 3, 4, 3]
+    assert np.abs(found - wanted).max() < 1e-3 * np.abs(run(plain, inputs, tmp_path) - wanted).max()
 
 
 @pytest.mark.parametrize("mean", [0, 30])

@@ -10,8 +10,6 @@ from tests.support import miniatures
 from tests.support.miniature_transformers import t5_encoder, t5_tokenizer
 from tests.support.miniatures import TEXT_WIDTH, clip_encoder, clip_tokenizer
 
-SIZE = {"height": 512, "width": 512}
-
 
 def _vae(**options):
     """Latents are an eighth of the image's size."""
@@ -53,8 +51,13 @@ def sdxl_like():
     return diffusers.StableDiffusionXLPipeline(**components | {"unet": unet.eval(), "vae": _vae()})
 
 
-def two_widths():
+def two_widths(**options):
     """A UNet with one transformer block on each level, for quick tests. Latents are half the image's size."""
     unet = {"block_out_channels": [320, 640], "attention_head_dim": [5, 10], "norm_num_groups": 32}
     blocks = {"down_block_types": ["CrossAttnDownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
-    return miniatures.sd15(use_linear_projection=True, mid_block_type=None, **unet, **blocks)
+    return miniatures.sd15(mid_block_type=None, **blocks, **unet | {"use_linear_projection": True} | options)
+
+
+def sd15_like():
+    """The same with SD 1.5's eight heads, and its convolutions around each transformer."""
+    return two_widths(attention_head_dim=8, use_linear_projection=False)

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import trtcmp
 from tests.support import building, miniature_transformers, miniatures
+from tests.support.adapters import random_lora
 from tests.support.deploying import image
 from tests.support.miniatures import TEXT_WIDTH
 from tests.support.stock import (
@@ -87,6 +88,19 @@ def test_an_ip_adapters_picture_and_scale_change_without_a_rebuild(saved, tmp_pa
         wanted = stock_image(stock, ip_adapter_image=other, **size)
         assert same(image(pipeline, PROMPT, ip_adapter_image=other), wanted)
         assert pipeline.trtcmp.loop_reason is None
+
+
+def test_a_lora_swaps_in_beside_an_ip_adapter(saved, tmp_path):
+    """Its keys and values come from a tensor of four axes, and its query is another attention's too."""
+    adapter, style = write_ip_adapter(tmp_path, miniatures.sd15()), picture(tmp_path / "a.png")
+    stock, lora = adapted(miniatures.sd15, tmp_path), random_lora(miniatures.sd15(), ["unet"])
+    options = {"ip_adapter": adapter, "ip_adapter_image": tmp_path / "a.png", "swap_lora": True}
+    pipeline = trtcmp.load(build_reference(saved(miniatures.sd15), tmp_path / "b", **options))
+    before = image(pipeline, PROMPT, ip_adapter_image=style)
+    for each in (pipeline, stock):
+        each.load_lora_weights(dict(lora))
+    wanted = stock_image(stock, ip_adapter_image=style)
+    assert same(image(pipeline, PROMPT, ip_adapter_image=style), wanted) and not same(before, wanted)
 
 
 def test_what_is_wrong_with_an_ip_adapter_is_said(saved, tmp_path):

@@ -1,7 +1,7 @@
 """manifest.json. Paths are relative to the bundle; dtypes are torch's names ("float16")."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -29,6 +29,8 @@ class TensorSpec(Record):
 
 class WeightInput(TensorSpec):
     """Weights that a plan reads from a buffer, which the graph's own fill until an adapter changes them."""
+
+    ENDING: ClassVar[str] = ".input"  # of its name, by which a kernel's listing tells it from an activation
 
     parts: dict[str, int]  # the graph's initializers that it stacks, and the rows of each
     layout: Literal["LINEAR", "HWC8", "HWC16"] = "LINEAR"  # TensorRT's format. The others are channels-last.

@@ -3,9 +3,11 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
+from itertools import filterfalse
 from math import ceil, prod
 from typing import Any, Literal
 
+from trtcmp._bundle.manifest import WeightInput
 from trtcmp._core.records import Record
 from trtcmp._formats.precisions import FORMATS, UNKNOWN
 
@@ -32,7 +34,7 @@ _LOGGED_LAYER = re.compile(
     r".*?Metadata: ?(?P<Metadata>.*)$",
     re.MULTILINE,
 )
-_LOGGED_TENSOR = re.compile(r"Dimensions: (\[.*?\]).*?Datatype: (\w+)")
+_LOGGED_TENSOR = re.compile(r"Name: (.*?), .*?Dimensions: (\[.*?\]).*?Datatype: (\w+)")
 _LOGGED_SCRATCH = re.compile(r"Max Scratch Memory: (\d+) bytes")
 
 
@@ -45,7 +47,7 @@ class EngineLayer(Record):
     time_ms: float | None  # per call; None where the profiler did not report it
     onnx_nodes: tuple[str, ...]
     role: Role
-    activation_bytes: int | None = None  # its inputs and outputs; None where a size is not fixed
+    activation_bytes: int | None = None  # its inputs and outputs but weights; None if a size is not fixed
     weight_bytes: int | None = None
 
 
@@ -95,7 +97,11 @@ def _weights(layer: dict[str, Any]) -> list[dict[str, Any]]:
     """Classic TensorRT's own convolutions give a count and a type in place of constants."""
     counted = [layer[field] for field in ("Weights", "Bias") if isinstance(layer.get(field), dict)]
     own = [{"Dimensions": [each.get("Count", 0)], "Datatype": each.get("Type")} for each in counted]
-    return [*layer.get("Constants", []), *own]
+    return [*layer.get("Constants", []), *filter(_is_weight, layer.get("Inputs", [])), *own]
+
+
+def _is_weight(tensor: dict[str, Any]) -> bool:
+    return str(tensor.get("Name")).endswith(WeightInput.ENDING)
 
 
 def _layer(entry: dict[str, Any], time_ms: float | None) -> EngineLayer:
@@ -113,6 +119,7 @@ def _layer(entry: dict[str, Any], time_ms: float | None) -> EngineLayer:
     elif softmax:
         role = "softmax"
     precision = UNKNOWN if name.startswith("{ForeignNode") else _precision(entry)
+    moved = [*filterfalse(_is_weight, entry.get("Inputs", [])), *entry.get("Outputs", [])]
     return EngineLayer(
         name=name,
         type=kind,
@@ -120,7 +127,7 @@ def _layer(entry: dict[str, Any], time_ms: float | None) -> EngineLayer:
         time_ms=time_ms,
         onnx_nodes=nodes,
         role=role,
-        activation_bytes=_bytes([*entry["Inputs"], *entry.get("Outputs", [])]) if "Inputs" in entry else None,
+        activation_bytes=_bytes(moved) if "Inputs" in entry else None,
         weight_bytes=_bytes(_weights(entry)),
     )
 
@@ -132,7 +139,10 @@ def read_log(messages: Iterable[str]) -> EngineProfile:
     for entry in entries:
         for side in _SIDES:
             tensors = _LOGGED_TENSOR.findall(entry[side])
-            entry[side] = [{"Dimensions": json.loads(sizes), "Datatype": named} for sizes, named in tensors]
+            entry[side] = [
+                {"Name": name, "Dimensions": json.loads(sizes), "Datatype": kind}
+                for name, sizes, kind in tensors
+            ]
     scratch_bytes = max(map(int, _LOGGED_SCRATCH.findall(text)), default=None)
     return read_profile(json.dumps({"Layers": entries}), {}, scratch_bytes)
 

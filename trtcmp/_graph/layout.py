@@ -4,6 +4,7 @@ The compiler's fused attention wants batch and heads side by side. Left to find 
 transposes after the LayerNorm, which splits that norm in two around an FP32 tensor.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -24,18 +25,22 @@ from trtcmp._graph.layers import ATTENTION, LAYER, Shapes, attention_operands, l
 _Projections = dict[ir.Value, ir.Node]  # the layers, by their results
 _Contexts = dict[ir.Value, dict[str, ir.Value]]  # each one's copy for a width
 
-_SWAP = [1, 0, 2]
+SWAP = [1, 0, 2]
 _THERE, _BACK = "/tokens_first", "/batch_first"  # in the names of the Transposes
 _BY_TOKEN = ("Add", "Mul", "Div", "Cast", "Gelu", "Sigmoid", "Tanh", "LayerNormalization")
 _INTO_HEADS: dict[tuple[int, ...], list[int]] = {(0, 2, 1, 3): [1, 2, 0, 3], (0, 2, 3, 1): [1, 2, 3, 0]}
 
 
-class _Front(NamedTuple):
-    """A projection, and its way into heads, where nothing else reads between them."""
+class Front(NamedTuple):
+    """A projection, and its way into heads."""
 
     layer: ir.Node
     reshape: ir.Node
     transpose: ir.Node
+
+    @property
+    def batch_first(self) -> bool:
+        return _perm(self.transpose) in _INTO_HEADS
 
 
 def put_tokens_first(graph: ir.Graph, shapes: Shapes) -> None:
@@ -53,7 +58,7 @@ def put_tokens_first(graph: ir.Graph, shapes: Shapes) -> None:
 def _put_tokens_first(graph: ir.Graph, last: ir.Node, shapes: Shapes, projections: _Projections) -> None:
     """From the LayerNorm to the output projection. Cross-attention's keys and values stay as they are."""
     batch, heads, tokens, *_ = shapes[last.metadata_props[ATTENTION]]
-    query, *others = (_front(value, projections) for value in attention_operands(last))
+    query, *others = (_private_front(value, projections) for value in attention_operands(last))
     back = sole_reader(last.outputs[0], "Transpose")
     merge = sole_reader(back.outputs[0], "Reshape") if back and _perm(back) == (0, 2, 1, 3) else None
     if not (query and back and merge):
@@ -71,26 +76,25 @@ def _put_tokens_first(graph: ir.Graph, last: ir.Node, shapes: Shapes, projection
         return  # keys with fewer heads
 
     write = writer(norm, f"{last.name}{_THERE}")
-    norm.replace_input_with(0, write("Transpose", operand(norm), perm=_SWAP))
+    norm.replace_input_with(0, write("Transpose", operand(norm), perm=SWAP))
     in_heads = write("Constant", value=ir.tensor([0, 0, heads, -1]))
     for _, reshape, transpose in fronts:
-        _keep_sizes(operand(reshape), _SWAP)
-        _keep_sizes(operand(transpose), [*_SWAP, 3])
+        _keep_sizes(operand(reshape), SWAP)
+        _keep_sizes(operand(transpose), [*SWAP, 3])
         reshape.replace_input_with(1, in_heads)
         transpose.attributes["perm"] = ir.AttrInt64s("perm", _INTO_HEADS[_perm(transpose)])
     # With batch and heads on one axis, the attention writes an INT8 result in place. Otherwise it is copied.
-    write, result = writer(merge, f"{last.name}/joined"), last.outputs[0]
-    joined = write("Reshape", result, write("Concat", [-1], write("Shape", result, start=2), axis=0))
-    merge.replace_input_with(0, write("Transpose", joined, perm=_SWAP))
+    write = writer(merge, f"{last.name}/joined")
+    merge.replace_input_with(0, write("Transpose", with_heads_joined(write, last.outputs[0]), perm=SWAP))
     merge.replace_input_with(1, write("Constant", value=ir.tensor([0, -1, shapes[names[-1]][-1]])))
     for value in (normed, merge.outputs[0], merged):
-        _keep_sizes(value, _SWAP)
-    add_after(layer_span(out).output, "Transpose", f"{out.name}{_BACK}", perm=_SWAP)
+        _keep_sizes(value, SWAP)
+    add_after(layer_span(out).output, "Transpose", f"{out.name}{_BACK}", perm=SWAP)
 
 
 def _group_by_width(graph: ir.Graph, last: ir.Node, projections: _Projections, contexts: _Contexts) -> None:
     """The compiler merges all products of one context. Of several widths, each result is then copied out."""
-    query, *others = (_front(value, projections) for value in attention_operands(last))
+    query, *others = (_private_front(value, projections) for value in attention_operands(last))
     for layer in [each.layer for each in others if each]:
         if query and (context := operand(layer)) is not operand(query.layer):
             width = str(graph.initializers[f"{layer.metadata_props[LAYER]}.weight"].shape)
@@ -117,7 +121,7 @@ def _postpone_swap(node: ir.Node) -> None:
     if all(swapped := [_swapped(value) for value in data]):
         for index, value in enumerate(swapped):
             node.replace_input_with(index, value)
-        back = add_after(node.outputs[0], "Transpose", f"{node.name}{_BACK}", perm=_SWAP)
+        back = add_after(node.outputs[0], "Transpose", f"{node.name}{_BACK}", perm=SWAP)
         node.outputs[0].metadata_props.update(back.metadata_props)  # a block's name, which outlives `back`
         back.metadata_props.clear()
 
@@ -135,15 +139,26 @@ def _named(node: ir.Node | None, word: str) -> bool:
     return node is not None and node.op_type == "Transpose" and word in str(node.name)
 
 
-def _front(value: ir.Value, projections: _Projections) -> _Front | None:
+def front_of(value: ir.Value, projections: _Projections) -> Front | None:
     transpose = produced_by(value, "Transpose")
-    if not (transpose and _perm(transpose) in _INTO_HEADS and len(readers(value)) == 1):
+    if not (transpose and _perm(transpose) in (*_INTO_HEADS, *map(tuple, _INTO_HEADS.values()))):
         return None
     reshape = produced_by(operand(transpose), "Reshape")
-    if not (reshape and operand(reshape) in projections):
+    layer = projections.get(operand(reshape)) if reshape else None
+    return Front(layer, reshape, transpose) if layer and reshape else None
+
+
+def with_heads_joined(write: Callable[..., ir.Value], value: ir.Value) -> ir.Value:
+    """Batch and heads on one axis."""
+    return write("Reshape", value, write("Concat", [-1], write("Shape", value, start=2), axis=0))
+
+
+def _private_front(value: ir.Value, projections: _Projections) -> Front | None:
+    """One with the batch first, where nothing else reads along the way."""
+    if not ((front := front_of(value, projections)) and front.batch_first and len(readers(value)) == 1):
         return None
-    private = sole_reader(operand(reshape), "Reshape") and sole_reader(operand(transpose), "Transpose")
-    return _Front(projections[operand(reshape)], reshape, transpose) if private else None
+    steps = (front.reshape, front.transpose)
+    return front if all(sole_reader(operand(node), node.op_type) for node in steps) else None
 
 
 def _keep_sizes(swapped: ir.Value, perm: list[int]) -> None:

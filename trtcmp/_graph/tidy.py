@@ -11,12 +11,13 @@ from onnx_ir.passes.common import (
 
 from trtcmp._bundle.manifest import Signature, TensorSpec
 from trtcmp._graph.editing import DTYPES, compute_in_fp32, operand, retype
+from trtcmp._graph.heads import tag_projections
 from trtcmp._graph.layers import ATTENTION, COMPUTE_OPS, LAYER, Shapes
 from trtcmp._graph.layout import put_tokens_first
 from trtcmp._graph.norms import narrow_rms_norms, open_shifted_group_norms
 
 MARK_DOMAIN = "trtcmp"  # of the Mark nodes, which carry a module's name through the exporter
-REVISION = 3  # of the rewrites. A change that should reach stored bundles at their next build raises it.
+REVISION = 4  # of the rewrites. A change that should reach stored bundles at their next build raises it.
 _IR_VERSION = 10  # the first with metadata on nodes and values
 
 
@@ -50,6 +51,8 @@ def tidy(
         if operand(resize).dtype == ir.DataType.BFLOAT16:  # TensorRT has no such Resize
             compute_in_fp32(resize, 1, ir.DataType.BFLOAT16)
     narrow_rms_norms(graph)
+    inputs = zip(graph.inputs, signature.inputs, strict=True)
+    tag_projections(graph, shapes, (value for value, spec in inputs if _shape(spec).is_dynamic()))
     put_tokens_first(graph, shapes)
     if any(len(shape) == 4 and shape[0] > 1 for shape in shapes.values()):  # one sample's shift is a bias
         open_shifted_group_norms(graph)

@@ -7,7 +7,7 @@ products of one tensor are stacked, a product is of two matrices, and a filter h
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from math import prod
 from typing import Any
 
@@ -16,7 +16,8 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from trtcmp._bundle.manifest import WeightInput
-from trtcmp._graph.editing import add_before, add_constant, dtype_of, operand, writer
+from trtcmp._graph.editing import add_before, add_constant, dtype_of, operand, produced_by, writer
+from trtcmp._graph.heads import flatten_norms, join_heads, stacks_in_place
 from trtcmp._graph.layers import ATTENTION, LAYER, bare_projections, layer_span, tagged
 
 WEIGHT, PACKED = "weight", "weight_packed"
@@ -31,17 +32,20 @@ def weight_inputs(graph: ir.Graph) -> tuple[WeightInput, ...]:
     """For each Linear layer, and each 2-D convolution whose filter needs no padding."""
     groups: dict[Hashable, list[ir.Value]] = defaultdict(list)
     beside: list[ir.Value] = []
-    # A fused attention reads a whole product where it lies, but would have a slice of one copied twice.
+    # A fused attention reads a whole product where it lies, but would have some columns of one copied twice.
     bare = {node for runs in tagged(graph, ATTENTION).values() for node in bare_projections(runs[0])}
     for name, (node, *others) in (layers := tagged(graph, LAYER)).items():
         weight = graph.initializers.get(f"{name}.{PACKED}") or graph.initializers[f"{name}.{WEIGHT}"]
         shape = _shape(weight)
         if node.op_type == "Conv" and (len(shape) != 4 or shape[1] % _CHANNELS):
             continue
-        alone = others or node in bare or node.op_type == "Conv"
-        groups[name if alone else (weight.dtype, _recipe(operand(node), *layer_span(node).inputs))].append(
-            weight
-        )
+        key: Hashable = weight.dtype, _recipe(operand(node), _uncast(*layer_span(node).inputs))
+        if stacks_in_place(node):  # with a scale for each weight, that product would run in 16 bits
+            scale = graph.initializers.get(f"{name}.weight_scale")
+            key = name if scale and _shape(scale) else (key, shape, scale and _array(scale).tobytes())
+        elif others or node in bare or node.op_type == "Conv":
+            key = name
+        groups[key].append(weight)
         beside += filter(None, (graph.initializers.get(f"{name}.{end}") for end in (FACTORS, ROW_SUMS)))
     stacks = [stack for group in groups.values() for stack in _stacks(group)]
     # Reshaping the last product into the graph's output would be a kernel, so that one stays as it is.
@@ -51,6 +55,9 @@ def weight_inputs(graph: ir.Graph) -> tuple[WeightInput, ...]:
 
 def lift(model: ir.Model, weights: Sequence[WeightInput]) -> None:
     graph, layers = model.graph, tagged(model.graph, LAYER)
+    in_place = {node for stack in _stacked(graph, weights) for node in stack if stacks_in_place(node)}
+    flatten_norms(in_place)
+    join_heads(graph, in_place)
     for spec in weights:
         parts = [graph.initializers[part] for part in spec.parts]
         given = ir.val(spec.name, dtype_of(parts[0]), spec.shape)
@@ -63,19 +70,26 @@ def lift(model: ir.Model, weights: Sequence[WeightInput]) -> None:
             parts[0].replace_all_uses_with(given)
         else:
             for nodes in zip(*(layers[name] for name in names), strict=True):
-                _multiply(graph, nodes, given, list(spec.parts.values()))
+                _multiply(graph, nodes, given, list(spec.parts.values()), nodes[0] in in_place)
     if weights:
         RemoveUnusedNodesPass()(model)
 
 
 def stacked_nodes(graph: ir.Graph, weights: Sequence[WeightInput]) -> dict[str, list[str]]:
     """For each node that computes several products once it is lifted, the nodes that do so now."""
+    return {str(nodes[0].name): [str(node.name) for node in nodes] for nodes in _stacked(graph, weights)}
+
+
+def _stacked(graph: ir.Graph, weights: Sequence[WeightInput]) -> list[list[ir.Node]]:
     layers = tagged(graph, LAYER)
-    stacks = ([str(layers[part.rpartition(".")[0]][0].name) for part in spec.parts] for spec in weights)
-    return {nodes[0]: nodes for nodes in stacks if len(nodes) > 1}
+    return [
+        [layers[part.rpartition(".")[0]][0] for part in each.parts] for each in weights if len(each.parts) > 1
+    ]
 
 
-def _multiply(graph: ir.Graph, nodes: Sequence[ir.Node], weight: ir.Value, rows: list[int]) -> None:
+def _multiply(
+    graph: ir.Graph, nodes: Sequence[ir.Node], weight: ir.Value, rows: list[int], in_place: bool
+) -> None:
     """One product in place of these layers' own."""
     first, x = nodes[0], operand(nodes[0])
     name, write = str(first.name), writer(first, f"{first.name}/lifted")
@@ -88,10 +102,20 @@ def _multiply(graph: ir.Graph, nodes: Sequence[ir.Node], weight: ir.Value, rows:
         operands.append(write("Concat", *biases, axis=0))
         results = [layer_span(node).output for node in nodes]
     first.name = f"{name}/replaced"
-    product = add_before(first, "Gemm", name, *operands, transB=1)
-    whole = write("Reshape", product, write("Concat", write("Shape", x, end=-1), [sum(rows)], axis=0))
-    for node, old, end, count in zip(nodes, results, accumulate(rows), rows, strict=True):
-        own = write("Slice", whole, [end - count], [end], [-1]) if len(nodes) > 1 else whole
+    outer = write("Shape", x, end=-1)
+    if in_place:
+        shape = write("Concat", outer, rows[:1], axis=0)
+        weights = write("Transpose", write("Reshape", operands[1], [len(rows), rows[0], -1]), perm=[0, 2, 1])
+        whole = add_before(first, "MatMul", name, operands[0], weights)
+        owns = [
+            write("Reshape", write("Slice", whole, [at], [at + 1], [0]), shape) for at in range(len(rows))
+        ]
+    else:
+        product = add_before(first, "Gemm", name, *operands, transB=1)
+        whole = write("Reshape", product, write("Concat", outer, [sum(rows)], axis=0))
+        cuts = pairwise(accumulate(rows, initial=0))
+        owns = [write("Slice", whole, [start], [end], [-1]) for start, end in cuts] if rows[1:] else [whole]
+    for node, old, own in zip(nodes, results, owns, strict=True):
         if len(node.inputs) > len(operands):  # a Gemm's bias
             own = write("Add", own, operand(node, 2))
         own.type, own.shape = old.type, old.shape
@@ -110,12 +134,18 @@ def _scaling(graph: ir.Graph, layers: list[str], rows: list[int], weight: ir.Val
 
 def _recipe(value: ir.Value | None, source: ir.Value) -> Hashable:
     """The same for two values that are made from one `source` in the same way."""
-    if value is None or value is source:
+    if value is None or (value := _uncast(value)) is source:
         return value
     if (constant := ir.convenience.get_const_tensor(value)) is not None:
         return constant.dtype, constant.tobytes()
     node = value.producer()
     return value if node is None else (node.op_type, *(_recipe(each, source) for each in node.inputs))
+
+
+def _uncast(value: ir.Value) -> ir.Value:
+    """Before a Cast that changes nothing."""
+    cast = produced_by(value, "Cast")
+    return operand(cast) if cast and operand(cast).dtype == cast.attributes["to"].value else value
 
 
 def _stacks(group: list[ir.Value]) -> Iterator[list[ir.Value]]:
@@ -132,7 +162,7 @@ def _described(stack: list[ir.Value], last: list[str]) -> WeightInput:
     rows, (_, *rest) = {str(each.name): _shape(each)[0] for each in stack}, _shape(stack[0])
     dtype, shape, transposed = dtype_of(stack[0]), (sum(rows.values()), *rest), list(rows) == last
     return WeightInput(
-        name=f"{stack[0].name}.input",
+        name=f"{stack[0].name}{WeightInput.ENDING}",
         dtype=dtype.numpy().name,
         shape=shape[::-1] if transposed else shape,
         parts=rows,
