@@ -1,5 +1,6 @@
 """Pipelines whose calls depend on the prompt or on a picture, held to diffusers' own."""
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -21,7 +22,10 @@ CASES = {
     images.flux2_klein: (images.SIZE, images.KLEIN, False),
     images.kontext: (images.SIZE, images.KONTEXT | {"max_sequence_length": 64}, True),
     images.qwen_image_edit: (images.SIZE | {"negative_prompt": " "}, {}, True),
+    images.ideogram4: (images.SIZE, images.IDEOGRAM4, False),
     videos.hunyuan_video: (VIDEO, {}, False),
+    videos.hunyuan_video15: (videos.SIZE, {}, False),
+    videos.wan_vace: (videos.SIZE, {}, False),
     videos.wan_from_picture: (videos.SIZE, {}, True),
     videos.ltx: (VIDEO | {"num_frames": 9}, {}, False),
 }
@@ -65,6 +69,27 @@ def test_the_reference_matches_diffusers_on_a_short_and_a_long_prompt(make, save
         assert levels(made(stock, PROMPTS[1], 1, **arguments | other), wanted) > 2
 
 
+def test_a_second_denoiser_that_gets_no_engine_is_named(tmp_path, capsys):
+    build_reference(images.ideogram4(), tmp_path / "b", **images.SIZE, pipeline_args=images.IDEOGRAM4)
+    assert "unconditional_transformer looks like another denoiser" in capsys.readouterr().err
+
+
+def test_a_pipeline_that_refuses_lists_is_loaded_and_called_with_one(saved, tmp_path):
+    bundle = build_reference(saved(videos.wan_vace), tmp_path / "bundle", **videos.SIZE, dtype="fp32")
+    noise = [torch.Generator().manual_seed(seed) for seed in (0, 1)]
+    found = trtcmp.load(bundle, "reference")(prompt=PROMPTS, generator=noise, output_type="np").frames
+    assert levels(found[1], made(videos.wan_vace(), PROMPTS[1], 1, **videos.SIZE)) < 0.05
+
+
+def test_a_denoiser_with_a_cache_between_steps_is_refused_at_build(tmp_path):
+    pipeline = diffusers.Flux2KleinKVPipeline(**images.flux2_klein().components)
+    picture(image := tmp_path / "in.png", size=(64, 64))
+    with pytest.raises(InputError, match=r"calls its transformer in two ways.*kv_cache"):
+        build_reference(
+            pipeline, tmp_path / "b", image=image, height=64, width=64, pipeline_args=images.KLEIN
+        )
+
+
 def test_z_image_serves_a_batch_of_two_lengths_at_any_size(saved, tmp_path):
     ranges = {"batch_range": "1:2", "height_range": "8:32", "dtype": "fp32"}
     bundle = build_reference(saved(images.z_image), tmp_path / "bundle", **images.SIZE | ranges)
@@ -74,6 +99,21 @@ def test_z_image_serves_a_batch_of_two_lengths_at_any_size(saved, tmp_path):
     assert prompts == PROMPTS  # the stock pipeline writes its template into them
     for seed, prompt in enumerate(PROMPTS):
         assert levels(found[seed], made(images.z_image(), prompt, seed, height=28, width=16)) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        (diffusers.ZImageImg2ImgPipeline, ["image"]),
+        (diffusers.ZImageInpaintPipeline, ["image", "mask_image"]),
+    ],
+)
+def test_z_image_edits_on_the_engines_that_were_built_for_text(kind, names, saved, tmp_path):
+    bundle = build_reference(saved(images.z_image), tmp_path / "bundle", **images.SIZE, dtype="fp32")
+    files = {name: tmp_path / f"{name}.png" for name in names}
+    given = {name: picture(path, seed) for seed, (name, path) in enumerate(files.items())}
+    found = reference_image(bundle, tmp_path / "run", prompt="a fox", **files) / 255
+    assert levels(found, made(kind(**images.z_image().components), "a fox", **images.SIZE | given)) < 0.55
 
 
 @pytest.mark.parametrize("make", [images.flux2_klein, videos.wan_from_picture])

@@ -6,10 +6,13 @@ import torch
 
 import trtcmp
 from tests.support import miniature_transformers as images
+from tests.support import miniature_video as videos
 from tests.support.building import build
 from tests.support.miniatures import TEXT_WIDTH, image_vae
 from trtcmp._core.errors import StageError
+from trtcmp._inputs.sampling import Sample
 from trtcmp._pipelines.family import Family, family_of
+from trtcmp._pipelines.prompting import fitted_samples
 
 QUICK = {"precision": "int8", "recipe": "stock", "calibration_size": 1, **images.SIZE}
 
@@ -41,6 +44,24 @@ def test_it_builds_with_the_defaults(saved, tmp_path):
     report = trtcmp.compare(folder, tmp_path / "run", samples=1, noise_floor=True)
     assert report.verdict == "pass"
     assert report.reference.noise_floor["psnr_db"].min > 45
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_timestep_in_fp32_reaches_an_embedder_that_takes_its_type(dtype, tmp_path):
+    """In a 16-bit pipeline, as on a GPU, the corrections make the recorded calls again."""
+    pipeline = videos.hunyuan_video15().to(dtype)
+    options = {"precision": "int8", "calibration_size": 4, "num_inference_steps": 2, **videos.SIZE}
+    folder = build(pipeline, tmp_path / "bundle", **options)
+    report = trtcmp.compare(folder, tmp_path / "run", samples=1, model=pipeline, gate="none")
+    assert report.candidates["int8"].metrics["psnr_db"].mean > 25
+
+
+def test_prompts_are_measured_where_the_tokenizer_is_a_processor(capsys):
+    pipeline = images.qwen_image_edit()
+    pipeline.tokenizer.model_max_length = 4
+    pipeline.register_modules(tokenizer=pipeline.processor)
+    fitted_samples(pipeline, [Sample(index=0, seed=0, prompt="a red boat")], given=True)
+    assert "truncates 1 of the prompts to 4 tokens" in capsys.readouterr().err
 
 
 class Spectral(torch.nn.Module):

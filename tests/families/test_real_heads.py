@@ -37,6 +37,11 @@ CASES = {
         {"height": 512, "width": 512, "num_frames": 1},
         3,
     ),
+    videos.hunyuan_video15: (
+        HEADS | {"rope_axes_dim": (16, 56, 56), "num_refiner_layers": 1},
+        {"height": 64, "width": 64, "num_frames": 1},
+        2,
+    ),
     videos.wan_from_picture: (
         HEADS | {"added_kv_proj_dim": 512, "ffn_dim": 1024},
         {"height": 80, "width": 80, "num_frames": 5, "image": True},

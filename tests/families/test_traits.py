@@ -64,6 +64,25 @@ def written_slices(self, x, text, extra):
     return y * mask.masked_fill(x > 1, False).float()
 
 
+def written_by_index(self, x, text, extra):
+    y, places = x * 1, torch.arange(1, 9, 3)
+    y[..., places] = x[..., places] * 2
+    y[..., [0, 2]] = x[..., 5:7]
+    return y
+
+
+def sorted_by_masks(self, x, text, masks):
+    (one, other), (first, second) = x[0].split([6, 10]), masks.split([6, 10])
+    pieces = [other[second], one[first], torch.zeros_like(one[~first]), other[~second]]
+    marks = torch.cat([first[first], second[~second], second[second], first[~first]], dim=0)
+    return (torch.cat(pieces) + marks[:, None].float())[None]
+
+
+def letters(prompt):
+    """A mask with holes, and all false for an empty prompt."""
+    return torch.tensor([letter.isalpha() for letter in prompt.ljust(16)[:16]])
+
+
 def built(given, folder):
     return build(given, folder, precision="none", calibration_size=1, dtype="fp32", num_inference_steps=None)
 
@@ -75,8 +94,10 @@ def built(given, folder):
         model(computed_tables),
         model(lambda self, x, text, turns: rotated(x, turns), lambda _: torch.arange(6) * (1 - 2j) / 5),
         model(written_slices),
+        model(written_by_index),
+        model(sorted_by_masks, letters),
     ],
-    ids=["stored complex tables", "computed ones", "a complex argument", "writes into slices"],
+    ids=["stored complex tables", "computed ones", "a complex argument", "slices", "indices", "masks"],
 )
 def test_it_is_exported_for_prompts_of_any_length(given, tmp_path):
     bundle, prompts = built(given, tmp_path / "bundle"), ["a", "a long tail " * 40]
@@ -86,6 +107,13 @@ def test_it_is_exported_for_prompts_of_any_length(given, tmp_path):
         wanted = given.sample(given.denoiser, [torch.Generator().manual_seed(seed)], [prompt])
         wanted = wanted[0].permute(1, 2, 0).detach().numpy() * 255
         assert np.abs(saved_image(tmp_path / "run", seed) - wanted).max() < 0.51
+
+
+def test_tokens_that_a_mask_drops_keep_their_changing_count(tmp_path):
+    def step(self, x, text, mask):
+        return x + torch.cat([x[0][mask], x[0][~mask], x[0][~mask] * 2]).mean(0)
+
+    assert "NonZero of BOOL" in unchecked_operators(built(model(step, letters), tmp_path / "bundle"))
 
 
 def length(prompt):

@@ -18,6 +18,7 @@ KONTEXT = {
     "_auto_resize": False,
 }  # or picture and result are a megapixel
 KLEIN = {"max_sequence_length": 64, "text_encoder_out_layers": [1, 2, 3]}
+IDEOGRAM4 = {"max_sequence_length": 256, "guidance_schedule": [4.0, 4.0, 3.0]}
 LUMINA2 = {"system_prompt": "Draw."}
 _HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}
 _BYTE_MODEL = {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 260}
@@ -162,6 +163,32 @@ def _qwen_encoder():
     marks = {"image_token_id": 257, "vision_start_token_id": 258, "vision_end_token_id": 259}
     config = transformers.Qwen2_5_VLConfig(text_config=text | _BYTE_MODEL, vision_config=vision, **marks)
     return transformers.Qwen2_5_VLForConditionalGeneration(config).eval()
+
+
+def ideogram4():
+    """It has a second denoiser, for the unconditional branch. Its encoder is read down to the 36th layer."""
+    torch.manual_seed(18)
+    sizes = {"intermediate_size": 48, "adaln_dim": 16, "mrope_section": (2, 2, 2), **_HEADS}
+    first, second = (
+        diffusers.Ideogram4Transformer2DModel(16, 1, llm_features_dim=13 * 8, **sizes).eval()
+        for _ in range(2)
+    )
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [2, 1, 1]}
+    text = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 8, "num_hidden_layers": 36}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+    config = transformers.Qwen3VLConfig(
+        text_config=text | _BYTE_MODEL | {"rope_parameters": rope}, vision_config=vision
+    )
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "user: {{ messages[-1]['content'][0]['text'] }}."
+    return diffusers.Ideogram4Pipeline(
+        transformer=attentive(first),
+        unconditional_transformer=second,
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        vae=flux2_klein().vae,
+        text_encoder=transformers.Qwen3VLModel(config).eval(),
+        tokenizer=tokenizer,
+    )
 
 
 def qwen_image(num_layers=1):

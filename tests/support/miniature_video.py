@@ -66,6 +66,39 @@ def wan_from_picture():
     )
 
 
+def wan_vace():
+    """It refuses a list of prompts or of generators, even of one."""
+    parts = wan().components
+    config = {name: value for name, value in parts["transformer"].config.items() if name[0] != "_"}
+    transformer = diffusers.WanVACETransformer3DModel(**config, vace_layers=[0], vace_in_channels=12)
+    return diffusers.WanVACEPipeline(**parts | {"transformer": attentive(transformer)})
+
+
+def hunyuan_video15():
+    """It sorts its text by masks, and embeds the timestep in that tensor's own type."""
+    torch.manual_seed(19)
+    widths = dict.fromkeys(("text_embed_dim", "text_embed_2_dim", "image_embed_dim"), TEXT_WIDTH)
+    transformer = diffusers.HunyuanVideo15Transformer3DModel(
+        in_channels=9, out_channels=4, num_layers=1, rope_axes_dim=(4, 6, 6), **widths, **_HEADS
+    )
+    halving = dict.fromkeys(("spatial_compression_ratio", "temporal_compression_ratio"), 2)
+    vae = diffusers.AutoencoderKLHunyuanVideo15(
+        latent_channels=4, block_out_channels=(16, 16), layers_per_block=1, **halving
+    )
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "." * 108 + tokenizer.chat_template  # which the pipeline drops
+    return diffusers.HunyuanVideo15Pipeline(
+        transformer=attentive(transformer),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=5.0),
+        vae=vae.eval(),
+        text_encoder=language_model(transformers.Qwen3Model, layers=3),
+        tokenizer=tokenizer,
+        text_encoder_2=t5_encoder(),
+        tokenizer_2=t5_tokenizer(),
+        guider=diffusers.ClassifierFreeGuidance(guidance_scale=3.0),
+    )
+
+
 def hunyuan_video():
     """The pipeline drops a fixed number of tokens from the front, so most of its template is one token."""
     torch.manual_seed(13)

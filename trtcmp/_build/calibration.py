@@ -14,9 +14,10 @@ from trtcmp._build.stages import Job, Recording
 from trtcmp._bundle.calls import STOCK, Tensors, key_frames, storable
 from trtcmp._bundle.manifest import Recorded, StockSample
 from trtcmp._core.console import progress
+from trtcmp._core.errors import InputError
 from trtcmp._core.files import sha256
 from trtcmp._inputs.sampling import Sample, Sampling, batches
-from trtcmp._pipelines.calls import Call, join_result, split_result
+from trtcmp._pipelines.calls import Call, first_difference, join_result, split_result
 from trtcmp._pipelines.parts import Part, intercepted
 from trtcmp._pipelines.running import Generated, generate
 from trtcmp._pipelines.shapes_only import shapes_only
@@ -143,8 +144,15 @@ def _numbered_calls(
     pipeline: Any, parts: Collection[str], handle: Callable[..., Any], decode: Callable[..., Any]
 ) -> Iterator[None]:
     counts: Counter[str] = Counter()
+    firsts: dict[str, dict[str, Any]] = {}
 
     def numbered(name: str, call: Call, proceed: Callable[[], Any]) -> Any:
+        now = dict.fromkeys(call.tensors, "a tensor") | call.frozen()
+        if odd := first_difference(first := firsts.setdefault(name, now), now):
+            raise InputError(
+                f"{type(pipeline).__name__} calls its {name} in two ways, which one engine cannot serve: "
+                f"{odd} is {first.get(odd)} in one call and {now.get(odd)} in another."
+            )
         counts[name] += 1
         return handle(name, counts[name] - 1, call, proceed)
 

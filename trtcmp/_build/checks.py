@@ -20,6 +20,7 @@ from trtcmp._graph.files import load_graph
 from trtcmp._graph.layers import BLOCK, QUANTIZING_OPS, quantized_nodes, spans_of
 from trtcmp._graph.segments import SplitSession
 from trtcmp._graph.session import open_session
+from trtcmp._pipelines.calls import first_difference
 
 # A right layer differs from ModelOpt's only where a value lies on a rounding tie. One that was left
 # unquantized, or has a wrong scale, differs by about as much as quantization itself changes it.
@@ -79,12 +80,11 @@ def check_quantized(onnx: Path, wanted: Mapping[str, str], dtype: str) -> dict[s
     found = quantized_nodes(model.graph)
     if not found:
         raise StageError(f"Nothing in the exported {onnx.stem} is quantized.")
-    for name in sorted(found.keys() | wanted.keys()):
-        if found.get(name) != wanted.get(name):
-            raise StageError(
-                f"{onnx.stem}'s {name} is {found.get(name, 'unquantized')} in the graph, "
-                f"but {wanted.get(name, 'unquantized')} in the recipe."
-            )
+    if (odd := first_difference(found, wanted)) is not None:
+        raise StageError(
+            f"{onnx.stem}'s {odd} is {found.get(odd, 'unquantized')} in the graph, "
+            f"but {wanted.get(odd, 'unquantized')} in the recipe."
+        )
     _check_scales(model.graph)
     expected = load_file(onnx.with_name(EXPECTED))
     worst = 0.0

@@ -28,7 +28,7 @@ from trtcmp._pipelines.family import family_of, small_call
 from trtcmp._pipelines.lengths import Lengths, prompt_lengths, quiet_libraries
 from trtcmp._pipelines.mixed_dtypes import widen_components
 from trtcmp._pipelines.own_sampler import as_pipeline
-from trtcmp._pipelines.parts import Part, find_parts, run_call
+from trtcmp._pipelines.parts import Part, find_parts, run_call, unbuilt_denoisers
 from trtcmp._pipelines.placement import check_vae_options, default_size
 from trtcmp._pipelines.probing import Probe, probe
 from trtcmp._pipelines.prompting import fitted_samples
@@ -135,6 +135,8 @@ class SourceModel:
 
     def calibrate(self) -> None:
         job, surveyed = self._job, self.survey()
+        for name in unbuilt_denoisers(self._pipeline):
+            warn(f"{name} looks like another denoiser, but gets no engine: it stays in PyTorch, unquantized.")
         with tempfile.TemporaryDirectory(dir=job.cache.parent, prefix=".partial-") as scratch:
             folder = Path(scratch) / job.key
             folder.mkdir()

@@ -21,12 +21,14 @@ import torch
 from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
 
 from trtcmp._build.complex_numbers import RealPairs
+from trtcmp._build.selections import Selections
 from trtcmp._build.workarounds import OPSET, mark, workarounds
 from trtcmp._bundle.manifest import Signature
 from trtcmp._core.errors import StageError
 from trtcmp._graph.layers import BLOCK
 from trtcmp._graph.tidy import MARK_DOMAIN, tidy
 from trtcmp._pipelines.calls import split_result
+from trtcmp._pipelines.mixed_dtypes import narrowing_layers
 from trtcmp._pipelines.parts import Part
 from trtcmp._pipelines.patching import replaced
 from trtcmp._pipelines.probing import LAYER_TYPES, Probe
@@ -73,7 +75,8 @@ def trace(
 
     def forward(*given: torch.Tensor) -> tuple[torch.Tensor, ...]:
         traced = replace(own.call, tensors=dict(zip(inputs, given, strict=False)))
-        with _swapped(module, dict(zip(weights, given[len(inputs) :], strict=True))), RealPairs():
+        own_weights = dict(zip(weights, given[len(inputs) :], strict=True))
+        with _swapped(module, own_weights), RealPairs(), Selections():
             outputs, _ = split_result(getattr(module, part.method)(**traced.arguments()))
         return tuple(outputs[spec.name].to(getattr(torch, spec.dtype)) for spec in signature.outputs)
 
@@ -83,6 +86,7 @@ def trace(
         torch.no_grad(),
         warnings.catch_warnings(),
         shapes_only(),
+        narrowing_layers(),
         workarounds(module),
         _marked_blocks(module),
         replaced(torch._C, "_jit_onnx_log", lambda *_: None),  # on a failure it prints the whole graph

@@ -108,11 +108,10 @@ def _repeat_interleave(x: torch.Tensor, repeats: Any, dim: int | None = None, **
 def _assign(x: torch.Tensor, index: Any, value: Any) -> None:
     """The exporter writes into a slice by a scatter, with an index for each value. This selects instead."""
     items = list(index) if isinstance(index, tuple) else [index]
-    if not all(item is ... or type(item) in (slice, int) for item in items) or not x[index].numel():
-        return torch._C.TensorBase.__setitem__(x, index, value)
-    if ... in items:
-        at = items.index(...)
-        items[at : at + 1] = [slice(None)] * (x.ndim - len(items) + 1)
+    for at in [at for at, item in enumerate(items) if item is ...]:  # which the exporter cannot scatter past
+        items[at : at + 1] = [slice(None)] * (x.ndim - sum(map(_axes_indexed, items)))
+    if not all(type(item) in (slice, int) for item in items) or not x[index].numel():
+        return torch._C.TensorBase.__setitem__(x, tuple(items) if isinstance(index, tuple) else index, value)
     spread = torch.as_tensor(value).to(x.dtype) if isinstance(value, int | float) else value.to(x.dtype)
     spread, inside = spread.expand_as(x[index]) if spread.ndim else spread, torch.tensor(True)
     for axis, item in enumerate(items):
@@ -128,11 +127,24 @@ def _assign(x: torch.Tensor, index: Any, value: Any) -> None:
     x.copy_(_choose(inside, spread, x))
 
 
+def _axes_indexed(item: Any) -> int:
+    if isinstance(item, torch.Tensor) and item.dtype == torch.bool:
+        return item.ndim
+    return int(item is not None and item is not ...)
+
+
 def _choose(condition: torch.Tensor, where_true: torch.Tensor, otherwise: torch.Tensor) -> torch.Tensor:
     """ONNX Runtime has no Where of booleans."""
     if otherwise.dtype == torch.bool:
         return torch.where(condition, where_true.int(), otherwise.int()).bool()
     return torch.where(condition, where_true, otherwise)
+
+
+def _pad(original: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """TensorRT has no Pad of booleans."""
+    return (
+        original(x.int(), *args, **kwargs).bool() if x.dtype == torch.bool else original(x, *args, **kwargs)
+    )
 
 
 def _masked_fill(x: torch.Tensor, mask: torch.Tensor, value: Any) -> torch.Tensor:
@@ -168,5 +180,6 @@ def workarounds(module: torch.nn.Module) -> Iterator[None]:
         for name, method in _METHODS.items():
             stack.enter_context(replaced(torch.Tensor, name, method))
         stack.enter_context(wrapped(functional, "interpolate", _interpolate))
+        stack.enter_context(wrapped(functional, "pad", _pad))
         stack.enter_context(replaced(functional, "rms_norm", _rms_norm))
         yield

@@ -69,6 +69,11 @@ class Fields(dict[str, Any]):
         return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
 
 
+def first_difference(one: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:
+    """The first name on which two mappings disagree, such as two calls' arguments."""
+    return min((name for name in {*one, *other} if one.get(name) != other.get(name)), default=None)
+
+
 def with_defaults(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     own = inspect.signature(function).parameters.values()
     return {each.name: each.default for each in own if each.default is not each.empty} | dict(arguments)

@@ -10,6 +10,7 @@ import transformers
 
 from trtcmp._core.errors import InputError
 from trtcmp._inputs.sampling import Sample
+from trtcmp._pipelines.calls import first_difference
 from trtcmp._pipelines.probing import Probe
 from trtcmp._pipelines.running import parameters
 
@@ -43,10 +44,9 @@ def prompt_lengths(pipeline: Any, sample: Sample, own: Probes, probe: Callable[[
         short, least = first_that_runs(["", "a"])
         long, most = first_that_runs([sample.prompt + _FILLER * count for count in _FILLER_COUNTS])
     for part in own:
-        fixed, other = least[part].call.frozen(), most[part].call.frozen()
-        if changing := sorted(name for name in fixed | other if fixed.get(name) != other.get(name)):
+        if changing := first_difference(least[part].call.frozen(), most[part].call.frozen()):
             raise InputError(
-                f"{part}'s {changing[0]} depends on the prompt and is not a tensor, so an engine would "
+                f"{part}'s {changing} depends on the prompt and is not a tensor, so an engine would "
                 "serve only one prompt. It must be passed as a tensor."
             )
     if all(least[part].call.shapes() == most[part].call.shapes() == own[part].call.shapes() for part in own):

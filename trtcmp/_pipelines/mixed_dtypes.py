@@ -1,14 +1,17 @@
 """Running a pipeline whose components differ in dtype. Stock pipelines pass tensors on as they are."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from trtcmp._formats.precisions import FLOAT_DTYPES
 from trtcmp._pipelines.calls import TIMESTEP
 from trtcmp._pipelines.family import Arguments, family_of
+from trtcmp._pipelines.patching import wrapped
 
 
 def widen_components(pipeline: Any, built: Sequence[str], precisions: Mapping[str, str]) -> None:
@@ -26,6 +29,16 @@ def widen_components(pipeline: Any, built: Sequence[str], precisions: Mapping[st
 def _widen_vae(vae: Any) -> None:
     encode = vae.float().encode
     vae.encode = lambda x, *args, **kwargs: encode(x.float(), *args, **kwargs)
+
+
+def narrowing_layers() -> AbstractContextManager[None]:
+    """For a recorded call. Its timestep is in FP32, and some denoisers give that type to its embedding."""
+
+    def linear(original: Any, input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
+        wider = input.dtype == torch.float32 and weight.dtype in (torch.float16, torch.bfloat16)
+        return original(input.to(weight.dtype) if wider else input, weight, bias)
+
+    return wrapped(functional, "linear", linear)
 
 
 def in_own_dtype(pipeline: Any, module: Any, arguments: Arguments) -> Arguments:

@@ -10,7 +10,7 @@ import torch
 
 from trtcmp._core.console import warn
 from trtcmp._core.errors import InputError
-from trtcmp._pipelines.calls import Call
+from trtcmp._pipelines.calls import Call, first_difference
 from trtcmp._pipelines.model import Model
 from trtcmp._pipelines.parts import Part, intercepted
 from trtcmp._pipelines.patching import replaced
@@ -69,12 +69,11 @@ class _Sampler:
         def check(call: Call, proceed: Callable[[], Any]) -> Any:
             now = call.shapes() | call.frozen()
             first.update(first or now)
-            for name in sorted(first.keys() | now.keys()):
-                if first.get(name) != now.get(name):
-                    raise InputError(
-                        f"The denoiser's {name} is {first.get(name)} in one call and {now.get(name)} in "
-                        "another, but one engine must serve both. Pass it as a tensor of one shape."
-                    )
+            if name := first_difference(first, now):
+                raise InputError(
+                    f"The denoiser's {name} is {first.get(name)} in one call and {now.get(name)} in "
+                    "another, but one engine must serve both. Pass it as a tensor of one shape."
+                )
             return proceed()
 
         with ExitStack() as stack:

@@ -14,7 +14,7 @@ from trtcmp._core.errors import InputError, choose
 from trtcmp._pipelines.calls import Call
 from trtcmp._pipelines.family import Arguments, family_of, run_module
 from trtcmp._pipelines.ip_adapter import processors, scale_argument
-from trtcmp._pipelines.mixed_dtypes import in_own_dtype
+from trtcmp._pipelines.mixed_dtypes import in_own_dtype, narrowing_layers
 from trtcmp._pipelines.patching import replaced
 
 DENOISERS = (*MAIN_DENOISERS, "controlnet")
@@ -57,12 +57,21 @@ def find_parts(pipeline: Any, asked: Sequence[str] = ()) -> list[Part]:
     return [part for part in present if part.role == "denoiser" or names & {part.name, "all"}]
 
 
+def unbuilt_denoisers(pipeline: Any) -> list[str]:
+    """The components of a denoiser's class, under a name that is not one of `DENOISERS`."""
+    kinds = {type(part.module(pipeline)) for part in find_parts(pipeline)}
+    return [
+        name for name, each in pipeline.components.items() if type(each) in kinds and name not in DENOISERS
+    ]
+
+
 @torch.no_grad()
 def run_call(pipeline: Any, part: Part, call: Call, forward: Callable[..., Any]) -> Any:
     """Make a recorded call again, of the part's module or of what stands for it."""
     device = pipeline._execution_device
     tensors = {name: tensor.to(device) for name, tensor in call.tensors.items()}
-    return run_module(part.module(pipeline), forward, **replace(call, tensors=tensors).arguments())
+    with narrowing_layers():
+        return run_module(part.module(pipeline), forward, **replace(call, tensors=tensors).arguments())
 
 
 @contextmanager

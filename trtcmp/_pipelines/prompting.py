@@ -25,6 +25,7 @@ def fitted_samples(pipeline: Any, samples: Sequence[Sample], *, given: bool) -> 
 
 def _warn_of_truncation(pipeline: Any, samples: Sequence[Sample]) -> None:
     tokenizer = getattr(pipeline, "tokenizer", None)
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # it may be a processor of text and pictures
     if tokenizer is None:
         return
     limit = tokenizer.model_max_length

@@ -23,6 +23,7 @@ from trtcmp._pipelines.schedulers import make_scheduler
 
 _PLAIN_OPTIONS = ("height", "width", "num_frames", "fps", "num_inference_steps", "guidance_scale")
 _OURS = ("prompt", "generator", "output_type", "return_dict")
+_ONE_FOR_EACH = ("prompt", "negative_prompt", "generator")
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,17 @@ def generate(pipeline: Any, sampling: Sampling, samples: Sequence[Sample]) -> li
         withheld = stack.enter_context(watched_guardrail(pipeline))
         rows = [sample.index for sample in batch]
         arguments = arguments | stack.enter_context(starting_latents(pipeline, sampling, rows))
-        result = pipeline(**arguments, generator=generators, output_type="np")
+        result = pipeline(**bare_if_single(pipeline, arguments | {"generator": generators}), output_type="np")
     blanked = getattr(result, "nsfw_content_detected", None) or withheld or [False] * len(batch)
     return [Generated(np.asarray(result[0][row]), bool(blanked[row])) for row in range(len(samples))]
+
+
+def bare_if_single(pipeline: Any, arguments: Arguments) -> Arguments:
+    """Some stock pipelines take no list, even of one. A user's function always gets lists."""
+    lists = {name: own for name in _ONE_FOR_EACH if isinstance(own := arguments.get(name), list)}
+    if getattr(pipeline, "own_sampler", False) or any(len(own) != 1 for own in lists.values()):
+        return arguments
+    return arguments | {name: own[0] for name, own in lists.items()}
 
 
 def fp32_noise() -> AbstractContextManager[None]:

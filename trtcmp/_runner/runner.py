@@ -16,7 +16,7 @@ from trtcmp._pipelines.calls import with_defaults
 from trtcmp._pipelines.family import Arguments
 from trtcmp._pipelines.latents import starting_latents
 from trtcmp._pipelines.patching import intercepted_calls
-from trtcmp._pipelines.running import Generated, generate
+from trtcmp._pipelines.running import Generated, bare_if_single, generate
 from trtcmp._runner.adapters import Adapters
 from trtcmp._runner.batching import in_batches
 from trtcmp._runner.branches import Branches
@@ -85,7 +85,7 @@ class Runner:
                     starting_latents(self.pipeline, sampling, rows) as latents,
                     self.branches.batch(len(places)) if self.branches else nullcontext(),
                 ):
-                    return proceed(**given | latents)
+                    return proceed(**bare_if_single(self.pipeline, given) | latents)
 
             return self.loops.call(self.pipeline, self.engines, with_defaults(proceed, given), start, watch)
 

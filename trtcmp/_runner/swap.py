@@ -9,7 +9,7 @@ import torch
 from trtcmp._bundle.manifest import MAIN_DENOISERS, Signature, TensorSpec
 from trtcmp._core.errors import InputError
 from trtcmp._engines.engine import Engines, Tensors, unserved
-from trtcmp._pipelines.calls import TIMESTEP, Call, join_result, noisy_input
+from trtcmp._pipelines.calls import TIMESTEP, Call, first_difference, join_result, noisy_input
 from trtcmp._pipelines.parts import Part, all_intercepted
 from trtcmp._runner.branches import Branches, Outputs, TwoTeams
 
@@ -89,12 +89,11 @@ def check_call(component: str, call: Call, signature: Signature) -> None:
                 f"{_GUIDANCE * halved} {_REBUILD}"
             )
     constants = call.frozen()
-    for name in sorted(constants.keys() | signature.constants.keys()):
-        if constants.get(name) != signature.constants.get(name):
-            raise InputError(
-                f"The {component} engine has {name} fixed at {signature.constants.get(name)}, "
-                f"not {constants.get(name)}. {_REBUILD}"
-            )
+    if name := first_difference(constants, signature.constants):
+        raise InputError(
+            f"The {component} engine has {name} fixed at {signature.constants.get(name)}, "
+            f"not {constants.get(name)}. {_REBUILD}"
+        )
 
 
 class FaultWatch:

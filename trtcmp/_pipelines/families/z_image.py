@@ -18,7 +18,7 @@ _MULTIPLE = 32  # to which the model fills up both sequences, with learnt tokens
 
 def _denoiser_arguments(arguments: Arguments) -> Arguments:
     """One batch, of one shape for every prompt."""
-    rest = dict(arguments)
+    rest: Arguments = arguments | {"return_dict": False}  # its pipelines differ, and all read item 0
     images, timestep, texts = (rest.pop(name) for name in ("x", "t", "cap_feats"))
     if isinstance(images[0], list) or "control_context" in rest:
         raise InputError("Z-Image's Omni and ControlNet pipelines cannot be built. Use its plain ones.")
