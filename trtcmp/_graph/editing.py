@@ -94,6 +94,11 @@ def writer(anchor: ir.Node, prefix: str) -> Callable[..., ir.Value]:
     return write
 
 
+def shape_ending(write: Callable[..., ir.Value], value: ir.Value, *sizes: int) -> ir.Value:
+    """The value's shape at run time, with these sizes in place of its last."""
+    return write("Concat", write("Shape", value, end=-1), sizes, axis=0)
+
+
 def add_after(value: ir.Value, op: str, name: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
     """Pass `value` through a new node. The result takes over its name and its uses."""
     source = value.producer()

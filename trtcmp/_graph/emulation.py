@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtcmp._formats.precisions import FP4_CODES, FP8, LEAST_BLOCK_SCALE, NVFP4
-from trtcmp._graph.editing import FP32, add_constant, operand, writer
+from trtcmp._graph.editing import FP32, add_constant, operand, shape_ending, writer
 from trtcmp._graph.nvfp4 import QUANTIZE
 
 
@@ -25,7 +25,7 @@ def lower_nvfp4(graph: ir.Graph) -> None:
 
 def _in_blocks(node: ir.Node, value: ir.Value) -> ir.Value:
     write = writer(node, f"{node.name}/blocks")
-    return write("Reshape", value, write("Concat", write("Shape", value, end=-1), [-1, NVFP4.block], axis=0))
+    return write("Reshape", value, shape_ending(write, value, -1, NVFP4.block))
 
 
 def _quantize(node: ir.Node) -> list[ir.Value]:

@@ -9,7 +9,7 @@ from math import prod
 
 import onnx_ir as ir
 
-from trtcmp._graph.editing import add_after, operand, produced_by, trail, writer
+from trtcmp._graph.editing import add_after, operand, produced_by, shape_ending, trail, writer
 from trtcmp._graph.layers import (
     ATTENTION,
     LAYER,
@@ -95,7 +95,7 @@ def _join_heads(last: ir.Node, stacked: dict[ir.Value, ir.Node]) -> None:
     for role in () if quantized else ("query", "key"):
         add_after(first.outputs[0], "Mul", f"{first.name}/scaled_{role}", root)
     write = writer(last, f"{last.name}/apart")
-    sizes = write("Concat", write("Shape", operands[0], end=-1), [-1], axis=0)
+    sizes = shape_ending(write, operands[0], -1)
     add_after(span.output, "Reshape", f"{last.name}/in_heads", sizes)
 
 
@@ -106,7 +106,7 @@ def _tokens_first(front: Front) -> ir.Value:
         x, write = operand(layer), writer(layer, f"{layer.name}/tokens")
         rows = write("Reshape", x, write("Concat", [0, -1], write("Shape", x, start=-1), axis=0))
         layer.replace_input_with(0, write("Transpose", rows, perm=SWAP))
-        sizes = write("Concat", write("Shape", x, end=-1), [-1], axis=0)
+        sizes = shape_ending(write, x, -1)
         back = add_after(result, "Transpose", f"{layer.name}/tokens/back", perm=SWAP)
         add_after(back, "Reshape", f"{layer.name}/tokens/as_it_was", sizes)
     return result

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from trtcmp._formats.precisions import NVFP4
 from trtcmp._graph.collectives import DOMAIN
-from trtcmp._graph.editing import add_after, add_before, add_constant, operand, writer
+from trtcmp._graph.editing import add_after, add_before, add_constant, operand, shape_ending, writer
 from trtcmp._graph.layers import RESTORE, ROWS, weight_dtype
 from trtcmp._graph.qdq import PackedLayer, as_oriented, smoothed
 
@@ -50,7 +50,7 @@ def quantize_linear(
 def _as_rows(node: ir.Node, weight_shape: Sequence[int]) -> ir.Value:
     """The layer's input as a matrix. Its product gets the input's leading axes back."""
     (outputs, inputs), write = weight_shape, writer(node, f"{node.name}{ROWS}")
-    shape = write("Concat", write("Shape", operand(node), end=-1), [outputs], axis=0)
+    shape = shape_ending(write, operand(node), outputs)
     add_after(node.outputs[0], "Reshape", f"{node.name}{RESTORE}", shape)
     node.outputs[0].shape = None
     return write("Reshape", operand(node), [-1, inputs])

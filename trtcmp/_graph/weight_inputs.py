@@ -16,7 +16,15 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from trtcmp._bundle.manifest import WeightInput
-from trtcmp._graph.editing import add_before, add_constant, dtype_of, operand, produced_by, writer
+from trtcmp._graph.editing import (
+    add_before,
+    add_constant,
+    dtype_of,
+    operand,
+    produced_by,
+    shape_ending,
+    writer,
+)
 from trtcmp._graph.heads import flatten_norms, join_heads, stacks_in_place
 from trtcmp._graph.layers import ATTENTION, LAYER, bare_projections, layer_span, tagged
 
@@ -102,9 +110,8 @@ def _multiply(
         operands.append(write("Concat", *biases, axis=0))
         results = [layer_span(node).output for node in nodes]
     first.name = f"{name}/replaced"
-    outer = write("Shape", x, end=-1)
     if in_place:
-        shape = write("Concat", outer, rows[:1], axis=0)
+        shape = shape_ending(write, x, rows[0])
         weights = write("Transpose", write("Reshape", operands[1], [len(rows), rows[0], -1]), perm=[0, 2, 1])
         whole = add_before(first, "MatMul", name, operands[0], weights)
         owns = [
@@ -112,7 +119,7 @@ def _multiply(
         ]
     else:
         product = add_before(first, "Gemm", name, *operands, transB=1)
-        whole = write("Reshape", product, write("Concat", outer, [sum(rows)], axis=0))
+        whole = write("Reshape", product, shape_ending(write, x, sum(rows)))
         cuts = pairwise(accumulate(rows, initial=0))
         owns = [write("Slice", whole, [start], [end], [-1]) for start, end in cuts] if rows[1:] else [whole]
     for node, old, own in zip(nodes, results, owns, strict=True):
