@@ -12,7 +12,7 @@ from trtcmp._core.console import warn
 from trtcmp._core.errors import InputError
 from trtcmp._inputs.media import read_image
 from trtcmp._inputs.sampling import Sample, Sampling, flag
-from trtcmp._pipelines.family import Arguments, family_of
+from trtcmp._pipelines.family import Arguments, family_of, has_own_sampler
 
 
 def file_arguments(
@@ -32,7 +32,7 @@ def file_arguments(
         for name in ("height", "width"):
             if (value := getattr(sampling, name) or 0) % factor:
                 raise InputError(f"{flag(name)} is {value}, but must be a multiple of {factor}.")
-    stock = not getattr(pipeline, "own_sampler", False)  # a user's function always gets lists, at the size
+    stock = not has_own_sampler(pipeline)  # a user's function always gets lists, at the size
     if not (stock and {"num_frames", "height"} <= {*accepted}):  # a video's pipeline scales its first frame
         images = {name: image.resize(size) for name, image in images.items()}
     given: Arguments = dict(images)

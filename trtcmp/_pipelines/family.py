@@ -63,9 +63,13 @@ def run_module(module: torch.nn.Module, method: Callable[..., Any], /, **argumen
         return family.stock_call(method, arguments)
 
 
+def has_own_sampler(pipeline: Any) -> bool:
+    return getattr(pipeline, "own_sampler", False)
+
+
 def family_of(pipeline: Any) -> Family:
     family = family_with(*(type(component).__name__ for component in pipeline.components.values()))
-    if getattr(pipeline, "own_sampler", False):  # a user's function is not the family's pipeline
+    if has_own_sampler(pipeline):  # a user's function is not the family's pipeline
         return replace(family, calling=Family().calling, small_call={}, one_picture=False)
     return family
 

@@ -12,7 +12,7 @@ import torch
 from trtcmp._core.errors import InputError, suggest
 from trtcmp._inputs.sampling import PER_PROMPT, Sample, Sampling, flag
 from trtcmp._pipelines.conditioning import file_arguments
-from trtcmp._pipelines.family import Arguments, family_of
+from trtcmp._pipelines.family import Arguments, family_of, has_own_sampler
 from trtcmp._pipelines.ip_adapter import processors
 from trtcmp._pipelines.latents import starting_latents
 from trtcmp._pipelines.parts import find_parts
@@ -90,7 +90,7 @@ def generate(pipeline: Any, sampling: Sampling, samples: Sequence[Sample]) -> li
 def bare_if_single(pipeline: Any, arguments: Arguments) -> Arguments:
     """Some stock pipelines take no list, even of one. A user's function always gets lists."""
     lists = {name: own for name in _ONE_FOR_EACH if isinstance(own := arguments.get(name), list)}
-    if getattr(pipeline, "own_sampler", False) or any(len(own) != 1 for own in lists.values()):
+    if has_own_sampler(pipeline) or any(len(own) != 1 for own in lists.values()):
         return arguments
     return arguments | {name: own[0] for name, own in lists.items()}
 
