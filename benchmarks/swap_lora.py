@@ -1,7 +1,7 @@
 """An adapter that is swapped in, beside one that is fused at build. It needs no GPU.
 
     python -m benchmarks.swap_lora FOLDER quality [--samples 24]
-    python -m benchmarks.swap_lora FOLDER kernels [--models flux-like,sdxl-like]
+    python -m benchmarks.swap_lora FOLDER kernels [--models flux-like,sdxl-like] [--batch-range 1:4]
 
 `quality` takes google/ddpm-cifar10-32 in FP8, and also times a swap and a rebuild. `kernels` counts them at
 real widths. `--models sdxl` is the full-size UNet at 1024 px, which takes 50 GiB of disk and 16 of memory.
@@ -28,6 +28,7 @@ from trtcmp._bundle.store import open_bundle
 from trtcmp._core.console import quiet_libraries
 from trtcmp._diagnose.inspection import inspect_component
 from trtcmp._judge.stats import summarize
+from trtcmp._report.wording import size
 
 MODEL = "google/ddpm-cifar10-32"
 CIFAR = {"scheduler": "ddim", "num_inference_steps": 20, "calibration_size": 8, "precision": "fp8"}
@@ -60,8 +61,8 @@ def quality(folder, samples):
         build(MODEL, swapping, swap_lora=True, recipe=recipe, name=recipe, **CIFAR)
     psnr_db(swapping, folder / "base", 4, candidate="stock")
     print("| Adapter | Recipe | Swapped, dB | Fused, dB | Gap (95%) |")
-    for name, (chosen, size) in ADAPTERS.items():
-        lora = random_lora(stock, ["unet"], folder / f"{name}.safetensors", rank=8, size=size, chosen=chosen)
+    for name, (chosen, share) in ADAPTERS.items():
+        lora = random_lora(stock, ["unet"], folder / f"{name}.safetensors", rank=8, size=share, chosen=chosen)
         options = CIFAR | {"lora": lora, "target": "sm89"}
         rebuild_s = cpu_s(
             build, MODEL, folder / name, recipe="stock", name="stock", real_plans=True, **options
@@ -85,16 +86,18 @@ def quality(folder, samples):
         print(f"{name} moves the reference to {peak_signal_noise_ratio(base, adapted):.1f} dB of itself.")
 
 
-def kernels(folder, names):
-    print("| Model | Variant | Kernels; MB | With --swap-lora | In 8 bits | With --swap-lora | Fallbacks |")
+def kernels(folder, names, batch_range):
+    print(
+        "| Model | Variant | Kernels; bytes | With --swap-lora | In 8 bits | With --swap-lora | Fallbacks |"
+    )
     options = {"real_plans": True, "target": "sm89", "num_inference_steps": 1, "calibration_size": 1}
-    options |= {"calibration_height": 128, "calibration_width": 128}
+    options |= {"calibration_height": 128, "calibration_width": 128, "batch_range": batch_range}
     for name in names:
-        (make, size), both = MODELS[name], []
+        (make, side), both = MODELS[name], []
         if not (model := folder / name).exists():
             python(CHECKOUT, SAVE, make, model)
         for swap in (False, True):
-            own = options | {"height": size, "width": size, "swap_lora": swap}
+            own = options | {"height": side, "width": side, "swap_lora": swap}
             python(CHECKOUT, BUILD, model, folder / f"{name}-{swap}", json.dumps(own))
             both.append(open_bundle(folder / f"{name}-{swap}"))
         for variant in both[0].manifest.variants:
@@ -103,9 +106,7 @@ def kernels(folder, names):
                 for each in both
             )
             shares = f"{plain.quantized_share:.1%} | {swapping.quantized_share:.1%}"
-            counts = " | ".join(
-                f"{each.count}; {each.activation_bytes / 1e6:.0f}" for each in (plain, swapping)
-            )
+            counts = " | ".join(f"{each.count}; {size(each.activation_bytes)}" for each in (plain, swapping))
             print(
                 f"| {name} | {variant} | {counts} | {shares} | {len(swapping.fallbacks)} |",
                 flush=True,
@@ -118,6 +119,7 @@ def main():
     parser.add_argument("what", choices=["quality", "kernels"])
     parser.add_argument("--samples", type=int, default=24)
     parser.add_argument("--models", default="flux-like,sdxl-like")
+    parser.add_argument("--batch-range")
     asked = parser.parse_args()
     quiet_libraries()
     asked.folder.mkdir(exist_ok=True)
@@ -125,7 +127,7 @@ def main():
     if asked.what == "quality":
         quality(asked.folder, asked.samples)
     else:
-        kernels(asked.folder, asked.models.split(","))
+        kernels(asked.folder, asked.models.split(","), asked.batch_range)
 
 
 if __name__ == "__main__":
