@@ -32,8 +32,8 @@ RELEASE = "d4d4069"
 CHECKOUT = Path(__file__).parents[1]
 PRECISIONS = ("fp8", "int8")
 MODELS = {
-    "flux-like": ("tests.support.real_widths:flux_like", 512),
-    "sdxl-like": ("tests.support.real_widths:sdxl_like", 512),
+    "flux-like": ("miniatures.real_widths:flux_like", 512),
+    "sdxl-like": ("miniatures.real_widths:sdxl_like", 512),
     "sdxl": ("benchmarks.full_size_sdxl:make_pipeline", 1024),
 }
 OTHER_RECIPES = {"flux-like": ("max", "dynamic")}  # one graph, with static scales and with one for each token
@@ -51,7 +51,7 @@ SAVE = "import pkgutil, sys; pkgutil.resolve_name(sys.argv[1])().save_pretrained
 EXPORT = "import sys; from benchmarks.modelopt_export import export; export(*sys.argv[1:])"
 BUILD = """
 import json, sys
-from tests.support.building import build
+from harness.building import build
 build(sys.argv[1], sys.argv[2], **json.loads(sys.argv[3]))
 """
 

@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 import trtcmp
-from tests.families.test_support_table import MINIATURES
-from tests.support.building import stages_in_process
-from tests.support.miniature_video import stand_in_guardrail
+from harness.building import stages_in_process
+from miniatures.families import MINIATURES
+from miniatures.video_transformers import stand_in_guardrail
 from trtcmp._core.console import quiet_libraries
 from trtcmp._judge.stats import summarize
 from trtcmp._quantize.recipes import load_recipe

@@ -18,8 +18,9 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from tests.support import real_widths, split_models, torchrun
-from tests.support.building import build
+from harness import torchrun
+from harness.building import build
+from miniatures import real_widths, split_models
 from trtcmp._bundle.store import open_bundle
 from trtcmp._core.console import quiet_libraries
 from trtcmp._diagnose.inspection import inspect_component

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.support.browser import open_browser
-from tests.support.reports import judge, noisy, picture, report_of, save, with_diagnosis
+from harness.browser import open_browser
+from harness.reports import judge, noisy, picture, report_of, save, with_diagnosis
 from trtcmp._report.files import write_reports
 
 PROMPT = "a lighthouse on a rocky coast at dusk, long exposure, waves turned to mist, warm light"

@@ -42,12 +42,13 @@ def measure(bundle: str, folder: str, count: int) -> dict[str, float]:
 
 
 def main(counts: list[int]) -> None:
-    from tests.support import building, miniatures
+    from harness import building
+    from miniatures import unets
 
     columns = []
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= {"TRTCMP_CACHE": f"{folder}/cache", "OMP_NUM_THREADS": "1"}
-        miniatures.ddpm().save_pretrained(f"{folder}/model")
+        unets.ddpm().save_pretrained(f"{folder}/model")
         options = {"precision": "int8", "recipe": "max", "num_inference_steps": 1}
         bundle = building.build(f"{folder}/model", f"{folder}/bundle", **options)
         for count in counts:

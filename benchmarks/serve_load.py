@@ -21,10 +21,11 @@ import numpy as np
 import psutil
 
 import trtcmp
-from tests.support import building, miniatures
-from tests.support.adapters import random_lora
-from tests.support.deploying import image
-from tests.support.serving import serving
+from harness import building
+from harness.calling import image
+from harness.serving import serving
+from miniatures import unets
+from miniatures.adapters import random_lora
 
 CLIENTS, ROUND = 16, 100
 LORAS = ("ink", "oil", "pastel")
@@ -64,7 +65,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(CLIENTS) as clients:
         folder = Path(scratch)
         os.environ["TRTCMP_CACHE"] = str(folder / "cache")
-        miniatures.sd15().save_pretrained(folder / "model")
+        unets.sd15().save_pretrained(folder / "model")
         options = {"precision": "fp8", "recipe": "stock", "num_inference_steps": given.steps}
         bundle = building.build(folder / "model", folder / "bundle", swap_lora=True, **options)
         pipeline = trtcmp.load(bundle)
@@ -72,7 +73,7 @@ def main() -> None:
         (loras := folder / "loras").mkdir()
         for seed, name in enumerate(LORAS):
             path = loras / f"{name}.safetensors"
-            random_lora(miniatures.sd15(), ["unet", "text_encoder"], path, seed=seed)
+            random_lora(unets.sd15(), ["unet", "text_encoder"], path, seed=seed)
             pipeline.load_lora_weights(path, adapter_name=name)
         with serving(bundle, folder / "log", "--lora-dir", loras) as server:
             process = psutil.Process(server.process.pid)

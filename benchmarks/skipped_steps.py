@@ -16,8 +16,8 @@ from pathlib import Path
 from statistics import mean, median
 
 import trtcmp
-from tests.support import miniatures
-from tests.support.building import stages_in_process
+from harness.building import stages_in_process
+from miniatures import unets
 from trtcmp._bundle.schedule import Step, Term
 from trtcmp._bundle.store import open_bundle
 from trtcmp._core.console import quiet_libraries
@@ -102,7 +102,7 @@ def wall_time(bundle, name):
 
 def varied(folder, count):
     """The miniature has random weights, since the trained model takes no prompt and no guidance."""
-    miniatures.sd21().save_pretrained(folder / "miniature")
+    unets.sd21().save_pretrained(folder / "miniature")
     sizes = {"height": 32, "width": 32, "height_range": "32:48", "width_range": "32:48"}
     cases = {
         "cifar": (CIFAR, sizes, {"height": 48, "width": 48}),

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_map_only
 
 import trtcmp
 from benchmarks import full_size_sdxl
-from tests.support.torch_engine import torch_engines
+from harness.torch_engine import torch_engines
 from trtcmp._bundle.manifest import REFERENCE
 from trtcmp._bundle.store import open_bundle
 from trtcmp._compare.timing import time_in_turns, time_stages

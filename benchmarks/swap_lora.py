@@ -22,8 +22,8 @@ from skimage.metrics import peak_signal_noise_ratio
 
 import trtcmp
 from benchmarks.kernel_counts import BUILD, CHECKOUT, MODELS, SAVE, python
-from tests.support.adapters import random_lora, swappable
-from tests.support.building import build
+from harness.building import build
+from miniatures.adapters import random_lora, swappable
 from trtcmp._bundle.store import open_bundle
 from trtcmp._core.console import quiet_libraries
 from trtcmp._diagnose.inspection import inspect_component

@@ -17,7 +17,7 @@ import transformers
 from torch.nn import functional
 
 import trtcmp
-from tests.support.building import stages_in_process
+from harness.building import stages_in_process
 from trtcmp._bundle.store import open_bundle
 from trtcmp._compiler.kernels import precisions, stored_listing, summarize
 from trtcmp._core.console import quiet_libraries

@@ -34,7 +34,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
-    """saved(miniatures.sd15) is the folder of that pipeline. Copy it before changing it."""
+    """saved(unets.sd15) is the folder of that pipeline. Copy it before changing it."""
 
     @functools.cache
     def save(make):
@@ -47,8 +47,8 @@ def saved(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def built(saved, tmp_path_factory):
-    """built(miniatures.sd15, **options) is a bundle that tests share. Copy it before changing it."""
-    from tests.support.building import build
+    """built(unets.sd15, **options) is a bundle that tests share. Copy it before changing it."""
+    from harness.building import build
 
     @functools.cache
     def make_bundle(make, **options):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support.reports import picture
+from harness.reports import picture
 from trtcmp._core.errors import InputError, StageError
 from trtcmp._inputs import media
 from trtcmp._inputs.media import read_frames, read_image, save_output

@@ -6,10 +6,10 @@ import torch
 from safetensors.torch import load_file
 
 import trtcmp
-from tests.families.test_support_table import MINIATURES
-from tests.support import miniatures
-from tests.support.building import build, stages_in_process
-from tests.support.miniature_video import stand_in_guardrail
+from harness.building import build, stages_in_process
+from miniatures import unets
+from miniatures.families import MINIATURES
+from miniatures.video_transformers import stand_in_guardrail
 from tests.support.pytorch_plans import pytorch_plans
 from tests.support.stock import PROMPT, reference_image, same, stock_image
 from trtcmp._bundle.store import open_bundle
@@ -53,8 +53,8 @@ def test_a_comparison_captures_times_and_measures_memory(family, saved, tmp_path
 @pytest.mark.parametrize("recipe", ["max", "mse", "percentile", "smoothquant"])
 def test_the_gpu_finds_the_scales_that_the_host_does(recipe, saved, tmp_path):
     options, scales = {"precision": "int8", "recipe": recipe}, []
-    with pytorch_plans(saved(miniatures.sd21)):
-        for model in (saved(miniatures.sd21), miniatures.sd21()):  # an object stays where it is
+    with pytorch_plans(saved(unets.sd21)):
+        for model in (saved(unets.sd21), unets.sd21()):  # an object stays where it is
             bundle = build(model, tmp_path / str(len(scales)), **options)
             scales.append(load_file(bundle / "int8/unet.scales.safetensors"))
     on_gpu, on_host = scales
@@ -66,19 +66,19 @@ def test_the_gpu_finds_the_scales_that_the_host_does(recipe, saved, tmp_path):
 
 
 def test_offload_changes_no_picture(saved, tmp_path):
-    with pytorch_plans(saved(miniatures.sdxl)):
-        bundle = build(saved(miniatures.sdxl), tmp_path / "bundle", precision="int8", offload=True)
+    with pytorch_plans(saved(unets.sdxl)):
+        bundle = build(saved(unets.sdxl), tmp_path / "bundle", precision="int8", offload=True)
         offloaded = reference_image(bundle, tmp_path / "offloaded", offload=True)
         assert same(offloaded, reference_image(bundle, tmp_path / "run"))
-    assert same(offloaded, stock_image(miniatures.sdxl()))
+    assert same(offloaded, stock_image(unets.sdxl()))
 
 
 def test_a_loaded_pipeline_replays_its_loop_for_each_seed(saved, tmp_path):
-    with pytorch_plans(saved(miniatures.sd15)):
-        pipeline = trtcmp.load(build(saved(miniatures.sd15), tmp_path / "bundle", precision="int8"))
+    with pytorch_plans(saved(unets.sd15)):
+        pipeline = trtcmp.load(build(saved(unets.sd15), tmp_path / "bundle", precision="int8"))
         for seed in range(3):
             found = stock_image(pipeline, seed, prompt=f"{PROMPT} {seed}")
-            assert same(found, stock_image(miniatures.sd15(), seed, prompt=f"{PROMPT} {seed}"))
+            assert same(found, stock_image(unets.sd15(), seed, prompt=f"{PROMPT} {seed}"))
             assert pipeline.trtcmp.loop_reason is None
         pipeline.trtcmp.close()
 

@@ -5,8 +5,8 @@ import torch
 
 from benchmarks import speed
 from benchmarks.full_size_sdxl import make_pipeline
-from tests.support import miniatures
-from tests.support.building import build
+from harness.building import build
+from miniatures import unets
 from tests.support.fusing import runners
 from trtcmp._core.hardware import find_gpu
 from trtcmp._inputs.sampling import Sample, Sampling
@@ -33,7 +33,7 @@ def test_the_random_sdxl_has_the_real_ones_parameters():
 
 
 def test_without_a_gpu_it_names_the_rows_that_did_not_run(built, capsys, monkeypatch):
-    bundle = built(miniatures.sd21, precision="fp8", recipe="stock", target="sm89")
+    bundle = built(unets.sd21, precision="fp8", recipe="stock", target="sm89")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     speed.main([str(bundle), *QUICK])
     text = capsys.readouterr().out
@@ -48,7 +48,7 @@ def test_without_a_gpu_it_names_the_rows_that_did_not_run(built, capsys, monkeyp
 
 def test_the_pytorch_rows_need_no_bundle(saved, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    speed.main([str(saved(miniatures.sd21)), "--pytorch-only", "--num-inference-steps", "3", *QUICK])
+    speed.main([str(saved(unets.sd21)), "--pytorch-only", "--num-inference-steps", "3", *QUICK])
     rows = table(capsys.readouterr().out.partition("| Target")[0])
     assert float(rows["PyTorch, fused loop"][3]) > 50 and not list(tmp_path.iterdir())
     if find_gpu():
@@ -56,7 +56,7 @@ def test_the_pytorch_rows_need_no_bundle(saved, capsys, tmp_path, monkeypatch):
 
 
 def test_the_profile_holds_the_loop_and_nothing_else():
-    fused, _ = runners(miniatures.sd21(), Sampling(num_inference_steps=3))
+    fused, _ = runners(unets.sd21(), Sampling(num_inference_steps=3))
     batch = [Sample(0, 0, "a")]
     fused.generate(batch)
     names = speed.profile_loop(fused.pipeline, lambda: fused.generate(batch))
@@ -77,7 +77,7 @@ def test_launches_and_waits_are_counted():
 
 @pytest.mark.gpu(tensorrt=True)
 def test_on_a_gpu_the_profiler_sees_one_launch_and_no_wait_after_it(saved, tmp_path, capsys):
-    bundle = build(saved(miniatures.sd21), tmp_path / "bundle", real_plans=True, precision="int8")
+    bundle = build(saved(unets.sd21), tmp_path / "bundle", real_plans=True, precision="int8")
     speed.main([str(bundle), *QUICK])
     rows = table(capsys.readouterr().out.partition("| Target")[0])
     assert rows["int8, fused loop"][4::2] == ["1", "0"]

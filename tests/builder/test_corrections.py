@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support import miniature_transformers, miniatures
+from miniatures import image_transformers, unets
 from tests.support.fake_cuda import fake_cuda
 from trtcmp._bundle.store import open_bundle
 from trtcmp._engines import cuda
@@ -181,7 +181,7 @@ def test_errors_are_judged_after_guidance(tmp_path, guidance_scale, error):
     keeper, x = Keeper(tmp_path / "calls", 1 << 30), torch.zeros(2, 4)
     for trajectory in range(2):
         keeper.offer("unet", trajectory, {"x": x}, {"output": x + torch.tensor([[1.0], [2.0]])})
-    with_guidance = partial(guided, miniatures.sd15(), Sampling(guidance_scale=guidance_scale))
+    with_guidance = partial(guided, unets.sd15(), Sampling(guidance_scale=guidance_scale))
     calls = kept_calls(tmp_path / "calls", "unet")
     denoiser = Denoiser(nn.Identity(), lambda inputs: {"output": inputs["x"]}, calls, with_guidance)
     assert correct(denoiser, {}, ["output"], tmp_path).trials["output"].error_before == pytest.approx(error)
@@ -193,7 +193,7 @@ def test_errors_are_judged_after_guidance_that_takes_two_calls(tmp_path):
         inputs = {"hidden_states": x, "timestep": torch.tensor([float(step)])}
         keeper.offer("transformer", trajectory, inputs, {"output": x + error})
     sampling = Sampling(pipeline_args={"true_cfg_scale": 3})
-    with_guidance = partial(guided, miniature_transformers.flux(), sampling)
+    with_guidance = partial(guided, image_transformers.flux(), sampling)
     calls = kept_calls(tmp_path / "calls", "transformer")
     denoiser = Denoiser(nn.Identity(), lambda inputs: {"output": x}, calls, with_guidance)
     assert correct(denoiser, {}, ["output"], tmp_path).trials["output"].error_before == pytest.approx(
@@ -230,7 +230,7 @@ def test_the_graph_interpolates_offsets_between_timesteps(tmp_path, axis, shape)
 
 def test_the_default_keeps_stocks_layers_and_its_convs_and_products(built):
     def summary(**options):
-        bundle = open_bundle(built(miniatures.ddpm, precision="int8", **options))
+        bundle = open_bundle(built(unets.ddpm, precision="int8", **options))
         unet = bundle.manifest.variants["int8"].components["unet"]
         counts = Counter(node.op_type for node in load_graph(bundle.file(unet.onnx)).graph)
         return unet, [counts[op] for op in ("Conv", "MatMul", "Gemm", "QuantizeLinear", "DequantizeLinear")]

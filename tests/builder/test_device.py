@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.support import miniatures
-from tests.support.building import build
+from harness.building import build
+from miniatures import unets
 from tests.support.fake_driver import Card, fake_driver
 from trtcmp import InputError
 from trtcmp._bundle.store import open_bundle
@@ -37,7 +37,7 @@ def test_a_gpu_that_torch_cannot_use_is_refused_before_the_model_is_looked_for(t
 
 
 def test_hiding_the_gpu_builds_on_the_cpu_unless_one_is_expected(saved, tmp_path, monkeypatch):
-    model, out = saved(miniatures.ddpm), tmp_path / "bundle"
+    model, out = saved(unets.ddpm), tmp_path / "bundle"
     with an_l4(CUDA_VISIBLE_DEVICES=""):
         for value, message in {"TensorRT": "needs an NVIDIA GPU", "tensort": "Did you mean"}.items():
             monkeypatch.setenv("TRTCMP_RUNTIME", value)
@@ -49,5 +49,5 @@ def test_hiding_the_gpu_builds_on_the_cpu_unless_one_is_expected(saved, tmp_path
 
 def test_an_object_on_the_cpu_is_not_recorded_as_on_the_gpu(tmp_path, capsys):
     with an_l4(torch_can_use_it=True), mock.patch.object(cuda, "device", lambda: torch.device("cpu")):
-        assert device_of(build(miniatures.ddpm(), tmp_path / "bundle", **QUICK)) == "cpu"
+        assert device_of(build(unets.ddpm(), tmp_path / "bundle", **QUICK)) == "cpu"
     assert "on the CPU and is calibrated there" in capsys.readouterr().err

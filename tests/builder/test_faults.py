@@ -16,8 +16,8 @@ import psutil
 import pytest
 
 import trtcmp
-from tests.support import miniatures
-from tests.support.building import QUICK, build, stages_in_process
+from harness.building import QUICK, build, stages_in_process
+from miniatures import unets
 from trtcmp import InputError, StageError
 from trtcmp._build import checks, export, source_model
 from trtcmp._bundle import update
@@ -33,12 +33,12 @@ CHANGED = STOCK | {"batch_size": 2}
 
 @pytest.fixture
 def model(saved):
-    return saved(miniatures.ddpm)
+    return saved(unets.ddpm)
 
 
 @pytest.fixture
 def bundle(built, tmp_path, monkeypatch):
-    copy = shutil.copytree(built(miniatures.ddpm, **STOCK), tmp_path / "bundle")
+    copy = shutil.copytree(built(unets.ddpm, **STOCK), tmp_path / "bundle")
     monkeypatch.setenv("TRTCMP_CACHE", str(tmp_path / "cache"))
     return copy
 

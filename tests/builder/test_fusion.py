@@ -5,7 +5,7 @@ The ceilings are what the TensorRT-RTX in constraints.txt lists. Without any one
 
 import pytest
 
-from tests.support import real_widths
+from miniatures import real_widths
 from trtcmp._bundle.store import open_bundle
 from trtcmp._diagnose.inspection import inspect_component
 

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 import trtcmp
-from tests.support import miniatures
-from tests.support.building import build, stages_in_process
+from harness.building import build, stages_in_process
+from miniatures import unets
 from trtcmp._bundle.store import open_bundle
 from trtcmp._cli.main import app
 from trtcmp._compiler.targets import default_target
@@ -29,7 +29,7 @@ LINEAR = f"{BLOCK}.ff.net.2"
 
 def narrow_text():
     """Its cross-attention reads 24 channels: a block and a half."""
-    return miniatures.sd15(cross_attention_dim=24, encoder_hid_dim=miniatures.TEXT_WIDTH)
+    return unets.sd15(cross_attention_dim=24, encoder_hid_dim=unets.TEXT_WIDTH)
 
 
 @pytest.fixture(scope="module")

@@ -6,16 +6,16 @@ tests/families/test_support_table.py does the same for every family, with the st
 import onnx
 import pytest
 
-from tests.support import miniatures
+from miniatures import unets
 from tests.support.operators import unchecked_operators
 
 
 @pytest.mark.parametrize(
     ("make", "options"),
     [
-        (miniatures.ddpm, {}),
-        (miniatures.ddpm, {"precision": "int8", "recipe": "smoothquant", "dtype": "bf16"}),
-        (miniatures.sd21, {"precision": "fp8", "recipe": "fp8-attention", "batch_range": "1:2"}),
+        (unets.ddpm, {}),
+        (unets.ddpm, {"precision": "int8", "recipe": "smoothquant", "dtype": "bf16"}),
+        (unets.sd21, {"precision": "fp8", "recipe": "fp8-attention", "batch_range": "1:2"}),
     ],
 )
 def test_exports_hold_only_checked_operators(built, make, options):

@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 import trtcmp
-from tests.support import miniatures
-from tests.support.building import stages_in_process
+from harness.building import stages_in_process
+from miniatures import unets
 from trtcmp._build import calibration
 from trtcmp._bundle.store import open_bundle
 from trtcmp._cli.main import app
@@ -39,7 +39,7 @@ def config(formats):
 
 def quantized(settings):
     """Calibrated on inputs that no sampler makes, so that ranges found again would differ."""
-    pipeline = miniatures.ddpm()
+    pipeline = unets.ddpm()
     mtq.quantize(pipeline.unet, copy.deepcopy(settings), lambda unet: unet(9 * torch.randn(2, 3, 8, 8), 5))
     return pipeline
 
@@ -109,9 +109,7 @@ def assert_is_the_checkpoint(bundle, unet):
 def test_the_command_builds_a_saved_checkpoint_from_one_sample(
     smoothed, checkpoint, saved, tmp_path, samples_run
 ):
-    words = (
-        f"build {saved(miniatures.ddpm)} --modelopt-checkpoint {checkpoint.parent} --num-inference-steps 2"
-    )
+    words = f"build {saved(unets.ddpm)} --modelopt-checkpoint {checkpoint.parent} --num-inference-steps 2"
     with stages_in_process(real_plans=False):
         result = CliRunner().invoke(app, [*words.split(), "--out", str(tmp_path / "bundle")])
     assert result.exit_code == 0, result.exception
@@ -124,7 +122,7 @@ def test_the_command_builds_a_saved_checkpoint_from_one_sample(
     assert report.candidates["int8"].metrics["psnr_db"].mean < 100
 
     with pytest.raises(InputError, match="Choose another --out"):
-        build(saved(miniatures.ddpm), tmp_path / "bundle", precision="fp8")
+        build(saved(unets.ddpm), tmp_path / "bundle", precision="fp8")
 
 
 def test_a_folder_from_hugging_face_checkpointing_builds(smoothed, hf_folder, tmp_path, samples_run):
@@ -133,8 +131,8 @@ def test_a_folder_from_hugging_face_checkpointing_builds(smoothed, hf_folder, tm
 
 
 def test_the_reference_has_the_weights_from_before_smoothing(checkpoint, hf_folder, saved):
-    original = miniatures.ddpm().unet.state_dict()
-    for pipeline in (load(hf_folder), load(saved(miniatures.ddpm), checkpoint)):
+    original = unets.ddpm().unet.state_dict()
+    for pipeline in (load(hf_folder), load(saved(unets.ddpm), checkpoint)):
         torch.testing.assert_close(pipeline.unet.state_dict(), original)
 
 
@@ -219,8 +217,8 @@ def test_a_compressed_model_is_refused():
 def test_a_pickle_of_other_classes_needs_allow_pickle(checkpoint, saved, tmp_path):
     torch.save(torch.load(checkpoint) | {"extra": fractions.Fraction(1, 2)}, path := tmp_path / "other.pt")
     with pytest.raises(InputError, match=r"fractions\.Fraction.*--allow-pickle"):
-        load(saved(miniatures.ddpm), path)
-    assert load(saved(miniatures.ddpm), path, allow_pickle=True).unet
+        load(saved(unets.ddpm), path)
+    assert load(saved(unets.ddpm), path, allow_pickle=True).unet
 
 
 def test_a_calibrator_that_cannot_be_imported_is_not_needed(checkpoint, saved, tmp_path, monkeypatch):
@@ -228,17 +226,17 @@ def test_a_calibrator_that_cannot_be_imported_is_not_needed(checkpoint, saved, t
     with monkeypatch.context() as patch:
         patch.setattr(fractions, "Calibrator", calibrator, raising=False)
         torch.save(torch.load(checkpoint) | {"calibrator": calibrator}, path := tmp_path / "other.pt")
-    assert load(saved(miniatures.ddpm), path, allow_pickle=True).unet
+    assert load(saved(unets.ddpm), path, allow_pickle=True).unet
 
 
 def test_wrong_files_are_refused(checkpoint, saved, tmp_path):
-    torch.save(miniatures.ddpm().unet.state_dict(), tmp_path / "plain.pt")
+    torch.save(unets.ddpm().unet.state_dict(), tmp_path / "plain.pt")
     (tmp_path / "cut.pt").write_bytes(checkpoint.read_bytes()[:5000])
     for name, message in {"plain": "mto.save", "cut": "damaged", "none": "does not exist"}.items():
         with pytest.raises(InputError, match=message):
-            load(saved(miniatures.ddpm), tmp_path / f"{name}.pt")
+            load(saved(unets.ddpm), tmp_path / f"{name}.pt")
     with pytest.raises(InputError, match="is not of the unet"):
-        load(saved(miniatures.sd15), checkpoint)
+        load(saved(unets.sd15), checkpoint)
 
 
 def test_a_folder_that_would_load_as_a_wrong_model_is_refused(hf_folder, tmp_path):

@@ -13,8 +13,8 @@ import torch
 from modelopt.recipe import load_config
 from safetensors.torch import load_file
 
-from tests.support import miniatures
-from tests.support.building import build
+from harness.building import build
+from miniatures import unets
 from trtcmp import StageError
 from trtcmp._build import checks
 from trtcmp._bundle.calls import control_calls
@@ -43,8 +43,8 @@ def error_against_pytorch(folder, variant):
 
 @pytest.mark.parametrize(("precision", "largest"), [("int8", 127), ("fp8", 448)])
 def test_stock_has_the_scales_of_modelopts_diffusers_preset(built, precision, largest):
-    bundle = built(miniatures.ddpm, recipe="stock")
-    pipeline = miniatures.ddpm()
+    bundle = built(unets.ddpm, recipe="stock")
+    pipeline = unets.ddpm()
 
     def calibrate(_):
         for index in range(2):
@@ -65,7 +65,7 @@ def test_stock_has_the_scales_of_modelopts_diffusers_preset(built, precision, la
 
 @pytest.mark.parametrize(("precision", "stored"), [("int8", "INT8"), ("fp8", "FLOAT8E4M3FN")])
 def test_graphs_are_standard_onnx_with_packed_weights(built, precision, stored):
-    bundle = built(miniatures.ddpm, recipe="stock")
+    bundle = built(unets.ddpm, recipe="stock")
     path = bundle / unet(bundle, precision).onnx
     onnx.checker.check_model(path, full_check=True)
     graph = load_graph(path).graph
@@ -78,9 +78,9 @@ def test_graphs_are_standard_onnx_with_packed_weights(built, precision, stored):
 
 
 def test_the_same_command_gives_the_same_bytes(built, saved, tmp_path):
-    again = build(saved(miniatures.ddpm), tmp_path / "bundle", precision="int8", force=True)
+    again = build(saved(unets.ddpm), tmp_path / "bundle", precision="int8", force=True)
     first, second = (
-        open_bundle(each).manifest.files for each in (built(miniatures.ddpm, precision="int8"), again)
+        open_bundle(each).manifest.files for each in (built(unets.ddpm, precision="int8"), again)
     )
     graphs = [name for name in first if not name.endswith(".plan")]
     assert [first[name] for name in graphs] == [second[name] for name in graphs]
@@ -94,9 +94,7 @@ def test_the_same_command_gives_the_same_bytes(built, saved, tmp_path):
     ],
 )
 def test_methods_that_change_the_graph_compile_and_stay_close(saved, tmp_path, recipe, precision, marker):
-    bundle = build(
-        saved(miniatures.ddpm), tmp_path / "b", recipe=recipe, precision=precision, real_plans=True
-    )
+    bundle = build(saved(unets.ddpm), tmp_path / "b", recipe=recipe, precision=precision, real_plans=True)
     assert marker in load_graph(bundle / unet(bundle, precision).onnx).graph.initializers
     assert error_against_pytorch(bundle, precision) < 0.2
 
@@ -143,7 +141,7 @@ def test_scales_are_valid_for_dead_and_tiny_ranges():
 
 
 def with_changed_layer(change):
-    pipeline = miniatures.ddpm()
+    pipeline = unets.ddpm()
     with torch.no_grad():
         change(pipeline.unet.get_submodule(CONV))
     return pipeline
@@ -176,7 +174,7 @@ def test_an_overflow_is_kept_wider_or_fails_by_name(tmp_path, capsys):
 
 
 def test_attention_logits_that_pytorch_never_stores_count_as_overflow(tmp_path):
-    pipeline = miniatures.ddpm()
+    pipeline = unets.ddpm()
     attention = pipeline.unet.mid_block.attentions[0]
     with torch.no_grad():
         attention.to_q.weight.mul_(500)
@@ -200,7 +198,7 @@ def unchecked(saved, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("check_reference", "check_quantized"):
             patch.setattr(checks, name, keep(name))
-        build(saved(miniatures.ddpm), folder / "bundle", precision="int8", recipe="stock")
+        build(saved(unets.ddpm), folder / "bundle", precision="int8", recipe="stock")
     return staged
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from tests.support import miniatures
-from tests.support.building import build
+from harness.building import build
+from miniatures import unets
 from tests.support.fake_cuda import fake_cuda
 from tests.support.products import products
 from trtcmp import StageError
@@ -28,7 +28,7 @@ def test_a_gpu_runs_both_ends_of_the_ranges_and_the_cpu_only_if_it_is_full(
         return {}
 
     monkeypatch.setattr(checks, "check_reference", everywhere)
-    build(saved(miniatures.sd15), tmp_path / "bundle", batch_range="1:2", **STOCK)
+    build(saved(unets.sd15), tmp_path / "bundle", batch_range="1:2", **STOCK)
     (errors, where, said), (cpu_errors, cpu_where, cpu_said) = results["roomy"], results["full"]
     assert list(errors) == ["least", "most"] and errors == pytest.approx(cpu_errors, rel=1e-2)
     assert where == {"gpu"} and "no room" not in said
@@ -58,5 +58,5 @@ def test_a_wrong_reference_is_refused_before_any_variant_is_made(
 
     monkeypatch.setattr(export, "save_graph", planted)
     with pytest.raises(StageError, match=message):
-        build(saved(miniatures.ddpm), tmp_path / "bundle", **STOCK)
+        build(saved(unets.ddpm), tmp_path / "bundle", **STOCK)
     assert "Exporting int8" not in capsys.readouterr().err

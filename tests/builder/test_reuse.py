@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.support import miniatures
-from tests.support.building import build, stages_in_process
+from harness.building import build, stages_in_process
+from miniatures import unets
 from trtcmp import InputError
 from trtcmp._build import source_model
 from trtcmp._bundle.store import open_bundle
@@ -27,7 +27,7 @@ PLANS = {"Compiling reference", "Compiling int8"}
 @pytest.fixture(scope="module")
 def original(saved, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reuse")
-    model = shutil.copytree(saved(miniatures.ddpm), folder / "model")
+    model = shutil.copytree(saved(unets.ddpm), folder / "model")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRTCMP_CACHE", str(folder / "cache"))
         build(model, folder / "bundle", **BASE)
@@ -145,7 +145,7 @@ def test_a_kept_variant_follows_its_reference_with_its_own_recipe(rebuild, home)
 
 
 def test_a_kept_variant_is_rebuilt_on_its_own_prompts_and_with_its_own_toolchain(saved, tmp_path, capsys):
-    model, prompts = saved(miniatures.sd15), tmp_path / "mine.txt"
+    model, prompts = saved(unets.sd15), tmp_path / "mine.txt"
     prompts.write_text("a cat\na dog\n")
     own = BASE | {"calibration_steps": 2, "hardware_compatible": "ampere-plus", "optimization_level": 1}
     build(model, tmp_path / "bundle", calibration_prompts=prompts, **own)

@@ -11,8 +11,8 @@ from safetensors.numpy import load_file
 from torch.nn import functional
 
 import trtcmp
-from tests.support import miniatures
-from tests.support.building import build, stages_in_process
+from harness.building import build, stages_in_process
+from miniatures import unets
 from tests.support.operators import unchecked_operators
 from trtcmp._bundle.store import open_bundle
 from trtcmp._quantize import simulation, speedups
@@ -32,7 +32,7 @@ def large():
 @torch.no_grad()
 def uneven():
     """Random weights all have one range, which would hide whether scales are shared."""
-    pipeline = miniatures.sd21()
+    pipeline = unets.sd21()
     pipeline.unet.get_submodule(f"{BLOCK}.attn1.to_k").weight *= 3
     return pipeline
 
@@ -40,7 +40,7 @@ def uneven():
 @torch.no_grad()
 def fragile():
     """Its attention is sharp, so FP8's rounding of Q and K shows. One row of V dwarfs the rest."""
-    pipeline = miniatures.sd21()
+    pipeline = unets.sd21()
     for name, module in pipeline.unet.named_modules():
         if name.endswith("attn1"):
             module.to_q.weight *= 20

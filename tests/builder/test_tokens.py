@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import trtcmp
-from tests.support import miniature_transformers, miniatures
-from tests.support.building import build, stages_in_process
+from harness.building import build, stages_in_process
+from miniatures import image_transformers, unets
 from trtcmp._bundle.store import open_bundle
 from trtcmp._core.errors import InputError
 from trtcmp._engines.runtimes import open_engine
@@ -85,7 +85,7 @@ def test_the_default_leaves_fp8_static_where_they_gain_nothing(tmp_path):
 @pytest.fixture(scope="module")
 def flux(built):
     options = {"precision": "int8", "recipe": "dynamic", "width_range": "8:32", "num_inference_steps": 2}
-    return built(miniature_transformers.flux_schnell, **options, **miniature_transformers.SIZE)
+    return built(image_transformers.flux_schnell, **options, **image_transformers.SIZE)
 
 
 def test_they_serve_other_sizes_with_padded_text_and_each_layer_is_diagnosed(flux, tmp_path):
@@ -117,4 +117,4 @@ def test_tune_keeps_them(flux, tmp_path):
 )
 def test_a_field_with_no_effect_is_refused(saved, tmp_path, options):
     with pytest.raises(InputError, match="no effect"):
-        build(saved(miniatures.ddpm), tmp_path / "bundle", **options)
+        build(saved(unets.ddpm), tmp_path / "bundle", **options)

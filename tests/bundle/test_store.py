@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import trtcmp
-from tests.support import miniatures
+from miniatures import unets
 from trtcmp import InputError
 from trtcmp._bundle.store import open_bundle
 from trtcmp._graph.files import load_graph
@@ -14,7 +14,7 @@ from trtcmp._graph.files import load_graph
 
 @pytest.fixture
 def bundle(built, tmp_path):
-    return shutil.copytree(built(miniatures.ddpm, precision="int8", recipe="stock"), tmp_path / "moved here")
+    return shutil.copytree(built(unets.ddpm, precision="int8", recipe="stock"), tmp_path / "moved here")
 
 
 def edit_manifest(bundle, old, new):

@@ -193,11 +193,11 @@ def test_the_documented_project_file_is_valid(project):
 
 
 def test_one_file_drives_a_build_and_a_compare(project, saved):
-    from tests.support import miniatures
-    from tests.support.building import stages_in_process
+    from harness.building import stages_in_process
+    from miniatures import unets
 
     project.write_text(
-        f"model = '{saved(miniatures.ddpm)}'\nbundle = 'b'\nprecision = 'INT8'\nrecipe = 'max'\n"
+        f"model = '{saved(unets.ddpm)}'\nbundle = 'b'\nprecision = 'INT8'\nrecipe = 'max'\n"
         "calibration_size = 1\nnum_inference_steps = 1\n"
         "[gates]\nmin_psnr = 99\n[compare]\nsamples = 2\nout = 'r'"
     )

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import trtcmp
-from tests.support import miniatures
+from miniatures import unets
 from tests.support.stock import command, saved_image
 from trtcmp import InputError
 from trtcmp._core import hardware
@@ -18,13 +18,13 @@ FEW = {"samples": 1, "gate": "none"}
 @pytest.fixture
 def bundle(built, monkeypatch):
     monkeypatch.setattr(hardware, "find_gpu", lambda: None)
-    return built(miniatures.sd15, precision="int8", recipe="max", calibration_size=1, num_inference_steps=1)
+    return built(unets.sd15, precision="int8", recipe="max", calibration_size=1, num_inference_steps=1)
 
 
 def test_a_build_makes_each_precision_and_gives_sizes_as_compare_does(saved, tmp_path, capsys):
     quick = ["--calibration-size", 1, "--num-inference-steps", 1, "--recipe", "max", "--target", "sm89"]
     precisions = ["--precision", "fp8", "--precision", "int8"]
-    assert command("build", saved(miniatures.ddpm), "--out", tmp_path / "b", *precisions, *quick) == 0
+    assert command("build", saved(unets.ddpm), "--out", tmp_path / "b", *precisions, *quick) == 0
     manifest = json.loads((tmp_path / "b/manifest.json").read_text())
     assert set(manifest["variants"]) == {"reference", "fp8", "int8"}
     plan = manifest["files"][manifest["variants"]["fp8"]["components"]["unet"]["plan"]]
@@ -88,7 +88,7 @@ def test_such_a_seed_is_named_in_a_calibration_file(saved, tmp_path, capsys, mon
     prompts = tmp_path / "prompts.csv"
     prompts.write_text(f"prompt,seed\na cat,{2**32 + 5}\n")
     options = ["--calibration-prompts", prompts, "--ignored-layers", "absent"]  # refused before calibrating
-    assert command("build", saved(miniatures.sd15), "--out", tmp_path / "b", *options) == 2
+    assert command("build", saved(unets.sd15), "--out", tmp_path / "b", *options) == 2
     assert "same noise as 5" in capsys.readouterr().err
 
 
@@ -96,7 +96,7 @@ def test_such_a_seed_is_refused_in_a_flag(bundle, saved, tmp_path, capsys):
     for words in (
         ["compare", bundle, "--seed"],
         ["generate", bundle, "--seed"],
-        ["build", saved(miniatures.sd15), "--calibration-seed"],
+        ["build", saved(unets.sd15), "--calibration-seed"],
     ):
         assert command(*words, 2**32 + 5, "--out", tmp_path / "out") == 2
         assert f"seed is {2**32 + 5}, but must be from 0 to 42949672" in capsys.readouterr().err

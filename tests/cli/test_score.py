@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support.reports import noisy, picture
+from harness.reports import noisy, picture
 from trtcmp._cli.main import main
 from trtcmp._inputs.media import save_output
 

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import trtcmp
-from tests.support import miniatures
+from miniatures import unets
 from trtcmp import InputError
 from trtcmp._bundle.manifest import File
 from trtcmp._bundle.store import open_bundle
@@ -21,12 +21,12 @@ STOCK = {"precision": "int8", "recipe": "stock"}
 
 @pytest.fixture
 def bundle(built):
-    return built(miniatures.ddpm, **STOCK)
+    return built(unets.ddpm, **STOCK)
 
 
 @pytest.fixture
 def guided(built):
-    return built(miniatures.sd15, batch_size=2, guidance_scale=5.0, negative_prompt="blurry", **STOCK)
+    return built(unets.sd15, batch_size=2, guidance_scale=5.0, negative_prompt="blurry", **STOCK)
 
 
 def compare(bundle, run, **options):
@@ -80,7 +80,7 @@ def test_the_reference_makes_the_stock_pipelines_images_whatever_the_batch(guide
     report = compare(
         guided, tmp_path, prompt=prompts, samples=None, seed=7, guidance_scale=3.0, noise_floor=True
     )
-    stock = miniatures.sd15()
+    stock = unets.sd15()
     for index, prompt in enumerate(prompts):
         options = {"negative_prompt": "blurry", "guidance_scale": 3.0, "num_inference_steps": 3}
         image = stock(prompt, generator=torch.Generator().manual_seed(7 + index), **options).images[0]

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import trtcmp
-from tests.support import miniatures
+from miniatures import unets
 from tests.support.scaling import images, smallest
 from trtcmp import InputError
 from trtcmp._compare import provenance
@@ -129,7 +129,7 @@ def test_nothing_is_reused_on_another_device_or_version(compare, monkeypatch):
 
 
 def test_files_count_by_their_contents(compare, saved, tmp_path):
-    model = shutil.copytree(saved(miniatures.ddpm), tmp_path / "model")
+    model = shutil.copytree(saved(unets.ddpm), tmp_path / "model")
     options = {"model": model, "latents": tmp_path / "start.npy"}
     for seed, count in ((0, 6), (0, 0), (1, 6)):
         np.save(options["latents"], np.random.default_rng(seed).normal(size=(3, 3, 8, 8)).astype("float32"))

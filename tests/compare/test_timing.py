@@ -3,8 +3,8 @@
 import pytest
 
 import trtcmp
-from tests.support import miniatures
-from tests.support.building import build
+from harness.building import build
+from miniatures import unets
 from tests.support.fake_tensorrt import FakePlan, fake_tensorrt
 from trtcmp._bundle.store import open_bundle
 from trtcmp._compare import timing
@@ -19,7 +19,7 @@ STAGES = ["text_encoding", "loop", "step", "decoding", "total"]
 
 @pytest.fixture(scope="module")
 def bundle(built):
-    return built(miniatures.sd21, precision="fp8", recipe="stock", target="sm89")
+    return built(unets.sd21, precision="fp8", recipe="stock", target="sm89")
 
 
 @pytest.fixture(scope="module")
@@ -134,7 +134,7 @@ def test_the_report_says_why_a_loop_is_not_fused(bundle, tmp_path):
 
 @pytest.mark.gpu(tensorrt=True)
 def test_on_a_real_gpu(saved, tmp_path):
-    bundle = build(saved(miniatures.sd21), tmp_path / "bundle", real_plans=True, precision="int8")
+    bundle = build(saved(unets.sd21), tmp_path / "bundle", real_plans=True, precision="int8")
     # A miniature is too small to gain from 8 bits, so its ratios are measured and not held to a limit.
     options = QUICK | {"require": "plan,latency,memory", "max_latency_ratio": 100, "max_memory_ratio": 100}
     fused, stock = (

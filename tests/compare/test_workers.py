@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import trtcmp
-from tests.support import miniatures
+from miniatures import unets
 from tests.support.scaling import images, smallest
 from trtcmp import InputError, StageError
 from trtcmp._compare import workers
@@ -122,7 +122,7 @@ def test_mistakes_are_refused_before_ray_starts(built, tmp_path):
             ({"workers": 0}, "--workers is 0"),
             ({"ray_address": "no port"}, "must be HOST:PORT"),
             ({"ray_address": f"127.0.0.1:{deaf.getsockname()[1]}"}, "nothing answers"),
-            ({"workers": 2, "model": miniatures.ddpm()}, "not an object"),
+            ({"workers": 2, "model": unets.ddpm()}, "not an object"),
         ):
             with pytest.raises(InputError, match=message):
                 trtcmp.compare(smallest(built), tmp_path / "run", **options)

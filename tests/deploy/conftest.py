@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.support import miniatures
+from miniatures import unets
 
 
 @pytest.fixture(scope="session")
@@ -15,7 +15,7 @@ def shared(built):
         "height": 8,
         "width": 8,
     }
-    return built(miniatures.sd15, recipe="stock", **sampling)
+    return built(unets.sd15, recipe="stock", **sampling)
 
 
 @pytest.fixture

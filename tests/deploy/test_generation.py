@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import trtcmp
-from tests.support import miniature_video, miniatures
+from miniatures import unets, video_transformers
 from tests.support.deploying import files_in, gpu_for
 from tests.support.stock import PROMPT, build_reference, command, same, saved_image, stock_image
 from trtcmp._engines.onnx_engine import OnnxEngine
@@ -28,20 +28,20 @@ def test_the_images_are_those_that_compare_judges(shared, tmp_path, capsys):
 
 
 def test_a_short_last_batch_changes_no_sample(saved, tmp_path):
-    bundle = build_reference(saved(miniatures.ddpm), tmp_path / "b", batch_size=2, scheduler="ddim")
+    bundle = build_reference(saved(unets.ddpm), tmp_path / "b", batch_size=2, scheduler="ddim")
     generation = trtcmp.generate(bundle, tmp_path / "three", samples=3)
     assert [each.file for each in generation.samples] == ["0000.png", "0001.png", "0002.png"]
     assert len(generation.stages_ms) == 2
     trtcmp.generate(bundle, tmp_path / "two", seed=1)
     assert same(saved_image(tmp_path, 2, "three"), saved_image(tmp_path, 1, "two"))
-    own = miniatures.ddpm()
+    own = unets.ddpm()
     own.scheduler = trtcmp.load(bundle).scheduler
     assert same(saved_image(tmp_path, 0, "three"), stock_image(own, prompt=None))
     assert len(trtcmp.load(bundle)().images) == 2
 
 
 def test_video(saved, shared, tmp_path):
-    bundle = build_reference(saved(miniature_video.wan), tmp_path / "b", height=16, width=16, num_frames=5)
+    bundle = build_reference(saved(video_transformers.wan), tmp_path / "b", height=16, width=16, num_frames=5)
     (sample,) = trtcmp.generate(bundle, tmp_path / "out", prompt=PROMPT).samples
     assert len(files_in(tmp_path / "out" / sample.file)) == 5 and (tmp_path / "out/0000.mp4").stat().st_size
     (tmp_path / "out/0000/notes.txt").write_text("mine")

@@ -12,9 +12,10 @@ import torch
 from PIL import Image
 
 import trtcmp
-from tests.support import miniature_transformers, miniatures
-from tests.support.building import stages_in_process
-from tests.support.deploying import flip_a_byte, gpu_for, image
+from harness.building import stages_in_process
+from harness.calling import image
+from miniatures import image_transformers, unets
+from tests.support.deploying import flip_a_byte, gpu_for
 from tests.support.stock import PROMPT, STEPS, build_reference, command, same, saved_image, stock_image
 from trtcmp import InputError
 from trtcmp._engines import cuda
@@ -25,7 +26,7 @@ BUILT_WITH = {"guidance_scale": 4.0, "negative_prompt": "blur", "height": 8, "wi
 
 @pytest.fixture
 def source(saved):
-    return diffusers.DiffusionPipeline.from_pretrained(saved(miniatures.sd15))
+    return diffusers.DiffusionPipeline.from_pretrained(saved(unets.sd15))
 
 
 @pytest.fixture
@@ -179,7 +180,7 @@ def test_the_environment_can_forbid_the_cpu(shared, monkeypatch):
 
 def test_a_familys_own_way_of_calling_applies(saved, tmp_path):
     """Qwen-Image's prompts are padded to the engine's length, and its guidance has another name."""
-    model = saved(miniature_transformers.qwen_image)
+    model = saved(image_transformers.qwen_image)
     bundle = build_reference(model, tmp_path / "b", height=16, width=16, guidance_scale=3.0)
     trtcmp.generate(bundle, tmp_path / "out", prompt=PROMPT)
     loaded, wanted = trtcmp.load(bundle), saved_image(tmp_path, side="out")
@@ -191,7 +192,7 @@ def test_a_familys_own_way_of_calling_applies(saved, tmp_path):
 
 
 def test_it_needs_neither_the_replaced_weights_nor_modelopt(shared, saved, tmp_path):
-    source = shutil.copytree(saved(miniatures.sd15), tmp_path / "source")
+    source = shutil.copytree(saved(unets.sd15), tmp_path / "source")
     (source / "unet/diffusion_pytorch_model.safetensors").unlink()
     code = (
         f"import sys, trtcmp; pipeline = trtcmp.load({str(shared)!r}, model={str(source)!r}); pipeline('a');"
@@ -205,7 +206,7 @@ def test_it_needs_neither_the_replaced_weights_nor_modelopt(shared, saved, tmp_p
 @pytest.fixture(scope="module")
 def pairs(built):
     """Its engines take two samples, no more and no fewer."""
-    return built(miniatures.sd15, precision="none", batch_size=2, scheduler="euler-a", height=8, width=8)
+    return built(unets.sd15, precision="none", batch_size=2, scheduler="euler-a", height=8, width=8)
 
 
 def seeded(*seeds):
@@ -252,7 +253,7 @@ def test_calls_start_from_the_files_latents_unless_they_bring_their_own(pairs, t
 
 
 def test_a_pipeline_that_takes_no_latents_or_size_gets_both(built, tmp_path):
-    bundle = built(miniatures.ddpm, precision="none", batch_size=2, scheduler="ddim", height=4, width=4)
+    bundle = built(unets.ddpm, precision="none", batch_size=2, scheduler="ddim", height=4, width=4)
     np.save(latents := tmp_path / "latents.npy", torch.randn(2, 3, 4, 4, generator=seeded(9)[0]))
     trtcmp.generate(bundle, tmp_path / "out", latents=latents)
     wanted = [saved_image(tmp_path, index, "out") for index in range(2)]

@@ -7,15 +7,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import trtcmp
-from tests.support import miniatures
-from tests.support.deploying import files_in, flip_a_byte, gpu_for, image, unet
+from harness.calling import image
+from miniatures import unets
+from tests.support.deploying import files_in, flip_a_byte, gpu_for, unet
 from tests.support.stock import PROMPT, build_reference, command, picture, same, saved_image
 from trtcmp import InputError
 
 
 def test_a_self_contained_bundle_outlives_every_source(tmp_path):
     """With a LoRA in the text encoder, a ControlNet and its picture, and weights stored in FP16."""
-    sources, stock = tmp_path / "sources", miniatures.sd15()
+    sources, stock = tmp_path / "sources", unets.sd15()
     net = diffusers.ControlNetModel.from_unet(stock.unet, conditioning_embedding_out_channels=(16, 16))
     net.save_pretrained(sources / "net")
     stock.to(torch.float16).save_pretrained(sources / "model")
@@ -48,7 +49,7 @@ def test_a_self_contained_bundle_outlives_every_source(tmp_path):
 
 
 def test_a_pipeline_object_with_every_component_an_engine(tmp_path):
-    own = miniatures.sd15()
+    own = unets.sd15()
     bundle = build_reference(own, tmp_path / "b", components="all")
     with pytest.raises(InputError, match="built from an object in Python"):
         trtcmp.pack(bundle, tmp_path / "packed")

@@ -4,7 +4,8 @@ import sys
 import pytest
 
 import trtcmp
-from tests.support import building, miniatures
+from harness import building
+from miniatures import unets
 from tests.support.deploying import gpu_for, unet
 from tests.support.fake_tensorrt import fake_tensorrt
 from tests.support.stock import command
@@ -70,7 +71,7 @@ def test_a_plan_serves_every_gpu_that_has_its_precision(bundle):
 def test_a_version_compatible_plan_loads_on_a_later_release_once_it_is_trusted(saved, tmp_path, monkeypatch):
     with fake_tensorrt({}, compiler="tensorrt", version="10.16.1.11"):
         toolchain = choose_toolchain().portable(True, None)
-    bundle = building.build(saved(miniatures.ddpm), tmp_path / "b", precision="none")
+    bundle = building.build(saved(unets.ddpm), tmp_path / "b", precision="none")
     with building.stages_in_process(real_plans=False):
         compile_bundle(bundle, toolchain, None, [], False)
     with gpu_for(bundle, compiler="tensorrt", version="11.4.0.106") as gpu:
@@ -83,7 +84,7 @@ def test_a_version_compatible_plan_loads_on_a_later_release_once_it_is_trusted(s
 
 def test_a_tuned_variant_is_as_portable_as_the_one_it_came_from(saved, tmp_path):
     options = {"precision": "int8", "recipe": "stock", "hardware_compatible": "ampere-plus"}
-    bundle = building.build(saved(miniatures.ddpm), tmp_path / "b", **options)
+    bundle = building.build(saved(unets.ddpm), tmp_path / "b", **options)
     few = {"groups": 2, "rank_samples": 1, "search_samples": 1, "confirm_samples": 2}
     with building.stages_in_process(real_plans=False):
         tuning = trtcmp.tune(bundle, "int8", min_quantized=0.1, name="tuned", out=tmp_path / "out", **few)

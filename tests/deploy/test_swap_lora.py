@@ -8,9 +8,12 @@ import torch
 from skimage.metrics import peak_signal_noise_ratio
 
 import trtcmp
-from tests.support import building, hub, miniature_transformers, miniatures
-from tests.support.adapters import random_lora
-from tests.support.deploying import flip_a_byte, gpu_for, image, unet
+from harness import building
+from harness.calling import image
+from miniatures import image_transformers, unets
+from miniatures.adapters import random_lora
+from tests.support import hub
+from tests.support.deploying import flip_a_byte, gpu_for, unet
 from tests.support.stock import PROMPT, STEPS, command, saved_image, stock_image
 from trtcmp import InputError
 from trtcmp._bundle.store import open_bundle
@@ -25,19 +28,19 @@ def psnr_db(found, wanted):
 
 @pytest.fixture(scope="module")
 def bundle(built):
-    return built(miniatures.sd15, swap_lora=True, scheduler="pndm", precision="fp8,int8", recipe="dynamic")
+    return built(unets.sd15, swap_lora=True, scheduler="pndm", precision="fp8,int8", recipe="dynamic")
 
 
 @pytest.fixture(scope="module")
 def lora(tmp_path_factory):
-    return random_lora(miniatures.sd15(), BOTH, tmp_path_factory.mktemp("lora") / "style.safetensors")
+    return random_lora(unets.sd15(), BOTH, tmp_path_factory.mktemp("lora") / "style.safetensors")
 
 
 @pytest.mark.parametrize(
     ("make", "denoiser", "options"),
     [
-        (miniatures.sd15, "unet", {"components": "text_encoder"}),
-        (miniature_transformers.flux, "transformer", {"height": 16, "width": 16}),
+        (unets.sd15, "unet", {"components": "text_encoder"}),
+        (image_transformers.flux, "transformer", {"height": 16, "width": 16}),
     ],
 )
 def test_the_reference_follows_diffusers_through_each_method(built, tmp_path, make, denoiser, options):
@@ -69,7 +72,7 @@ def test_the_reference_follows_diffusers_through_each_method(built, tmp_path, ma
 
 
 def test_an_adapter_from_the_hub_is_hot_swapped_as_in_diffusers(bundle, tmp_path, monkeypatch):
-    ours, stock = trtcmp.load(bundle, "reference"), miniatures.sd15()
+    ours, stock = trtcmp.load(bundle, "reference"), unets.sd15()
     (repo := tmp_path / "repo").mkdir()
     for seed, name in enumerate(("ink", "oil")):
         random_lora(stock, ["unet"], repo / f"{name}.safetensors", seed=seed)
@@ -88,8 +91,8 @@ def test_an_adapter_from_the_hub_is_hot_swapped_as_in_diffusers(bundle, tmp_path
 
 @pytest.mark.parametrize("variant", ["fp8", "int8"])
 def test_a_swapped_variant_is_about_as_good_as_one_with_it_fused(bundle, built, lora, variant):
-    fused = built(miniatures.sd15, lora=lora, precision="fp8,int8", recipe="dynamic")
-    stock, swapped = miniatures.sd15(), trtcmp.load(bundle, variant)
+    fused = built(unets.sd15, lora=lora, precision="fp8,int8", recipe="dynamic")
+    stock, swapped = unets.sd15(), trtcmp.load(bundle, variant)
     first = image(swapped, PROMPT)
     for pipeline in (stock, swapped):
         pipeline.load_lora_weights(lora)
@@ -104,7 +107,7 @@ def test_a_swapped_variant_is_about_as_good_as_one_with_it_fused(bundle, built, 
 
 
 def test_what_cannot_be_swapped_is_refused_by_name_and_changes_nothing(bundle, lora):
-    stock, pipeline = miniatures.sd15(), trtcmp.load(bundle, "fp8")
+    stock, pipeline = unets.sd15(), trtcmp.load(bundle, "fp8")
     pipeline.load_lora_weights(lora, adapter_name="kept")
     kept, usual = image(pipeline, PROMPT), random_lora(stock, BOTH, seed=1)
     last = "unet.mid_block.attentions.0.proj_out"
@@ -127,7 +130,7 @@ def test_what_cannot_be_swapped_is_refused_by_name_and_changes_nothing(bundle, l
 
 
 def test_int8_takes_weights_far_beyond_its_scales(bundle):
-    stock, pipeline = miniatures.sd15(), trtcmp.load(bundle, "int8")
+    stock, pipeline = unets.sd15(), trtcmp.load(bundle, "int8")
     layer = stock.unet.mid_block.attentions[0].transformer_blocks[0].attn2.to_out[0]
     strong = random_lora(stock, ["unet"], size=6, chosen=lambda module: module is layer)
     plain_db = psnr_db(image(pipeline, PROMPT), stock_image(stock))
@@ -137,7 +140,7 @@ def test_int8_takes_weights_far_beyond_its_scales(bundle):
 
 
 def test_generate_and_compare_take_an_adapter(bundle, built, lora, tmp_path, capsys):
-    stock, run = miniatures.sd15(), tmp_path / "run"
+    stock, run = unets.sd15(), tmp_path / "run"
     options = {"prompt": PROMPT, "candidate": "fp8", "gate": "none"}
     trtcmp.compare(bundle, run, **options)
     report = trtcmp.compare(bundle, run, lora=f"{lora}:0.7", noise_floor=True, **options)
@@ -151,7 +154,7 @@ def test_generate_and_compare_take_an_adapter(bundle, built, lora, tmp_path, cap
     assert np.array_equal(saved_image(tmp_path, side="out"), saved_image(run, side="fp8"))
 
     assert command("compare", bundle, *flags, "--out", run, "--layers") == 2
-    assert command("generate", built(miniatures.sd15, precision="none"), *flags) == 2
+    assert command("generate", built(unets.sd15, precision="none"), *flags) == 2
     assert command("export-triton", bundle, "--out", tmp_path / "models") == 2
     errors = capsys.readouterr().err
     assert "which lack --lora" in errors and "with --swap-lora" in errors and "lack their weights" in errors
@@ -160,7 +163,7 @@ def test_generate_and_compare_take_an_adapter(bundle, built, lora, tmp_path, cap
 
 
 def test_a_loaded_model_is_left_as_it_was(bundle, lora):
-    stock = miniatures.sd15()
+    stock = unets.sd15()
     first = stock_image(stock)
     trtcmp.load(bundle, model=stock).load_lora_weights(lora)
     stock.trtcmp.close()
@@ -189,7 +192,7 @@ def test_a_slim_pack_swaps_under_its_captured_loop(bundle, lora, tmp_path):
 
 
 def test_the_option_stays_with_a_bundle_until_it_is_turned_off(bundle, saved, tmp_path):
-    model, copy = saved(miniatures.sd15), shutil.copytree(bundle, tmp_path / "copy")
+    model, copy = saved(unets.sd15), shutil.copytree(bundle, tmp_path / "copy")
     with pytest.raises(InputError, match="cannot change weights in nvfp4"):
         building.build(model, copy, precision="nvfp4")
     building.build(model, copy, precision="none", swap_lora=False, num_inference_steps=STEPS)

@@ -4,7 +4,7 @@ from importlib import metadata
 import pytest
 from google.protobuf import text_format
 
-from tests.support import miniatures
+from miniatures import unets
 from tests.support.deploying import files_in, flip_a_byte, unet
 from tests.support.fake_tensorrt import fake_tensorrt
 from tests.support.stock import build_reference, command
@@ -62,7 +62,7 @@ def test_the_repository_holds_the_plan_and_a_config_that_triton_parses(bundle, s
 
 def test_ranges_become_free_dimensions_and_each_component_a_model(saved, schema, tmp_path):
     options = {"components": "text_encoder", "batch_range": "1:2", "dtype": "bf16"}
-    bundle = build_reference(saved(miniatures.sd15), tmp_path / "b", **options)
+    bundle = build_reference(saved(unets.sd15), tmp_path / "b", **options)
     compile_classic(bundle)
     assert command("export-triton", bundle, "--out", tmp_path / "r", "--name", "sd") == 0
     denoiser, encoder = (parsed(schema, tmp_path / "r" / name) for name in ("sd_unet", "sd_text_encoder"))

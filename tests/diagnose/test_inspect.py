@@ -10,7 +10,7 @@ import torch
 from typer.testing import CliRunner
 
 import trtcmp
-from tests.support import planted
+from miniatures import planted
 from trtcmp._bundle.manifest import Layer
 from trtcmp._cli.main import app
 from trtcmp._diagnose.anatomy import shares, slow_layers

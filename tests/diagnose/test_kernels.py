@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 import trtcmp
-from tests.support import building, miniatures
+from harness import building
+from miniatures import unets
 from tests.support.fake_tensorrt import FakePlan, fake_tensorrt
 from tests.support.stock import command
 from trtcmp._bundle.manifest import Layer, Signature, TensorSpec
@@ -20,7 +21,7 @@ from trtcmp._compiler.tensorrt_layers import read_log
 
 def wide_kernel():
     """The compiler has no FP8 convolution of 7 by 7."""
-    return miniatures.sd15(conv_in_kernel=7)
+    return unets.sd15(conv_in_kernel=7)
 
 
 @pytest.fixture(scope="module")

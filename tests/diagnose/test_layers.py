@@ -15,8 +15,8 @@ from polygraphy.comparator import RunResults
 from safetensors.torch import load_file
 
 import trtcmp
-from tests.support import miniatures, planted
-from tests.support.building import build, stages_in_process
+from harness.building import build, stages_in_process
+from miniatures import planted, unets
 from tests.support.fake_cuda import fake_cuda
 from tests.support.products import products
 from trtcmp._bundle.calls import control_calls, load_group, save_groups
@@ -278,7 +278,7 @@ def test_nvfp4_layers_are_computed_as_modelopt_rounds_them(bundle, saved, tmp_pa
 
 
 def test_no_pipeline_is_loaded_beside_open_engines(built, tmp_path, monkeypatch):
-    bundle = built(miniatures.sd15, precision="int8", recipe="stock")
+    bundle = built(unets.sd15, precision="int8", recipe="stock")
     other = shutil.copytree(bundle, tmp_path / "other")
     engines, open_at_load = [], []
     open_engine, load = OnnxEngine.__init__, DiffusionPipeline.to

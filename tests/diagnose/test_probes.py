@@ -3,7 +3,7 @@
 import pytest
 
 import trtcmp
-from tests.support import planted
+from miniatures import planted
 from tests.support.products import products
 from trtcmp._diagnose import probes
 from trtcmp._diagnose.spans import Graph

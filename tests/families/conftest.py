@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support.miniature_transformers import small_edits
-from tests.support.miniature_video import stand_in_guardrail
+from miniatures.image_transformers import small_edits
+from miniatures.video_transformers import stand_in_guardrail
 
 
 @pytest.fixture(autouse=True)

@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 import trtcmp
-from tests.support import miniature_transformers as images
-from tests.support import miniature_video as videos
+from miniatures import image_transformers as images
+from miniatures import video_transformers as videos
 from tests.support.operators import unchecked_operators
 from tests.support.stock import build_reference, picture, reference_image
 from trtcmp import InputError

@@ -6,9 +6,9 @@ import torch
 from PIL import Image
 
 import trtcmp
-from tests.support import miniature_transformers as images
-from tests.support import miniature_video as videos
-from tests.support.building import build
+from harness.building import build
+from miniatures import image_transformers as images
+from miniatures import video_transformers as videos
 from trtcmp._bundle.store import open_bundle
 from trtcmp._core.errors import InputError
 from trtcmp._inputs.sampling import Sample, Sampling

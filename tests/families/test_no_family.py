@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import trtcmp
-from tests.support import miniature_transformers as images
-from tests.support import miniature_video as videos
-from tests.support.building import build
-from tests.support.miniatures import TEXT_WIDTH, image_vae
+from harness.building import build
+from miniatures import image_transformers as images
+from miniatures import video_transformers as videos
+from miniatures.unets import TEXT_WIDTH, image_vae
 from trtcmp._core.errors import StageError
 from trtcmp._inputs.sampling import Sample
 from trtcmp._pipelines.family import Family, family_of

@@ -7,9 +7,9 @@ import os
 
 import pytest
 
-from tests.support import miniature_transformers as images
-from tests.support import miniature_video as videos
-from tests.support.building import build
+from harness.building import build
+from miniatures import image_transformers as images
+from miniatures import video_transformers as videos
 from tests.support.stock import picture
 from trtcmp._bundle.store import open_bundle
 from trtcmp._compiler.kernels import stored_listing

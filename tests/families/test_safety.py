@@ -8,9 +8,9 @@ from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionS
 from PIL import Image
 
 import trtcmp
-from tests.support import miniature_video as videos
-from tests.support import miniatures
-from tests.support.building import build
+from harness.building import build
+from miniatures import unets
+from miniatures import video_transformers as videos
 from trtcmp._core.errors import InputError
 from trtcmp._tune.request import Request
 from trtcmp._tune.scoring import scores_by_seed
@@ -29,7 +29,7 @@ def sd15_that_flags_everything():
         "down_block_types": ["DownBlock2D"],
         "up_block_types": ["UpBlock2D"],
     }
-    parts = miniatures.sd15(**shallow).components | {
+    parts = unets.sd15(**shallow).components | {
         "safety_checker": checker,
         "feature_extractor": extractor,
     }

@@ -12,10 +12,8 @@ import pytest
 import torch
 
 import trtcmp
-from tests.support import miniature_transformers as images
-from tests.support import miniature_video as videos
-from tests.support import miniatures
-from tests.support.building import build
+from harness.building import build
+from miniatures.families import MINIATURES, PICTURED
 from tests.support.operators import unchecked_operators
 from tests.support.stock import picture
 from trtcmp._bundle.store import open_bundle
@@ -27,31 +25,6 @@ from trtcmp._sources.loading import load_pipeline
 from trtcmp._sources.source import resolve
 
 ALWAYS = ("FLUX.1", "Qwen-Image", "Wan 2.2 A14B", "Cosmos")
-SHORT_VIDEO = videos.SIZE | {"num_frames": 3}
-MINIATURES = {
-    "DDPM": (miniatures.ddpm, {}),
-    "SD 1.5": (miniatures.sd15, {}),
-    "SD 2.1": (miniatures.sd21, {}),
-    "SDXL": (miniatures.sdxl, {}),
-    "SD3": (images.sd3, {}),
-    "SD3.5": (images.sd35, {}),
-    "FLUX.1": (images.flux, images.SIZE),
-    "FLUX.1 Kontext": (images.kontext, images.SIZE | {"pipeline_args": images.KONTEXT}),
-    "FLUX.2 klein": (images.flux2_klein, images.SIZE | {"pipeline_args": images.KLEIN}),
-    "PixArt": (images.pixart, {}),
-    "Qwen-Image": (images.qwen_image, images.SIZE),
-    "Qwen-Image-Edit": (images.qwen_image_edit, images.SIZE),
-    "Z-Image": (images.z_image, images.SIZE),
-    "Lumina 2": (images.lumina2, images.SIZE | {"pipeline_args": images.LUMINA2}),
-    "Wan 2.1": (videos.wan, SHORT_VIDEO),
-    "Wan 2.2 A14B": (videos.wan22, SHORT_VIDEO),
-    "Wan 2.2 5B": (videos.wan22_5b, SHORT_VIDEO),
-    "Wan image-to-video": (videos.wan_from_picture, videos.SIZE),
-    "HunyuanVideo": (videos.hunyuan_video, {"height": 32, "width": 32, "num_frames": 5}),
-    "LTX-Video": (videos.ltx, {"height": 32, "width": 32, "num_frames": 9}),
-    "Cosmos": (videos.cosmos, videos.SIZE),
-}
-PICTURED = ("FLUX.1 Kontext", "Qwen-Image-Edit", "Wan image-to-video")
 
 
 def read_table():

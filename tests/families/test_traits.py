@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import trtcmp
-from tests.support.building import build
+from harness.building import build
 from tests.support.operators import unchecked_operators
 from tests.support.stock import saved_image
 from trtcmp import InputError, StageError

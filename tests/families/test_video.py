@@ -4,8 +4,8 @@ import pytest
 from PIL import Image
 
 import trtcmp
-from tests.support import miniature_video as videos
-from tests.support.building import build
+from harness.building import build
+from miniatures import video_transformers as videos
 from trtcmp._bundle.store import open_bundle
 from trtcmp._core.errors import InputError
 

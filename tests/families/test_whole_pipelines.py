@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import trtcmp
-from tests.support import miniature_transformers as images
-from tests.support.building import build
+from harness.building import build
+from miniatures import image_transformers as images
 from trtcmp._bundle.store import open_bundle
 from trtcmp._core.errors import StageError
 from trtcmp._engines import cuda

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from tests.support.reports import NO_GPU, judge, noisy, on_gpu, picture, reference, save
+from harness.reports import NO_GPU, judge, noisy, on_gpu, picture, reference, save
 from trtcmp._core.errors import InputError
 from trtcmp._inputs.sampling import Sampling
 from trtcmp._judge.gates import control_gate, parse_require, thresholds, verdict

@@ -7,9 +7,10 @@ import peft
 import pytest
 import torch
 
-from tests.support import hub, miniatures
-from tests.support import miniature_transformers as images
-from tests.support import miniature_video as videos
+from miniatures import image_transformers as images
+from miniatures import unets
+from miniatures import video_transformers as videos
+from tests.support import hub
 from tests.support.checkpoints import assert_same_weights, loaded, original, written
 from trtcmp import InputError
 from trtcmp._pipelines.parts import Part
@@ -59,7 +60,7 @@ def full_lokr(weight):
 @pytest.mark.parametrize("dora_axis", [None, 0, 1])
 @pytest.mark.parametrize("kind", [lora, loha, lokr, full_lokr])
 def test_lycoris(saved, tmp_path, kind, dora_axis):
-    pipeline, tensors = miniatures.sd15(), {}
+    pipeline, tensors = unets.sd15(), {}
     for layer in (LINEAR, CONV):
         weight = pipeline.unet.get_submodule(layer).weight.data
         own, change = kind(weight)
@@ -73,11 +74,11 @@ def test_lycoris(saved, tmp_path, kind, dora_axis):
             weight *= 1 + STRENGTH * (own["dora_scale"] / norms - 1)
         tensors |= kohya(layer, own)
     file = written(tmp_path / "a.safetensors", tensors)
-    assert_same_weights(loaded(saved(miniatures.sd15), lora=(file, STRENGTH)), pipeline)
+    assert_same_weights(loaded(saved(unets.sd15), lora=(file, STRENGTH)), pipeline)
 
 
 def test_each_layer_has_its_own_alpha_and_rank_in_each_component(saved, tmp_path):
-    pipeline, tensors, text = miniatures.sdxl(), {}, "encoder.layers.0.mlp.fc1"
+    pipeline, tensors, text = unets.sdxl(), {}, "encoder.layers.0.mlp.fc1"
     for module, layer, stored, prefix, rank, alpha in [
         (pipeline.unet, LINEAR, "middle_block.1.transformer_blocks.0.attn2.to_v", "lora_unet_", 4, 1.0),
         (pipeline.unet, CONV, "middle_block.0.in_layers.2", "lora_unet_", 2, 8.0),
@@ -88,7 +89,7 @@ def test_each_layer_has_its_own_alpha_and_rank_in_each_component(saved, tmp_path
         weight += change
         tensors |= kohya(stored, own, prefix)
     file = written(tmp_path / "a.safetensors", tensors)
-    assert_same_weights(loaded(saved(miniatures.sdxl), lora=file), pipeline)
+    assert_same_weights(loaded(saved(unets.sdxl), lora=file), pipeline)
 
 
 @pytest.mark.parametrize(
@@ -151,17 +152,17 @@ RANDOM = TARGETS | {"lora_alpha": 16, "init_lora_weights": False}
     ids=["patterns", "rslora", "dora", "loha", "lokr"],
 )
 def test_a_peft_folder_is_fused_as_peft_merges_it(saved, tmp_path, config):
-    pipeline = miniatures.sd15()
+    pipeline = unets.sd15()
     adapted = peft.get_peft_model(copy.deepcopy(pipeline.unet), config)
     for weight in adapted.parameters():
         weight.data += 0.05 * torch.randn_like(weight) * weight.requires_grad
     adapted.save_pretrained(tmp_path)
     pipeline.unet.load_state_dict(adapted.merge_and_unload().state_dict())
-    assert_same_weights(loaded(saved(miniatures.sd15), lora=tmp_path), pipeline)
+    assert_same_weights(loaded(saved(unets.sd15), lora=tmp_path), pipeline)
 
 
 def test_diffusers_own_file_on_the_hub_has_its_alpha_in_its_header(saved, tmp_path, monkeypatch):
-    pipeline = miniatures.sd15()
+    pipeline = unets.sd15()
     up, down, product = low_rank(weight := pipeline.unet.get_submodule(LINEAR).weight.data)
     weight += STRENGTH * 3 * product
     layers = {f"{LINEAR}.lora_B.weight": up, f"{LINEAR}.lora_A.weight": down}
@@ -171,7 +172,7 @@ def test_diffusers_own_file_on_the_hub_has_its_alpha_in_its_header(saved, tmp_pa
     with hub.serving(monkeypatch, tmp_path / "hub") as server:
         server.repos["acme/style"] = {"main": tmp_path / "repo"}
         for name in ("acme/style", "acme/style/pytorch_lora_weights.safetensors"):
-            assert_same_weights(loaded(saved(miniatures.sd15), lora=f"{name}:{STRENGTH}"), pipeline)
+            assert_same_weights(loaded(saved(unets.sd15), lora=f"{name}:{STRENGTH}"), pipeline)
 
 
 @pytest.mark.parametrize(
@@ -191,16 +192,16 @@ def test_what_cannot_be_fused_rightly_is_refused(saved, tmp_path, name, added, c
     if config:
         (tmp_path / "adapter_config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match=message):
-        loaded(saved(miniatures.sd15), lora=f"{tmp_path}/{name}")
+        loaded(saved(unets.sd15), lora=f"{tmp_path}/{name}")
 
 
 def test_a_bundle_opens_though_its_adapter_would_no_longer_build(saved, tmp_path):
-    pipeline, layer = miniatures.sd15(), "encoder.layers.0.mlp.fc1"
+    pipeline, layer = unets.sd15(), "encoder.layers.0.mlp.fc1"
     own, change = lora(weight := pipeline.text_encoder.get_submodule(layer).weight.data)
     weight += change
     odd = kohya(LINEAR, lora(torch.ones(32, 32))[0] | {"gain": 2.0, "diff_b": torch.ones(32)})
     file = written(tmp_path / "a.safetensors", odd | kohya(f"text_model.{layer}", own, "lora_te_"))
-    found = load_pipeline(resolve(saved(miniatures.sd15), lora=file), torch.float32, [Part("unet")])
+    found = load_pipeline(resolve(saved(unets.sd15), lora=file), torch.float32, [Part("unet")])
     torch.testing.assert_close(found.text_encoder.state_dict(), pipeline.text_encoder.state_dict())
 
 

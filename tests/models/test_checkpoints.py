@@ -8,8 +8,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from tests.support import miniature_transformers as images
-from tests.support import miniatures
+from miniatures import image_transformers as images
+from miniatures import unets
 from tests.support.checkpoints import assert_same_weights, loaded, original, tuned, written
 from tests.support.stock import build_reference, reference_image, same, stock_image
 from trtcmp import InputError
@@ -113,9 +113,9 @@ ZERO_SNR = V | {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
     ],
 )
 def test_a_file_is_sampled_as_it_asks(saved, tmp_path, markers, notes, settings):
-    stock = miniatures.sdxl()
+    stock = unets.sdxl()
     tensors = original(stock.unet, COMFY) | dict.fromkeys(markers, torch.empty(0))
-    found = loaded(written(tmp_path / "a.safetensors", tensors, **notes), config=saved(miniatures.sdxl))
+    found = loaded(written(tmp_path / "a.safetensors", tensors, **notes), config=saved(unets.sdxl))
     stock.scheduler = type(stock.scheduler).from_config(stock.scheduler.config, **settings)
     assert same(stock_image(found), stock_image(stock))
     other = make_scheduler(found, "ddim", {})
@@ -127,7 +127,7 @@ def test_a_file_is_sampled_as_it_asks(saved, tmp_path, markers, notes, settings)
 @pytest.mark.parametrize("component", ["unet", "vae", "text_encoder"])
 @pytest.mark.parametrize("fault", ["missing", "unused", "of another shape or type"])
 def test_each_component_of_a_folder_is_held_to_its_config(saved, tmp_path, component, fault):
-    model = shutil.copytree(saved(miniatures.sd15), tmp_path / "model")
+    model = shutil.copytree(saved(unets.sd15), tmp_path / "model")
     tensors = load_file(file := next((model / component).glob("*.safetensors")))
     key = "extra.weight" if fault == "unused" else max(tensors)
     tensors[key] = torch.ones(7)
@@ -139,7 +139,7 @@ def test_each_component_of_a_folder_is_held_to_its_config(saved, tmp_path, compo
 
 
 def test_shards_are_held_to_their_index(saved, tmp_path):
-    model, pipeline = shutil.copytree(saved(miniatures.sd15), tmp_path / "model"), miniatures.sd15()
+    model, pipeline = shutil.copytree(saved(unets.sd15), tmp_path / "model"), unets.sd15()
     shutil.rmtree(model / "unet")
     tuned(pipeline.unet).save_pretrained(model / "unet", max_shard_size="500KB")
     assert_same_weights(loaded(model), pipeline)
@@ -154,12 +154,12 @@ def test_shards_are_held_to_their_index(saved, tmp_path):
 
 
 def test_what_training_leaves_in_a_file_is_passed_over(saved, tmp_path):
-    pipeline = miniatures.sd15()
+    pipeline = unets.sd15()
     left = dict.fromkeys(
         ["model_ema.decay", "alphas_cumprod", "sqrt_alphas_cumprod", "logvar"], torch.ones(3)
     )
     file = written(tmp_path / "a.safetensors", original(tuned(pipeline.unet), COMFY) | left)
-    assert_same_weights(loaded(file, config=saved(miniatures.sd15)), pipeline)
+    assert_same_weights(loaded(file, config=saved(unets.sd15)), pipeline)
 
 
 def test_a_folder_as_published_has_a_whole_t5_and_an_older_class(saved, tmp_path):
@@ -173,21 +173,21 @@ def test_a_folder_as_published_has_a_whole_t5_and_an_older_class(saved, tmp_path
 
 
 def test_a_large_file_is_refused_before_it_is_hashed(saved, tmp_path, monkeypatch):
-    tensors = original(miniatures.sd15().unet, COMFY)
+    tensors = original(unets.sd15().unet, COMFY)
     del tensors[f"{COMFY}out.2.bias"]
     monkeypatch.setattr(start, "_QUICKLY_HASHED_BYTES", 0)
     monkeypatch.setattr(files.hashlib, "file_digest", None)
     file = written(tmp_path / "a.safetensors", tensors)
     with pytest.raises(InputError, match=r"missing: model\.diffusion_model\.out\.2\.bias"):
-        build_reference(file, tmp_path / "b", pipeline_config=saved(miniatures.sd15))
+        build_reference(file, tmp_path / "b", pipeline_config=saved(unets.sd15))
 
 
-@pytest.mark.parametrize("make", [miniatures.sd15, images.sd3])
+@pytest.mark.parametrize("make", [unets.sd15, images.sd3])
 def test_clip_skip(make, saved, tmp_path):
     stock, arguments = make(), {"clip_skip": 1}
     bundle = build_reference(saved(make), tmp_path / "b", dtype="fp32")
     found = reference_image(bundle, tmp_path / "run", pipeline_args=arguments)
-    if make is miniatures.sd15:  # whose stock pipeline fails on it
+    if make is unets.sd15:  # whose stock pipeline fails on it
         tokens = stock.tokenizer("a red boat", padding="max_length", return_tensors="pt").input_ids
         hidden = stock.text_encoder(tokens, output_hidden_states=True).hidden_states[-2]
         arguments = {"prompt": None, "prompt_embeds": stock.text_encoder.final_layer_norm(hidden)}
@@ -195,6 +195,6 @@ def test_clip_skip(make, saved, tmp_path):
 
 
 def test_clip_skip_is_refused_where_the_text_encoder_is_an_engine(saved):
-    pipeline = load_pipeline(resolve(saved(miniatures.sd15)), torch.float32, [Part("text_encoder")])
+    pipeline = load_pipeline(resolve(saved(unets.sd15)), torch.float32, [Part("text_encoder")])
     with pytest.raises(InputError, match="text_encoder left out of --components"):
         family_of(pipeline).calling(pipeline, {"clip_skip": 1}).__enter__()

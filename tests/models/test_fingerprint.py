@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import trtcmp
-from tests.support import miniatures
-from tests.support.building import stages_in_process
+from harness.building import stages_in_process
+from miniatures import unets
 from tests.support.deploying import flip_a_byte
 from tests.support.stock import command
 from trtcmp import InputError
@@ -23,15 +23,15 @@ CHANGED = "text_encoder weights, vae weights"
 
 
 def other():
-    pipeline = miniatures.sd15()
+    pipeline = unets.sd15()
     torch.manual_seed(9)
-    pipeline.register_modules(vae=miniatures.image_vae(), text_encoder=miniatures.clip_encoder())
+    pipeline.register_modules(vae=unets.image_vae(), text_encoder=unets.clip_encoder())
     return pipeline
 
 
 @pytest.fixture(scope="module")
 def bundle(built):
-    return built(miniatures.sd15, precision="int8", recipe="stock")
+    return built(unets.sd15, precision="int8", recipe="stock")
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def verify(capsys):
     ],
 )
 def test_all_but_an_engines_weights_count(bundle, saved, tmp_path, file, changed):
-    opened, moved = open_bundle(bundle), shutil.copytree(saved(miniatures.sd15), tmp_path / "moved")
+    opened, moved = open_bundle(bundle), shutil.copytree(saved(unets.sd15), tmp_path / "moved")
     assert fingerprint(opened, moved) == fingerprint(opened) == opened.manifest.fingerprint
     flip_a_byte(moved / file)
     assert fingerprint(opened, moved).differences(fingerprint(opened)) == changed
@@ -92,8 +92,8 @@ def test_a_pack_of_another_model_fails_until_it_is_judged(bundle, run, saved, tm
 
 
 def test_an_object_is_held_to_runs_of_an_object(bundle, run, saved, tmp_path, verify):
-    own = diffusers.DiffusionPipeline.from_pretrained(saved(miniatures.sd15))
-    own.register_modules(text_encoder=miniatures.sd15().text_encoder)  # one that was never saved
+    own = diffusers.DiffusionPipeline.from_pretrained(saved(unets.sd15))
+    own.register_modules(text_encoder=unets.sd15().text_encoder)  # one that was never saved
     before = trtcmp.pack(bundle, tmp_path / "before", model=own)
     trtcmp.compare(bundle, tmp_path / "run", model=own, **ONE)
     after = trtcmp.pack(bundle, tmp_path / "after", model=own)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.support import miniature_transformers, miniatures
+from miniatures import image_transformers, unets
 from tests.support.stock import QUICK_FLAGS, build_reference, command, reference_image, same, stock_image
 from trtcmp import InputError
 from trtcmp._pipelines.parts import Part
@@ -46,19 +46,19 @@ def add(pipeline, changes, scale):
 
 
 def test_loras_reach_the_engine_and_the_text_encoder(saved, tmp_path):
-    stock, bundle = miniatures.sd15(), tmp_path / "b"
+    stock, bundle = unets.sd15(), tmp_path / "b"
     style = write_lora(tmp_path / "style:v2.safetensors", stock, [UNET_LAYER])
     words = write_lora(
         tmp_path / "words.safetensors", stock, [UNET_LAYER, TEXT_LAYER], seed=1, kohya_alpha=1.0
     )
     loras = ("--lora", tmp_path / "style:v2.safetensors", "--lora", f"{tmp_path}/words.safetensors:-0.8")
-    assert command("build", saved(miniatures.sd15), "--out", bundle, *loras, *QUICK_FLAGS) == 0
+    assert command("build", saved(unets.sd15), "--out", bundle, *loras, *QUICK_FLAGS) == 0
     found = reference_image(bundle, tmp_path / "run")
     text = {TEXT_LAYER: words.pop(TEXT_LAYER)}
     assert not same(found, stock_image(add(add(stock, style, 1), words, -0.8)))
     assert same(found, stock_image(add(stock, text, -0.8)))
 
-    moved = shutil.copytree(saved(miniatures.sd15), tmp_path / "moved")
+    moved = shutil.copytree(saved(unets.sd15), tmp_path / "moved")
     assert same(reference_image(bundle, tmp_path / "run", model=moved), found)
     write_lora(tmp_path / "words.safetensors", stock, [TEXT_LAYER], seed=2)
     with pytest.raises(InputError, match=r"words\.safetensors has changed since the build"):
@@ -68,8 +68,8 @@ def test_loras_reach_the_engine_and_the_text_encoder(saved, tmp_path):
 @pytest.mark.parametrize(
     ("make", "denoiser"),
     [
-        (miniatures.sdxl, UNET_LAYER),
-        (miniature_transformers.flux, "transformer.transformer_blocks.0.attn.to_q"),
+        (unets.sdxl, UNET_LAYER),
+        (image_transformers.flux, "transformer.transformer_blocks.0.attn.to_q"),
     ],
 )
 def test_fusing_changes_those_weights_and_nothing_else(saved, tmp_path, make, denoiser):
@@ -87,12 +87,12 @@ def test_fusing_changes_those_weights_and_nothing_else(saved, tmp_path, make, de
 
 
 def test_content_and_scale_are_in_the_key_and_the_path_is_not(saved, tmp_path):
-    model, path = saved(miniatures.sd15), tmp_path / "a.safetensors"
-    write_lora(path, miniatures.sd15(), [UNET_LAYER])
+    model, path = saved(unets.sd15), tmp_path / "a.safetensors"
+    write_lora(path, unets.sd15(), [UNET_LAYER])
     copy = shutil.copy(path, tmp_path / "b.safetensors")
     keys = [resolve(model, lora=lora).digest for lora in (None, path, f"{path}:0.5", [path, path])]
     assert resolve(model, lora=f"{copy}:1").digest == keys[1]
-    write_lora(path, miniatures.sd15(), [UNET_LAYER], seed=1)
+    write_lora(path, unets.sd15(), [UNET_LAYER], seed=1)
     assert len({*keys, resolve(model, lora=path).digest}) == 5
     assert as_arguments(resolve(model, lora=(path, 0.5))) == [str(model), "--lora", f"{path}:0.5"]
 
@@ -115,12 +115,12 @@ def pair(name, width=32):
 def test_a_lora_that_matches_no_layer_is_an_error(saved, tmp_path, tensors):
     save_file(tensors, tmp_path / "a.safetensors")
     with pytest.raises(InputError, match="matches no layer"):
-        build_reference(saved(miniatures.sd15), tmp_path / "b", lora=tmp_path / "a.safetensors")
+        build_reference(saved(unets.sd15), tmp_path / "b", lora=tmp_path / "a.safetensors")
 
 
 def test_what_a_lora_leaves_out_is_listed_by_the_build_and_the_report(saved, tmp_path, capsys):
     save_file(pair(UNET_LAYER) | pair("unet.nowhere"), tmp_path / "a.safetensors")
-    bundle = build_reference(saved(miniatures.sd15), tmp_path / "b", lora=tmp_path / "a.safetensors")
+    bundle = build_reference(saved(unets.sd15), tmp_path / "b", lora=tmp_path / "a.safetensors")
     said = r"Only 1 of the 2 layers .* Left out: unet\.nowhere"
     assert re.search(said, capsys.readouterr().err)
     reference_image(bundle, tmp_path / "run")
@@ -142,4 +142,4 @@ def test_a_bad_lora_is_refused(saved, tmp_path, given, message):
     for name in ("a.safetensors", "a.bin"):
         (tmp_path / name).write_text("not weights")
     with pytest.raises(InputError, match=message):
-        build_reference(saved(miniatures.sd15), tmp_path / "b", lora=f"{tmp_path}/{given}")
+        build_reference(saved(unets.sd15), tmp_path / "b", lora=f"{tmp_path}/{given}")

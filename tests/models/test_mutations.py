@@ -6,8 +6,8 @@ import random
 import pytest
 import torch
 
-from tests.support import miniature_transformers as images
-from tests.support import miniatures
+from miniatures import image_transformers as images
+from miniatures import unets
 from tests.support.checkpoints import loaded, original, tuned, written
 from tests.support.stock import QUICK_FLAGS, command, stock_image
 from trtcmp import InputError
@@ -66,7 +66,7 @@ def fine_tuned(make):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("make", [miniatures.sd15, images.sd3])
+@pytest.mark.parametrize("make", [unets.sd15, images.sd3])
 def test_a_checkpoint(make, saved, tmp_path, seed):
     tensors, right = fine_tuned(make)
     file = written(tmp_path / "a.safetensors", mutated(tensors, seed))

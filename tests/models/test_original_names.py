@@ -8,9 +8,9 @@ import torch
 from diffusers.loaders import single_file_utils
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
-from tests.support import miniature_transformers as images
-from tests.support import miniature_video as videos
-from tests.support import miniatures
+from miniatures import image_transformers as images
+from miniatures import unets
+from miniatures import video_transformers as videos
 from tests.support.checkpoints import assert_same_weights, loaded, original, tuned, written
 from trtcmp import InputError
 
@@ -76,7 +76,7 @@ def test_diffusers_converts_our_names_back(kind, config, prefix, spelling):
 
 
 def test_diffusers_converts_open_clip_back():
-    module = miniatures.sdxl().text_encoder_2
+    module = unets.sdxl().text_encoder_2
     back = single_file_utils.convert_open_clip_checkpoint(module, original(module, "model."), "model.")
     torch.testing.assert_close(back, module.state_dict())
 
@@ -97,9 +97,9 @@ def encoder(name):
 LDM = {"unet": COMFY, "vae": "first_stage_model."}
 DIT = {"transformer": COMFY, "vae": "vae."}
 WHOLE_FILES = {
-    miniatures.sd15: LDM | {"text_encoder": "cond_stage_model.transformer.text_model."},
-    miniatures.sd21: LDM | {"text_encoder": "cond_stage_model.model."},
-    miniatures.sdxl: LDM
+    unets.sd15: LDM | {"text_encoder": "cond_stage_model.transformer.text_model."},
+    unets.sd21: LDM | {"text_encoder": "cond_stage_model.model."},
+    unets.sdxl: LDM
     | {
         "text_encoder": "conditioner.embedders.0.transformer.text_model.",
         "text_encoder_2": "conditioner.embedders.1.model.",

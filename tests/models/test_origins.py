@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import trtcmp
-from tests.support import miniatures
+from miniatures import unets
 from tests.support.checkpoints import original, tuned, written
 from tests.support.stock import QUICK_FLAGS, build_reference, command
 from trtcmp._compare import end_to_end
@@ -19,7 +19,7 @@ READERS = (["generate", *ONE], ["compare", *ONE, "--candidate", "reference"], ["
 
 
 def test_each_component_s_file_is_named_and_so_is_a_change(saved, tmp_path, capsys):
-    base, pipeline = shutil.copytree(saved(miniatures.sd15), tmp_path / "base"), miniatures.sd15()
+    base, pipeline = shutil.copytree(saved(unets.sd15), tmp_path / "base"), unets.sd15()
     file = written(tmp_path / "tuned.safetensors", original(tuned(pipeline.unet)))
     bundle = build_reference(file, tmp_path / "b", pipeline_config=base)
     capsys.readouterr()
@@ -47,7 +47,7 @@ def test_the_reference_is_held_to_a_whole_sample_of_its_pipeline(built, tmp_path
         monkeypatch.setenv("TRTCMP_CACHE", str(tmp_path / f"{name}-cache"))
         return trtcmp.compare(bundle, tmp_path / name, samples=1, candidate="reference")
 
-    bundle = built(miniatures.ddpm, precision="int8")
+    bundle = built(unets.ddpm, precision="int8")
     psnr_db = compared("right").reference.end_to_end.psnr_db
     assert (
         psnr_db > 45 and f"{psnr_db:.1f} dB from the pipeline" in (tmp_path / "right/report.html").read_text()
@@ -74,7 +74,7 @@ def own_modules(tmp_path, monkeypatch):
 
 def test_code_and_pickles_are_named_and_can_be_refused(tmp_path, own_modules, capsys):
     model, ran, bundle = tmp_path / "model", tmp_path / "ran", tmp_path / "b"
-    miniatures.sd15().save_pretrained(model, safe_serialization=False)
+    unets.sd15().save_pretrained(model, safe_serialization=False)
     (model / "own.py").write_text(
         f"import diffusers\nopen({str(ran)!r}, 'w').close()\n"
         "class Own(diffusers.StableDiffusionPipeline): pass\n"
@@ -115,7 +115,7 @@ def test_code_and_pickles_are_named_and_can_be_refused(tmp_path, own_modules, ca
 def test_a_folder_that_cannot_be_written_is_named_with_what_chose_it(
     saved, built, tmp_path, monkeypatch, capsys, words
 ):
-    subject = saved(miniatures.ddpm) if words[0] == "build" else built(miniatures.ddpm, precision="int8")
+    subject = saved(unets.ddpm) if words[0] == "build" else built(unets.ddpm, precision="int8")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "file").touch()
     *words, chooser = words

@@ -7,7 +7,8 @@ from PIL import Image
 
 import trtcmp
 from examples import multiview_edm
-from tests.support import building, miniatures
+from harness import building
+from miniatures import unets
 from tests.support.stock import build_reference, reference_image, same
 from trtcmp import InputError, Model
 from trtcmp._bundle.store import open_bundle
@@ -67,7 +68,7 @@ def test_one_of_diffusers_modules_takes_a_sampler_of_ones_own(tmp_path):
             x = x - unet(x, 100 * step).sample
         return x.sigmoid()
 
-    model = Model(miniatures.ddpm().unet, sample)
+    model = Model(unets.ddpm().unet, sample)
     bundle = build_reference(model, tmp_path / "b", height=12, width=8)
     found = reference_image(bundle, tmp_path / "run", model=model, prompt=None, samples=1, seed=5)
     torch.manual_seed(5)

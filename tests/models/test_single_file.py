@@ -6,7 +6,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.support import hub, miniatures
+from miniatures import unets
+from tests.support import hub
 from tests.support.stock import QUICK_FLAGS, build_reference, command, reference_image, same, stock_image
 from trtcmp import InputError
 from trtcmp._sources.loading import load_pipeline, natural_dtype
@@ -37,9 +38,9 @@ _UNET_NAMES = {
 
 
 def fine_tuned():
-    """The same VAE as miniatures.sd15, with another UNet and text encoder."""
-    pipeline = miniatures.sd15()
-    pipeline.unet, pipeline.text_encoder = miniatures.conditional_unet(), miniatures.clip_encoder()
+    """The same VAE as unets.sd15, with another UNet and text encoder."""
+    pipeline = unets.sd15()
+    pipeline.unet, pipeline.text_encoder = unets.conditional_unet(), unets.clip_encoder()
     return pipeline
 
 
@@ -61,7 +62,7 @@ def checkpoint(tmp_path):
 
 def test_the_file_gives_what_it_holds_and_the_config_the_rest(saved, checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    config = shutil.copytree(saved(miniatures.sd15), tmp_path / "config")
+    config = shutil.copytree(saved(unets.sd15), tmp_path / "config")
     for component in ("unet", "text_encoder"):
         next((config / component).glob("*.safetensors")).unlink()
     assert command("build", checkpoint.name, "--pipeline-config", "config", *QUICK_FLAGS) == 0
@@ -78,7 +79,7 @@ def test_the_file_gives_what_it_holds_and_the_config_the_rest(saved, checkpoint,
 def test_a_denoiser_alone_keeps_its_stored_type(saved, tmp_path):
     weights = fine_tuned().unet.bfloat16().state_dict()
     save_file(weights, tmp_path / "unet.safetensors")
-    source = resolve(tmp_path / "unet.safetensors", config=saved(miniatures.sd15))
+    source = resolve(tmp_path / "unet.safetensors", config=saved(unets.sd15))
     assert natural_dtype(source) == "bfloat16"
     torch.testing.assert_close(load_pipeline(source, torch.bfloat16).unet.state_dict(), weights)
 
@@ -92,7 +93,7 @@ def test_a_known_layout_needs_no_config_and_fetches_only_what_it_lacks(saved, tm
     )
     save_file(tensors, tmp_path / "tuned.safetensors")
     with hub.serving(monkeypatch, tmp_path / "hub") as server:
-        server.repos[repo] = {"main": saved(miniatures.sd15)}
+        server.repos[repo] = {"main": saved(unets.sd15)}
         assert resolve(tmp_path / "v1.safetensors").config.model == repo
         with pytest.raises(InputError, match="Give --pipeline-config"):
             resolve(tmp_path / "tuned.safetensors")
@@ -104,7 +105,7 @@ def test_a_known_layout_needs_no_config_and_fetches_only_what_it_lacks(saved, tm
 
 
 def test_a_safety_checker_is_never_dropped(saved, checkpoint, tmp_path):
-    config = shutil.copytree(saved(miniatures.sd15), tmp_path / "config")
+    config = shutil.copytree(saved(unets.sd15), tmp_path / "config")
     index = json.loads((config / "model_index.json").read_text())
     index["safety_checker"] = ["stable_diffusion", "StableDiffusionSafetyChecker"]
     (config / "model_index.json").write_text(json.dumps(index))
@@ -116,20 +117,20 @@ def test_a_safety_checker_is_never_dropped(saved, checkpoint, tmp_path):
 
 def test_a_file_that_does_not_fit_is_refused(saved, checkpoint, tmp_path):
     with pytest.raises(InputError, match=r"does not hold the .* describes.*Check --pipeline-config"):
-        build_reference(checkpoint, tmp_path / "b", pipeline_config=saved(miniatures.sdxl))
+        build_reference(checkpoint, tmp_path / "b", pipeline_config=saved(unets.sdxl))
     tensors = original_layout(fine_tuned())
     del tensors["model.diffusion_model.out.2.weight"]
     save_file(tensors, checkpoint)
     with pytest.raises(InputError, match="does not hold the unet"):
-        build_reference(checkpoint, tmp_path / "b", pipeline_config=saved(miniatures.sd15))
+        build_reference(checkpoint, tmp_path / "b", pipeline_config=saved(unets.sd15))
     checkpoint.write_bytes(checkpoint.read_bytes()[:-100])
     with pytest.raises(InputError, match="is damaged"):
-        build_reference(checkpoint, tmp_path / "b", pipeline_config=saved(miniatures.sd15))
+        build_reference(checkpoint, tmp_path / "b", pipeline_config=saved(unets.sd15))
 
 
 def test_a_pickled_file_needs_its_flag(saved, tmp_path):
     torch.save({"state_dict": original_layout(fine_tuned())}, tmp_path / "tuned.ckpt")
     with pytest.raises(InputError, match="--allow-pickle"):
-        resolve(tmp_path / "tuned.ckpt", config=saved(miniatures.sd15))
-    source = resolve(tmp_path / "tuned.ckpt", config=saved(miniatures.sd15), allow_pickle=True)
+        resolve(tmp_path / "tuned.ckpt", config=saved(unets.sd15))
+    source = resolve(tmp_path / "tuned.ckpt", config=saved(unets.sd15), allow_pickle=True)
     assert same(stock_image(load_pipeline(source, torch.float32)), stock_image(fine_tuned()))

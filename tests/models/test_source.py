@@ -8,7 +8,8 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from tests.support import hub, miniatures
+from miniatures import unets
+from tests.support import hub
 from tests.support.stock import QUICK_FLAGS, command, reference_image, same, stock_image
 from trtcmp import InputError
 from trtcmp._bundle.store import open_bundle
@@ -23,15 +24,15 @@ def server(tmp_path, monkeypatch):
 
 
 def test_a_revision_and_variant_are_pinned_and_work_offline(server, saved, tmp_path, monkeypatch, capsys):
-    miniatures.sd21().to(torch.float16).save_pretrained(tmp_path / "v2", variant="fp16")
-    server.repos["acme/tiny"] = {"main": saved(miniatures.sd15), "v2": tmp_path / "v2"}
+    unets.sd21().to(torch.float16).save_pretrained(tmp_path / "v2", variant="fp16")
+    server.repos["acme/tiny"] = {"main": saved(unets.sd15), "v2": tmp_path / "v2"}
     flags = ("build", "acme/tiny", "--out", tmp_path / "b", "--revision", "v2", *QUICK_FLAGS)
     assert command(*flags) == 2 and "--weight-variant" in capsys.readouterr().err
     assert command(*flags, "--weight-variant", "fp16") == 0
     assert open_bundle(tmp_path / "b").manifest.source.revision == hub.commit_of(tmp_path / "v2")
 
-    server.repos["acme/tiny"] = {"main": tmp_path / "v2", "v2": saved(miniatures.sd15)}  # the tag moves on
-    wanted = stock_image(miniatures.sd21())
+    server.repos["acme/tiny"] = {"main": tmp_path / "v2", "v2": saved(unets.sd15)}  # the tag moves on
+    wanted = stock_image(unets.sd21())
     assert same(reference_image(tmp_path / "b", tmp_path / "run"), wanted)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert same(reference_image(tmp_path / "b", tmp_path / "run"), wanted)
@@ -64,7 +65,7 @@ def test_a_model_that_cannot_be_had_is_refused(server, saved, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty").mkdir()
     (tmp_path / "notes.txt").touch()
-    server.repos |= {"acme/tiny": {"main": saved(miniatures.ddpm)}, "acme/gated": "gated"}
+    server.repos |= {"acme/tiny": {"main": saved(unets.ddpm)}, "acme/gated": "gated"}
     server.repos["acme/empty"] = {"main": tmp_path / "empty"}
     assert command("build", *words, *QUICK_FLAGS) == 2
     said = capsys.readouterr().err
@@ -85,13 +86,13 @@ def test_a_malformed_token_is_not_quoted(server, monkeypatch):
 
 
 def test_pickled_weights_need_their_flag(server, tmp_path):
-    miniatures.ddpm().save_pretrained(tmp_path / "old", safe_serialization=False)
+    unets.ddpm().save_pretrained(tmp_path / "old", safe_serialization=False)
     server.repos["acme/old"] = {"main": tmp_path / "old"}
     for model in (tmp_path / "old", "acme/old"):
         with pytest.raises(InputError, match="--allow-pickle"):
             load_pipeline(resolve(model), torch.float32)
         loaded = load_pipeline(resolve(model, allow_pickle=True), torch.float32)
-        torch.testing.assert_close(loaded.unet.state_dict(), miniatures.ddpm().unet.state_dict())
+        torch.testing.assert_close(loaded.unet.state_dict(), unets.ddpm().unet.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -101,7 +102,7 @@ def test_pickled_weights_need_their_flag(server, tmp_path):
 def test_remote_code_runs_only_with_its_flag(saved, tmp_path, monkeypatch, capsys, key, base, file):
     monkeypatch.setattr("diffusers.utils.dynamic_modules_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr(sys, "path", [*sys.path])
-    model, ran = shutil.copytree(saved(miniatures.ddpm), tmp_path / "model"), tmp_path / "ran"
+    model, ran = shutil.copytree(saved(unets.ddpm), tmp_path / "model"), tmp_path / "ran"
     (model / file).write_text(
         f"import diffusers\nopen({str(ran)!r}, 'w').close()\nclass Own(diffusers.{base}): pass\n"
     )
@@ -116,14 +117,14 @@ def test_remote_code_runs_only_with_its_flag(saved, tmp_path, monkeypatch, capsy
     finally:
         for name in [name for name in sys.modules if name.startswith("diffusers_modules")]:
             del sys.modules[name]
-    assert same(found, stock_image(miniatures.ddpm(), prompt=None))
+    assert same(found, stock_image(unets.ddpm(), prompt=None))
 
 
 @pytest.mark.parametrize(
     "damaged", ["model_index.json", "unet/config.json", "unet/diffusion_pytorch_model.safetensors"]
 )
 def test_a_damaged_folder_is_refused(saved, tmp_path, damaged):
-    model = shutil.copytree(saved(miniatures.ddpm), tmp_path / "model")
+    model = shutil.copytree(saved(unets.ddpm), tmp_path / "model")
     (model / damaged).write_bytes((model / damaged).read_bytes()[:-20])
     assert command("build", model, "--out", tmp_path / "b", *QUICK_FLAGS) == 2
 
@@ -138,6 +139,6 @@ def test_resolving_imports_no_torch(saved, tmp_path):
         "print(sorted({'torch', 'diffusers', 'transformers'} & sys.modules.keys()))"
     )
     done = subprocess.run(
-        [sys.executable, "-c", script, saved(miniatures.sd15)], cwd=tmp_path, capture_output=True
+        [sys.executable, "-c", script, saved(unets.sd15)], cwd=tmp_path, capture_output=True
     )
     assert done.stdout.strip() == b"[]", done.stderr

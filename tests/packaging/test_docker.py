@@ -13,7 +13,7 @@ import typer
 import yaml
 
 import trtcmp
-from tests.support import miniatures
+from miniatures import unets
 from tests.support.stock import command
 from trtcmp._cli.main import app
 
@@ -81,7 +81,7 @@ def test_the_cpu_image_installs_the_pinned_torch_first(environment, context, tmp
 def test_with_the_images_defaults_a_lost_gpu_fails_the_job(built, tmp_path, monkeypatch, capsys):
     defaults = dict(re.findall(r"(TRTCMP_(?:RUNTIME|REQUIRE))=(\S+)", (DOCKER / "Dockerfile").read_text()))
     assert defaults == {"TRTCMP_RUNTIME": "tensorrt", "TRTCMP_REQUIRE": "plan,latency,memory"}
-    bundle = built(miniatures.ddpm, precision="none")
+    bundle = built(unets.ddpm, precision="none")
     for name, value in (defaults | {"CUDA_VISIBLE_DEVICES": ""}).items():
         monkeypatch.setenv(name, value)
     compare = ("compare", bundle, "--out", tmp_path / "run", "--candidate", "reference", "--samples", 1)

@@ -4,7 +4,7 @@ import json
 import zipfile
 
 import trtcmp
-from tests.support import miniatures
+from miniatures import unets
 from trtcmp._inputs.prompts import builtin_prompts
 
 QUICK = ("--precision", "int8", "--recipe", "stock", "--num-inference-steps", 2, "--calibration-size", 1)
@@ -40,7 +40,7 @@ def test_the_wheel(environment, snapshot, saved, tmp_path):
     for words, completed in (("trtcmp exp", "export-triton"), ("trtcmp build --precis", "--precision")):
         typed = {"COMP_WORDS": words, "COMP_CWORD": str(words.count(" "))}
         assert installed.run("trtcmp", _TRTCMP_COMPLETE="complete_bash", **typed).split() == [completed]
-    candidate = build_and_compare(installed, saved(miniatures.sd15), "--optimization-level", 0)
+    candidate = build_and_compare(installed, saved(unets.sd15), "--optimization-level", 0)
     assert candidate["samples"][0]["prompt"] == builtin_prompts("evaluation")[0].text
 
 
@@ -48,5 +48,5 @@ def test_pip_install_from_git(environment, snapshot, saved):
     installed = environment()
     installed.pip("install", "--no-deps", f"git+{snapshot.as_uri()}")
     # This is also where TensorRT-RTX really compiles for several GPUs at once.
-    candidate = build_and_compare(installed, saved(miniatures.ddpm), "--hardware-compatible", "ampere-plus")
+    candidate = build_and_compare(installed, saved(unets.ddpm), "--hardware-compatible", "ampere-plus")
     assert candidate["metrics"]["psnr_db"]["mean"] > 20

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import trtcmp
-from tests.support import miniature_transformers as images
-from tests.support import miniature_video as videos
-from tests.support import miniatures, split_models
-from tests.support.building import build, stages_in_process
+from harness.building import build, stages_in_process
+from miniatures import image_transformers as images
+from miniatures import split_models, unets
+from miniatures import video_transformers as videos
 from tests.support.fake_cuda import fake_cuda
 from tests.support.stock import command
 from trtcmp._build import splitting
@@ -82,7 +82,7 @@ def test_the_export_check_finds_a_wrong_split(saved, tmp_path, fault):
 @pytest.mark.parametrize(
     ("make", "ranks", "message"),
     [
-        (miniatures.sd15, 2, "the unet, a UNet2DConditionModel, has none"),
+        (unets.sd15, 2, "the unet, a UNet2DConditionModel, has none"),
         (split_models.flux, 3, "does not divide the transformer's 4 attention heads. These do: 2, 4"),
     ],
 )

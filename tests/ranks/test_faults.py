@@ -6,7 +6,9 @@ import time
 
 import pytest
 
-from tests.support import on_ranks, split_models, torchrun
+from harness import torchrun
+from miniatures import split_models
+from tests.support import on_ranks
 from trtcmp._core import launch
 from trtcmp._core.errors import InputError
 

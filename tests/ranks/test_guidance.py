@@ -7,20 +7,22 @@ import pytest
 from PIL import Image
 
 import trtcmp
-from tests.support import miniature_transformers as images
-from tests.support import miniature_video as videos
-from tests.support import miniatures, on_ranks, torchrun
-from tests.support.adapters import random_lora
-from tests.support.building import build
-from tests.support.serving import serving
+from harness import torchrun
+from harness.building import build
+from harness.serving import serving
+from miniatures import image_transformers as images
+from miniatures import unets
+from miniatures import video_transformers as videos
+from miniatures.adapters import random_lora
+from tests.support import on_ranks
 from tests.support.stock import picture
 from tests.tasks.test_images import controlnet
 
 PLAIN = {"precision": "none", "dtype": "fp32", "calibration_size": 1}
 TRUE_CFG = {"negative_prompt": "blur", "pipeline_args": {"true_cfg_scale": 4}}
 CASES = {
-    "batched": (miniatures.sdxl, {"cfg_parallel": True, "batch_size": 2}),
-    "in a range": (miniatures.sd15, {"batch_size": 2, "batch_range": (1, 2)}),
+    "batched": (unets.sdxl, {"cfg_parallel": True, "batch_size": 2}),
+    "in a range": (unets.sd15, {"batch_size": 2, "batch_range": (1, 2)}),
     "two calls": (images.flux, images.SIZE | TRUE_CFG),
     "two lengths": (images.qwen_image, images.SIZE | {"guidance_scale": 3.0, "negative_prompt": "blur"}),
     "two denoisers": (videos.wan22, {"height": 16, "width": 16, "num_frames": 5}),
@@ -46,8 +48,8 @@ def found(saved, tmp_path_factory):
     controlnet().save_pretrained(folder / "net")
     picture(folder / "edges.png")
     options = {"cfg_parallel": True, "controlnet": folder / "net", "control_image": folder / "edges.png"}
-    compare("controlnet", build(saved(miniatures.sd15), folder / "controlled", **PLAIN | options))
-    compare("whole batch", build(saved(miniatures.sd15), folder / "whole", **PLAIN))
+    compare("controlnet", build(saved(unets.sd15), folder / "controlled", **PLAIN | options))
+    compare("whole batch", build(saved(unets.sd15), folder / "whole", **PLAIN))
     compare("distilled", build(saved(images.flux), folder / "flux", **PLAIN | images.SIZE))
     compare("unguided", folder / "batched", guidance_scale=1.0)
     compare("layers", folder / "batched", layers=True)
@@ -59,8 +61,8 @@ def found(saved, tmp_path_factory):
         shutil.copytree(folder / "batched", folder / f"same{rank}")
     compare("own copies", folder / "same{rank}")
     options = {"swap_lora": True, "cfg_parallel": True, "precision": "fp8"}
-    swapping = build(saved(miniatures.sd15), folder / "swap", **PLAIN | options)
-    lora = random_lora(miniatures.sd15(), ["unet"], folder / "lora.safetensors")
+    swapping = build(saved(unets.sd15), folder / "swap", **PLAIN | options)
+    lora = random_lora(unets.sd15(), ["unet"], folder / "lora.safetensors")
     wanted["lora"] = (
         "generate",
         {"bundle": swapping, "out": folder / "lora{rank}", "lora": lora, "cfg_parallel": True},
@@ -79,7 +81,7 @@ def test_two_ranks_make_the_images_of_one(found, case):
 
 def test_one_branch_is_sent_and_one_prediction_comes_back(found):
     (own,) = found[1]["in a range"][0]["candidates"].values()
-    latents, text = 2 * 4 * 8 * 8, 2 * 77 * miniatures.TEXT_WIDTH
+    latents, text = 2 * 4 * 8 * 8, 2 * 77 * unets.TEXT_WIDTH
     assert own["ranks"]["exchanged_bytes_per_step"] == 4 * (latents + 1 + text + latents)
 
 

@@ -5,8 +5,10 @@ import json
 import pytest
 import torch
 
-from tests.support import on_ranks, split_models, torchrun
-from tests.support.building import build
+from harness import torchrun
+from harness.building import build
+from miniatures import split_models
+from tests.support import on_ranks
 
 pytestmark = [
     pytest.mark.gpu(tensorrt=True),

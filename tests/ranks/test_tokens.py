@@ -4,8 +4,9 @@ import math
 
 import pytest
 
-from tests.support import on_ranks, split_models
-from tests.support.building import build
+from harness.building import build
+from miniatures import split_models
+from tests.support import on_ranks
 from trtcmp._bundle.store import open_bundle
 
 GUIDED = {"guidance_scale": 3.0, "negative_prompt": "blur"}

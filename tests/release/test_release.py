@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import trtcmp
+from harness.building import stages_in_process
 from tests.release.record import interface
-from tests.support.building import stages_in_process
 from tests.support.stock import command, saved_image
 
 

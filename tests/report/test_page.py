@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support.browser import find_chromium, open_browser
-from tests.support.reports import HOSTILE, judge, make_report, picture, report_of, save, with_diagnosis
+from harness.browser import find_chromium, open_browser
+from harness.reports import HOSTILE, judge, make_report, picture, report_of, save, with_diagnosis
 from trtcmp._report.files import write_reports
 
 

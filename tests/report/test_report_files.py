@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
-from tests.support.reports import (
+from harness.reports import (
     HOSTILE,
     judge,
     make_report,

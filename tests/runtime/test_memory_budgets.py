@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import trtcmp
-from tests.support import miniatures
+from miniatures import unets
 from tests.support.fake_tensorrt import bundle_plans, fake_tensorrt
 from tests.support.flux_sizes import CONTEXT_BYTES, GIB, build_flux, flux_on_a_gpu, miniature
 from tests.support.stock import saved_image
@@ -165,7 +165,7 @@ def test_a_loaded_pipeline_encodes_beside_an_engine_that_fills_the_gpu(builds):
 
 
 def test_streaming_engines_share_the_gpu(built, monkeypatch):
-    folder = built(miniatures.sd15, precision="none", components="all", weight_streaming=True, target="sm89")
+    folder = built(unets.sd15, precision="none", components="all", weight_streaming=True, target="sm89")
     bundle, sizes = open_bundle(folder), {"unet": 8 * GIB, "text_encoder": 6 * GIB, "vae_decoder": GIB}
     components = bundle.manifest.variants["reference"].components
     by_path = {components[name].plan: size for name, size in sizes.items()}

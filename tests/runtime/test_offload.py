@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.families.test_support_table import MINIATURES
-from tests.support import miniatures
+from miniatures import unets
+from miniatures.families import MINIATURES
+from miniatures.video_transformers import stand_in_guardrail
 from tests.support.fake_cuda import fake_cuda
 from tests.support.fake_tensorrt import fake_tensorrt
-from tests.support.miniature_video import stand_in_guardrail
 from tests.support.stock import build_reference
 from trtcmp._bundle.store import open_bundle
 from trtcmp._engines import cuda
@@ -44,7 +44,7 @@ def test_streamed_layers_and_remembered_prompts_change_no_pixel(family):
 
 def test_prompts_beyond_the_hosts_budget_are_encoded_in_their_turn(monkeypatch):
     monkeypatch.setattr(offload, "_ENCODINGS_BYTES", 1)
-    pipeline, calls = miniatures.sd21(), []
+    pipeline, calls = unets.sd21(), []
     next(
         one for one in pipeline.text_encoder.modules() if isinstance(one, torch.nn.Linear)
     ).register_forward_hook(lambda *_: calls.append(1))
@@ -59,7 +59,7 @@ def test_prompts_beyond_the_hosts_budget_are_encoded_in_their_turn(monkeypatch):
 
 
 def test_a_controlnet_stays_beside_its_denoiser():
-    stock = miniatures.sd21()
+    stock = unets.sd21()
     controlnet = diffusers.ControlNetModel.from_unet(stock.unet, conditioning_embedding_out_channels=(8, 8))
     pipeline, seen = diffusers.StableDiffusionControlNetPipeline.from_pipe(stock, controlnet=controlnet), []
 
@@ -74,7 +74,7 @@ def test_a_controlnet_stays_beside_its_denoiser():
 
 
 def test_a_component_that_ran_out_of_memory_comes_whole_the_next_time():
-    pipeline = miniatures.sd21()
+    pipeline = unets.sd21()
     with fake_cuda(memory_bytes=20_000) as gpu:
         enable_offload(pipeline, 0)
         with pytest.raises(torch.OutOfMemoryError):
@@ -87,6 +87,6 @@ def test_a_component_that_ran_out_of_memory_comes_whole_the_next_time():
 
 def test_every_component_is_exported_from_an_offloaded_pipeline(saved, tmp_path):
     with fake_tensorrt({}):
-        bundle = build_reference(saved(miniatures.sd21), tmp_path / "b", components="all", offload=True)
+        bundle = build_reference(saved(unets.sd21), tmp_path / "b", components="all", offload=True)
     components = open_bundle(bundle).manifest.variants["reference"].components
     assert [name for name, one in components.items() if one.checks] == ["unet", "text_encoder", "vae_decoder"]

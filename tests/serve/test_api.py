@@ -13,8 +13,8 @@ from fastapi import Request
 from PIL import Image
 
 import trtcmp
-from tests.support import miniatures
-from tests.support.serving import KEY, serving, until
+from harness.serving import KEY, serving, until
+from miniatures import unets
 from tests.support.stock import PROMPT, command, picture, saved_image
 from trtcmp._serve import uploads
 from trtcmp._serve.errors import Refusal
@@ -25,7 +25,7 @@ GENERATIONS, EDITS = "/v1/images/generations", "/v1/images/edits"
 
 @pytest.fixture(scope="module")
 def bundle(built):
-    return built(miniatures.sd15, precision="fp8", recipe="stock", scheduler="ddim")
+    return built(unets.sd15, precision="fp8", recipe="stock", scheduler="ddim")
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ import numpy as np
 import openai
 import pytest
 
-from tests.support import miniatures
-from tests.support.serving import serving, until
+from harness.serving import serving, until
+from miniatures import unets
 from tests.support.stock import PROMPT, same, stock_image
 from trtcmp._inputs.sampling import Sample, Sampling
 from trtcmp._pipelines.running import Generated
@@ -24,14 +24,14 @@ def wanted(seed, lora=None, **sampling):
 
 def test_waiting_requests_share_batches_and_each_gets_what_diffusers_makes_alone(built, tmp_path):
     ranges = {"batch_range": "1:4", "width_range": "16:24", "width": 16, "height": 16}
-    stock = miniatures.sdxl()  # to which no negative prompt is not an empty one
+    stock = unets.sdxl()  # to which no negative prompt is not an empty one
     requests = [{"prompt": f"{PROMPT} {seed}", "seed": seed} for seed in range(9)]
     for place, own in enumerate(
         ({"negative_prompt": "blur"}, {"negative_prompt": ""}, {"guidance_scale": 2})
     ):
         requests[2 * place] |= own
     with (
-        serving(built(miniatures.sdxl, precision="none", **ranges), tmp_path / "log") as server,
+        serving(built(unets.sdxl, precision="none", **ranges), tmp_path / "log") as server,
         ThreadPoolExecutor(16) as pool,
     ):
         slow = pool.submit(server.images, PROMPT, num_inference_steps=100)

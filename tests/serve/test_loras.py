@@ -5,14 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.support import miniatures
-from tests.support.adapters import random_lora
-from tests.support.serving import serving
+from harness.serving import serving
+from miniatures import unets
+from miniatures.adapters import random_lora
 from tests.support.stock import PROMPT, same, stock_image
 
 
 def test_each_request_gets_the_adapter_that_it_names_and_only_from_the_folder(built, tmp_path):
-    stock, folder = miniatures.sd15(), tmp_path / "loras"
+    stock, folder = unets.sd15(), tmp_path / "loras"
     (folder / "oil").mkdir(parents=True)
     random_lora(stock, ["unet", "text_encoder"], folder / "ink.safetensors")
     random_lora(stock, ["unet"], folder / "oil/pytorch_lora_weights.safetensors", seed=1)
@@ -20,13 +20,13 @@ def test_each_request_gets_the_adapter_that_it_names_and_only_from_the_folder(bu
     (folder / "broken.safetensors").write_bytes(outside.read_bytes()[:-9])
 
     def by_diffusers(path, seed, scale=1.0):
-        pipeline = miniatures.sd15()
+        pipeline = unets.sd15()
         if path:
             pipeline.load_lora_weights(path, adapter_name="a")
             pipeline.set_adapters("a", scale)
         return stock_image(pipeline, seed)
 
-    bundle = built(miniatures.sd15, swap_lora=True, precision="none", batch_range="1:4")
+    bundle = built(unets.sd15, swap_lora=True, precision="none", batch_range="1:4")
     with serving(bundle, tmp_path / "log", "--lora-dir", folder) as server, ThreadPoolExecutor(9) as pool:
         assert server.client.models.list().data[0].loras == ["broken", "ink", "oil"]
         names = [None, "ink", "oil"] * 3

@@ -4,9 +4,6 @@ import gc
 from contextlib import contextmanager
 from functools import partial
 
-import numpy as np
-import torch
-
 from tests.support.fake_tensorrt import bundle_plans, fake_tensorrt
 from trtcmp._bundle.store import open_bundle
 from trtcmp._engines.onnx_engine import OnnxEngine
@@ -30,13 +27,6 @@ def _as_a_plan(engine, inputs):
     for name, weight in by_initializer(given, inputs).items():
         engine.weights[name].copy_(weight)
     return engine.run(inputs)
-
-
-def image(pipeline, *prompt, seed=0, **arguments):
-    """The first image of a call as a user makes it, in levels of 255."""
-    pipeline.set_progress_bar_config(disable=True)
-    result = pipeline(*prompt, generator=torch.Generator().manual_seed(seed), output_type="np", **arguments)
-    return np.rint(result[0][0] * 255)
 
 
 def unet(bundle, variant="fp8"):

@@ -19,7 +19,8 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.support import building, miniature_transformers
+from harness import building
+from miniatures import image_transformers
 from tests.support.fake_cuda import count_as
 from tests.support.fake_graph import on_device, plain_torch
 from tests.support.fake_tensorrt import FakePlan, fake_tensorrt
@@ -36,7 +37,7 @@ SIDE = 1024
 
 def miniature():
     """With enough blocks that no layer or embedding is much of the whole."""
-    pipeline = miniature_transformers.flux()
+    pipeline = image_transformers.flux()
     config = pipeline.transformer.config
     pipeline.transformer = type(pipeline.transformer).from_config(config, num_layers=2, num_single_layers=2)
     pipeline.transformer.eval()
@@ -48,7 +49,7 @@ def miniature():
 
 def build_flux(model, out, **options):
     defaults = {"precision": "fp8", "num_inference_steps": 2, "pipeline_args": {"max_sequence_length": 16}}
-    return building.build(model, out, **miniature_transformers.SIZE | defaults | options)
+    return building.build(model, out, **image_transformers.SIZE | defaults | options)
 
 
 class _LiveBytes(TorchDispatchMode):
@@ -190,7 +191,7 @@ def flux_on_a_gpu(memory_gib):
         return block
 
     allocate = tensorrt_engine._allocate
-    per_pixel = memory._WORKING_BYTES_PER_PIXEL * (SIDE // miniature_transformers.SIZE["height"]) ** 2
+    per_pixel = memory._WORKING_BYTES_PER_PIXEL * (SIDE // image_transformers.SIZE["height"]) ** 2
     with ExitStack() as stack:
         gpu = stack.enter_context(fake_tensorrt({}, memory_bytes=int(memory_gib * GIB)))
         gpu.calls, gpu.covariance_budgets = [], []

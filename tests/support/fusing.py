@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+from harness.torch_engine import torch_engines
 from tests.support.fake_cuda import fake_cuda
 from tests.support.fake_graph import plain_torch
-from tests.support.torch_engine import torch_engines
 from trtcmp._engines import cuda
 from trtcmp._inputs.sampling import Sample
 from trtcmp._pipelines.parts import find_parts

@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import trtcmp
-from tests.support import torchrun
+from harness import torchrun
 
 
 def calls(ranks, folder, wanted, **environment):
@@ -42,7 +42,7 @@ def swapped_blocks():
 
 
 def guardrail():
-    from tests.support.miniature_video import stand_in_guardrail
+    from miniatures.video_transformers import stand_in_guardrail
 
     return stand_in_guardrail()
 

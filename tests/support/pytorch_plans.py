@@ -15,7 +15,7 @@ from unittest import mock
 
 import torch
 
-from tests.support.torch_engine import TorchEngine
+from harness.torch_engine import TorchEngine
 from trtcmp._compare import compare
 from trtcmp._core import hardware
 from trtcmp._engines import cuda, tensorrt_engine

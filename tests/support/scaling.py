@@ -1,12 +1,12 @@
 """The smallest bundle, and what two runs of it must have in common."""
 
-from tests.support import miniatures
+from miniatures import unets
 
 SMALLEST = {"precision": "int8", "recipe": "max", "num_inference_steps": 1, "batch_range": "1:2"}
 
 
 def smallest(built):
-    return built(miniatures.ddpm, **SMALLEST)
+    return built(unets.ddpm, **SMALLEST)
 
 
 def images(run):

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import trtcmp
-from tests.support import building
+from harness import building
 from trtcmp._cli.main import main
 from trtcmp._compiler.compiler import compile_plan
 from trtcmp._compiler.targets import choose_toolchain

@@ -8,10 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import trtcmp
-from tests.support import building, miniature_transformers, miniatures
-from tests.support.adapters import random_lora
-from tests.support.deploying import image
-from tests.support.miniatures import TEXT_WIDTH
+from harness import building
+from harness.calling import image
+from miniatures import image_transformers, unets
+from miniatures.adapters import random_lora
+from miniatures.unets import TEXT_WIDTH
 from tests.support.stock import (
     PROMPT,
     QUICK_FLAGS,
@@ -31,7 +32,7 @@ from trtcmp._bundle.store import open_bundle
 def write_ip_adapter(folder, pipeline):
     """As its authors ship it: a projection to four tokens, keys and values, and the encoder beside it."""
     torch.manual_seed(5)
-    miniatures.clip_vision().save_pretrained(folder / "image_encoder")
+    unets.clip_vision().save_pretrained(folder / "image_encoder")
     if unet := getattr(pipeline, "unet", None):
         width, rows, ends = unet.config.cross_attention_dim, 32, ["weight"]
         places = range(1, len(unet.attn_processors), 2)
@@ -50,8 +51,8 @@ def write_ip_adapter(folder, pipeline):
 
 def adapted(make, folder):
     stock = make()
-    encoder = type(miniatures.clip_vision()).from_pretrained(folder / "image_encoder")
-    stock.register_modules(image_encoder=encoder, feature_extractor=miniatures.clip_processor())
+    encoder = type(unets.clip_vision()).from_pretrained(folder / "image_encoder")
+    stock.register_modules(image_encoder=encoder, feature_extractor=unets.clip_processor())
     stock.load_ip_adapter(str(folder), subfolder="", weight_name="ip.safetensors")
     return stock
 
@@ -59,7 +60,7 @@ def adapted(make, folder):
 def controlnet(seed):
     torch.manual_seed(seed)
     net = diffusers.ControlNetModel.from_config(
-        miniatures.conditional_unet().config, conditioning_embedding_out_channels=(16, 16)
+        unets.conditional_unet().config, conditioning_embedding_out_channels=(16, 16)
     )
     for weight in (weight for weight in net.parameters() if not weight.any()):  # as they start
         torch.nn.init.normal_(weight, std=0.1)
@@ -67,7 +68,7 @@ def controlnet(seed):
 
 
 @pytest.mark.parametrize(
-    ("make", "size"), [(miniatures.sdxl, {}), (miniature_transformers.flux, {"height": 16, "width": 16})]
+    ("make", "size"), [(unets.sdxl, {}), (image_transformers.flux, {"height": 16, "width": 16})]
 )
 def test_an_ip_adapters_picture_and_scale_change_without_a_rebuild(saved, tmp_path, make, size):
     adapter, run = write_ip_adapter(tmp_path / "ip", make()), tmp_path / "run"
@@ -92,10 +93,10 @@ def test_an_ip_adapters_picture_and_scale_change_without_a_rebuild(saved, tmp_pa
 
 def test_a_lora_swaps_in_beside_an_ip_adapter(saved, tmp_path):
     """Its keys and values come from a tensor of four axes, and its query is another attention's too."""
-    adapter, style = write_ip_adapter(tmp_path, miniatures.sd15()), picture(tmp_path / "a.png")
-    stock, lora = adapted(miniatures.sd15, tmp_path), random_lora(miniatures.sd15(), ["unet"])
+    adapter, style = write_ip_adapter(tmp_path, unets.sd15()), picture(tmp_path / "a.png")
+    stock, lora = adapted(unets.sd15, tmp_path), random_lora(unets.sd15(), ["unet"])
     options = {"ip_adapter": adapter, "ip_adapter_image": tmp_path / "a.png", "swap_lora": True}
-    pipeline = trtcmp.load(build_reference(saved(miniatures.sd15), tmp_path / "b", **options))
+    pipeline = trtcmp.load(build_reference(saved(unets.sd15), tmp_path / "b", **options))
     before = image(pipeline, PROMPT, ip_adapter_image=style)
     for each in (pipeline, stock):
         each.load_lora_weights(dict(lora))
@@ -104,7 +105,7 @@ def test_a_lora_swaps_in_beside_an_ip_adapter(saved, tmp_path):
 
 
 def test_what_is_wrong_with_an_ip_adapter_is_said(saved, tmp_path):
-    model, adapter = saved(miniatures.sd15), write_ip_adapter(tmp_path, miniatures.sd15())
+    model, adapter = saved(unets.sd15), write_ip_adapter(tmp_path, unets.sd15())
     picture(style := tmp_path / "a.png")
     tensors = load_file(adapter)
     save_file(tensors | {"ip_adapter.99.to_k_ip.weight": torch.ones(2)}, tmp_path / "more.safetensors")
@@ -130,9 +131,9 @@ def test_several_controlnets_keep_their_pictures_and_strengths_free(saved, tmp_p
         flags += ["--controlnet", tmp_path / f"nets/{seed}", "--control-image", tmp_path / f"{seed}.png"]
     pictures = [picture(tmp_path / f"{seed}.png", seed) for seed in (1, 2)]
     stock = diffusers.StableDiffusionControlNetPipeline.from_pipe(
-        miniatures.sd15(), controlnet=[controlnet(1), controlnet(2)]
+        unets.sd15(), controlnet=[controlnet(1), controlnet(2)]
     )
-    build = ("build", saved(miniatures.sd15), "--out", bundle, "--batch-size", 2, *QUICK_FLAGS)
+    build = ("build", saved(unets.sd15), "--out", bundle, "--batch-size", 2, *QUICK_FLAGS)
     assert command(*build, *flags[:-2]) == 2
     assert command(*build, *flags) == 0
     strengths = {"controlnet_conditioning_scale": [0.3, 1.5], "control_guidance_end": [1.0, 0.5]}
@@ -153,9 +154,9 @@ def test_all_of_them_at_once_quantize_and_compile(saved, tmp_path):
         controlnet(seed).save_pretrained(tmp_path / f"net{seed}")
     picture(both := tmp_path / "a.png")
     added = {"controlnet": [tmp_path / "net1", tmp_path / "net2"], "control_image": [both, both]}
-    added |= {"ip_adapter": write_ip_adapter(tmp_path, miniatures.sd15()), "ip_adapter_image": both}
+    added |= {"ip_adapter": write_ip_adapter(tmp_path, unets.sd15()), "ip_adapter_image": both}
     bundle = building.build(
-        saved(miniatures.sd15), tmp_path / "b", precision="fp8", recipe="stock", swap_lora=True, **added
+        saved(unets.sd15), tmp_path / "b", precision="fp8", recipe="stock", swap_lora=True, **added
     )
     report = trtcmp.compare(bundle, tmp_path / "run", samples=1)
     assert report.reference.end_to_end.psnr_db > 50 and report.candidates["fp8"].metrics["psnr_db"].mean > 30

@@ -5,7 +5,8 @@ import torch
 from PIL import Image
 
 import trtcmp
-from tests.support import building, miniatures
+from harness import building
+from miniatures import unets
 from tests.support.stock import (
     PROMPT,
     QUICK_FLAGS,
@@ -29,13 +30,11 @@ HOLE[4:12, 8:] = 255
 
 
 def nine_channels():
-    return diffusers.AutoPipelineForInpainting.from_pipe(miniatures.sd15(in_channels=9))
+    return diffusers.AutoPipelineForInpainting.from_pipe(unets.sd15(in_channels=9))
 
 
 def controlnet():
-    net = diffusers.ControlNetModel.from_unet(
-        miniatures.sd15().unet, conditioning_embedding_out_channels=(16, 16)
-    )
+    net = diffusers.ControlNetModel.from_unet(unets.sd15().unet, conditioning_embedding_out_channels=(16, 16))
     for layer in (
         *net.controlnet_down_blocks,
         net.controlnet_mid_block,
@@ -58,14 +57,14 @@ def opened(files):
 
 @pytest.fixture
 def plain(built):
-    return built(miniatures.sd15, precision="int8", recipe="stock")
+    return built(unets.sd15, precision="int8", recipe="stock")
 
 
 def test_an_image_makes_a_text_to_image_checkpoint_image_to_image(saved, tmp_path):
     image = picture(tmp_path / "wide.png", size=(24, 16))
     flags = ("--image", tmp_path / "wide.png", "--pipeline-arg", "strength=0.7", *QUICK_FLAGS)
-    assert command("build", saved(miniatures.sdxl), "--out", tmp_path / "b", *flags) == 0
-    stock = diffusers.AutoPipelineForImage2Image.from_pipe(miniatures.sdxl())
+    assert command("build", saved(unets.sdxl), "--out", tmp_path / "b", *flags) == 0
+    stock = diffusers.AutoPipelineForImage2Image.from_pipe(unets.sdxl())
     assert same(
         reference_image(tmp_path / "b", tmp_path / "run"), stock_image(stock, image=image, strength=0.7)
     )
@@ -75,11 +74,11 @@ def test_an_image_makes_a_text_to_image_checkpoint_image_to_image(saved, tmp_pat
     assert same(found, stock_image(stock, image=large, strength=0.7))
     assert not same(found, stock_image(stock, image=image, strength=0.7))
 
-    assert command("build", saved(miniatures.sdxl), "--out", tmp_path / "b", "--height", 17, *flags) == 2
+    assert command("build", saved(unets.sdxl), "--out", tmp_path / "b", "--height", 17, *flags) == 2
 
 
 def test_text_to_image_engines_also_inpaint(plain, files, tmp_path):
-    stock = diffusers.AutoPipelineForInpainting.from_pipe(miniatures.sd15())
+    stock = diffusers.AutoPipelineForInpainting.from_pipe(unets.sd15())
     assert same(reference_image(plain, tmp_path / "run", **files), stock_image(stock, **opened(files)))
 
 
@@ -105,16 +104,16 @@ def test_every_kind_of_mask_marks_the_same_hole(tmp_path, colour, alpha):
 
 def test_an_empty_mask_is_warned_of(files, capsys):
     Image.new("L", (16, 16)).save(files["mask_image"])
-    for_task(miniatures.sd15(), Sampling().updated(files))
+    for_task(unets.sd15(), Sampling().updated(files))
     assert "selects nothing" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [
-        (miniatures.sd15, ["mask_image"], "--mask-image needs --image"),
-        (miniatures.sd15, ["control_image"], "--control-image would have no effect"),
-        (miniatures.ddpm, ["image"], "--image would have no effect"),
+        (unets.sd15, ["mask_image"], "--mask-image needs --image"),
+        (unets.sd15, ["control_image"], "--control-image would have no effect"),
+        (unets.ddpm, ["image"], "--image would have no effect"),
     ],
 )
 def test_a_picture_that_cannot_be_used_is_refused(files, tmp_path, make, options, message):
@@ -126,15 +125,15 @@ def test_a_controlnet_gets_an_engine_and_keeps_its_strength_free(saved, files, t
     edges, bundle, run = picture(tmp_path / "edges.png", seed=2), tmp_path / "b", tmp_path / "run"
     options = {"controlnet": saved(controlnet), "precision": "int8", "recipe": "stock"}
     with pytest.raises(InputError, match="--controlnet needs --control-image"):
-        building.build(saved(miniatures.sd15), bundle, **options)
-    building.build(saved(miniatures.sd15), bundle, control_image=tmp_path / "edges.png", **options)
+        building.build(saved(unets.sd15), bundle, **options)
+    building.build(saved(unets.sd15), bundle, control_image=tmp_path / "edges.png", **options)
     components = open_bundle(bundle).manifest.variants["int8"].components
     assert components["controlnet"].quantized and components["unet"].quantized
 
-    stock = diffusers.AutoPipelineForText2Image.from_pipe(miniatures.sd15(), controlnet=controlnet())
+    stock = diffusers.AutoPipelineForText2Image.from_pipe(unets.sd15(), controlnet=controlnet())
     assert command("compare", bundle, "--out", run, "--prompt", PROMPT) == 0
     full = saved_image(run)
-    assert same(full, stock_image(stock, image=edges)) and not same(full, stock_image(miniatures.sd15()))
+    assert same(full, stock_image(stock, image=edges)) and not same(full, stock_image(unets.sd15()))
     weaker = {"controlnet_conditioning_scale": 0.4, "control_guidance_end": 0.6}
     found = reference_image(bundle, run, pipeline_args=weaker)
     assert same(found, stock_image(stock, image=edges, **weaker)) and not same(found, full)
@@ -147,7 +146,7 @@ def test_a_controlnet_gets_an_engine_and_keeps_its_strength_free(saved, files, t
 
 def test_a_controlnet_must_be_one(saved, tmp_path):
     with pytest.raises(InputError, match="holds a UNet2DConditionModel, which is not a ControlNet"):
-        build_reference(saved(miniatures.sd15), tmp_path / "b", controlnet=saved(miniatures.sd15) / "unet")
+        build_reference(saved(unets.sd15), tmp_path / "b", controlnet=saved(unets.sd15) / "unet")
 
 
 def test_several_images_for_each_prompt_have_seeds_of_their_own(plain, tmp_path):
@@ -157,4 +156,4 @@ def test_several_images_for_each_prompt_have_seeds_of_their_own(plain, tmp_path)
     )
     (samples,) = (candidate.samples for candidate in report.candidates.values())
     assert [(s.prompt, s.seed) for s in samples] == [("a cat", 0), ("a cat", 1), (PROMPT, 2), (PROMPT, 3)]
-    assert same(saved_image(tmp_path, 3), stock_image(miniatures.sd15(), seed=3))
+    assert same(saved_image(tmp_path, 3), stock_image(unets.sd15(), seed=3))

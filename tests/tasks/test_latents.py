@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.support import miniature_transformers, miniatures
+from miniatures import image_transformers, unets
 from tests.support.stock import (
     PROMPT,
     STEPS,
@@ -34,17 +34,17 @@ def test_sample_i_starts_from_row_i(built, tmp_path):
     rows = noise(2, 4, 8, 8)
     save_file({"any name": rows}, tmp_path / "rows.safetensors")
     flags = ("--prompt", PROMPT, "--samples", 3, "--candidate", "reference", "--out", tmp_path / "run")
-    bundle = built(miniatures.sd15, precision="int8", recipe="stock")
+    bundle = built(unets.sd15, precision="int8", recipe="stock")
     assert command("compare", bundle, "--latents", tmp_path / "rows.safetensors", *flags) == 0
     found = [saved_image(tmp_path / "run", index) for index in range(3)]
-    assert same(found[1], stock_image(miniatures.sd15(), latents=rows[1:]))
+    assert same(found[1], stock_image(unets.sd15(), latents=rows[1:]))
     assert same(found[2], found[0]) and not same(found[1], found[0])
 
 
 def test_a_pipeline_with_no_latents_argument_takes_them_as_its_first_noise(tmp_path):
     np.save(tmp_path / "rows.npy", noise(1, 3, 8, 8).double().numpy())
-    found = first_image(miniatures.ddpm(), tmp_path / "rows.npy", prompt=None, scheduler="ddim")
-    ddpm = miniatures.ddpm()
+    found = first_image(unets.ddpm(), tmp_path / "rows.npy", prompt=None, scheduler="ddim")
+    ddpm = unets.ddpm()
     ddim = diffusers.DDIMPipeline(ddpm.unet, ddpm.scheduler)
     assert same(found, stock_image(ddim, seed=7, prompt=None))
     assert not same(found, stock_image(ddim, seed=0, prompt=None))
@@ -53,10 +53,10 @@ def test_a_pipeline_with_no_latents_argument_takes_them_as_its_first_noise(tmp_p
 def test_packed_latents_are_asked_for_as_the_pipeline_takes_them(tmp_path):
     np.save(tmp_path / "rows.npy", noise(1, 4, 8, 8).numpy())
     with pytest.raises(InputError, match=r"takes \(samples, 16, 16\)"):
-        first_image(miniature_transformers.flux(), tmp_path / "rows.npy", height=16, width=16)
+        first_image(image_transformers.flux(), tmp_path / "rows.npy", height=16, width=16)
 
 
-@pytest.mark.parametrize("make", [miniatures.sd15, miniatures.ddpm])
+@pytest.mark.parametrize("make", [unets.sd15, unets.ddpm])
 def test_build_refuses_the_wrong_shape_before_calibrating(tmp_path, capsys, make):
     np.save(tmp_path / "rows.npy", noise(1, 4, 12, 12).numpy())
     with pytest.raises(InputError, match=r"shape \(1, 4, 12, 12\), but .* takes \(samples, [34], 8, 8\)"):
@@ -77,10 +77,10 @@ def test_build_refuses_the_wrong_shape_before_calibrating(tmp_path, capsys, make
 def test_a_bad_file_is_refused(tmp_path, rows, message):
     np.save(tmp_path / "rows.npy", rows)
     with pytest.raises(InputError, match=message):
-        first_image(miniatures.sd15(), tmp_path / "rows.npy")
+        first_image(unets.sd15(), tmp_path / "rows.npy")
 
 
-@pytest.mark.parametrize("make", [miniatures.sd15, miniatures.sdxl])
+@pytest.mark.parametrize("make", [unets.sd15, unets.sdxl])
 def test_image_to_image_has_no_use_for_them(tmp_path, make):
     np.save(tmp_path / "rows.npy", noise(1, 4, 8, 8).numpy())
     picture(tmp_path / "image.png")

@@ -2,7 +2,7 @@ import onnx
 import pytest
 
 import trtcmp
-from tests.support import miniatures
+from miniatures import unets
 from tests.support.stock import QUICK_FLAGS, build_reference, command, reference_image, same, stock_image
 from trtcmp import InputError
 
@@ -10,8 +10,8 @@ from trtcmp import InputError
 def test_tiling_is_stored_and_can_be_turned_off(saved, tmp_path):
     size, bundle = {"height": 32, "width": 32}, tmp_path / "b"
     flags = ("--height", 32, "--width", 32, "--vae-tiling", *QUICK_FLAGS)
-    assert command("build", saved(miniatures.sd15), "--out", bundle, *flags) == 0
-    stock = miniatures.sd15()
+    assert command("build", saved(unets.sd15), "--out", bundle, *flags) == 0
+    stock = unets.sd15()
     whole = stock_image(stock, **size)
     stock.vae.enable_tiling()
     tiled = reference_image(bundle, tmp_path / "run")
@@ -20,7 +20,7 @@ def test_tiling_is_stored_and_can_be_turned_off(saved, tmp_path):
 
 
 def test_slicing_decodes_one_sample_at_a_time_and_leaves_the_pipeline_as_it_was(tmp_path):
-    pipeline, batches = miniatures.sd15(), set()
+    pipeline, batches = unets.sd15(), set()
     pipeline.vae.decoder.register_forward_pre_hook(lambda module, inputs: batches.add(len(inputs[0])))
     bundle = build_reference(pipeline, tmp_path / "b", batch_size=2, vae_slicing=True)
     reference_image(bundle, tmp_path / "run", model=pipeline)
@@ -32,11 +32,11 @@ def test_slicing_decodes_one_sample_at_a_time_and_leaves_the_pipeline_as_it_was(
 @pytest.mark.parametrize(
     ("make", "options", "reason"),
     [
-        (miniatures.ddpm, {"vae_tiling": True}, "has no VAE"),
-        (miniatures.sd15, {"vae_tiling": True}, "16x16 pixels fit in one tile"),
-        (miniatures.sd15, {"vae_slicing": True}, "--batch-size is 1"),
-        (miniatures.sd15, {"vae_slicing": True, "batch_size": 2, "components": "all"}, "is an engine"),
-        (miniatures.sd15, {"offload": True}, "no GPU|loaded already"),
+        (unets.ddpm, {"vae_tiling": True}, "has no VAE"),
+        (unets.sd15, {"vae_tiling": True}, "16x16 pixels fit in one tile"),
+        (unets.sd15, {"vae_slicing": True}, "--batch-size is 1"),
+        (unets.sd15, {"vae_slicing": True, "batch_size": 2, "components": "all"}, "is an engine"),
+        (unets.sd15, {"offload": True}, "no GPU|loaded already"),
     ],
 )
 def test_build_refuses_an_option_with_no_effect(tmp_path, make, options, reason):
@@ -46,20 +46,20 @@ def test_build_refuses_an_option_with_no_effect(tmp_path, make, options, reason)
 
 @pytest.mark.parametrize("option", ["offload", "vae_tiling", "vae_slicing"])
 def test_compare_refuses_an_option_with_no_effect(built, tmp_path, option):
-    bundle = built(miniatures.sd15, precision="int8", recipe="stock")
+    bundle = built(unets.sd15, precision="int8", recipe="stock")
     with pytest.raises(InputError, match=f"--{option.replace('_', '-')} would have no effect"):
         reference_image(bundle, tmp_path / "run", runtime="onnxruntime", **{option: True})
 
 
 @pytest.mark.gpu(tensorrt=True)
 def test_offload_changes_no_picture(saved, tmp_path):
-    bundle = build_reference(saved(miniatures.sd15), tmp_path / "b", offload=True, real_plans=True)
+    bundle = build_reference(saved(unets.sd15), tmp_path / "b", offload=True, real_plans=True)
     offloaded = reference_image(bundle, tmp_path / "run", offload=True)
     assert same(offloaded, reference_image(bundle, tmp_path / "run"))
 
 
 def test_weights_lie_in_one_data_file_so_that_no_graph_meets_the_2_gb_limit(built, tmp_path):
-    bundle = built(miniatures.sd15, precision="int8", recipe="stock")
+    bundle = built(unets.sd15, precision="int8", recipe="stock")
     for variant in ("reference", "int8"):
         graph = onnx.load(bundle / variant / "unet.onnx", load_external_data=False).graph
         entries = [entry for tensor in graph.initializer for entry in tensor.external_data]

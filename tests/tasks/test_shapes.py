@@ -4,7 +4,8 @@ from unittest import mock
 import pytest
 
 import trtcmp
-from tests.support import building, miniatures
+from harness import building
+from miniatures import unets
 from tests.support.stock import (
     PROMPT,
     QUICK_FLAGS,
@@ -24,7 +25,7 @@ RANGES = {"batch_range": (1, 2), "height_range": "8:32", "width_range": "16:24",
 
 def deep():
     """Its down factor is 8, so latents of 4 or 12 are no multiple of it."""
-    return miniatures.sd15(
+    return unets.sd15(
         block_out_channels=[16] * 4,
         down_block_types=["DownBlock2D"] * 4,
         up_block_types=["UpBlock2D"] * 4,
@@ -86,7 +87,7 @@ def test_a_request_outside_is_refused_with_its_remedy(
 
 
 def test_the_remedy_works(saved, tmp_path):
-    bundle = build_reference(saved(miniatures.ddpm), tmp_path / "my bundle")
+    bundle = build_reference(saved(unets.ddpm), tmp_path / "my bundle")
     with pytest.raises(InputError, match="serve only 8") as refused:
         reference_image(bundle, tmp_path / "run", prompt=None, samples=1, height=12)
     _, *words = shlex.split(str(refused.value).partition("To serve it: ")[2])
@@ -95,7 +96,7 @@ def test_the_remedy_works(saved, tmp_path):
 
 
 def test_a_size_in_range_that_the_model_cannot_take_is_refused(saved, tmp_path):
-    bundle = build_reference(saved(miniatures.ddpm), tmp_path / "b", height=8, height_range="8:12")
+    bundle = build_reference(saved(unets.ddpm), tmp_path / "b", height=8, height_range="8:12")
     with pytest.raises(InputError, match="--height is 9, but must be a multiple of 2"):
         reference_image(bundle, tmp_path / "run", prompt=None, height=9)
 
@@ -110,5 +111,5 @@ def test_a_size_in_range_that_the_model_cannot_take_is_refused(saved, tmp_path):
 )
 def test_a_bad_range_is_refused_before_calibrating(tmp_path, capsys, options, message):
     with pytest.raises(InputError, match=message):
-        build_reference(miniatures.sd15(), tmp_path / "b", **options)
+        build_reference(unets.sd15(), tmp_path / "b", **options)
     assert "Calibrating" not in capsys.readouterr().err

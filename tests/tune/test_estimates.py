@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 
 import trtcmp
-from tests.support import miniatures
-from tests.support.building import stages_in_process
+from harness.building import stages_in_process
+from miniatures import unets
 from trtcmp._bundle.store import open_bundle
 from trtcmp._compiler import estimate
 from trtcmp._compiler.kernels import Kernel, Listing
@@ -20,7 +20,7 @@ FEW = {"search_samples": 2, "confirm_samples": 2}
 
 @pytest.fixture
 def bundle(built, tmp_path):
-    original = built(miniatures.ddpm, precision="int8", recipe=RECIPE, scheduler="ddim", target="sm89")
+    original = built(unets.ddpm, precision="int8", recipe=RECIPE, scheduler="ddim", target="sm89")
     return shutil.copytree(original, tmp_path / "bundle")
 
 

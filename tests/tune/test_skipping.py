@@ -12,10 +12,11 @@ import torch
 from PIL import Image
 
 import trtcmp
+from harness.building import build, stages_in_process
+from harness.calling import image
+from miniatures import unets, video_transformers
 from tests.deploy.test_triton import compile_classic
-from tests.support import miniature_video, miniatures
-from tests.support.building import build, stages_in_process
-from tests.support.deploying import flip_a_byte, image
+from tests.support.deploying import flip_a_byte
 from tests.support.stock import command
 from tests.tasks.test_images import controlnet
 from trtcmp._bundle.store import open_bundle
@@ -38,7 +39,7 @@ def quickly(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def plain(built):
-    return built(miniatures.sd21, precision="fp8", recipe="stock", **SAMPLING)
+    return built(unets.sd21, precision="fp8", recipe="stock", **SAMPLING)
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +87,7 @@ def test_the_schedule_alone_lets_a_client_of_stock_diffusers_make_the_image(bund
     """As a Triton client would, here with the reference's own schedule and PyTorch."""
     trtcmp.tune(bundle, "reference", computed_steps=4, **FEW)
     steps = json.loads((bundle / "reference-4calls/schedule.json").read_text())["steps"]
-    stock = miniatures.sd21()
+    stock = unets.sd21()
     scheduler = diffusers.DDIMScheduler.from_config(stock.scheduler.config)
     scheduler.set_timesteps(8)
     with torch.no_grad():
@@ -175,7 +176,7 @@ def test_triton_gets_the_schedule_and_a_word_on_the_client(bundle, tmp_path, cap
 
 
 def test_it_follows_its_source_through_a_rebuild(bundle, saved, capsys):
-    build(saved(miniatures.sd21), bundle, precision="fp8", recipe="mse", **SAMPLING)
+    build(saved(unets.sd21), bundle, precision="fp8", recipe="mse", **SAMPLING)
     variants = open_bundle(bundle).manifest.variants
     assert variants[NAME].skipping and variants[NAME].components == variants["fp8"].components
     assert "was fitted to the old" in " ".join(capsys.readouterr().err.split())
@@ -238,7 +239,7 @@ def test_bad_requests(bundle, variant, options, message):
 
 def test_a_video_with_two_denoisers_predicts_nothing_across_the_change(saved, tmp_path):
     options = {"precision": "fp8", "recipe": "stock", "num_inference_steps": 8, "num_frames": 3}
-    bundle = build(saved(miniature_video.wan22), tmp_path / "bundle", **miniature_video.SIZE | options)
+    bundle = build(saved(video_transformers.wan22), tmp_path / "bundle", **video_transformers.SIZE | options)
     tuning = trtcmp.tune(bundle, "fp8", computed_steps=5, **FEW)
     change = open_bundle(bundle).manifest.recorded["transformer"].calls_per_sample // 2
     steps = json.loads((bundle / "fp8-5calls/schedule.json").read_text())["steps"]
@@ -250,9 +251,7 @@ def test_a_controlnet_is_skipped_too_and_strength_is_fitted(saved, tmp_path):
     Image.radial_gradient("L").resize((16, 16)).convert("RGB").save(picture := tmp_path / "in.png")
     options = {"controlnet": saved(controlnet), "control_image": picture, "image": picture}
     options |= {"precision": "fp8", "recipe": "stock", "pipeline_args": {"strength": 0.75}}
-    bundle = build(
-        saved(miniatures.sd15), tmp_path / "bundle", scheduler="ddim", num_inference_steps=8, **options
-    )
+    bundle = build(saved(unets.sd15), tmp_path / "bundle", scheduler="ddim", num_inference_steps=8, **options)
     tuning = trtcmp.tune(bundle, "fp8", computed_steps=3, **FEW)
     assert (tuning.steps, tuning.result.engine_calls, tuning.control.engine_calls) == (6, 2 * 3, 2 * 3)
     with pytest.raises(InputError, match=r"strength 0\.75, not 0\.5"):

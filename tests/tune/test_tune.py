@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 import trtcmp
-from tests.support import miniatures
-from tests.support.building import build, stages_in_process
+from harness.building import build, stages_in_process
+from miniatures import unets
 from trtcmp._bundle.calls import control_calls
 from trtcmp._bundle.store import open_bundle
 from trtcmp._cli.main import app
@@ -43,7 +43,7 @@ RECIPE = json.dumps(
 @torch.no_grad()
 def planted():
     """Each of these layers ignores an input channel that is 300 times the others."""
-    pipeline = miniatures.ddpm()
+    pipeline = unets.ddpm()
     for name in PLANTED:
         pipeline.unet.get_submodule(name.replace("conv2", "norm2")).bias[0] = 300
         pipeline.unet.get_submodule(name).weight[:, 0] = 0
@@ -184,7 +184,7 @@ def test_an_interrupted_search_leaves_the_bundle_alone_and_resumes(tuned, bundle
 
 def test_other_weights_are_refused(bundle, saved):
     with pytest.raises(trtcmp.InputError, match="not the one that"):
-        trtcmp.tune(bundle, "int8", min_psnr=TARGET_DB, model=saved(miniatures.ddpm), **FEW)
+        trtcmp.tune(bundle, "int8", min_psnr=TARGET_DB, model=saved(unets.ddpm), **FEW)
 
 
 @pytest.mark.parametrize(
@@ -249,7 +249,7 @@ def prompted(saved, tmp_path_factory):
     options = {"precision": "fp8", "recipe": recipe, "num_inference_steps": 2, "calibration_steps": 3}
     # On so little calibration, chance would decide whether a correction is kept.
     with mock.patch("trtcmp._quantize.corrections._size", side_effect=cycle([2.0, 1.0])):
-        bundle = build(saved(miniatures.sd21), folder / "bundle", calibration_prompts=prompts, **options)
+        bundle = build(saved(unets.sd21), folder / "bundle", calibration_prompts=prompts, **options)
     prompts.unlink()
     return bundle
 
@@ -276,7 +276,7 @@ def test_a_corrected_variant_is_tuned_on_its_own_calibration(prompted, tmp_path)
 
 
 def test_the_simulation_computes_as_the_graph_does(prompted):
-    bundle, unet = open_bundle(prompted), miniatures.sd21().unet
+    bundle, unet = open_bundle(prompted), unets.sd21().unet
     component = bundle.manifest.variants["fp8"].components["unet"]
     assert [trial.kept for trial in component.corrections.values()] == [True, True]
     call = control_calls(bundle, "unet")[0]

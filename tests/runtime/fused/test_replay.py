@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import miniature_transformers as transformers
-from tests.support import miniatures
+from miniatures import image_transformers as transformers
+from miniatures import unets
 from tests.support.fusing import frames, on_stand_in, runners
 from trtcmp._core.errors import InputError
 from trtcmp._engines import cuda
@@ -22,23 +22,23 @@ V = {"prediction_type": "v_prediction"}
 
 CASES = {
     **{
-        f"{name} {kind}": (miniatures.sd15, {"scheduler": name, "scheduler_args": arguments})
+        f"{name} {kind}": (unets.sd15, {"scheduler": name, "scheduler_args": arguments})
         for name in ("ddim", "ddpm", "euler", "euler-a", "dpm++", "unipc", "pndm", "lcm")
         for kind, arguments in (("epsilon", {}), ("v", V))
     },
-    "ddim with eta": (miniatures.sd21, {"pipeline_args": {"eta": 0.5}}),
+    "ddim with eta": (unets.sd21, {"pipeline_args": {"eta": 0.5}}),
     "dpm++ sde": (
-        miniatures.sd15,
+        unets.sd15,
         {"scheduler": "dpm++", "scheduler_args": {"algorithm_type": "sde-dpmsolver++"}},
     ),
     "unipc third order": (
-        miniatures.sd15,
+        unets.sd15,
         {"scheduler": "unipc", "scheduler_args": {"solver_order": 3}, "num_inference_steps": 6},
     ),
-    "pndm with runge-kutta": (miniatures.sd15, {"scheduler_args": {"skip_prk_steps": False}}),
-    "heun": (miniatures.sd15, {"scheduler": "heun"}),
-    "no guidance": (miniatures.sd15, {"guidance_scale": 1.0}),
-    "sdxl ended early": (miniatures.sdxl, {"pipeline_args": {"denoising_end": 0.6}}),
+    "pndm with runge-kutta": (unets.sd15, {"scheduler_args": {"skip_prk_steps": False}}),
+    "heun": (unets.sd15, {"scheduler": "heun"}),
+    "no guidance": (unets.sd15, {"guidance_scale": 1.0}),
+    "sdxl ended early": (unets.sdxl, {"pipeline_args": {"denoising_end": 0.6}}),
     "sd3 flow euler": (transformers.sd3, {}),
     "sd3 flow unipc": (transformers.sd3, {"scheduler": "unipc"}),
     "sd3 flow dpm++": (transformers.sd3, {"scheduler": "dpm++"}),
@@ -72,17 +72,17 @@ def test_a_replay_on_a_new_prompt_and_seed_gives_the_pipelines_result(case):
 
 
 def test_an_unconditional_pipeline_with_clipping_and_noise():
-    with on_stand_in(miniatures.ddpm) as (pipeline, gpu):
+    with on_stand_in(unets.ddpm) as (pipeline, gpu):
         assert_replays_new_samples(pipeline, gpu, STEPS, prompt=None)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_sixteen_bit_guidance_is_the_pipelines_to_the_bit(dtype):
-    with on_stand_in(lambda: miniatures.sd15().to(dtype=dtype)) as (pipeline, gpu):
+    with on_stand_in(lambda: unets.sd15().to(dtype=dtype)) as (pipeline, gpu):
         assert_replays_new_samples(pipeline, gpu, STEPS.with_(scheduler="euler-a", guidance_scale=7.3))
 
 
-@pytest.mark.parametrize("make", [miniatures.sdxl, transformers.flux, transformers.qwen_image])
+@pytest.mark.parametrize("make", [unets.sdxl, transformers.flux, transformers.qwen_image])
 def test_a_new_guidance_scale_is_only_a_replay(make):
     with on_stand_in(make) as (pipeline, gpu):
         fused, stock = runners(pipeline, STEPS.with_(guidance_scale=3.0), device=cuda.device())
@@ -103,7 +103,7 @@ def test_the_host_waits_only_to_read_the_schedule_before_the_loop(scheduler, mon
         return key
 
     monkeypatch.setattr(serving, "schedule_key", reading)
-    with on_stand_in(miniatures.sd15) as (pipeline, gpu):
+    with on_stand_in(unets.sd15) as (pipeline, gpu):
         fused, stock = runners(pipeline, STEPS.with_(scheduler=scheduler), device=cuda.device())
         frames(fused, FIRST)
         with around_loops(
@@ -119,7 +119,7 @@ def test_the_host_waits_only_to_read_the_schedule_before_the_loop(scheduler, mon
 
 def test_the_cache_keeps_the_loops_that_were_used_last(monkeypatch):
     monkeypatch.setattr(serving, "MAX_LOOPS", 2)
-    with on_stand_in(miniatures.ddpm) as (pipeline, gpu):
+    with on_stand_in(unets.ddpm) as (pipeline, gpu):
         fused, _ = runners(pipeline, STEPS, prompt=None, device=cuda.device())
         captures = []
         for steps in (2, 3, 2, 4, 2, 3):
@@ -139,7 +139,7 @@ def planted(change):
         def step(self, model_output, timestep, sample, return_dict=True):
             return (change(super().step(model_output, timestep, sample).prev_sample),)
 
-    pipeline = miniatures.sd15()
+    pipeline = unets.sd15()
     pipeline.scheduler = Planted.from_config(pipeline.scheduler.config)
     return pipeline
 
@@ -168,7 +168,7 @@ def test_a_scheduler_that_a_graph_cannot_hold_is_refused(change, reason):
     ],
 )
 def test_the_harness_fails_on_a_transfer_planted_in_an_engine(tamper, reason):
-    with on_stand_in(miniatures.sd15) as (pipeline, _):
+    with on_stand_in(unets.sd15) as (pipeline, _):
         fused, _ = runners(pipeline, STEPS, device=cuda.device())
         fused.engines["unet"].tamper = tamper
         with pytest.raises(InputError, match=f"capture failed.*{reason}"):
@@ -184,7 +184,7 @@ def test_the_harness_fails_on_a_reallocated_buffer(monkeypatch):
 
     monkeypatch.setattr(fused_loop.FusedLoop, "fill", reallocating)
     with (
-        on_stand_in(miniatures.sd15) as (pipeline, gpu),
+        on_stand_in(unets.sd15) as (pipeline, gpu),
         pytest.raises(AssertionError, match="use after free"),
     ):
         assert_replays_new_samples(pipeline, gpu, STEPS)
@@ -201,7 +201,7 @@ def test_a_frozen_step_index_fails_the_check_and_the_harness(monkeypatch):
 
     monkeypatch.setattr(fused_loop, "copy_of", frozen)
     euler = STEPS.with_(scheduler="euler")
-    with on_stand_in(miniatures.sd15) as (pipeline, gpu):
+    with on_stand_in(unets.sd15) as (pipeline, gpu):
         with pytest.raises(InputError, match="differs from the pipeline's own loop after step 1"):
             assert_replays_new_samples(pipeline, gpu, euler)
         monkeypatch.setattr(fused_loop, "_check_against", lambda *_: None)
@@ -210,7 +210,7 @@ def test_a_frozen_step_index_fails_the_check_and_the_harness(monkeypatch):
 
 
 def test_work_that_the_graph_left_out_is_found_by_its_first_replay():
-    with on_stand_in(miniatures.sd15) as (pipeline, _):
+    with on_stand_in(unets.sd15) as (pipeline, _):
         fused, _ = runners(pipeline, STEPS, device=cuda.device())
         fused.engines["unet"].tamper = lambda inputs, x: x * 0 if cuda.capturing() else x
         with pytest.raises(InputError, match="replay differs from plain execution"):

@@ -8,8 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.support import miniature_transformers as transformers
-from tests.support import miniature_video, miniatures
+from miniatures import image_transformers as transformers
+from miniatures import unets, video_transformers
 from tests.support.fusing import frames, runners
 from trtcmp._core.errors import InputError
 from trtcmp._inputs.sampling import Sample, Sampling
@@ -44,7 +44,7 @@ def call(runner, seed=0, **arguments):
 
 
 @pytest.mark.parametrize(
-    "make", [miniatures.sdxl, transformers.flux, transformers.pixart, transformers.qwen_image]
+    "make", [unets.sdxl, transformers.flux, transformers.pixart, transformers.qwen_image]
 )
 def test_on_the_torch_engine_it_is_the_stock_pipeline(make):
     pipeline, sampling = make(), Sampling(num_inference_steps=2, batch_size=2, height=16, width=16)
@@ -56,7 +56,7 @@ def test_on_the_torch_engine_it_is_the_stock_pipeline(make):
 
 
 def test_the_generator_is_left_as_the_stock_loop_leaves_it():
-    pipeline = miniatures.sd15()
+    pipeline = unets.sd15()
     pipeline.scheduler = diffusers.EulerAncestralDiscreteScheduler.from_config(pipeline.scheduler.config)
     fused, stock = runners(pipeline, STEPS)
     for seed in (0, 1):
@@ -70,7 +70,7 @@ def test_the_generator_is_left_as_the_stock_loop_leaves_it():
 
 
 def test_the_check_calls_no_engine_and_a_loop_outlives_inference_mode():
-    fused, stock = runners(miniatures.sd21(), STEPS)
+    fused, stock = runners(unets.sd21(), STEPS)
     with torch.inference_mode():
         call(fused)
     assert fused.engines["unet"].calls == 4
@@ -78,7 +78,7 @@ def test_the_check_calls_no_engine_and_a_loop_outlives_inference_mode():
 
 
 def test_all_that_a_loop_freezes_is_in_its_key():
-    pipeline = miniatures.sd21()
+    pipeline = unets.sd21()
     fused, stock = runners(pipeline, STEPS)
     seen = []
 
@@ -98,9 +98,7 @@ def test_all_that_a_loop_freezes_is_in_its_key():
     check(num_inference_steps=None, sigmas=[9.0, 1.0, 0.0])
 
 
-@pytest.mark.parametrize(
-    ("make", "channels", "prompt"), [(miniatures.ddpm, 3, None), (miniatures.sd21, 4, "a")]
-)
+@pytest.mark.parametrize(("make", "channels", "prompt"), [(unets.ddpm, 3, None), (unets.sd21, 4, "a")])
 def test_latents_from_a_file_survive_the_rehearsal(make, channels, prompt, tmp_path):
     np.save(tmp_path / "start.npy", np.random.default_rng(0).normal(size=(1, channels, 8, 8)).astype("f4"))
     fused, stock = runners(make(), STEPS.with_(latents=str(tmp_path / "start.npy")), prompt=prompt)
@@ -108,7 +106,7 @@ def test_latents_from_a_file_survive_the_rehearsal(make, channels, prompt, tmp_p
 
 
 def test_each_size_in_an_engines_range_gets_a_loop_of_its_own():
-    fused, stock = runners(miniatures.sd21(), STEPS, toy=False)
+    fused, stock = runners(unets.sd21(), STEPS, toy=False)
     signature = fused.engines["unet"].signature
     sample, *others = signature.inputs
     ranged = sample.with_(min_shape=(2, 4, 4, 4), max_shape=(2, 4, 8, 8))
@@ -123,7 +121,7 @@ def test_each_size_in_an_engines_range_gets_a_loop_of_its_own():
 
 
 def test_image_to_image_fuses_at_each_strength(tmp_path):
-    pipeline = recast(diffusers.StableDiffusionImg2ImgPipeline, miniatures.sd15())
+    pipeline = recast(diffusers.StableDiffusionImg2ImgPipeline, unets.sd15())
     fused, stock = runners(pipeline, STEPS.with_(image=saved(tmp_path, "a.png", picture(0))))
     for seed, strength in enumerate((0.5, 0.5, 0.75)):
         options = {"image": picture(seed), "strength": strength}
@@ -131,7 +129,7 @@ def test_image_to_image_fuses_at_each_strength(tmp_path):
 
 
 def inpainting(tmp_path, channels):
-    pipeline = recast(diffusers.StableDiffusionInpaintPipeline, miniatures.sd15(in_channels=channels))
+    pipeline = recast(diffusers.StableDiffusionInpaintPipeline, unets.sd15(in_channels=channels))
     path = saved(tmp_path, "a.png", picture(0))
     return runners(pipeline, STEPS.with_(image=path, mask_image=path), mode="auto")
 
@@ -162,7 +160,7 @@ def test_a_blended_mask_falls_back_even_if_the_first_one_changes_nothing(tmp_pat
     ],
 )
 def test_auto_falls_back_for_that_call_alone_and_fused_is_an_error(arguments, reason):
-    auto, stock = runners(miniatures.sd15(), STEPS, mode="auto")
+    auto, stock = runners(unets.sd15(), STEPS, mode="auto")
     for seed in (0, 1):
         assert call(auto, seed, **arguments) == call(stock, seed, **arguments)
         assert reason in auto.loops.reason
@@ -173,7 +171,7 @@ def test_auto_falls_back_for_that_call_alone_and_fused_is_an_error(arguments, re
 
 
 def test_controlnet_falls_back(tmp_path):
-    plain = miniatures.sd15()
+    plain = unets.sd15()
     controlnet = diffusers.ControlNetModel.from_unet(plain.unet, conditioning_embedding_out_channels=(8, 8))
     pipeline = recast(diffusers.StableDiffusionControlNetPipeline, plain, controlnet=controlnet)
     sampling = Sampling(num_inference_steps=2, control_image=saved(tmp_path, "a.png", picture(0)))
@@ -184,13 +182,13 @@ def test_controlnet_falls_back(tmp_path):
 
 def test_video_keeps_the_pipelines_loop():
     sampling = Sampling(num_inference_steps=2, height=16, width=16, num_frames=5)
-    auto, _ = runners(miniature_video.wan(), sampling, mode="auto")
+    auto, _ = runners(video_transformers.wan(), sampling, mode="auto")
     assert len(frames(auto, CAT)[0]) == 5
     assert "video" in auto.loops.reason
 
 
 def test_an_engine_that_cannot_be_captured_gives_its_reason():
-    auto, _ = runners(miniatures.sd15(), STEPS, mode="auto")
+    auto, _ = runners(unets.sd15(), STEPS, mode="auto")
     auto.engines["unet"].uncapturable = "it streams its weights"
     frames(auto, CAT)
     assert auto.loops.reason == "the unet engine cannot be captured: it streams its weights"
@@ -198,7 +196,7 @@ def test_an_engine_that_cannot_be_captured_gives_its_reason():
 
 @pytest.mark.parametrize(("value", "word"), [(float("nan"), "NaN"), (float("inf"), "infinity")])
 def test_a_fault_is_reported_with_its_step(value, word):
-    fused, stock = runners(miniatures.sd21(), STEPS)
+    fused, stock = runners(unets.sd21(), STEPS)
     fused.engines["unet"].tamper = lambda inputs, x: x.masked_fill(inputs["timestep"] == 251, value)
     fault = f"{word} in unet's output at step 3 (timestep 251)"
     assert fused.generate([CAT])[0].fault == stock.generate([CAT])[0].fault == fault

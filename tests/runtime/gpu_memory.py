@@ -1,6 +1,6 @@
 """Each command's peak of GPU memory for FLUX.1-dev at 1024 px, as counted by the tests' stand-in GPU.
 
-    python -m benchmarks.gpu_memory [GIB ...]
+    python -m tests.runtime.gpu_memory [GIB ...]
 
 It needs no GPU and measures none. The commands run on a miniature whose tensors count at FLUX's sizes.
 """
@@ -15,7 +15,7 @@ from unittest import mock
 import diffusers
 
 import trtcmp
-from tests.support.building import stages_in_process
+from harness.building import stages_in_process
 from tests.support.flux_sizes import CONTEXT_BYTES, GIB, build_flux, flux_on_a_gpu, miniature, sizes
 
 QUICK = {"samples": 2, "warmup_runs": 1, "measure_runs": 1, "gate": "none"}

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support import miniature_transformers, miniatures
+from miniatures import image_transformers, unets
 
 UNET_LAYER = "up_blocks.1.resnets.0.conv2"
 TRANSFORMER_LAYER = "transformer_blocks.0.ff.net.2"
@@ -16,12 +16,12 @@ def _plant(denoiser, before, layer):
 
 
 def unet():
-    pipeline = miniatures.ddpm()
+    pipeline = unets.ddpm()
     _plant(pipeline.unet, "up_blocks.1.resnets.0.norm2", UNET_LAYER)
     return pipeline
 
 
 def transformer():
-    pipeline = miniature_transformers.sd3()
+    pipeline = image_transformers.sd3()
     _plant(pipeline.transformer, "transformer_blocks.0.ff.net.0.proj", TRANSFORMER_LAYER)
     return pipeline

@@ -6,9 +6,9 @@ The compiler gives the miniatures' narrow layers other kernels, so kernels are j
 import diffusers
 import torch
 
-from tests.support import miniatures
-from tests.support.miniature_transformers import t5_encoder, t5_tokenizer
-from tests.support.miniatures import TEXT_WIDTH, clip_encoder, clip_tokenizer
+from miniatures import unets
+from miniatures.image_transformers import t5_encoder, t5_tokenizer
+from miniatures.unets import TEXT_WIDTH, clip_encoder, clip_tokenizer
 
 
 def _vae(**options):
@@ -45,7 +45,7 @@ def flux_like():
 
 def sdxl_like():
     """SDXL's first two levels, 320 and 640 wide, with heads of 64."""
-    components = miniatures.sdxl().components
+    components = unets.sdxl().components
     sizes = {"sample_size": 64, "block_out_channels": [320, 640], "attention_head_dim": [5, 10]}
     unet = diffusers.UNet2DConditionModel.from_config(components["unet"].config, norm_num_groups=32, **sizes)
     return diffusers.StableDiffusionXLPipeline(**components | {"unet": unet.eval(), "vae": _vae()})
@@ -55,7 +55,7 @@ def two_widths(**options):
     """A UNet with one transformer block on each level, for quick tests. Latents are half the image's size."""
     unet = {"block_out_channels": [320, 640], "attention_head_dim": [5, 10], "norm_num_groups": 32}
     blocks = {"down_block_types": ["CrossAttnDownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
-    return miniatures.sd15(mid_block_type=None, **blocks, **unet | {"use_linear_projection": True} | options)
+    return unets.sd15(mid_block_type=None, **blocks, **unet | {"use_linear_projection": True} | options)
 
 
 def sd15_like():

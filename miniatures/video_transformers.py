@@ -8,7 +8,7 @@ import torch
 import transformers
 from diffusers.pipelines.hunyuan_video import pipeline_hunyuan_video
 
-from tests.support.miniature_transformers import (
+from miniatures.image_transformers import (
     attentive,
     byte_tokenizer,
     causal_vae,
@@ -16,7 +16,7 @@ from tests.support.miniature_transformers import (
     t5_encoder,
     t5_tokenizer,
 )
-from tests.support.miniatures import TEXT_WIDTH, clip_encoder, clip_processor, clip_tokenizer, clip_vision
+from miniatures.unets import TEXT_WIDTH, clip_encoder, clip_processor, clip_tokenizer, clip_vision
 
 SIZE = {"height": 16, "width": 16, "num_frames": 5}
 _HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}

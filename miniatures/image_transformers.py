@@ -10,7 +10,7 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from tests.support.miniatures import TEXT_WIDTH, clip_encoder, clip_tokenizer, image_vae
+from miniatures.unets import TEXT_WIDTH, clip_encoder, clip_tokenizer, image_vae
 
 SIZE = {"height": 16, "width": 16}
 KONTEXT = {

@@ -15,7 +15,7 @@ import openai
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import torchrun
+from harness import torchrun
 
 KEY = "s3cret"
 

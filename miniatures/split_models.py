@@ -2,9 +2,9 @@
 
 import torch
 
-from tests.support import miniature_transformers as images
-from tests.support import miniature_video as videos
-from tests.support import real_widths
+from miniatures import image_transformers as images
+from miniatures import real_widths
+from miniatures import video_transformers as videos
 
 
 def with_heads(pipeline, heads=4, **config):

@@ -1,0 +1,1 @@
+"""Small models for the tests and the benchmarks. Those with random weights say nothing about quality."""
