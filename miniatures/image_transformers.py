@@ -10,6 +10,7 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
+from miniatures.magnitudes import uneven
 from miniatures.unets import TEXT_WIDTH, clip_encoder, clip_tokenizer, image_vae
 
 SIZE = {"height": 16, "width": 16}
@@ -64,7 +65,7 @@ def sd3(**options):
         "pos_embed_max_size": 96,
     }
     return diffusers.StableDiffusion3Pipeline(
-        transformer=diffusers.SD3Transformer2DModel(**config | _HEADS | options).eval(),
+        transformer=uneven(diffusers.SD3Transformer2DModel(**config | _HEADS | options)),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
         vae=image_vae(shift_factor=0.06),
         text_encoder=clip_encoder(transformers.CLIPTextModelWithProjection),
@@ -93,7 +94,7 @@ def flux(guidance_embeds=True):
         **_HEADS,
     )
     return diffusers.FluxPipeline(
-        transformer=transformer.eval(),
+        transformer=uneven(transformer),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=guidance_embeds),
         vae=image_vae(shift_factor=0.12, use_quant_conv=False, use_post_quant_conv=False),
         text_encoder=clip_encoder(),
@@ -111,7 +112,7 @@ def _pixart(kind, **options):
     torch.manual_seed(7)
     config = {"sample_size": 8, "num_layers": 1, "cross_attention_dim": 32, "caption_channels": TEXT_WIDTH}
     return kind(
-        transformer=diffusers.PixArtTransformer2DModel(**config | _HEADS | options).eval(),
+        transformer=uneven(diffusers.PixArtTransformer2DModel(**config | _HEADS | options)),
         scheduler=diffusers.DPMSolverMultistepScheduler(),
         vae=image_vae(),
         text_encoder=t5_encoder(),
@@ -182,7 +183,7 @@ def ideogram4():
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = "user: {{ messages[-1]['content'][0]['text'] }}."
     return diffusers.Ideogram4Pipeline(
-        transformer=attentive(first),
+        transformer=uneven(attentive(first)),
         unconditional_transformer=second,
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
         vae=flux2_klein().vae,
@@ -203,7 +204,7 @@ def qwen_image(num_layers=1):
         **_HEADS,
     )
     return diffusers.QwenImagePipeline(
-        transformer=transformer.eval(),
+        transformer=uneven(transformer),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, shift_terminal=0.02),
         vae=causal_vae(diffusers.AutoencoderKLQwenImage),
         text_encoder=_qwen_encoder(),
@@ -261,7 +262,7 @@ def flux2_klein():
         **_HEADS,
     )
     return diffusers.Flux2KleinPipeline(
-        transformer=attentive(transformer),
+        transformer=uneven(attentive(transformer)),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
         vae=diffusers.AutoencoderKLFlux2.from_config(dict(image_vae().config, _use_default_values=[])).eval(),
         text_encoder=language_model(transformers.Qwen3ForCausalLM, layers=3),
@@ -276,7 +277,7 @@ def z_image():
         in_channels=4, n_layers=1, n_refiner_layers=1, cap_feat_dim=TEXT_WIDTH, **sizes
     )
     return diffusers.ZImagePipeline(
-        transformer=attentive(transformer),
+        transformer=uneven(attentive(transformer)),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
         vae=image_vae(shift_factor=0.12),
         text_encoder=language_model(transformers.Qwen3Model),
@@ -292,7 +293,7 @@ def lumina2():
         in_channels=4, num_layers=1, num_refiner_layers=1, multiple_of=16, cap_feat_dim=TEXT_WIDTH, **sizes
     )
     return diffusers.Lumina2Pipeline(
-        transformer=attentive(transformer),
+        transformer=uneven(attentive(transformer)),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=6.0),
         vae=image_vae(shift_factor=0.12),
         text_encoder=language_model(transformers.Gemma2Model),

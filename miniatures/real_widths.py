@@ -8,6 +8,7 @@ import torch
 
 from miniatures import unets
 from miniatures.image_transformers import t5_encoder, t5_tokenizer
+from miniatures.magnitudes import uneven
 from miniatures.unets import TEXT_WIDTH, clip_encoder, clip_tokenizer
 
 
@@ -39,7 +40,7 @@ def flux_like():
         tokenizer=clip_tokenizer(),
         text_encoder_2=t5_encoder(),
         tokenizer_2=t5_tokenizer(),
-        transformer=transformer.eval(),
+        transformer=uneven(transformer),
     )
 
 
@@ -48,7 +49,7 @@ def sdxl_like():
     components = unets.sdxl().components
     sizes = {"sample_size": 64, "block_out_channels": [320, 640], "attention_head_dim": [5, 10]}
     unet = diffusers.UNet2DConditionModel.from_config(components["unet"].config, norm_num_groups=32, **sizes)
-    return diffusers.StableDiffusionXLPipeline(**components | {"unet": unet.eval(), "vae": _vae()})
+    return diffusers.StableDiffusionXLPipeline(**components | {"unet": uneven(unet), "vae": _vae()})
 
 
 def two_widths(**options):

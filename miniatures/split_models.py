@@ -5,6 +5,7 @@ import torch
 from miniatures import image_transformers as images
 from miniatures import real_widths
 from miniatures import video_transformers as videos
+from miniatures.magnitudes import uneven
 
 
 def with_heads(pipeline, heads=4, **config):
@@ -13,7 +14,9 @@ def with_heads(pipeline, heads=4, **config):
         if old := getattr(pipeline, name, None):
             own = {key: value for key, value in old.config.items() if key[0] != "_"}
             setattr(
-                pipeline, name, images.attentive(type(old)(**own | {"num_attention_heads": heads} | config))
+                pipeline,
+                name,
+                uneven(images.attentive(type(old)(**own | {"num_attention_heads": heads} | config))),
             )
     return pipeline
 

@@ -5,6 +5,8 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
+from miniatures.magnitudes import uneven
+
 TEXT_WIDTH = 32
 _SD_SCHEDULE = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012, "steps_offset": 1}
 
@@ -59,7 +61,7 @@ def conditional_unet(**options):
         "attention_head_dim": 2,  # diffusers reads this as the number of heads
         "cross_attention_dim": TEXT_WIDTH,
     }
-    return diffusers.UNet2DConditionModel(**config | options).eval()
+    return uneven(diffusers.UNet2DConditionModel(**config | options))
 
 
 def ddpm():
@@ -73,7 +75,7 @@ def ddpm():
         norm_num_groups=4,
         attention_head_dim=16,
     )
-    return diffusers.DDPMPipeline(unet.eval(), diffusers.DDPMScheduler())
+    return diffusers.DDPMPipeline(uneven(unet), diffusers.DDPMScheduler())
 
 
 def _stable_diffusion(unet, scheduler):

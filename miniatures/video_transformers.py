@@ -16,6 +16,7 @@ from miniatures.image_transformers import (
     t5_encoder,
     t5_tokenizer,
 )
+from miniatures.magnitudes import uneven
 from miniatures.unets import TEXT_WIDTH, clip_encoder, clip_processor, clip_tokenizer, clip_vision
 
 SIZE = {"height": 16, "width": 16, "num_frames": 5}
@@ -24,9 +25,11 @@ _HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}
 
 def wan_denoiser(num_layers=1, **options):
     sizes = {"in_channels": 4, "out_channels": 4, "text_dim": TEXT_WIDTH, "freq_dim": 16, "ffn_dim": 48}
-    return diffusers.WanTransformer3DModel(
-        num_layers=num_layers, rope_max_seq_len=64, **sizes | _HEADS | options
-    ).eval()
+    return uneven(
+        diffusers.WanTransformer3DModel(
+            num_layers=num_layers, rope_max_seq_len=64, **sizes | _HEADS | options
+        )
+    )
 
 
 def wan(vae_options=(), **options):
@@ -60,7 +63,7 @@ def wan_from_picture():
     parts = wan().components
     transformer = wan_denoiser(in_channels=4 + 2 + 4, image_dim=TEXT_WIDTH, added_kv_proj_dim=32)
     return diffusers.WanImageToVideoPipeline(
-        **parts | {"transformer": attentive(transformer)},
+        **parts | {"transformer": uneven(attentive(transformer))},
         image_encoder=clip_vision(transformers.CLIPVisionModel),
         image_processor=clip_processor(),
     )
@@ -71,7 +74,7 @@ def wan_vace():
     parts = wan().components
     config = {name: value for name, value in parts["transformer"].config.items() if name[0] != "_"}
     transformer = diffusers.WanVACETransformer3DModel(**config, vace_layers=[0], vace_in_channels=12)
-    return diffusers.WanVACEPipeline(**parts | {"transformer": attentive(transformer)})
+    return diffusers.WanVACEPipeline(**parts | {"transformer": uneven(attentive(transformer))})
 
 
 def hunyuan_video15():
@@ -88,7 +91,7 @@ def hunyuan_video15():
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = "." * 108 + tokenizer.chat_template  # which the pipeline drops
     return diffusers.HunyuanVideo15Pipeline(
-        transformer=attentive(transformer),
+        transformer=uneven(attentive(transformer)),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=5.0),
         vae=vae.eval(),
         text_encoder=language_model(transformers.Qwen3Model, layers=3),
@@ -119,7 +122,7 @@ def hunyuan_video():
         latent_channels=4, block_out_channels=(8,) * 4, layers_per_block=1, norm_num_groups=2
     )
     return diffusers.HunyuanVideoPipeline(
-        transformer=attentive(transformer),
+        transformer=uneven(attentive(transformer)),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=7.0),
         vae=vae.eval(),
         text_encoder=language_model(transformers.LlamaModel, layers=3),
@@ -136,7 +139,7 @@ def ltx():
     widths = dict.fromkeys(("block_out_channels", "decoder_block_out_channels"), (8,) * 4)
     depths = dict.fromkeys(("layers_per_block", "decoder_layers_per_block"), (1,) * 5)
     return diffusers.LTXPipeline(
-        transformer=attentive(diffusers.LTXVideoTransformer3DModel(num_layers=1, **sizes, **_HEADS)),
+        transformer=uneven(attentive(diffusers.LTXVideoTransformer3DModel(num_layers=1, **sizes, **_HEADS))),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
         vae=diffusers.AutoencoderKLLTXVideo(latent_channels=8, patch_size=1, **widths, **depths).eval(),
         text_encoder=t5_encoder(),
@@ -189,7 +192,7 @@ def cosmos():
         latents_std=None,
     )
     pipeline = diffusers.CosmosTextToWorldPipeline(
-        transformer=transformer.eval(),
+        transformer=uneven(transformer),
         scheduler=diffusers.EDMEulerScheduler(),
         vae=vae.eval(),
         text_encoder=t5_encoder(),
