@@ -13,11 +13,8 @@ def with_heads(pipeline, heads=4, **config):
     for name in ("transformer", "transformer_2"):
         if old := getattr(pipeline, name, None):
             own = {key: value for key, value in old.config.items() if key[0] != "_"}
-            setattr(
-                pipeline,
-                name,
-                uneven(images.attentive(type(old)(**own | {"num_attention_heads": heads} | config))),
-            )
+            denoiser = type(old)(**own | {"num_attention_heads": heads} | config)
+            setattr(pipeline, name, uneven(images.attentive(denoiser)))
     return pipeline
 
 

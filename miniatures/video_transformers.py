@@ -63,7 +63,7 @@ def wan_from_picture():
     parts = wan().components
     transformer = wan_denoiser(in_channels=4 + 2 + 4, image_dim=TEXT_WIDTH, added_kv_proj_dim=32)
     return diffusers.WanImageToVideoPipeline(
-        **parts | {"transformer": uneven(attentive(transformer))},
+        **parts | {"transformer": attentive(transformer)},
         image_encoder=clip_vision(transformers.CLIPVisionModel),
         image_processor=clip_processor(),
     )

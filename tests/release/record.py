@@ -6,6 +6,7 @@ Run it in a checkout of that release: python -c "$(cat record.py)" OUT.tar.xz
 import inspect
 import json
 import os
+import subprocess
 import sys
 import tarfile
 import tempfile
@@ -47,6 +48,16 @@ def interface():
 
 
 def record(archive):
+    _record_a_unet()
+    _record_a_transformer()
+    Path("interface.json").write_text(json.dumps(interface()))
+    with tarfile.open(archive, "w:xz") as files:
+        for path in sorted(Path().iterdir()):
+            files.add(path)
+
+
+def _record_a_unet():
+    """An INT8 bundle, a slim pack of it, and a run with layer diffs."""
     import diffusers
     import torch
 
@@ -58,10 +69,31 @@ def record(archive):
     trtcmp.build("model", "bundle", precision="int8", target="sm89", **options)
     trtcmp.pack("bundle", "packed", variant="int8", slim=True)
     trtcmp.compare("bundle", "run", samples=4, layers=True)
-    Path("interface.json").write_text(json.dumps(interface()))
-    with tarfile.open(archive, "w:xz") as files:
-        for path in sorted(Path().iterdir()):
-            files.add(path)
+
+
+def _record_a_transformer():
+    """A swappable variant, one that skips steps and one that is split in two, each with a run."""
+    from harness import torchrun
+    from miniatures.adapters import random_lora
+    from miniatures.image_transformers import SIZE, flux
+
+    (pipeline := flux()).save_pretrained("flux")
+    random_lora(pipeline, ["transformer"], "lora.safetensors")
+    options = SIZE | {"num_inference_steps": 6, "calibration_size": 2, "precision": "fp8", "recipe": "stock"}
+    options |= {"target": "sm89", "pipeline_args": {"max_sequence_length": 16}}
+    trtcmp.build("flux", "swappable", swap_lora=True, **options)
+    trtcmp.compare("swappable", "swappable-run", samples=2, lora=["lora.safetensors"])
+    trtcmp.pack("swappable", "swappable-packed", variant="fp8")
+
+    trtcmp.build("flux", "skipping", **options)
+    few = {"fit_samples": 2, "search_samples": 2, "confirm_samples": 2}
+    with tempfile.TemporaryDirectory() as tuning:
+        trtcmp.tune("skipping", "fp8", computed_steps=4, name="fast", out=tuning, **few)
+    trtcmp.compare("skipping", "skipping-run", samples=2, candidate="fast")
+
+    trtcmp.build("flux", "split", context_parallel=2, **options)
+    compare = ["-m", "trtcmp", "compare", "split", "--out", "split-run", "--samples", "2"]
+    subprocess.run([*torchrun.launcher(2), *compare], check=True)
 
 
 if __name__ == "__main__":

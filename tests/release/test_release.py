@@ -1,6 +1,8 @@
-"""What the release d4d4069 offered still works, and what it stored still opens. record.py wrote it down."""
+"""What each release offered still works, and what it stored still opens. record.py wrote it down."""
 
+import functools
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -8,16 +10,32 @@ import numpy as np
 import pytest
 
 import trtcmp
+from harness import torchrun
 from harness.building import stages_in_process
 from tests.release.record import interface
 from tests.support.stock import command, saved_image
 
+RELEASES = ("d4d4069", "bd22694")
 
-@pytest.fixture(autouse=True)
-def released(tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).with_name("d4d4069.tar.xz")) as files:
-        files.extractall(tmp_path)
-    monkeypatch.chdir(tmp_path)
+
+def only(release):
+    return pytest.mark.parametrize("released", [release], indirect=True)
+
+
+@pytest.fixture(scope="session")
+def unpacked(tmp_path_factory):
+    @functools.cache
+    def unpack(release):
+        with tarfile.open(Path(__file__).with_name(f"{release}.tar.xz")) as files:
+            files.extractall(folder := tmp_path_factory.mktemp(release))
+        return folder
+
+    return unpack
+
+
+@pytest.fixture(autouse=True, params=RELEASES)
+def released(request, unpacked, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(unpacked(request.param), tmp_path / "release"))
     with stages_in_process(real_plans=False):
         yield
 
@@ -64,6 +82,7 @@ def test_its_run_still_vouches_for_its_bundle():
     assert command("inspect", "packed") == 0
 
 
+@only("d4d4069")
 def test_what_has_no_fingerprint_says_so(capsys):
     assert command("verify", "bundle", "--report", "run", "--graphs") == 0
     assert "not checked" in capsys.readouterr().out
@@ -89,9 +108,43 @@ def test_tuning_it_keeps_its_reference_and_its_variant():
     assert files_of(("reference/", "int8/")) == before and files_of(tuning.variant)
 
 
+@only("d4d4069")
 def test_a_build_brings_the_reference_up_to_date_and_keeps_the_other_variants():
     before = files_of("int8/"), files_of("reference/unet.onnx")
     trtcmp.build("model", "bundle", precision="fp8", recipe="stock", calibration_size=2)
     assert files_of("int8/") == before[0] and files_of("reference/unet.onnx") != before[1]
     report = trtcmp.compare("bundle", "again", samples=2, layers=True, gate="none")
     assert all(candidate.metrics["psnr_db"].min > 25 for candidate in report.candidates.values())
+
+
+def assert_same_images(run, stored_run, side):
+    """A level or two allows for another CPU's rounding. Another seed or adapter is tens of levels away."""
+    for index in range(2):
+        now, then = (saved_image(Path(folder), index, side) for folder in (run, stored_run))
+        assert np.abs(now - then).mean() < 2
+
+
+@only("bd22694")
+def test_its_swappable_variant_takes_the_same_adapter():
+    for bundle, model in (("swappable", "flux"), ("swappable-packed", None)):
+        trtcmp.compare(bundle, f"{bundle}-again", samples=2, model=model, lora="lora.safetensors")
+        assert_same_images(f"{bundle}-again", "swappable-run", "fp8")
+        assert command("verify", bundle, "--report", "swappable-run", "--graphs") == 0
+
+
+@only("bd22694")
+def test_its_skipping_variant_skips_the_same_steps():
+    report = trtcmp.compare("skipping", "again", samples=2, model="flux", candidate="fast")
+    assert report.candidates["fast"].engine_calls == 4
+    assert_same_images("again", "skipping-run", "fast")
+    assert command("verify", "skipping", "--variant", "fast", "--report", "skipping-run", "--graphs") == 0
+
+
+@pytest.mark.slow
+@only("bd22694")
+def test_its_split_variant_runs_on_two_ranks():
+    bundle, model, run = (Path(name).absolute() for name in ("split", "flux", "again"))
+    done = torchrun.run(2, "-m", "trtcmp", "compare", bundle, "--model", model, "--out", run, "--samples", 2)
+    assert done.returncode == 0, done.stderr
+    assert_same_images(run, "split-run", "fp8")
+    assert command("verify", "split", "--report", "split-run", "--graphs") == 0
