@@ -1,9 +1,11 @@
 """What commands say of the files behind a bundle: where they are, that they changed, and that they run."""
 
 import json
+import os
 import re
 import shutil
 import sys
+from unittest import mock
 
 import pytest
 
@@ -97,8 +99,34 @@ def test_code_and_pickles_are_named_and_can_be_refused(tmp_path, own_modules, ca
     assert not ran.exists()
     assert command("generate", bundle, "--out", tmp_path / "out", *ONE) == 0 and ran.exists()
     said = capsys.readouterr().err
-    for flag, file in files.items():
-        assert re.search(f"About to .*{file}.*The bundle asked for it, with --{flag}", said)
+    for file in files.values():
+        assert re.search(f"About to .*{file}.*You allowed these very files", said)
+
+    def refusal(*flags, subject=bundle):
+        ran.unlink(missing_ok=True)
+        own_modules()
+        assert command("generate", subject, "--out", tmp_path / "refused", *flags) == 2 and not ran.exists()
+        return capsys.readouterr().err
+
+    with mock.patch("os.getuid", return_value=os.getuid() + 1):  # another user of the same cache
+        assert "own.py, and you have not allowed" in refusal()
+    with mock.patch.dict(os.environ, TRTCMP_CACHE=str(tmp_path / "another machine")):
+        received = shutil.copytree(bundle, tmp_path / "received")
+        manifest = json.loads((received / "manifest.json").read_text())
+        manifest["source"] |= {"trust_remote_code": True, "allow_pickle": True}  # as releases stored them
+        (received / "manifest.json").write_text(json.dumps(manifest))
+        assert "own.py, and you have not allowed" in refusal(subject=received)
+        assert "Pass --allow-pickle" in refusal("--trust-remote-code", subject=received)
+        both = ("--trust-remote-code", "--allow-pickle")
+        assert command("generate", received, "--out", tmp_path / "trusted", *ONE, *both) == 0
+
+    moved = shutil.copytree(model, tmp_path / "moved")
+    assert command("generate", bundle, "--out", tmp_path / "same bytes", *ONE, "--model", moved) == 0
+    tuned(unets.sd15().vae).save_pretrained(moved / "vae", safe_serialization=False)
+    assert "Pass --allow-pickle" in refusal("--model", moved)
+    with (model / "own.py").open("a") as code:
+        code.write("# changed since the build\n")
+    assert "own.py, and you have not allowed" in refusal()
 
 
 @pytest.mark.parametrize(

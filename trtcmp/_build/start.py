@@ -18,6 +18,7 @@ from trtcmp._core.records import require_finite
 from trtcmp._inputs.options import listed, picked
 from trtcmp._sources.modelopt_files import may_be_quantized, with_checkpoint
 from trtcmp._sources.source import resolve
+from trtcmp._sources.trust import remember_permissions
 
 _SOURCE = (
     "revision",
@@ -52,7 +53,9 @@ def start_build(given: SimpleNamespace) -> Path:
     folder = Path(
         given.out or f"engines/{called.stem if source.kind == 'file' else called.name}"
     ).expanduser()
-    return build_bundle(source, pipeline, folder, options, wanted, toolchain, cache, given.force).root
+    bundle = build_bundle(source, pipeline, folder, options, wanted, toolchain, cache, given.force)
+    remember_permissions(source)
+    return bundle.root
 
 
 def _found(given: SimpleNamespace) -> Source:

@@ -3,7 +3,7 @@
 import re
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from trtcmp._core.errors import some
 from trtcmp._core.records import Record
@@ -265,8 +265,9 @@ class Source(Stored):
     ip_adapter: Stored | None = None
     image_encoder: Stored | None = None  # the IP-Adapter's, if it is not the pipeline's own
     modelopt_checkpoint: str | None = None
-    allow_pickle: bool = False
-    trust_remote_code: bool = False
+    # What the user of this process allows. A manifest can grant neither: see _sources/trust.py.
+    allow_pickle: bool = Field(default=False, exclude=True)
+    trust_remote_code: bool = Field(default=False, exclude=True)
     pipeline_class: str  # the checkpoint's own, whichever task it is put to
 
     @property
@@ -335,6 +336,11 @@ class Manifest(Record):
     origins: dict[str, dict[str, str | None]] = Field(default_factory=dict)
     lora_fits: tuple[LoraFit, ...] = ()  # one for each of the source's LoRAs
     stock_sample: StockSample | None = None
+
+    @field_validator("source")
+    @classmethod
+    def _without_permissions(cls, source: Source) -> Source:
+        return source.with_(allow_pickle=False, trust_remote_code=False)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -18,7 +18,7 @@ from trtcmp._judge.gates import Thresholds
 from trtcmp._judge.regression import Baseline
 from trtcmp._judge.samples import Scoring
 from trtcmp._runner.spec import Spec
-from trtcmp._sources.origins import for_running
+from trtcmp._sources.trust import for_running
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from trtcmp._core.errors import InputError
 from trtcmp._core.files import atomic_folder, copy_file, sha256, write_text
 from trtcmp._inputs.options import listed
 from trtcmp._sources.fingerprint import fingerprint
-from trtcmp._sources.origins import for_running
+from trtcmp._sources.trust import for_running
 
 
 def pack_bundle(given: SimpleNamespace) -> Path:

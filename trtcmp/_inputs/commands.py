@@ -35,8 +35,18 @@ _ONE_VARIANT = Option("variant", str, "Which variant. Default: fp8, or else the 
 _ONLY_TARGET = Option("target", str, "Only the plans that run on this GPU, such as sm89 or l40s.")
 RUNTIME = Option("runtime", str, "auto, tensorrt or onnxruntime.", "auto", variable="TRTCMP_RUNTIME")
 _CODE = (
-    Option("trust_remote_code", bool, "Run the model's own code. Default: as at build.", runs_code=True),
-    Option("allow_pickle", bool, "Load pickled weights. Default: as at build.", runs_code=True),
+    Option(
+        "trust_remote_code",
+        bool,
+        "Run the model's own code. Default: only if you allowed it at build.",
+        runs_code=True,
+    ),
+    Option(
+        "allow_pickle",
+        bool,
+        "Load pickled weights. Default: only if you allowed them at build.",
+        runs_code=True,
+    ),
 )
 _RUNNING = (
     _MODEL,

@@ -19,8 +19,8 @@ from trtcmp._inputs.media import read_image
 from trtcmp._inputs.sampling import Sampling, flag
 from trtcmp._runner.launching import lead
 from trtcmp._sources.adapter_files import find_loras
-from trtcmp._sources.origins import for_running
 from trtcmp._sources.source import rebuild_command
+from trtcmp._sources.trust import for_running
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from trtcmp._inputs.options import completed, flag
 from trtcmp._inputs.prompts import builtin_prompts, read_prompts
 from trtcmp._inputs.sampling import Sample
 from trtcmp._runner.spec import Spec, check_ranks
-from trtcmp._sources.origins import for_running
+from trtcmp._sources.trust import for_running
 from trtcmp._tune.groups import in_nvfp4, macs_shares
 from trtcmp._tune.report import MARK
 
