@@ -114,10 +114,13 @@ def compare(
 
     The report has the fields of report.json as attributes. A failed gate raises nothing: see `verdict`.
     """
-    given = completed(OPTIONS["compare"], locals())
+    options = dict(locals())
+    from trtcmp._compare.run_folder import run_folder, withdraw_verdict
     from trtcmp._compare.start import start_comparison
     from trtcmp._runner.launching import on_ranks
 
+    withdraw_verdict(run_folder(bundle, out))
+    given = completed(OPTIONS["compare"], options)
     return on_ranks(given, lambda: start_comparison(given))
 
 

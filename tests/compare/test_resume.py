@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -14,13 +16,16 @@ import torch
 import trtcmp
 from miniatures import unets
 from tests.support.scaling import images, smallest
+from tests.support.stock import command
 from trtcmp import InputError
+from trtcmp._compare import compare as comparing
 from trtcmp._compare import provenance
 from trtcmp._compare.reference_cache import ReferenceCache
 from trtcmp._compare.run_folder import Slot, claim_extras, clear_other_slots, writing_run
 from trtcmp._compare.sample_files import Encoded, Outcome, encode
 from trtcmp._inputs.sampling import CALIBRATION_SEED
 from trtcmp._pipelines.running import Generated
+from trtcmp._report.files import read_report
 from trtcmp._runner.runner import Runner
 
 VIDEO = Encoded(
@@ -56,8 +61,8 @@ def test_a_killed_compare_is_finished_by_a_rerun(compare, built, tmp_path, monke
     monkeypatch.setenv("TRTCMP_REFERENCE_CACHE_GIB", "0")
     monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
     run = tmp_path / "run"
-    command = [sys.executable, "-m", "trtcmp", "compare", smallest(built), "--out", run, "--samples", "60"]
-    with subprocess.Popen(command) as process:
+    words = [sys.executable, "-m", "trtcmp", "compare", smallest(built), "--out", run, "--samples", "60"]
+    with subprocess.Popen(words) as process:
         while not (run / "reference/0004.png").exists() and process.poll() is None:
             time.sleep(0.002)
         process.kill()
@@ -103,7 +108,7 @@ def test_reference_outputs_are_shared_unless_they_are_damaged(compare, built, ca
 
 
 @pytest.mark.parametrize(
-    "change", [{"seed": 1}, {"num_inference_steps": 2}, {"batch_size": 2}, {"loop": "pipeline"}], ids=str
+    "change", [{"seed": 1}, {"num_inference_steps": 2}, {"batch_size": 2}, {"loop": "fused"}], ids=str
 )
 def test_nothing_is_reused_under_other_options(compare, change):
     compare()
@@ -163,16 +168,71 @@ def test_a_rerun_removes_its_stale_images_and_nothing_else(compare, tmp_path):
     assert theirs[0].read_text() == theirs[2].read_text() == "mine"
 
 
-def test_stale_images_are_gone_before_any_new_one_is_made(compare, tmp_path, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
+def kept_files(run):
+    return {name: (run / name).read_bytes() for name in ("report.json", "report.html")} | images(run)
 
+
+def assert_no_verdict(run):
+    assert ElementTree.parse(run / "junit.xml").getroot().get("failures") == "1"
+    assert "pass" not in (run / "summary.md").read_text().lower()
+
+
+@pytest.mark.parametrize("stage", ["_run_side", "end_to_end", "_judged", "write_reports"])
+def test_a_finished_run_outlives_a_rerun_that_fails_but_its_verdict_does_not(compare, tmp_path, stage):
+    run = tmp_path / "run"
+    assert compare()[0].verdict == "pass"
+    before = kept_files(run)
+    with mock.patch.object(comparing, stage, side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        compare(seed=100, samples=2)
+    assert kept_files(run) == before
+    assert_no_verdict(run)
+    report, generated = compare(seed=100, samples=2)
+    assert len(generated) == (4 if stage == "_run_side" else 0)  # the draft's samples were kept too
+    assert read_report(run) == report and len(images(run)) == 4
+    assert ElementTree.parse(run / "junit.xml").getroot().get("failures") == "0"
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        ["--samples", "many"],
+        ["--smaples", "2"],
+        ["--pipeline-arg", "eta"],
+        ["--gate", "loose"],
+        ["--height", "64"],
+    ],
+    ids=" ".join,
+)
+def test_a_refused_rerun_leaves_no_old_verdict(compare, built, tmp_path, mistake):
     compare()
-    monkeypatch.setattr(Runner, "generate", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        compare(seed=100)
-    assert [path for path in (tmp_path / "run").glob("[!.]*") if path.is_file()] == []
-    assert images(tmp_path / "run") == {}
+    before = kept_files(run := tmp_path / "run")
+    assert command("compare", smallest(built), *mistake, "--out", run) == 2
+    assert kept_files(run) == before
+    assert_no_verdict(run)
+
+
+def test_a_run_that_is_killed_while_it_replaces_another_is_made_whole(compare, tmp_path, monkeypatch):
+    compare()
+    replace, moves = Path.replace, itertools.count()
+
+    def failing(path, target):
+        if "draft" in path.parts and "draft" not in Path(target).parts and next(moves) == 6:
+            raise KeyboardInterrupt
+        return replace(path, target)
+
+    with mock.patch.object(Path, "replace", failing), pytest.raises(KeyboardInterrupt):
+        compare(seed=100, samples=2)
+    assert compare(seed=100, samples=2)[1] == [] and len(images(tmp_path / "run")) == 4
+
+
+def test_two_bundles_of_one_name_have_a_default_folder_each(built, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    bundles = [shutil.copytree(smallest(built), Path(version, "sd")) for version in ("v1", "v2")]
+    for bundle in bundles * 2:
+        trtcmp.compare(bundle, samples=1)
+    first, second = sorted(Path("runs").iterdir())
+    assert first == Path("runs/sd")
+    assert [read_report(run).reference.bundle for run in (first, second)] == ["v1/sd", "v2/sd"]
 
 
 def test_a_write_that_stops_at_any_point_is_never_whole_and_leaves_no_orphan(tmp_path, monkeypatch):

@@ -3,6 +3,9 @@
 import os
 import sys
 import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -35,12 +38,35 @@ def _root(
 def main() -> None:
     try:
         app()
+    except SystemExit as stopped:
+        if stopped.code == InputError.exit_status:  # Typer could not read the flags
+            _withdraw_verdict()
+        raise
     except Exception as error:  # an uncaught one would exit with 1, which means that a gate failed
+        _withdraw_verdict()
         if os.environ.get("TRTCMP_DEBUG"):
             traceback.print_exc()
         failure = _explain(error)
         print(f"error: {failure}", file=sys.stderr)
         sys.exit(failure.exit_status)
+
+
+def _withdraw_verdict() -> None:
+    """For a `compare` that may have been refused before it found its folder. Reads the flags leniently."""
+    if sys.argv[1:2] != ["compare"]:
+        return
+    from trtcmp._cli.project_file import read_project
+    from trtcmp._compare.run_folder import run_folder, withdraw_verdict
+
+    group: Any = typer.main.get_command(app)
+    lenient = {"resilient_parsing": True, "ignore_unknown_options": True}
+    flags = group.commands["compare"].make_context("compare", sys.argv[2:], **lenient).params
+    project: dict[str, Any] = {}
+    with suppress(InputError):
+        project = read_project(Path(flags["config"]))["compare"] if flags.get("config") else {}
+    bundle, out = (flags.get(name) or project.get(name) for name in ("bundle", "out"))
+    if bundle or out:
+        withdraw_verdict(run_folder(bundle or "", out))
 
 
 def _explain(error: Exception) -> TrtcmpError:

@@ -66,7 +66,8 @@ def run_comparison(asked: Comparison) -> Report:
     stock = replace(first, whole=True)
     pipelines = Pipelines([*asked.sides, stock] if asked.given.noise_floor else asked.sides)
     samples = pipelines.checked(asked.samples, prompts_given=asked.prompts_given)
-    with open_outputs(asked, samples) as stored:
+    with open_outputs(asked, samples) as (folder, stored):
+        asked = replace(asked, run=folder)
         if asked.on_ray:
             make_on_workers(asked, stored, pipelines)
         ran = [_run_side(asked, side, pipelines, samples, stored[side.label]) for side in asked.sides]

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from trtcmp._bundle.manifest import REFERENCE
@@ -27,18 +29,20 @@ class Outputs:
     def __init__(
         self,
         asked: Comparison,
+        folder: Path,
         label: str,
         samples: Sequence[Sample],
         origin: Mapping[str, Any],
         cache: ReferenceCache | None,
     ) -> None:
-        self.label, self.origin = label, origin
+        """`folder` is where the run is being written, which is not `asked.run` while it is a draft."""
+        self.label, self.origin, self._folder = label, origin, folder
         self._asked, self._samples, self._cache = asked, samples, cache
         self._key = digest(origin)
         self._done: dict[int, Outcome] = {}
 
     def reuse(self) -> None:
-        """Keep what is valid, take what the cache has, and remove the rest."""
+        """Keep what is valid, take what the finished run or the cache has, and remove the rest."""
         resumed = 0
         for batch in self.missing():
             if kept := _all([slot.read(key) for slot, key in self._slots(batch)]):
@@ -47,7 +51,11 @@ class Outputs:
                 continue
             for slot, _ in self._slots(batch):
                 slot.clear()
-            if self._cache and (cached := _all([self._cache.read(key) for _, key in self._slots(batch)])):
+            finished = [replace(slot, run=self._asked.run).read(key) for slot, key in self._slots(batch)]
+            if kept := _all(finished):
+                self.add(batch, kept, share=False)
+                resumed += len(batch)
+            elif self._cache and (cached := _all([self._cache.read(key) for _, key in self._slots(batch)])):
                 self.add(batch, cached, share=False)
         if self._done:
             say(
@@ -87,22 +95,22 @@ class Outputs:
 
     def _slots(self, batch: Batch) -> list[tuple[Slot, str]]:
         key = digest(self._key, batch)
-        return [(Slot(self._asked.run, self.label, one.index), f"{key}-{one.index}") for one in batch]
+        return [(Slot(self._folder, self.label, one.index), f"{key}-{one.index}") for one in batch]
 
     def _note(self, batch: Batch, encoded: Sequence[Encoded]) -> None:
         self._done |= {sample.index: one.outcome for sample, one in zip(batch, encoded, strict=True)}
 
     def _described(self, sample: Sample) -> Output:
         outcome = self._done[sample.index]
-        file = Slot(self._asked.run, self.label, sample.index).judged_file(outcome)
+        file = Slot(self._folder, self.label, sample.index).judged_file(outcome)
         return Output.of(
             sample, self._asked.sampling, file=file, failure=outcome.failure, blanked=outcome.blanked
         )
 
 
 @contextmanager
-def open_outputs(asked: Comparison, samples: Sequence[Sample]) -> Iterator[dict[str, Outputs]]:
-    """Take the run's folder. Before anything is made, it holds only samples that are this run's too."""
+def open_outputs(asked: Comparison, samples: Sequence[Sample]) -> Iterator[tuple[Path, dict[str, Outputs]]]:
+    """Yield the folder to write the run in, with only this run's samples in it, and each side's outputs."""
     origins = {side.label: provenance(asked, side) for side in asked.sampled}
     if asked.given.noise_floor:
         origins[PYTORCH] = provenance(asked, asked.sides[0], whole=True)
@@ -110,15 +118,17 @@ def open_outputs(asked: Comparison, samples: Sequence[Sample]) -> Iterator[dict[
         for sample in samples:
             Slot(asked.run, label, sample.index).check_free()
     cache = ReferenceCache()
-    sides = {
-        label: Outputs(asked, label, samples, origin, cache if label in (REFERENCE, PYTORCH) else None)
-        for label, origin in origins.items()
-    }
-    with writing_run(asked.run):
-        clear_other_slots(asked.run, sides, len(samples))
+    with writing_run(asked.run) as folder:
+        sides = {
+            label: Outputs(
+                asked, folder, label, samples, origin, cache if label in (REFERENCE, PYTORCH) else None
+            )
+            for label, origin in origins.items()
+        }
+        clear_other_slots(folder, sides, len(samples))
         for outputs in sides.values():
             outputs.reuse()
-        yield sides
+        yield folder, sides
 
 
 def make_batch(runner: Runner, batch: Batch) -> list[Encoded]:

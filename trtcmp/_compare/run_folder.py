@@ -2,10 +2,14 @@
 
 Each sample has a record under .trtcmp-run. It is written before the sample's files and removed after
 them, so that at whatever point a run is killed, every file of its own is claimed by one.
+
+A finished run stays whole until the next one has finished too. Until then, that one is a draft: a run folder
+of its own, inside .trtcmp-run.
 """
 
+import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +18,37 @@ from filelock import FileLock, Timeout
 
 from trtcmp._compare.sample_files import FILE_ENDINGS, Encoded, Outcome, Sealed, is_ending
 from trtcmp._core.errors import InputError
-from trtcmp._core.files import require_writable, write_text
-from trtcmp._report.files import REPORT_FILES
+from trtcmp._core.files import digest, require_writable, write_text
+from trtcmp._report.files import REPORT, REPORT_FILES, mark_unfinished, read_report
 
 _WORK = ".trtcmp-run"
-_RECORDS, _SCRATCH, _EXTRAS = (f"{_WORK}/{name}" for name in ("samples", "scratch", "extras.txt"))
+_RECORDS, _SCRATCH, _EXTRAS, _DRAFT = (
+    f"{_WORK}/{name}" for name in ("samples", "scratch", "extras.txt", "draft")
+)
+
+
+def run_folder(bundle: str | Path, out: str | Path | None) -> Path:
+    """`out`, or by default runs/<bundle>."""
+
+    def judged(run: Path) -> list[str]:
+        report = read_report(run)
+        return [side.bundle for side in (report.reference, *report.candidates.values())]
+
+    return Path(out).expanduser() if out else default_folder(Path(bundle), "", judged)
+
+
+def default_folder(bundle: Path, ending: str, owners: Callable[[Path], list[str]]) -> Path:
+    """runs/<bundle><ending>, with a suffix if that holds the results of another bundle of the same name.
+
+    `owners` reads from a folder's results which bundles they are of.
+    """
+    root = bundle.expanduser().resolve()
+    usual = Path("runs", root.name + ending)
+    apart = Path(f"{usual}-{digest(os.path.relpath(root))[:8]}")
+    with suppress(InputError, OSError):  # there are no results to lose
+        if apart.exists() or root not in {Path(owner).resolve() for owner in owners(usual)}:
+            return apart
+    return usual
 
 
 def check_run_folder(run: Path) -> None:
@@ -27,9 +57,17 @@ def check_run_folder(run: Path) -> None:
         raise InputError(f"{run} holds files that are not a run's. Give --out a new or empty folder.")
 
 
+def withdraw_verdict(run: Path) -> None:
+    """Make sure that CI cannot publish an earlier run's verdict as that of a run which does not finish."""
+    with suppress(OSError):  # which covers a folder that another trtcmp is writing
+        if (run / _WORK).is_dir():
+            with FileLock(run / _WORK / "lock").acquire(timeout=0):
+                mark_unfinished(run)
+
+
 @contextmanager
-def writing_run(run: Path) -> Iterator[None]:
-    """Hold the folder's lock. An earlier report goes first, since its images may be about to."""
+def writing_run(run: Path) -> Iterator[Path]:
+    """Hold the run's lock, and yield the folder to write it in: a draft, if `run` has a report already."""
     check_run_folder(run)
     (run / _WORK).mkdir(parents=True, exist_ok=True)
     try:
@@ -37,12 +75,40 @@ def writing_run(run: Path) -> Iterator[None]:
     except Timeout:
         raise InputError(f"Another trtcmp is writing {run}. Give --out another folder.") from None
     with lock:
+        _publish_draft(run)  # in case the last run was killed while it did so
+        mark_unfinished(run)
+        folder = run / _DRAFT if (run / REPORT).exists() else run
+        (folder / _WORK).mkdir(parents=True, exist_ok=True)
         for name in REPORT_FILES:
-            for path in (run / name, *run.glob(f".partial-????????-{name}")):
-                path.unlink(missing_ok=True)
+            for path in folder.glob(f".partial-????????-{name}"):
+                path.unlink()
+        _remove_extras(folder)
+        shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
+        try:
+            yield folder
+        finally:
+            _publish_draft(run)
+
+
+def _publish_draft(run: Path) -> None:
+    """Put a draft that has its report in place of the finished run. If interrupted, it can be done again.
+
+    The old report.json is the last of the old files to go, and the new one is the last to arrive.
+    """
+    draft = run / _DRAFT
+    if not (draft / REPORT).exists():
+        return
+    if (run / REPORT).exists():
+        clear_other_slots(run, (), 0)
         _remove_extras(run)
-        shutil.rmtree(run / _SCRATCH, ignore_errors=True)
-        yield
+        for name in reversed(REPORT_FILES):
+            (run / name).unlink(missing_ok=True)
+    shutil.rmtree(draft / _SCRATCH, ignore_errors=True)
+    files = [path.relative_to(draft) for path in draft.rglob("*") if path.is_file()]
+    for file in sorted(files, key=lambda file: (file == Path(REPORT), file.parts[0] != _WORK)):
+        (run / file).parent.mkdir(parents=True, exist_ok=True)
+        (draft / file).replace(run / file)
+    shutil.rmtree(draft)
 
 
 def claim_extras(run: Path, files: Iterable[str]) -> None:

@@ -1,13 +1,12 @@
 """From the options of `compare` to its report. Bad ones are refused before torch is imported."""
 
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 from trtcmp._compare import request
 from trtcmp._compare.baseline import read_baseline
 from trtcmp._compare.cluster import check_workers
-from trtcmp._compare.run_folder import check_run_folder
+from trtcmp._compare.run_folder import check_run_folder, run_folder
 from trtcmp._compare.unscored import scorable
 from trtcmp._core import launch
 from trtcmp._core.errors import InputError
@@ -28,7 +27,7 @@ _USUAL_PROMPTS = 16
 def start_comparison(given: SimpleNamespace) -> Report:
     own = reference_spec(given)
     bundle, sampling = own.bundle, own.sampling
-    run = Path(given.out or f"runs/{bundle.root.resolve().name}").expanduser()
+    run = run_folder(bundle.root, given.out)
     check_run_folder(run)
     sides = request.contenders(own, given)
     sides, notes = scorable(sides, named=bool(given.candidate))

@@ -11,12 +11,21 @@ def junit_xml(report: Report) -> str:
     if report.verdict == "fail" and all(gate.status != "fail" for _, gate in all_gates(report)):
         # --require fails a run whose gates were only skipped, and the file must not look green then.
         suites.setdefault("run", []).append(Gate(name="verdict", status="fail", detail=report.reason))
+    return _document(suites, {"judged": report.judged, "runtime": report.runtime, "gate": report.gate})
+
+
+def unfinished_xml(reason: str) -> str:
+    """For a run with no verdict, which must not look green."""
+    return _document({"run": [Gate(name="verdict", status="fail", detail=reason)]}, {})
+
+
+def _document(suites: dict[str, list[Gate]], about: dict[str, str]) -> str:
     root = xml.Element("testsuites", _counts([gate for gates in suites.values() for gate in gates]))
     root.set("name", "trtcmp")
     for name, gates in suites.items():
         suite = xml.SubElement(root, "testsuite", _counts(gates), name=plain(name))
         properties = xml.SubElement(suite, "properties")
-        for key, value in (("judged", report.judged), ("runtime", report.runtime), ("gate", report.gate)):
+        for key, value in about.items():
             xml.SubElement(properties, "property", name=key, value=plain(value))
         for gate in gates:
             case = xml.SubElement(suite, "testcase", name=plain(gate.name), classname=f"trtcmp.{plain(name)}")

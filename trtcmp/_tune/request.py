@@ -10,9 +10,11 @@ from trtcmp._build.request import variant_name
 from trtcmp._build.stages import MODEL_PACKAGES
 from trtcmp._bundle.manifest import REFERENCE, Variant
 from trtcmp._bundle.store import Bundle, open_bundle
+from trtcmp._compare.run_folder import default_folder
 from trtcmp._core.console import warn
 from trtcmp._core.errors import InputError
 from trtcmp._core.files import cache_dir, is_taken, require_writable, versions
+from trtcmp._core.records import read_json
 from trtcmp._engines.runtimes import choose_runtime
 from trtcmp._formats.precisions import PRECISIONS
 from trtcmp._inputs.commands import OPTIONS
@@ -64,7 +66,9 @@ class Request:
         )
         if old and (self.name in (self.source_name, *shared) or not of_its_kind):
             raise InputError(f"Tuning would replace the variant {self.name}. Give --name another name.")
-        self.out = out = Path(given.out or f"runs/{self.bundle.root.resolve().name}-{self.name}").expanduser()
+        self.out = out = Path(
+            given.out or default_folder(self.bundle.root, f"-{self.name}", _tuned)
+        ).expanduser()
         require_writable(out, "--out")
         require_writable(self.bundle.root, "a copy of the bundle")
         cache_dir("tune", to_write=True)
@@ -168,3 +172,8 @@ def _check_tunable(bundle: Bundle, name: str, variant: Variant, min_quantized: f
             f"multiply-adds in {4 if narrow else 8} bits, and tuning only lowers that. Ask for less, or "
             "skip fewer layers."
         )
+
+
+def _tuned(folder: Path) -> list[str]:
+    """The bundle whose tuning a folder holds."""
+    return [str(read_json(folder / "tune.json").get("bundle"))]
