@@ -187,7 +187,7 @@ def load(
     """
     from trtcmp._deploy.choices import serving_spec
 
-    spec = serving_spec(SimpleNamespace(**locals()), alone=True)
+    spec = serving_spec(SimpleNamespace(**locals()), alone=True, pictures_later=True)
     from trtcmp._deploy.loaded import load_on_engines
 
     return load_on_engines(spec)
@@ -229,6 +229,7 @@ def pack(
     target: str | None = None,
     slim: bool = False,
     self_contained: bool = True,
+    with_build_inputs: bool = False,
     model: Any = None,
     trust_remote_code: bool | None = None,
     allow_pickle: bool | None = None,

@@ -28,7 +28,8 @@ def test_a_self_contained_bundle_outlives_every_source(tmp_path):
     bundle = build_reference(sources / "model", sources / "b", control_image=sources / "edges.png", **added)
     trtcmp.generate(bundle, tmp_path / "before", prompt=PROMPT)
 
-    assert command("pack", bundle, "--out", tmp_path / "packed") == 0
+    assert command("serve", bundle, "--port", 0) == 2  # which would follow the build's picture
+    assert command("pack", bundle, "--out", tmp_path / "packed", "--with-build-inputs") == 0
     shutil.rmtree(sources)
     moved = (tmp_path / "packed").rename(tmp_path / "moved")
     trtcmp.generate(moved, tmp_path / "after", prompt=PROMPT)
@@ -41,7 +42,7 @@ def test_a_self_contained_bundle_outlives_every_source(tmp_path):
         command("compare", moved, "--out", tmp_path / "run", "--candidate", "reference", "--samples", 1) == 0
     )
     assert command("compile", moved, "--target", "sm120") == 0
-    again = trtcmp.pack(moved, tmp_path / "again")
+    again = trtcmp.pack(moved, tmp_path / "again", with_build_inputs=True)
     assert files_in(again) == [name for name in files_in(moved) if not name.startswith(".trtcmp")]
     flip_a_byte(again / "source/text_encoder/model.safetensors")
     with pytest.raises(InputError, match=r"model\.safetensors is altered.*Copy the bundle again"):

@@ -18,6 +18,7 @@ from trtcmp._core.errors import InputError
 from trtcmp._core.files import sha256
 from trtcmp._inputs.sampling import Sample, Sampling, batches
 from trtcmp._pipelines.calls import Call, first_difference, join_result, split_result
+from trtcmp._pipelines.family import has_own_sampler
 from trtcmp._pipelines.parts import Part, intercepted
 from trtcmp._pipelines.running import Generated, generate
 from trtcmp._pipelines.shapes_only import shapes_only
@@ -122,7 +123,11 @@ def calibrate(
     asked = {name: getattr(job.sampling, name) or size for name, size in sizes.items()}
     served = {name: job.layout.ranges.get(name, (size, size)) for name, size in asked.items()}
     return Recording(
-        recorded=recorded, served=served, prompted=samples[0].prompt is not None, stock_sample=stock
+        recorded=recorded,
+        served=served,
+        prompted=samples[0].prompt is not None,
+        stock_sample=stock,
+        public_calls=not (job.calibration.samples or fitting.files() or has_own_sampler(pipeline)),
     )
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from trtcmp._build.stages import Job, samples_of, seeded
-from trtcmp._bundle.manifest import REFERENCE, VARIANT_NAME, Calibration, Layout, Manifest, Source
+from trtcmp._bundle.manifest import REFERENCE, VARIANT_NAME, WITHHELD, Calibration, Layout, Manifest, Source
 from trtcmp._compiler.targets import Toolchain
 from trtcmp._core import hardware
 from trtcmp._core.console import say, warn
@@ -56,6 +56,11 @@ class Wanted:
         """What a rebuild and `tune` start from. `toolchain` is that of one of the variant's plans."""
         variant = manifest.variants[name]
         if calibration := variant.calibration:
+            if calibration.prompts == WITHHELD:
+                raise InputError(
+                    f"{name} was packed without its calibration prompts, so it cannot be made again. "
+                    "Use the bundle that it was packed from."
+                )
             sizes = {field: getattr(calibration.sampling, field) for field in CALIBRATION_SAMPLING}
             own = {field: size for field, size in sizes.items() if size != getattr(manifest.sampling, field)}
             calibration = calibration.with_(sampling=Sampling(**own))

@@ -72,6 +72,7 @@ class Recording(Record):
     prompted: bool
     lora_fits: tuple[LoraFit, ...] = ()
     stock_sample: StockSample | None = None
+    public_calls: bool = False
 
 
 RECORDING = "recording.json"  # in a calibration's folder

@@ -65,6 +65,9 @@ def stock_frames(bundle: Bundle) -> np.ndarray:
 
 
 def control_calls(bundle: Bundle, component: str) -> list[ControlCall]:
+    """A pack may have none."""
+    if bundle.manifest.packed.withheld_calls:
+        return []
     recorded = bundle.manifest.recorded[component]
     path, calls = bundle.file(recorded.controls), enumerate(recorded.control_calls)
     return [

@@ -1,21 +1,24 @@
 """manifest.json. Paths are relative to the bundle; dtypes are torch's names ("float16")."""
 
 import re
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from trtcmp._core.errors import some
 from trtcmp._core.records import Record
-from trtcmp._inputs.sampling import Sample, Sampling
+from trtcmp._inputs.sampling import MAX_SIDE, Sample, Sampling
 
 FORMAT_VERSION = 1
 REFERENCE = "reference"
 VARIANT_NAME = r"[a-z0-9][a-z0-9_.+-]{0,63}"
 PIPELINE_FOLDER = "source"
+WITHHELD = "(withheld)"  # in a pack, in place of one of the builder's paths or file names
 MAIN_DENOISERS = ("unet", "transformer", "transformer_2", "denoiser")  # a ControlNet is the other kind
 RANK = "context_rank"  # the input that tells a split graph which share of the tokens to take
 _LEFT_OUT_SHOWN = 20
+
+_Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 
 
 class TensorSpec(Record):
@@ -25,6 +28,7 @@ class TensorSpec(Record):
     # Both None for a static tensor; otherwise the smallest and largest shape that is served.
     min_shape: tuple[int, ...] | None = None
     max_shape: tuple[int, ...] | None = None
+    opt_shape: tuple[int, ...] | None = None  # the one that kernels are chosen for, if it is not `shape`
 
 
 class WeightInput(TensorSpec):
@@ -52,6 +56,16 @@ class Signature(Record):
         """The inputs that the pipeline's call gives."""
         return [spec for spec in self.inputs if spec.name != RANK]
 
+    def tuned_for_one_branch(self, batch_size: int) -> Self:
+        """With --cfg-parallel a rank runs one branch of a batch, so kernels are chosen for that."""
+
+        def tuned(spec: TensorSpec) -> TensorSpec:
+            batched = spec.shape[0] in (2 * batch_size, 3 * batch_size)
+            serves_one = spec.min_shape is not None and spec.min_shape[0] <= batch_size
+            return spec.with_(opt_shape=(batch_size, *spec.shape[1:])) if batched and serves_one else spec
+
+        return self.with_(inputs=tuple(map(tuned, self.inputs)))
+
 
 class CompiledWith(Record):
     """Everything that a plan depends on, beside its graph."""
@@ -65,6 +79,8 @@ class CompiledWith(Record):
     hardware_compatible: Literal["same", "ampere-plus"] | None = None
     oldest_gpu: int | None = None  # if set, it runs on this compute capability and on later ones
     card: str | None = None  # if set, it runs on the GPU model of this name alone
+    system: str | None = None  # the operating system that compiled it, such as "linux"; None if unknown
+    architecture: str | None = None  # that machine's CPU, such as "x86_64"
 
 
 class Plan(CompiledWith):
@@ -316,6 +332,8 @@ class Packed(Record):
     slim: bool = False  # it has plans, but no graphs or scales
     pipeline: tuple[str, ...] = ()  # the files in PIPELINE_FOLDER: all but the weights that engines replace
     inputs: dict[str, str] = Field(default_factory=dict)  # field of Sampling -> the copy of its file
+    withheld_pictures: dict[str, tuple[_Side, _Side]] = Field(default_factory=dict)  # the width and height
+    withheld_calls: bool = False  # it lacks the files of `Recorded.controls`
 
 
 class Manifest(Record):
@@ -336,6 +354,7 @@ class Manifest(Record):
     origins: dict[str, dict[str, str | None]] = Field(default_factory=dict)
     lora_fits: tuple[LoraFit, ...] = ()  # one for each of the source's LoRAs
     stock_sample: StockSample | None = None
+    public_calls: bool = False  # the stored calls come from no prompt, picture or sampler of the user's
 
     @field_validator("source")
     @classmethod
@@ -365,7 +384,9 @@ class Manifest(Record):
     def paths(self) -> set[str]:
         """Every file that the bundle needs."""
         components = [c for variant in self.variants.values() for c in variant.components.values()]
-        controls = {recorded.controls for recorded in self.recorded.values()}
+        controls = {
+            recorded.controls for recorded in self.recorded.values() if not self.packed.withheld_calls
+        }
         schedules = (variant.skipping.path for variant in self.variants.values() if variant.skipping)
         own = controls.union(schedules, self.packed.pipeline, self.packed.inputs.values())
         if self.packed.slim:

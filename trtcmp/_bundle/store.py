@@ -1,13 +1,15 @@
 """Opening a bundle, and checking its files against the manifest."""
 
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from trtcmp._bundle.manifest import FORMAT_VERSION, PIPELINE_FOLDER, Manifest, Packed, Source, Stored, Variant
 from trtcmp._core.errors import InputError, choose
 from trtcmp._core.files import sha256
 from trtcmp._core.records import read_stored
-from trtcmp._inputs.sampling import Sampling
+from trtcmp._inputs.sampling import Sampling, flag
 
 MANIFEST = "manifest.json"
 WORK = ".trtcmp"  # the lock, finished stages that wait for the rest, and the journal of a commit
@@ -26,9 +28,23 @@ class Bundle:
 
     @property
     def sampling(self) -> Sampling:
-        """What `build` was given, with a self-contained bundle's own copies of the pictures."""
+        """What `build` was given, with a pack's own copies of the pictures.
+
+        A blank one takes the place of each that a pack withholds. It selects the pipeline for the task and
+        can warm it up, but nobody should see what comes of it: see `refuse_blanks`.
+        """
         copies = {name: self.file(path) for name, path in self.manifest.packed.inputs.items()}
-        return self.manifest.sampling.with_files(copies)
+        blanks = {name: _blank(*size) for name, size in self.manifest.packed.withheld_pictures.items()}
+        return self.manifest.sampling.with_files(copies | blanks)
+
+    def refuse_blanks(self, sampling: Sampling) -> None:
+        blanks = {_blank(*size) for size in self.manifest.packed.withheld_pictures.values()}
+        files = sampling.files() if blanks else {}
+        if lacking := {flag(name.rstrip("_0123456789")) for name, path in files.items() if path in blanks}:
+            raise InputError(
+                f"{self.root} was packed without the pictures that it was built with. "
+                f"Give your own as {' and '.join(sorted(lacking))}."
+            )
 
     def host_source(self) -> Source:
         """Where the components that are not engines come from: the bundle, if it is self-contained."""
@@ -63,6 +79,20 @@ class Bundle:
                 remedy = "Copy the bundle again, or run `trtcmp pack` again."
             raise InputError(f"{self.root / relative} {fault}. {remedy}")
         return self.root / relative
+
+
+@cache
+def _scratch() -> TemporaryDirectory[str]:
+    """A folder that lasts as long as the process."""
+    return TemporaryDirectory(prefix="trtcmp-")
+
+
+@cache
+def _blank(width: int, height: int) -> Path:
+    from PIL import Image
+
+    Image.new("1", (width, height), 1).save(path := Path(_scratch().name, f"blank-{width}x{height}.png"))
+    return path
 
 
 def copy_in(folder: Path, source: Source) -> Source:

@@ -41,6 +41,8 @@ def _why_not(side: Spec) -> str | None:
     manifest = side.bundle.manifest
     if side.name != REFERENCE:
         return f"{side.name} is quantized"
+    if manifest.packed.withheld_calls:
+        return "the pack was made without its build's inputs"
     if manifest.stock_sample is None:
         return "the bundle holds no sample from PyTorch, which `trtcmp build --force` would make"
     pictures = side.sampling.with_(latents=None).files()

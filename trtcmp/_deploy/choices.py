@@ -34,7 +34,8 @@ def choose_variant(bundle: Bundle, given: str | None, runtime: str | None = None
     return quantized[0] if quantized else REFERENCE
 
 
-def serving_spec(given: SimpleNamespace, *, alone: bool = False) -> Spec:
+def serving_spec(given: SimpleNamespace, *, alone: bool = False, pictures_later: bool = False) -> Spec:
+    """`alone` is for a caller with one process, and `pictures_later` for one whose calls bring their own."""
     spec = reference_spec(given)
     name = choose_variant(spec.bundle, given.variant, spec.runtime)
     spec = replace(spec, name=name)
@@ -44,7 +45,7 @@ def serving_spec(given: SimpleNamespace, *, alone: bool = False) -> Spec:
             "trtcmp.generate or `trtcmp serve`."
         )
     check_ranks([spec])
-    spec.check()
+    spec.check(pictures_later=pictures_later)
     if hardware.find_gpu() is None:
         warn(f"No GPU was found, so {name} runs as ONNX graphs on the CPU with ONNX Runtime, not as plans.")
     for note in spec.notes:

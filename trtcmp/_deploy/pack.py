@@ -4,12 +4,15 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from trtcmp._bundle.manifest import PIPELINE_FOLDER, REFERENCE, Component, File, Packed, Variant
+from trtcmp._bundle.manifest import PIPELINE_FOLDER, REFERENCE, Component, File, Manifest, Packed, Variant
 from trtcmp._bundle.store import MANIFEST, Bundle, open_bundle
 from trtcmp._compiler.compatibility import plans_for
+from trtcmp._core.console import say
 from trtcmp._core.errors import InputError
 from trtcmp._core.files import atomic_folder, copy_file, sha256, write_text
+from trtcmp._deploy.private import remove_paths_from_configs, without_build_inputs, without_source_paths
 from trtcmp._inputs.options import listed
+from trtcmp._inputs.sampling import FILE_FIELDS, flag
 from trtcmp._sources.fingerprint import fingerprint
 from trtcmp._sources.trust import for_running
 
@@ -21,6 +24,11 @@ def pack_bundle(given: SimpleNamespace) -> Path:
     slim = given.slim or bundle.manifest.packed.slim
     variants = _kept_variants(bundle, listed(given.variant), given.target, slim)
     manifest = bundle.manifest.with_(variants=variants, packed=Packed(slim=slim))
+    if not given.with_build_inputs:
+        manifest = without_build_inputs(manifest, bundle.sampling)
+        _say_withheld(bundle.manifest, manifest)
+    else:  # what an earlier pack withheld cannot be put back
+        manifest = manifest.with_(packed=bundle.manifest.packed.with_(slim=slim, pipeline=(), inputs={}))
     copies = {relative: bundle.file(relative) for relative in sorted(manifest.paths())}
     with atomic_folder(root) as partial:
         if given.self_contained:
@@ -28,19 +36,32 @@ def pack_bundle(given: SimpleNamespace) -> Path:
             found = fingerprint(bundle, model)
             if found.differences(manifest.fingerprint) != "":  # the sample is of another model, or may be
                 manifest = manifest.with_(stock_sample=None)
-            pictures = bundle.sampling.files()
+            files_of_build = bundle.sampling.files() if given.with_build_inputs else {}
             inputs = {
-                name: f"{PIPELINE_FOLDER}/inputs/{name}{path.suffix}" for name, path in pictures.items()
+                name: f"{PIPELINE_FOLDER}/inputs/{name}{path.suffix}"
+                for name, path in files_of_build.items()
+                if name not in manifest.packed.withheld_pictures
             }
-            copies |= {inputs[name]: path for name, path in pictures.items()}
-            packed = Packed(slim=slim, pipeline=_add_pipeline(bundle, model, partial), inputs=inputs)
+            copies |= {relative: files_of_build[name] for name, relative in inputs.items()}
+            packed = manifest.packed.with_(pipeline=_add_pipeline(bundle, model, partial), inputs=inputs)
             manifest = manifest.with_(packed=packed, fingerprint=found)
+            if not given.with_build_inputs:
+                manifest = without_source_paths(manifest)
+                remove_paths_from_configs(partial / PIPELINE_FOLDER)
         for relative, source in copies.items():
             copy_file(source, partial / relative)
         paths = {relative: copies.get(relative, partial / relative) for relative in sorted(manifest.paths())}
         files = {name: File(sha256=sha256(path), bytes=path.stat().st_size) for name, path in paths.items()}
         write_text(partial / MANIFEST, manifest.with_(files=files).model_dump_json(indent=1))
     return root
+
+
+def _say_withheld(original: Manifest, packed: Manifest) -> None:
+    """The ones that make a difference to how the pack is used."""
+    withheld = [flag(name) for name in FILE_FIELDS if getattr(original.sampling, name)]
+    withheld += ["PyTorch's stored calls"] * (packed.packed.withheld_calls > original.packed.withheld_calls)
+    if withheld:
+        say(f"Leaving out the build's {', '.join(withheld)}. Pass --with-build-inputs to include them.")
 
 
 def _kept_variants(bundle: Bundle, names: list[str], target: str | None, slim: bool) -> dict[str, Variant]:

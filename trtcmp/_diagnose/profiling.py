@@ -1,13 +1,18 @@
 """What TensorRT made of each of the model's layers. Needs a GPU, and imports torch only to use it."""
 
 from contextlib import closing
+from typing import TYPE_CHECKING
 
+from trtcmp._bundle.manifest import Signature
 from trtcmp._bundle.store import Bundle
 from trtcmp._compiler.compatibility import plan_for_this_machine
 from trtcmp._compiler.kernels import Listing, precisions
 from trtcmp._compiler.tensorrt_layers import EngineProfile
 from trtcmp._core.errors import InputError
 from trtcmp._core.records import Record
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Ran(Record):
@@ -30,8 +35,9 @@ def profile_component(
         raise InputError("a split plan cannot be timed in one process")
     plan = plan_for_this_machine(bundle, component)
     graph = None if bundle.manifest.packed.slim else load_graph(bundle.file(component.onnx)).graph
+    calls = control_calls(bundle, part)
     with closing(TensorRTEngine(bundle.file(plan.path), plan, component.signature)) as engine:
-        found = profile(engine, control_calls(bundle, part)[0].inputs)
+        found = profile(engine, calls[0].inputs if calls else _zeros(component.signature))
     listing, times_ms = listing_of(found, graph, component.signature.weights), dict[str, float]()
     for kernel in listing.kernels:
         for name in kernel.multiplies if kernel.time_ms is not None else ():
@@ -40,3 +46,10 @@ def profile_component(
         name: Ran(precision=each, time_ms=times_ms.get(name)) for name, each in precisions(listing).items()
     }
     return found, ran, listing
+
+
+def _zeros(signature: Signature) -> "dict[str, torch.Tensor]":
+    """The inputs for a pack that has no stored calls."""
+    import torch
+
+    return {spec.name: torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in signature.inputs}

@@ -34,6 +34,9 @@ _MODEL = Option("model", Text.SOURCE, "Where the source model is, if it has move
 _ONE_VARIANT = Option("variant", str, "Which variant. Default: fp8, or else the only quantized one.")
 _ONLY_TARGET = Option("target", str, "Only the plans that run on this GPU, such as sm89 or l40s.")
 RUNTIME = Option("runtime", str, "auto, tensorrt or onnxruntime.", "auto", variable="TRTCMP_RUNTIME")
+API_KEY = Option(
+    "api_key", str, "The bearer token that /v1 asks for.", metavar="KEY", variable="TRTCMP_API_KEY"
+)
 _CODE = (
     Option(
         "trust_remote_code",
@@ -54,7 +57,12 @@ _RUNNING = (
     RUNTIME,
     Option("offload", bool, "Keep encoders and decoder off the GPU when idle.", False),
 )
-_LOOP = Option("loop", str, "auto, fused (all steps in one CUDA graph) or pipeline.", "auto")
+_LOOP = Option(
+    "loop",
+    str,
+    "pipeline (a CUDA graph for each call, which auto takes) or fused (one for all steps).",
+    "auto",
+)
 _CFG_PARALLEL = Option("cfg_parallel", bool, "Under torchrun, give each guidance branch its own GPU.", False)
 _GENERATING = (
     Option("prompt", str, "A prompt.", many=True),
@@ -192,7 +200,7 @@ OPTIONS["serve"] = (
     _ONE_VARIANT,
     Option("host", str, "The address to listen on.", "127.0.0.1"),
     Option("port", int, "0 takes any free one.", 8000, least=0, most=65535),
-    Option("api_key", str, "The bearer token that /v1 asks for.", metavar="KEY", variable="TRTCMP_API_KEY"),
+    API_KEY,
     Option("lora_dir", Text.PATH, "The adapters that requests may name.", metavar="DIR"),
     Option("max_queue", int, "Requests in hand at once. Any more get 429.", 64, least=1, most=10_000),
     *_RUNNING,
@@ -207,6 +215,7 @@ OPTIONS["pack"] = (
     _ONLY_TARGET,
     Option("slim", bool, "Leave out the ONNX graphs: plans only.", False),
     Option("self_contained", bool, "Include the rest of the pipeline, to need neither Hub nor source.", True),
+    Option("with_build_inputs", bool, "Include the build's prompts, pictures and paths.", False),
     _MODEL,
     *_CODE,
 )

@@ -22,7 +22,7 @@ from trtcmp._runner.preflight import check_requests
 from trtcmp._runner.spec import Spec
 from trtcmp._sources.loading import load_pipeline
 from trtcmp._sources.modelopt_state import without_quantizers
-from trtcmp._sources.source import relocated
+from trtcmp._sources.source import source_for
 
 
 class Pipelines:
@@ -58,7 +58,7 @@ class Pipelines:
 def host_pipeline(spec: Spec, later: Sequence[Spec] = ()) -> Any:
     """Refuses now any of this bundle's `later` specs that the GPU will have no room for."""
     bundle, model, device = spec.bundle, spec.model, runtime_device(spec.runtime)
-    source, components = bundle.manifest.source, bundle.manifest.variants[REFERENCE].components
+    components = bundle.manifest.variants[REFERENCE].components
     working = memory.working_bytes(bundle.manifest.served)
 
     def check_room(moving: Mapping[str, Any]) -> None:
@@ -77,14 +77,8 @@ def host_pipeline(spec: Spec, later: Sequence[Spec] = ()) -> Any:
             )
         check_room({})
         return fitted(as_pipeline(without_quantizers(model) if spec.whole else model))
-    if model is not None:
-        source = relocated(source, model)
-    elif bundle.manifest.packed.pipeline and not spec.whole:
-        source = bundle.host_source()
-    elif source.model is None:
-        raise InputError(
-            f"{bundle.root} was built from an object in Python. Pass that as model=, or a folder as --model."
-        )
+    from_pack = model is None and bundle.manifest.packed.pipeline and not spec.whole
+    source = bundle.host_source() if from_pack else source_for(bundle, model)
     # On a GPU the pipeline has the denoiser's type, as it would when deployed. A CPU is quickest in FP32.
     dtype = next(iter(components.values())).dtype if cuda.on_gpu(device) else "float32"
     pipeline = load_pipeline(

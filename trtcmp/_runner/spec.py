@@ -29,7 +29,7 @@ class Spec:
     name: str  # of the variant
     sampling: Sampling
     runtime: str
-    loop: str = "auto"
+    loop: str = "pipeline"  # or "fused"
     model: Any = None  # in place of the bundle's source: a Hub id, a path, or a pipeline to use as it is
     offload: bool = False
     whole: bool = False  # no engines: PyTorch runs the source model's own weights
@@ -78,15 +78,17 @@ class Spec:
     def files(self) -> dict[str, str]:
         return files_to_run(self.bundle, self.name, self.runtime)
 
-    def check(self) -> None:
+    def check(self, *, pictures_later: bool = False) -> None:
         """Sizes, hashes, compiler, version and GPU, before anything is loaded or deserialized."""
         _check_served(self.bundle, self.sampling)
+        if not pictures_later:
+            self.bundle.refuse_blanks(self.sampling)
         if self.loras:
             require_swapping(self.bundle, "--lora")
         if reason := why_unrunnable(self.variant, self.runtime):
             raise InputError(f"{self.name} cannot run here: {reason}")
         if self.ranks > 1 and self.loop == "fused":
-            raise InputError("--loop fused cannot be had on several ranks. Use --loop auto or pipeline.")
+            raise InputError("--loop fused cannot be had on several ranks. Use --loop pipeline.")
         self.files()
 
 
@@ -103,7 +105,7 @@ def reference_spec(given: SimpleNamespace) -> Spec:
     """From a command's options."""
     bundle = for_running(open_bundle(given.bundle), given, whole=getattr(given, "noise_floor", False))
     sampling = with_options(bundle, bundle.sampling, given.sampling)
-    loop = choose("loop", given.loop, ("auto", "fused", "pipeline"))
+    loop = "fused" if choose("loop", given.loop, ("auto", "fused", "pipeline")) == "fused" else "pipeline"
     runtime = choose_runtime(given.runtime or RUNTIME.fallback)
     components = {*bundle.manifest.recorded, *bundle.manifest.origins}
     loras = find_loras(getattr(given, "lora", None), components, bool(getattr(given, "allow_pickle", None)))

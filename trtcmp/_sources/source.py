@@ -1,11 +1,12 @@
 """Finding a model and telling whether it changed, without importing torch."""
 
+import json
 import shlex
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from trtcmp._bundle.manifest import Source, Stored
+from trtcmp._bundle.manifest import WITHHELD, Source, Stored
 from trtcmp._bundle.store import Bundle
 from trtcmp._core.errors import InputError
 from trtcmp._core.files import cache_dir, digest, sha256, write_text
@@ -111,11 +112,22 @@ def source_for(bundle: Bundle, model: Any) -> Source:
             f"{bundle.root} was built from an object in Python. Pass that as model=, or a folder as --model."
         )
     source = bundle.manifest.source
+    if model is None:
+        _refuse_withheld(source)
     return relocated(source, model) if isinstance(model, str | Path) else source
+
+
+def _refuse_withheld(source: Source) -> None:
+    if json.dumps(WITHHELD) in source.model_dump_json():
+        raise InputError(
+            "This needs files of the source model, and a pack does not say where those are. "
+            "Use the bundle that it was packed from."
+        )
 
 
 def relocated(source: Source, model: str | Path) -> Source:
     """`source`, with its model at a new place. Its LoRAs and ControlNet stay where they were."""
+    _refuse_withheld(source.with_(model=None))
     if str(model) == source.model:
         return source  # which pins a Hub id to its commit
     moved = resolve(
@@ -149,7 +161,7 @@ def as_arguments(source: Source) -> list[str]:
     ]
     words = [word for name, value in options if value for word in (name, str(value))]
     words += ["--allow-pickle"] * source.allow_pickle + ["--trust-remote-code"] * source.trust_remote_code
-    return [source.model or "MODEL", *words]
+    return ["MODEL" if source.model in (None, WITHHELD) else str(source.model), *words]
 
 
 def _pipeline(

@@ -24,7 +24,7 @@ from trtcmp._inputs.sampling import Sample
 from trtcmp._runner.spec import Spec, check_ranks
 from trtcmp._sources.trust import for_running
 from trtcmp._tune.groups import in_nvfp4, macs_shares
-from trtcmp._tune.report import MARK
+from trtcmp._tune.report import MARK, REPORT
 
 FIRST_SEED = 2_000_000_000  # far from compare's and calibration's
 _SEEDS_PER_SET = 1_000_000
@@ -176,4 +176,4 @@ def _check_tunable(bundle: Bundle, name: str, variant: Variant, min_quantized: f
 
 def _tuned(folder: Path) -> list[str]:
     """The bundle whose tuning a folder holds."""
-    return [str(read_json(folder / "tune.json").get("bundle"))]
+    return [str(read_json(folder / REPORT).get("bundle"))]
