@@ -36,11 +36,11 @@ def test_a_family_is_calibrated_on_the_gpu_and_judged_from_its_onnx(family, save
 
 @pytest.mark.parametrize("family", ["DDPM", "SDXL", "SD3", "FLUX.1", "PixArt", "Wan 2.2 A14B"])
 def test_a_comparison_captures_times_and_measures_memory(family, saved, tmp_path):
-    make, sampling = MINIATURES[family]
+    (make, sampling), loop = MINIATURES[family], "pipeline" if family in ("SD3", "Wan 2.2 A14B") else "fused"
     with pytorch_plans(saved(make)):
         bundle = build(saved(make), tmp_path / "bundle", precision="int8", recipe="stock", **sampling)
-        report = trtcmp.compare(bundle, tmp_path / "run", noise_floor=True, **QUICK)
-    assert report.reference.loop == ("pipeline" if "Wan" in family else "fused"), report.reference.loop_reason
+        report = trtcmp.compare(bundle, tmp_path / "run", noise_floor=True, loop=loop, **QUICK)
+    assert report.reference.loop == loop
     assert report.reference.noise_floor["psnr_db"].min > 45
     int8 = report.candidates["int8"]
     assert int8.metrics["psnr_db"].min > 60 and int8.ratios.speedup_ci95
@@ -75,7 +75,7 @@ def test_offload_changes_no_picture(saved, tmp_path):
 
 def test_a_loaded_pipeline_replays_its_loop_for_each_seed(saved, tmp_path):
     with pytorch_plans(saved(unets.sd15)):
-        pipeline = trtcmp.load(build(saved(unets.sd15), tmp_path / "bundle", precision="int8"))
+        pipeline = trtcmp.load(build(saved(unets.sd15), tmp_path / "bundle", precision="int8"), loop="fused")
         for seed in range(3):
             found = stock_image(pipeline, seed, prompt=f"{PROMPT} {seed}")
             assert same(found, stock_image(unets.sd15(), seed, prompt=f"{PROMPT} {seed}"))

@@ -57,6 +57,7 @@ def compare(built, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_killed_compare_is_finished_by_a_rerun(compare, built, tmp_path, monkeypatch):
     monkeypatch.setenv("TRTCMP_REFERENCE_CACHE_GIB", "0")
     monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))

@@ -59,7 +59,7 @@ def test_a_comparison_times_each_stage_in_turns(bundle, plans, tmp_path, monkeyp
 
     monkeypatch.setattr(timing, "time_stages", counted)
     with fake_tensorrt(plans(50.0)) as gpu:
-        report = trtcmp.compare(bundle, tmp_path, require="plan,latency,memory", **QUICK)
+        report = trtcmp.compare(bundle, tmp_path, require="plan,latency,memory", loop="fused", **QUICK)
     fp8 = report.candidates["fp8"]
     assert (report.verdict, report.judged) == ("pass", "plan"), report.reason
     assert loops == [(1, 1)] * 6  # one replay; the one wait is to read the timesteps, before it
@@ -85,12 +85,23 @@ def test_a_comparison_times_each_stage_in_turns(bundle, plans, tmp_path, monkeyp
 
 def test_variants_that_do_not_fit_together_are_timed_alone_and_gated(bundle, plans, tmp_path):
     with fake_tensorrt(plans(120.0, 3 * GIB), memory_bytes=4 * GIB):
-        report = trtcmp.compare(bundle, tmp_path, loop="pipeline", **QUICK)
+        report = trtcmp.compare(bundle, tmp_path, **QUICK)
     fp8 = report.candidates["fp8"]
-    assert (fp8.loop, fp8.loop_reason) == ("pipeline", "the pipeline's loop was asked for")
+    assert (fp8.loop, fp8.loop_reason) == ("pipeline", "a fused loop was not asked for")
     assert not fp8.performance.alternated and list(fp8.performance.stages) == STAGES
     assert fp8.ratios.latency == pytest.approx(1.2, rel=0.01)
     assert (report.verdict, statuses(report)["latency"], statuses(report)["memory"]) == ("fail",) * 3
+
+
+def test_by_default_a_new_step_count_runs_the_loop_once_and_captures_nothing(bundle, plans):
+    with fake_tensorrt(plans(50.0)) as gpu:
+        pipeline = trtcmp.load(bundle)
+        pipeline("a")
+        enqueued, replays = gpu.tensorrt.calls["execute_async_v3"], gpu.replays
+        for steps in (2, 4, 5):
+            pipeline("a", num_inference_steps=steps)
+        assert (gpu.tensorrt.calls["execute_async_v3"], gpu.replays) == (enqueued, replays + 2 + 4 + 5)
+        pipeline.trtcmp.close()
 
 
 def test_running_out_of_memory_side_by_side_falls_back(bundle, plans, tmp_path, monkeypatch, capsys):
@@ -122,11 +133,11 @@ def test_on_a_cpu_both_loops_give_the_same_files_and_no_times(bundle, tmp_path):
         ).read_bytes()
 
 
-def test_the_report_says_why_a_loop_is_not_fused(bundle, tmp_path):
+def test_a_loop_that_cannot_be_fused_is_refused_with_the_reason(bundle, tmp_path):
     options = {"samples": 1, "runtime": "onnxruntime", "pipeline_args": {"guidance_rescale": 0.5}}
     report = trtcmp.compare(bundle, tmp_path, **options)
-    assert report.reference.loop == "pipeline" and "guidance_rescale" in report.reference.loop_reason
-    with pytest.raises(InputError, match="--loop fused cannot be had"):
+    assert report.reference.loop == "pipeline"
+    with pytest.raises(InputError, match=r"--loop fused cannot be had: .*guidance_rescale"):
         trtcmp.compare(bundle, tmp_path, loop="fused", **options)
     with pytest.raises(InputError, match="Unknown loop 'fuse'"):
         trtcmp.compare(bundle, tmp_path, loop="fuse")

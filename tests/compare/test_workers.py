@@ -74,6 +74,7 @@ def hosts(process):
     return {str(getattr(end, "ipv4_mapped", None) or end) for end in ends}
 
 
+@pytest.mark.slow
 def test_workers_match_one_process_though_one_is_killed(alone, spread, monkeypatch, capsys):
     before = set(psutil.Process().children(recursive=True))
     added, cluster, seen, commands, killed, add = [], [], set(), [], [], Outputs.add
@@ -102,6 +103,7 @@ def test_workers_match_one_process_though_one_is_killed(alone, spread, monkeypat
     assert survivors(cluster) == []
 
 
+@pytest.mark.slow
 def test_a_cluster_is_joined_and_left_running_and_ctrl_c_ends_its_own(alone, spread):
     command, pipe = [sys.executable, "-c", HOST_A_CLUSTER], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True) as host:

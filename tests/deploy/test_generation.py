@@ -54,7 +54,7 @@ def test_on_a_gpu_the_times_are_the_gpus(shared, tmp_path):
         generation = trtcmp.generate(shared, tmp_path, prompt=PROMPT, samples=2)
     assert (generation.device, generation.loop, list(generation.files)) == (
         "Stand-in GPU",
-        "fused",
+        "pipeline",
         ["fp8/unet.plan"],
     )
     assert generation.stages_ms[1]["step"] == pytest.approx(

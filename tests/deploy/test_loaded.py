@@ -51,7 +51,10 @@ def test_it_makes_the_very_images_that_were_judged(shared, tmp_path, capsys):
     found = image(loaded, PROMPT, seed=5)
     assert np.array_equal(found, saved_image(tmp_path, side="fp8"))
     assert not np.array_equal(found, saved_image(tmp_path, side="int8"))
-    assert (loaded.trtcmp.runtime, loaded.trtcmp.loop_reason) == ("onnxruntime", None)
+    assert (loaded.trtcmp.runtime, loaded.trtcmp.loop_reason) == (
+        "onnxruntime",
+        "a fused loop was not asked for",
+    )
     assert isinstance(loaded(PROMPT).images[0], Image.Image)
 
 
@@ -74,7 +77,7 @@ def test_a_callback_takes_the_stock_loop_and_can_change_the_latents(pipeline, st
         return {"latents": tensors["latents"] / 2}
 
     found = image(pipeline, PROMPT, callback_on_step_end=halve)
-    assert seen == [pipeline] * STEPS and "callback_on_step_end" in pipeline.trtcmp.loop_reason
+    assert seen == [pipeline] * STEPS
     assert same(found, stock_image(stock, **BUILT_WITH, callback_on_step_end=halve))
 
 
@@ -137,13 +140,16 @@ def test_on_a_gpu_it_runs_the_plans_and_frees_them_when_it_is_dropped(shared, tm
     with gpu_for(shared) as gpu:
         trtcmp.generate(shared, tmp_path / "out", prompt=PROMPT, loop="pipeline")
         gpu.tensorrt.calls.clear()
-        loaded = trtcmp.load(shared).to(cuda.device())
+        loaded = trtcmp.load(shared, loop="fused").to(cuda.device())
         assert "No GPU" not in capsys.readouterr().err
         assert same(image(loaded, PROMPT), saved_image(tmp_path, side="out"))
         assert list(loaded.trtcmp.files) == ["fp8/unet.plan"] and loaded.trtcmp.loop_reason is None
         assert gpu.tensorrt.calls["execute_async_v3"] and gpu.used_bytes
+        with pytest.raises(InputError, match="not on the unet engine's device"):
+            image(loaded.to("cpu"), PROMPT)
+        loaded.trtcmp.close()
+        loaded = trtcmp.load(shared)
         assert same(image(loaded.to("cpu"), PROMPT), saved_image(tmp_path, side="out"))
-        assert "not on the unet engine's device" in loaded.trtcmp.loop_reason
         dropped = weakref.ref(loaded)
         del loaded
         gc.collect()
@@ -191,6 +197,7 @@ def test_a_familys_own_way_of_calling_applies(saved, tmp_path):
     assert same(image(loaded, prompt_embeds=positive, prompt_embeds_mask=mask), unguided)
 
 
+@pytest.mark.slow
 def test_it_needs_neither_the_replaced_weights_nor_modelopt(shared, saved, tmp_path):
     source = shutil.copytree(saved(unets.sd15), tmp_path / "source")
     (source / "unet/diffusion_pytorch_model.safetensors").unlink()
@@ -279,7 +286,7 @@ def test_nan_gets_a_warning_with_its_step(pipeline, monkeypatch, capsys):
     def run(self, inputs, original=OnnxEngine.run):
         return {name: tensor * np.nan for name, tensor in original(self, inputs).items()}
 
-    monkeypatch.setattr(OnnxEngine, "enqueue", run)
+    monkeypatch.setattr(OnnxEngine, "run", run)
     image(pipeline, PROMPT)
     assert "reference gave NaN in unet's output at step 1" in capsys.readouterr().err
 

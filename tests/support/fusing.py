@@ -48,12 +48,12 @@ class ToyEngine:
     enqueue = run
 
 
-def runners(pipeline, sampling, *, prompt="a", mode="fused", toy=True, device="cpu"):
+def runners(pipeline, sampling, *, prompt="a", toy=True, device="cpu"):
     """The runner under test, and one with the pipeline's own loop on the same engines."""
     engines = torch_engines(pipeline, sampling, Sample(0, 0, prompt))
     if toy:
         engines = {name: ToyEngine(one.signature, torch.device(device)) for name, one in engines.items()}
-    return [Runner(pipeline, engines, sampling, Loops(each)) for each in (mode, "pipeline")]
+    return [Runner(pipeline, engines, sampling, Loops(each)) for each in ("fused", "pipeline")]
 
 
 def frames(runner, *samples, sampling=None):

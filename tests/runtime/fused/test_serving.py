@@ -131,7 +131,7 @@ def test_image_to_image_fuses_at_each_strength(tmp_path):
 def inpainting(tmp_path, channels):
     pipeline = recast(diffusers.StableDiffusionInpaintPipeline, unets.sd15(in_channels=channels))
     path = saved(tmp_path, "a.png", picture(0))
-    return runners(pipeline, STEPS.with_(image=path, mask_image=path), mode="auto")
+    return runners(pipeline, STEPS.with_(image=path, mask_image=path))
 
 
 def test_inpainting_fuses_where_the_mask_is_an_input(tmp_path):
@@ -139,16 +139,17 @@ def test_inpainting_fuses_where_the_mask_is_an_input(tmp_path):
     for seed in (1, 2):
         options = {"image": picture(seed), "mask_image": picture(-seed % 9)}
         assert call(fused, **options) == call(stock, **options)
-        assert fused.loops.reason is None
 
 
-def test_a_blended_mask_falls_back_even_if_the_first_one_changes_nothing(tmp_path):
-    fused, stock = inpainting(tmp_path, 4)
+def refused(reason):
+    return pytest.raises(InputError, match=f"--loop fused cannot be had: .*{reason}")
+
+
+def test_a_blended_mask_is_refused_even_if_the_first_one_changes_nothing(tmp_path):
+    fused, _ = inpainting(tmp_path, 4)
     for mask in (picture(0, low=255), picture(3)):
-        assert call(fused, image=picture(1), mask_image=mask) == call(
-            stock, image=picture(1), mask_image=mask
-        )
-        assert "blends in a mask" in fused.loops.reason
+        with refused("blends in a mask"):
+            call(fused, image=picture(1), mask_image=mask)
 
 
 @pytest.mark.parametrize(
@@ -159,39 +160,34 @@ def test_a_blended_mask_falls_back_even_if_the_first_one_changes_nothing(tmp_pat
         ({"callback_on_step_end": lambda *args: {}}, "callback_on_step_end needs Python"),
     ],
 )
-def test_auto_falls_back_for_that_call_alone_and_fused_is_an_error(arguments, reason):
-    auto, stock = runners(unets.sd15(), STEPS, mode="auto")
+def test_a_call_that_cannot_be_fused_is_refused_and_harms_no_other(arguments, reason):
+    fused, stock = runners(unets.sd15(), STEPS)
     for seed in (0, 1):
-        assert call(auto, seed, **arguments) == call(stock, seed, **arguments)
-        assert reason in auto.loops.reason
-    assert call(auto) == call(stock) and auto.loops.reason is None
-    auto.loops.mode = "fused"
-    with pytest.raises(InputError, match=f"--loop fused cannot be had: .*{reason}"):
-        call(auto, **arguments)
+        with refused(reason):
+            call(fused, seed, **arguments)
+    assert call(fused) == call(stock)
 
 
-def test_controlnet_falls_back(tmp_path):
+def test_controlnet_is_refused(tmp_path):
     plain = unets.sd15()
     controlnet = diffusers.ControlNetModel.from_unet(plain.unet, conditioning_embedding_out_channels=(8, 8))
     pipeline = recast(diffusers.StableDiffusionControlNetPipeline, plain, controlnet=controlnet)
     sampling = Sampling(num_inference_steps=2, control_image=saved(tmp_path, "a.png", picture(0)))
-    auto, stock = runners(pipeline, sampling, mode="auto", toy=False)
-    assert np.array_equal(frames(auto, CAT), frames(stock, CAT))
-    assert auto.loops.reason == "the pipeline's steps call unet and controlnet"
+    with refused("the pipeline's steps call unet and controlnet"):
+        frames(runners(pipeline, sampling, toy=False)[0], CAT)
 
 
-def test_video_keeps_the_pipelines_loop():
+def test_video_is_refused():
     sampling = Sampling(num_inference_steps=2, height=16, width=16, num_frames=5)
-    auto, _ = runners(video_transformers.wan(), sampling, mode="auto")
-    assert len(frames(auto, CAT)[0]) == 5
-    assert "video" in auto.loops.reason
+    with refused("video"):
+        frames(runners(video_transformers.wan(), sampling)[0], CAT)
 
 
 def test_an_engine_that_cannot_be_captured_gives_its_reason():
-    auto, _ = runners(unets.sd15(), STEPS, mode="auto")
-    auto.engines["unet"].uncapturable = "it streams its weights"
-    frames(auto, CAT)
-    assert auto.loops.reason == "the unet engine cannot be captured: it streams its weights"
+    fused, _ = runners(unets.sd15(), STEPS)
+    fused.engines["unet"].uncapturable = "it streams its weights"
+    with refused("the unet engine cannot be captured: it streams its weights"):
+        frames(fused, CAT)
 
 
 @pytest.mark.parametrize(("value", "word"), [(float("nan"), "NaN"), (float("inf"), "infinity")])

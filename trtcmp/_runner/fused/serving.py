@@ -1,4 +1,4 @@
-"""Answering a call of a pipeline with a fused loop where there can be one."""
+"""Answering a call of a pipeline with a fused loop, for those who ask for one."""
 
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack, suppress
@@ -33,10 +33,9 @@ class _Unknown(Exception):
 class Loops:
     """The fused loops of one variant's open engines. Calls must not overlap."""
 
-    def __init__(self, mode: str = "auto", schedule: Schedule | None = None) -> None:
+    def __init__(self, mode: str = "pipeline", schedule: Schedule | None = None) -> None:
         self.schedule = schedule  # of skipped steps
-        self.mode = mode  # auto, fused or pipeline
-        self.reason: str | None = None  # why the last call was not fused
+        self.mode = mode  # fused or pipeline
         self._ready: dict[Key, FusedLoop] = {}  # the least recently used first
         self._refused: dict[Hashable, str] = {}  # by request
 
@@ -50,19 +49,17 @@ class Loops:
     ) -> Any:
         """`call_pipeline()` calls it on the engines with `arguments`, which include the defaults."""
         if self.mode == "pipeline":
-            self.reason = "the pipeline's loop was asked for"
             return call_pipeline()
         try:
             denoiser = _lone_denoiser(pipeline, engines, arguments)
-            result = self._fused(pipeline, denoiser, arguments, call_pipeline, watch)
+            return self._fused(pipeline, denoiser, arguments, call_pipeline, watch)
         except CannotFuse as refusal:
-            self.reason = str(refusal)
-        else:
-            self.reason = None
-            return result
-        if self.mode == "fused":
-            raise InputError(f"--loop fused cannot be had: {self.reason}. Use --loop auto or pipeline.")
-        return call_pipeline()
+            raise InputError(f"--loop fused cannot be had: {refusal}. Use --loop pipeline.") from None
+
+    @property
+    def reason(self) -> str | None:
+        """Why calls are not fused, or None if they are."""
+        return None if self.mode == "fused" else "a fused loop was not asked for"
 
     def clear(self) -> None:
         """Drop the graphs. Do so before closing the engines that they call."""
