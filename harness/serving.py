@@ -51,19 +51,9 @@ def until(condition, seconds=120):
 
 
 @contextmanager
-def serving(bundle, log, *flags, ranks=1):
-    words = [
-        *torchrun.launcher(ranks),
-        "-m",
-        "trtcmp",
-        "serve",
-        bundle,
-        "--port",
-        0,
-        "--api-key",
-        KEY,
-        *flags,
-    ]
+def serving(bundle, log, *flags, ranks=1, module="trtcmp"):
+    """`module` is run in place of trtcmp's own command line."""
+    words = [*torchrun.launcher(ranks), "-m", module, "serve", bundle, "--port", 0, "--api-key", KEY, *flags]
     with log.open("w") as file:
         process = subprocess.Popen([*map(str, words)], stdout=file, stderr=file, cwd=torchrun.ROOT)
 

@@ -71,6 +71,7 @@ def test_the_reference_follows_diffusers_through_each_method(built, tmp_path, ma
     assert hashes == {path: sha256(path) for path in hashes}
 
 
+@pytest.mark.slow
 def test_an_adapter_from_the_hub_is_hot_swapped_as_in_diffusers(bundle, tmp_path, monkeypatch):
     ours, stock = trtcmp.load(bundle, "reference"), unets.sd15()
     (repo := tmp_path / "repo").mkdir()
@@ -90,6 +91,7 @@ def test_an_adapter_from_the_hub_is_hot_swapped_as_in_diffusers(bundle, tmp_path
 
 
 @pytest.mark.parametrize("variant", ["fp8", "int8"])
+@pytest.mark.slow
 def test_a_swapped_variant_is_about_as_good_as_one_with_it_fused(bundle, built, lora, variant):
     fused = built(unets.sd15, lora=lora, precision="fp8,int8", recipe="dynamic")
     stock, swapped = unets.sd15(), trtcmp.load(bundle, variant)
@@ -139,6 +141,7 @@ def test_int8_takes_weights_far_beyond_its_scales(bundle):
     assert psnr_db(image(pipeline, PROMPT), stock_image(stock)) > plain_db - 6
 
 
+@pytest.mark.slow
 def test_generate_and_compare_take_an_adapter(bundle, built, lora, tmp_path, capsys):
     stock, run = unets.sd15(), tmp_path / "run"
     options = {"prompt": PROMPT, "candidate": "fp8", "gate": "none"}
@@ -171,11 +174,11 @@ def test_a_loaded_model_is_left_as_it_was(bundle, lora):
 
 
 def test_a_slim_pack_swaps_under_its_captured_loop(bundle, lora, tmp_path):
-    on_cpu = trtcmp.load(bundle)
+    on_cpu = trtcmp.load(bundle, model=unets.sd15().to(torch.float16))  # the type that it has on a GPU
     on_cpu.load_lora_weights(lora)
     slim = trtcmp.pack(bundle, tmp_path / "slim", variant="fp8", slim=True)
     with gpu_for(slim) as gpu:
-        pipeline = trtcmp.load(slim)
+        pipeline = trtcmp.load(slim, loop="fused")
         first, addresses = image(pipeline, PROMPT), gpu.tensorrt.calls["set_tensor_address"]
         enqueued = gpu.tensorrt.calls["execute_async_v3"]
         pipeline.load_lora_weights(lora)
@@ -186,7 +189,7 @@ def test_a_slim_pack_swaps_under_its_captured_loop(bundle, lora, tmp_path):
         assert (calls["set_tensor_address"], calls["execute_async_v3"]) == (addresses, enqueued)
         assert unet(slim).data in pipeline.trtcmp.files
         pipeline.trtcmp.close()
-    assert psnr_db(swapped, image(on_cpu, PROMPT)) > psnr_db(swapped, first) + 6
+    assert psnr_db(swapped, image(on_cpu, PROMPT)) > psnr_db(swapped, first) + 20
     flip_a_byte(slim / unet(slim, "reference").data)
     assert command("verify", slim) == 1
 

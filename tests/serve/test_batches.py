@@ -22,6 +22,7 @@ def wanted(seed, lora=None, **sampling):
     return Wanted(Settings(Sampling(**sampling), None, False, lora), Sample(0, seed))
 
 
+@pytest.mark.slow
 def test_waiting_requests_share_batches_and_each_gets_what_diffusers_makes_alone(built, tmp_path):
     ranges = {"batch_range": "1:4", "width_range": "16:24", "width": 16, "height": 16}
     stock = unets.sdxl()  # to which no negative prompt is not an empty one
@@ -72,7 +73,8 @@ def test_an_image_that_fails_harms_no_other_in_its_batch(capsys):
         return [Generated(np.full((2, 2, 3), seed / 255), seed == 3, fault) for seed in seeds]
 
     batch = [wanted(seed) for seed in range(5)]
-    Worker(SimpleNamespace(generate=generate, sampling=Sampling(), batch_range=(1, 8))).answer(batch)
+    runner = SimpleNamespace(generate=generate, sampling=Sampling(), batch_range=(1, 8))
+    Worker(runner, runner, Sample(0, 0)).answer(batch)
     assert [batch[seed].pixels.result().mean() for seed in (0, 4)] == [0, 4]
     crashed, broken, blanked = (each.pixels.exception() for each in batch[1:4])
     assert (crashed.status, broken.status, blanked.code) == (500, 500, "content_policy_violation")

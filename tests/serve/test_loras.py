@@ -11,6 +11,7 @@ from miniatures.adapters import random_lora
 from tests.support.stock import PROMPT, same, stock_image
 
 
+@pytest.mark.slow
 def test_each_request_gets_the_adapter_that_it_names_and_only_from_the_folder(built, tmp_path):
     stock, folder = unets.sd15(), tmp_path / "loras"
     (folder / "oil").mkdir(parents=True)

@@ -22,6 +22,7 @@ from trtcmp._pipelines.patching import intercepted_calls, replaced, wrapped
 from trtcmp._pipelines.running import (
     check_accepted,
     configured,
+    dtypes_restored_on_failure,
     fp32_noise,
     parameters,
     sampling_arguments,
@@ -70,7 +71,7 @@ class Loaded:
 
     @property
     def loop_reason(self) -> str | None:
-        """Why the last call took the pipeline's own loop. None if it was fused."""
+        """Why calls take the pipeline's own loop. None if they are fused."""
         return self._runner.loops.reason
 
     def close(self) -> None:
@@ -82,7 +83,12 @@ class Loaded:
     def _call(self, given: Arguments, proceed: Callable[..., Any]) -> Any:
         pipeline, watch = self._runner.pipeline, FaultWatch()
         completed = _completed(self._defaults, self._overruled, given)
-        with _turn, family_of(pipeline).calling(pipeline, completed) as arguments, fp32_noise():
+        with (
+            _turn,
+            family_of(pipeline).calling(pipeline, completed) as arguments,
+            fp32_noise(),
+            dtypes_restored_on_failure(pipeline),
+        ):
             result = self._runner.call(arguments, proceed, watch)
         if fault := watch.fault():
             warn(f"{self.variant} gave {fault}. Find the layer with `trtcmp compare --layers`.")

@@ -86,18 +86,15 @@ class LoraMethods:
 
     def unload_lora_weights(self) -> None:
         with self._turn:
-            self._enabled = True
-            self._become({}, {})
+            self._become({}, {}, enabled=True)
 
     def disable_lora(self) -> None:
         with self._turn:
-            self._enabled = False
-            self._become(self._loaded, self._active)
+            self._become(self._loaded, self._active, enabled=False)
 
     def enable_lora(self) -> None:
         with self._turn:
-            self._enabled = True
-            self._become(self._loaded, self._active)
+            self._become(self._loaded, self._active, enabled=True)
 
     def get_active_adapters(self) -> list[str]:
         return list(dict.fromkeys(name for names in self._active.values() for name in names))
@@ -114,8 +111,10 @@ class LoraMethods:
         loaded: dict[str, list[Weighted]],
         active: dict[str, Sequence[str]],
         changed: Mapping[str, Strength] | None = None,
+        enabled: bool | None = None,
     ) -> None:
         """Nothing changes if the weights are refused."""
+        enabled = self._enabled if enabled is None else enabled
         active = {part: [name for name in names if name in loaded] for part, names in active.items()}
         strengths = {n: each for n, each in (self._strengths | dict(changed or {})).items() if n in loaded}
         layers = [
@@ -124,8 +123,8 @@ class LoraMethods:
             for change, scale in own
             if name in active.get(change.component, ())
         ]
-        self._adapters.merge(layers if self._enabled else ())
-        self._loaded, self._active, self._strengths = loaded, active, strengths
+        self._adapters.merge(layers if enabled else ())
+        self._loaded, self._active, self._strengths, self._enabled = loaded, active, strengths, enabled
 
     def _known(self, names: Sequence[str]) -> Sequence[str]:
         for name in (name for name in names if name not in self._loaded):

@@ -86,10 +86,9 @@ def open_engine(
     """A split graph takes the `team` that runs it."""
     engine = _bare_engine(bundle, component, runtime, leave_bytes, team)
     if component.signature.weights:
-        from trtcmp._engines.weights import StoredWeights
+        from trtcmp._engines.weights import stored_weights
 
-        bundle.file(component.data)
-        stored = StoredWeights(bundle.file(component.onnx))
+        stored = stored_weights(bundle, component)
         for name, buffer in engine.weights.items():
             buffer.copy_(stored[name])
     return engine

@@ -9,7 +9,8 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import to_torch_dtype
 
-from trtcmp._bundle.manifest import WeightInput
+from trtcmp._bundle.manifest import Component, WeightInput
+from trtcmp._bundle.store import Bundle
 from trtcmp._graph.files import load_graph, stored_bytes
 
 
@@ -42,6 +43,12 @@ class StoredWeights(Mapping[str, torch.Tensor]):
 
     def __len__(self) -> int:
         return len(self._held)
+
+
+def stored_weights(bundle: Bundle, component: Component) -> StoredWeights:
+    """Those of a component's graph, once both of its files have been checked against the manifest."""
+    bundle.file(component.data)
+    return StoredWeights(bundle.file(component.onnx))
 
 
 def by_initializer(

@@ -78,6 +78,7 @@ def generate(pipeline: Any, sampling: Sampling, samples: Sequence[Sample]) -> li
         stack.enter_context(configured(pipeline, sampling))
         stack.enter_context(replaced(pipeline, "_progress_bar_config", {"disable": True}))
         stack.enter_context(fp32_noise())
+        stack.enter_context(dtypes_restored_on_failure(pipeline))
         stack.enter_context(torch.no_grad())
         withheld = stack.enter_context(watched_guardrail(pipeline))
         rows = [sample.index for sample in batch]
@@ -104,6 +105,30 @@ def fp32_noise() -> AbstractContextManager[None]:
         return original(*size, dtype=torch.float32, **options).to(dtype)
 
     return wrapped(torch, "randn", randn)
+
+
+@contextmanager
+def dtypes_restored_on_failure(pipeline: Any) -> Iterator[None]:
+    """Undo the casts of a call that fails.
+
+    SDXL and others widen their VAE to FP32 to encode or decode, and narrow it again only if that succeeds.
+    Every later call would then hand it 16-bit latents. A cast that ran out of memory is half done, so each
+    tensor is put back by itself.
+    """
+
+    def tensors() -> list[torch.Tensor]:
+        vaes = (getattr(pipeline, name, None) for name in ("vae", "vqvae"))
+        return [
+            t for vae in vaes if isinstance(vae, torch.nn.Module) for t in (*vae.parameters(), *vae.buffers())
+        ]
+
+    dtypes = [tensor.dtype for tensor in tensors()]
+    try:
+        yield
+    except BaseException:
+        for tensor, dtype in zip(tensors(), dtypes, strict=True):
+            tensor.data = tensor.data.to(dtype)
+        raise
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
@@ -26,7 +26,8 @@ class Adapters:
         self._engines = {} if spec.whole else spec.variant.components
         self._weights: dict[str, Weights] = {}
         self._merged: Sequence[Weighted] = ()
-        self._written: set[_Place] = set()
+        self._written: set[_Place] = set()  # the weights that may differ from the base
+        self._torn = False  # whether they hold part of one set of adapters and part of another
 
     def read(self, loras: Iterable[Lora]) -> list[Weighted]:
         """Their layers, held in memory."""
@@ -53,16 +54,24 @@ class Adapters:
         try:
             self._write(layers)
         except BaseException:
-            self._write(self._merged)
+            with suppress(Exception):  # the next call tries again, and does not run unless it succeeds
+                self.repair()
             raise
         self._merged = layers
+
+    def repair(self) -> None:
+        """Put back the adapters that were merged last, if a swap has stopped halfway."""
+        if self._torn:
+            self._write(self._merged)
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
         merged = self._merged
         self.merge(())
-        yield
-        self.merge(merged)
+        try:
+            yield
+        finally:
+            self.merge(merged)
 
     def close(self) -> None:
         """Leave the pipeline as it was. The engines are closed already."""
@@ -72,6 +81,7 @@ class Adapters:
     @torch.no_grad()
     def _write(self, layers: Sequence[Weighted]) -> None:
         changing = self._changing(layers)
+        self._torn = True
         for component, name in self._written - changing.keys():
             self._weights[component].restore(name)
         self._written = set(changing)
@@ -79,6 +89,7 @@ class Adapters:
         for (component, name), indices in changing.items():
             weights = self._weights[component]
             weights.write(name, sum((difference(index)[name] for index in indices), weights.base(name)))
+        self._torn = False
 
     def _changing(self, layers: Sequence[Weighted]) -> dict[_Place, list[int]]:
         """Which of the layers change each weight."""

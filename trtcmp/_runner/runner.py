@@ -66,10 +66,12 @@ class Runner:
         watch: FaultWatch | None = None,
         samples: Sequence[Sample] = (),
     ) -> Any:
-        """`proceed(**arguments)` on the engines, in batches that they take, and in a fused loop if it can be.
+        """`proceed(**arguments)` on the engines, in batches that they take, and in a fused loop if asked.
 
         An output starts from its sample's row of the sampling's latents, or else from the row of its place.
         """
+        if self.adapters:
+            self.adapters.repair()
         if self.skipping:
             check_fitted(self.skipping, settings_of(self.pipeline, with_defaults(proceed, arguments)))
         predictor = Predictor(self.loops.schedule) if self.loops.schedule else None

@@ -1,6 +1,5 @@
 """Where an adapter's changes are written: an engine's buffers, or a module that runs in PyTorch."""
 
-from functools import cached_property
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
@@ -11,7 +10,7 @@ from trtcmp._bundle.manifest import REFERENCE, Component
 from trtcmp._bundle.store import Bundle
 from trtcmp._core.errors import InputError
 from trtcmp._engines.engine import Engine
-from trtcmp._engines.weights import StoredWeights
+from trtcmp._engines.weights import stored_weights
 from trtcmp._formats.precisions import PRECISIONS
 from trtcmp._graph.weight_inputs import FACTORS, PACKED, ROW_SUMS
 
@@ -58,14 +57,22 @@ class ModuleWeights:
 
     def restore(self, name: str) -> None:
         if name in self._kept:
-            self._state[name].data.copy_(self._kept.pop(name))
+            self._state[name].data.copy_(self._kept[name])
+            del self._kept[name]
 
 
 class EngineWeights:
-    """The base weights stay on disk, in the reference's graph."""
+    """The base weights stay on disk, in the reference's graph.
+
+    Every file is opened now, so that a later build which replaces it changes nothing in this process.
+    """
 
     def __init__(self, bundle: Bundle, part: str, component: Component, engine: Engine) -> None:
-        self._bundle, self._part, self._component, self._engine = bundle, part, component, engine
+        self._component, self._engine = component, engine
+        reference = bundle.manifest.variants[REFERENCE].components[part]
+        self._own = stored_weights(bundle, component)
+        self._reference = self._own if component == reference else stored_weights(bundle, reference)
+        self._scales = load_file(bundle.file(component.scales)) if component.scales else {}
 
     def reads(self, name: str) -> bool:
         return name in self._reference
@@ -115,22 +122,6 @@ class EngineWeights:
         if (key := f"{layer}.{ROW_SUMS}") in self._engine.weights:
             changed[key] = _narrowed(layer, (codes.float() * scale).sum(1), constant.dtype)
         return changed | {f"{layer}.{PACKED}": codes.view(weight.shape)}
-
-    @cached_property
-    def _own(self) -> StoredWeights:
-        return self._stored(self._component)
-
-    @cached_property
-    def _reference(self) -> StoredWeights:
-        return self._stored(self._bundle.manifest.variants[REFERENCE].components[self._part])
-
-    @cached_property
-    def _scales(self) -> dict[str, torch.Tensor]:
-        return load_file(self._bundle.file(str(self._component.scales)))
-
-    def _stored(self, component: Component) -> StoredWeights:
-        self._bundle.file(component.data)
-        return StoredWeights(self._bundle.file(component.onnx))
 
 
 def _packed(name: str) -> str:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+BROKEN = "The engines no longer work, so the server is about to exit. Its log has the cause."
+
 
 class Refusal(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -20,7 +20,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from trtcmp._runner.spec import Spec
-from trtcmp._serve.errors import Refusal
+from trtcmp._serve.errors import BROKEN, Refusal
 from trtcmp._serve.fields import Fields, read_order, served_sizes
 from trtcmp._serve.loras import offered
 from trtcmp._serve.metrics import Metrics
@@ -38,7 +38,8 @@ class Service:
     api_key: str | None
     max_queue: int
     lora_dir: Path | None
-    ready: bool = False
+    edits_only: bool = False  # the engines start from a picture, and the server has none of its own
+    status: Literal["starting", "ok", "failed"] = "starting"
     accepted: int = 0  # and not yet answered
     metrics: Metrics = field(default_factory=Metrics)
 
@@ -71,8 +72,8 @@ class Service:
             raise Refusal(401, "Give the server's key, as Authorization: Bearer KEY.", code="invalid_api_key")
 
     async def _health(self) -> Response:
-        state = {"status": "ok" if self.ready else "starting", "runtime": self.spec.runtime}
-        return JSONResponse(state, 200 if self.ready else 503)
+        state = {"status": self.status, "runtime": self.spec.runtime}
+        return JSONResponse(state, 200 if self.status == "ok" else 503)
 
     async def _metrics(self) -> Response:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
@@ -84,7 +85,10 @@ class Service:
 
     async def _generations(self, request: Request) -> Response:
         async def answer() -> Response:
-            return await self._images(request, await read_json(request), {})
+            fields = await read_json(request)
+            if self.edits_only:
+                raise Refusal(400, "This model starts from a picture. Send one to /v1/images/edits.", "image")
+            return await self._images(request, fields, {})
 
         return await self._admitted("generations", answer)
 
@@ -100,8 +104,10 @@ class Service:
         start, status = time.monotonic(), 500
         self.accepted += 1
         try:
-            if not self.ready:
+            if self.status == "starting":
                 raise Refusal(503, "The server is still starting. Wait for /health.")
+            if self.status == "failed":
+                raise Refusal(503, BROKEN)
             if self.accepted > self.max_queue:
                 full = f"The queue is at its limit of {self.max_queue} requests. Try again later."
                 raise Refusal(429, full, code="rate_limit_exceeded")

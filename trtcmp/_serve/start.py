@@ -3,21 +3,24 @@
 import importlib.util
 import ipaddress
 import os
+import re
 import signal
 import socket
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from trtcmp._core.console import announced, say, warn
 from trtcmp._core.errors import InputError, StageError
+from trtcmp._core.extras import install_command
 from trtcmp._deploy.choices import serving_spec
+from trtcmp._inputs.commands import API_KEY
 from trtcmp._inputs.prompts import builtin_prompts
-from trtcmp._inputs.sampling import Sample
-from trtcmp._runner.spec import require_swapping
-from trtcmp._serve.fields import Settings
+from trtcmp._inputs.sampling import FILE_FIELDS, Sample, flag
+from trtcmp._runner.spec import Spec, require_swapping
 from trtcmp._serve.waiting import Waiting, batch_sizes
 
 if TYPE_CHECKING:
@@ -25,17 +28,15 @@ if TYPE_CHECKING:
 
 _NEEDED = ("fastapi", "uvicorn", "prometheus_client", "python_multipart")
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_LAST_WORDS_S = 3  # for which /health reports a failure, before the server exits
 
 
 def serve(given: SimpleNamespace) -> None:
     if missing := [name for name in _NEEDED if importlib.util.find_spec(name) is None]:
-        raise InputError(f"serve needs {missing[0]}. Install the serve extra: pip install 'trtcmp[serve]'")
-    if given.api_key is not None and not (
-        given.api_key and all("!" <= each <= "~" for each in given.api_key)
-    ):
-        raise InputError("--api-key must be printable ASCII with no spaces, and cannot be empty.")
+        raise InputError(f"serve needs {missing[0]}. Install it with {install_command('serve')}.")
+    _check_api_key(given.api_key)
     os.environ["HF_HUB_OFFLINE"] = "1"  # read when the Hub's library is first imported
-    spec = serving_spec(given)
+    spec = serving_spec(given, pictures_later=True)
     if "num_frames" in spec.bundle.manifest.served:
         raise InputError(
             f"{spec.bundle.root} makes video, and the API has only images. Use `trtcmp generate`."
@@ -44,12 +45,15 @@ def serve(given: SimpleNamespace) -> None:
         require_swapping(spec.bundle, "--lora-dir")
         if not given.lora_dir or not lora_dir.is_dir():
             raise InputError(f"--lora-dir is {given.lora_dir!r}, which is not a folder.")
+    of_the_build = [name for name in FILE_FIELDS if getattr(spec.sampling, name) and not given.sampling[name]]
+    spec = _without_build_inputs(spec, of_the_build)
     import uvicorn
 
     from trtcmp._serve.routes import Service
 
     waiting = Waiting(batch_sizes(*spec.bundle.manifest.served["batch_size"]))
-    service = Service(spec, waiting, given.api_key, given.max_queue, lora_dir)
+    edits_only = "image" in of_the_build or "mask_image" in of_the_build
+    service = Service(spec, waiting, given.api_key, given.max_queue, lora_dir, edits_only)
     server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning", ws="none", lifespan="off"))
 
     def answer_http(listener: socket.socket) -> None:
@@ -59,7 +63,7 @@ def serve(given: SimpleNamespace) -> None:
             waiting.close()
 
     def stop(number: int, frame: Any) -> None:
-        if not service.ready:
+        if service.status == "starting":
             sys.exit(0)
         server.handle_exit(number, frame)
 
@@ -67,9 +71,27 @@ def serve(given: SimpleNamespace) -> None:
         for number in _SIGNALS:
             signal.signal(number, stop)
         threading.Thread(target=answer_http, args=[listener], daemon=True).start()
-        _work(service)
+        _work(service, threading.Timer(_LAST_WORDS_S, setattr, [server, "should_exit", True]))
     if not server.should_exit:
         raise StageError("The HTTP server stopped by itself. Its messages are above.")
+
+
+def _check_api_key(key: str | None) -> None:
+    """An empty one, as from a variable that was never set, must not start an open server."""
+    if key is None and os.environ.get(API_KEY.variable) == "":
+        raise InputError(f"{API_KEY.variable} is empty. Set it to the key, or unset it to serve without one.")
+    if key is not None and not re.fullmatch("[!-~]+", key):
+        raise InputError("--api-key must be printable ASCII with no spaces, and cannot be empty.")
+
+
+def _without_build_inputs(spec: Spec, inputs: list[str]) -> Spec:
+    """No client's image may come from a file that was given to `build`. Its picture only warms up."""
+    for name in {"control_image", "ip_adapter_image"}.intersection(inputs):
+        raise InputError(
+            "Every image of this model follows a picture that requests cannot bring. Give it as "
+            f"{flag(name)}: the one from the build is not used, since it may be private."
+        )
+    return replace(spec, sampling=spec.sampling.with_(latents=None)) if "latents" in inputs else spec
 
 
 def _listener(host: str, port: int, *, guarded: bool) -> socket.socket:
@@ -91,7 +113,8 @@ def _listener(host: str, port: int, *, guarded: bool) -> socket.socket:
     return listener
 
 
-def _work(service: "Service") -> None:
+def _work(service: "Service", shutdown: threading.Timer) -> None:
+    """Make images until the HTTP server has stopped. `shutdown` is started if the engines stop working."""
     from trtcmp._runner.pipelines import Pipelines
     from trtcmp._runner.runner import open_runner
     from trtcmp._serve.worker import Worker
@@ -99,15 +122,18 @@ def _work(service: "Service") -> None:
     spec, metrics, pipelines = service.spec, service.metrics, Pipelines([service.spec])
     (sample,) = pipelines.checked([Sample(0, 0, builtin_prompts("evaluation")[0].text)], prompts_given=False)
     with open_runner(spec, pipelines.of(spec)) as runner:
-        worker = Worker(runner)
+        worker = Worker(runner, spec, sample)
         with announced("Warming up"):
             for size in service.waiting.sizes:
-                first, *_ = worker.make(Settings(spec.sampling, None, False), [sample] * size)
-                if first.failure:
-                    raise StageError(f"{spec.name} gave {first.failure}. See `trtcmp compare --layers`.")
-        service.ready = True
+                worker.try_out(size)
+        service.status = "ok"
         say(f"Serving {spec.name} on {spec.runtime}")
         while batch := service.waiting.take():
             metrics.batch_images.observe(len(batch))
             with metrics.batch_s.time():
                 worker.answer(batch)
+            if worker.broken and service.status == "ok":
+                service.status = "failed"
+                shutdown.start()
+    if worker.broken:
+        raise StageError("The engines stopped working, for the reason above. Start the server again.")

@@ -24,7 +24,7 @@ class Wanted:
 
 
 def batch_sizes(least: int, most: int) -> list[int]:
-    """At most four, since each size takes a captured loop and a runner keeps four of those."""
+    """At most four, since each size takes a CUDA graph and buffers of its own."""
     return sorted({max(size, least) for size in (least, most // 4, most // 2, most)})
 
 

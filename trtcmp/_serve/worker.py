@@ -10,15 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from trtcmp._core.console import warn
-from trtcmp._core.errors import InputError
+from trtcmp._core.errors import InputError, StageError
+from trtcmp._engines.memory import release_memory
 from trtcmp._inputs.media import to_uint8
 from trtcmp._inputs.sampling import Sample, Sampling
 from trtcmp._pipelines.running import Generated, sampling_arguments
 from trtcmp._pipelines.tasks import for_task
 from trtcmp._runner.runner import Runner
-from trtcmp._serve.errors import Refusal
+from trtcmp._runner.spec import Spec
+from trtcmp._serve.errors import BROKEN, Refusal
 from trtcmp._serve.fields import Fields, Settings
 from trtcmp._serve.loras import Chosen
 from trtcmp._serve.waiting import Wanted
@@ -30,10 +33,18 @@ _KEPT_ADAPTERS = 16  # in the host's memory
 
 
 class Worker:
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
+    def __init__(self, runner: Runner, spec: Spec, probe: Sample) -> None:
+        """`probe` is a sample to try the engines on."""
+        self.runner, self._spec, self._probe = runner, spec, probe
+        self.broken = False  # whether a failure has left the engines unusable
         self._lora: Chosen | None = None
         self._read = lru_cache(_KEPT_ADAPTERS)(self._read_lora)
+
+    def try_out(self, count: int) -> None:
+        """Make a batch with the server's own settings, which nobody sees."""
+        first, *_ = self.make(Settings(self._spec.sampling, None, False), [self._probe] * count)
+        if first.failure:
+            raise StageError(f"{self._spec.name} gave {first.failure}. See `trtcmp compare --layers`.")
 
     def make(self, settings: Settings, samples: Sequence[Sample]) -> list[Generated]:
         runner, sampling = self.runner, settings.sampling
@@ -46,19 +57,52 @@ class Worker:
 
     def answer(self, batch: Sequence[Wanted]) -> None:
         """If a batch fails, each of its images is tried alone, so that only the one at fault gets none."""
+        refusal = self._attempt(batch)
+        if refusal is None:
+            return
+        if len(batch) > 1 and not self.broken:
+            for wanted in batch:
+                self.answer([wanted])
+        else:
+            for wanted in batch:
+                wanted.pixels.set_exception(refusal)
+
+    def _attempt(self, batch: Sequence[Wanted]) -> Refusal | None:
+        """Give each image its pixels, or return why none got any."""
+        if self.broken:
+            return Refusal(503, BROKEN)
         settings = batch[0].settings
         try:
             made = [_pixels(each, settings) for each in self.make(settings, [each.sample for each in batch])]
-        except Exception as error:
-            refusal = _refusal(error)
+        except Refusal as refusal:  # copied, since its traceback would keep the call's tensors alive
+            return Refusal(refusal.status, str(refusal), refusal.param, refusal.code)
+        except _MISTAKES as mistake:
+            return _bad_request(self._without_paths(str(mistake)[:1000]))
+        except Exception:
+            warn(f"A batch failed.\n{traceback.format_exc()}")
         else:
             for wanted, pixels in zip(batch, made, strict=True):
                 wanted.pixels.set_result(pixels)
-            return
-        if len(batch) == 1:
-            batch[0].pixels.set_exception(refusal)
-        for wanted in batch if len(batch) > 1 else ():
-            self.answer([wanted])
+            return None
+        self._recover()
+        return Refusal(500, "The image could not be made. The server's log has the cause.")
+
+    def _recover(self) -> None:
+        """Find out whether the engines still work. After some CUDA errors, nothing in the process does."""
+        try:
+            release_memory()
+            self.try_out(self.runner.batch_range[0])
+        except Exception as error:
+            # Another process may give memory back, so a lack of it is no reason to stop.
+            if not any(isinstance(cause, torch.OutOfMemoryError) for cause in (error, error.__cause__)):
+                warn(f"The engines no longer work.\n{traceback.format_exc()}")
+                self.broken = True
+
+    def _without_paths(self, message: str) -> str:
+        """A client learns the names of the server's files at most, and never where they are."""
+        root = re.escape(str(self._spec.bundle.root))
+        message = re.sub(rf"(?<=\b(?:in|of) ){root}(?![\w/])|(?<![\w/]){root}(?=/)", "the bundle", message)
+        return re.sub(r"(?<![\w/])/(?:[^/\n:,]+/)+", "", message)
 
     def _swap(self, lora: Chosen | None) -> None:
         assert self.runner.adapters
@@ -70,9 +114,7 @@ class Worker:
                     [(each, lora.scale) for each in self._read(lora.path, lora.version)]
                 )
             except InputError as error:
-                raise Refusal(
-                    400, str(error).replace(f"{lora.path.parent}/", "").removeprefix("--"), "lora"
-                ) from None
+                raise Refusal(400, self._without_paths(str(error)).removeprefix("--"), "lora") from None
         self._lora = lora
 
     def _read_lora(self, path: Path, version: object) -> list[Change]:
@@ -103,14 +145,9 @@ def _pixels(generated: Generated, settings: Settings) -> np.ndarray:
     return to_uint8(generated.frames)
 
 
-def _refusal(error: Exception) -> Refusal:
-    """With no traceback, which would keep the call's tensors alive. Only the log has a failure's cause."""
-    if isinstance(error, Refusal):
-        return Refusal(error.status, str(error), error.param, error.code)
-    if not isinstance(error, _MISTAKES):
-        warn("A batch failed.\n" + "".join(traceback.format_exception(error)))
-        return Refusal(500, "The image could not be made. The server's log has the cause.")
-    text = re.sub(r",[^,]*: trtcmp .*", ".", str(error)[:1000])  # a command is for the server's owner
+def _bad_request(message: str) -> Refusal:
+    """The message of a mistake, in the terms of a request's fields."""
+    text = re.sub(r",[^,]*: trtcmp .*", ".", message)  # a command is for the server's owner
     text = re.sub(r"(?<!\S)--(\w[\w-]*)", lambda flag: flag[1].replace("-", "_"), text)
     named = re.search(
         rf"\b({'|'.join(name for name in Fields.model_fields if '_' in name)}|strength)\b", text
