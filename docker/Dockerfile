@@ -26,5 +26,7 @@ USER 10001
 WORKDIR /data
 VOLUME ["/cache", "/data/engines"]
 EXPOSE 8000
-ENTRYPOINT ["trtcmp"]
+# NVIDIA's start-up script lets the image's CUDA run on an older driver. Its banner goes to stderr, while
+# descriptor 3 keeps stdout for trtcmp, so that --json prints nothing else there.
+ENTRYPOINT ["/bin/sh", "-c", "exec /opt/nvidia/nvidia_entrypoint.sh /bin/sh -c 'exec trtcmp \"$@\" >&3 3>&-' trtcmp \"$@\" 3>&1 >&2", "trtcmp"]
 CMD ["--help"]

@@ -5,12 +5,14 @@ below the release that pyproject.toml asks for, so pip would swap in PyPI's torc
 """
 
 import argparse
+import json
 import os
 import re
 import subprocess
 import sys
 import tempfile
 import tomllib
+from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
@@ -27,7 +29,7 @@ def name_of(requirement: str) -> str:
 def pip_install(*arguments: str | Path) -> None:
     # NVIDIA's images pin all that they ship through PIP_CONSTRAINT, ModelOpt and ONNX included.
     environment = os.environ | {"PIP_CONSTRAINT": os.devnull}
-    command = [sys.executable, "-m", "pip", "install", "--no-cache-dir", *map(str, arguments)]
+    command = [sys.executable, "-m", "pip", "install", *map(str, arguments)]
     if status := subprocess.run(command, env=environment).returncode:
         sys.exit(status)
 
@@ -35,6 +37,49 @@ def pip_install(*arguments: str | Path) -> None:
 def images_own() -> dict[str, str]:
     names = {name_of(each.name) for each in metadata.distributions() if each.name}
     return {name: metadata.version(name) for name in sorted(names) if THE_IMAGES_OWN.fullmatch(name)}
+
+
+def check_base(kept: dict[str, str], requirements: list[str]) -> None:
+    """Refuse a base whose torch or TensorRT is missing, or is of a release that trtcmp does not take."""
+    if missing := {"torch", "tensorrt"} - kept.keys():
+        sys.exit(f"This image has no {' or '.join(sorted(missing))}. Build on NVIDIA's PyTorch image.")
+    from packaging.requirements import Requirement  # NVIDIA's image has these, and Python's own does not
+    from packaging.version import Version
+
+    for requirement in (Requirement(line) for line in requirements if name_of(line) in kept):
+        if Version(version := kept[requirement.name]).base_version not in requirement.specifier:
+            sys.exit(
+                f"This image has {requirement.name} {version}, and trtcmp needs {requirement}. "
+                "Choose another base with --build-arg NGC_TAG=..."
+            )
+
+
+def install_pinned(requirements: list[str], pins: Iterable[str]) -> None:
+    """Install them with their dependencies, also over a package that the distribution installed.
+
+    Such a package, as Debian's PyYAML is, has no RECORD of its files, so pip refuses to uninstall it. A copy
+    that is installed beside it comes first on Python's path.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        constraints, report = Path(scratch, "constraints.txt"), Path(scratch, "report.json")
+        constraints.write_text("\n".join(pins))
+        cache = ("--cache-dir", scratch)  # so that nothing is fetched twice, or left in the image
+        pip_install(*cache, "--dry-run", "--report", report, "--constraint", constraints, *requirements)
+        chosen = [item["metadata"] for item in json.loads(report.read_text())["install"]]
+        versions = {name_of(package["name"]): package["version"] for package in chosen}
+        unremovable = {
+            name_of(package.name)
+            for package in metadata.distributions()
+            if package.name and package.read_text("RECORD") is None
+        }
+        for names, flags in (
+            (versions.keys() & unremovable, ["--ignore-installed"]),
+            (versions.keys() - unremovable, []),
+        ):
+            if names:
+                pip_install(
+                    *cache, "--no-deps", *flags, *(f"{name}=={versions[name]}" for name in sorted(names))
+                )
 
 
 def main() -> None:
@@ -53,18 +98,15 @@ def main() -> None:
     pins = {name_of(line): line for line in lines if name_of(line)}
 
     if options.image == "cpu" and "torch" not in images_own():  # PyPI's comes with gigabytes of CUDA
-        pip_install("--no-deps", "--index-url", CPU_TORCH_INDEX, pins["torch"])
+        pip_install("--no-cache-dir", "--no-deps", "--index-url", CPU_TORCH_INDEX, pins["torch"])
     kept = images_own()
-    if options.image == "gpu" and (missing := {"torch", "tensorrt"} - kept.keys()):
-        sys.exit(f"This image has no {' or '.join(sorted(missing))}. Build on NVIDIA's PyTorch image.")
+    if options.image == "gpu":
+        check_base(kept, requirements + project["optional-dependencies"]["tensorrt"])
     print("Keeping", ", ".join(f"{name} {version}" for name, version in kept.items()), flush=True)
 
     pins |= {name: f"{name}=={version}" for name, version in kept.items()}
-    with tempfile.NamedTemporaryFile("w", suffix=".txt") as constraints:
-        print(*pins.values(), sep="\n", file=constraints, flush=True)
-        wanted = [each for each in requirements if name_of(each) not in kept]
-        pip_install("--constraint", constraints.name, *wanted)
-    pip_install("--no-deps", CHECKOUT)
+    install_pinned([each for each in requirements if name_of(each) not in kept], pins.values())
+    pip_install("--no-cache-dir", "--no-deps", CHECKOUT)
 
 
 if __name__ == "__main__":

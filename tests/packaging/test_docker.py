@@ -1,9 +1,11 @@
 """What can be shown of docker/ without an engine. .ci/lint-docker lints it."""
 
+import json
 import re
 import shlex
 import shutil
-import sysconfig
+import subprocess
+import sys
 import zipfile
 from importlib import metadata
 from pathlib import Path
@@ -16,6 +18,7 @@ import trtcmp
 from miniatures import unets
 from tests.support.stock import command
 from trtcmp._cli.main import app
+from trtcmp._core.extras import install_command
 
 DOCKER = Path(__file__).parents[2] / "docker"
 NVIDIAS_TORCH = "2.13.0a0+9186a08b2c.nv26.7.59513937"  # below 2.13, as pip sorts versions
@@ -32,18 +35,24 @@ def pretend_installed(image, name, version):
     return folder
 
 
+def empty_wheel(folder, name, version):
+    folder.mkdir(exist_ok=True)
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as empty:
+        empty.writestr(f"{name}-{version}.dist-info/METADATA", described(name, version))
+        empty.writestr(f"{name}-{version}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        empty.writestr(f"{name}-{version}.dist-info/RECORD", "")
+    return str(folder)
+
+
 @pytest.fixture
 def context(snapshot, tmp_path):
-    """What .dockerignore lets through, with constraints for the packages that are here to borrow."""
+    """What .dockerignore lets through."""
     root = tmp_path / "context"
     for pattern in re.findall(r"^!(.*?)/?$", (snapshot / ".dockerignore").read_text(), re.MULTILINE):
         for path in snapshot.glob(pattern):
             target = root / path.relative_to(snapshot)
             target.parent.mkdir(parents=True, exist_ok=True)
             (shutil.copytree if path.is_dir() else shutil.copy)(path, target)
-    installed = metadata.distributions(path=[sysconfig.get_path("purelib")])
-    pins = {f"{each.name}=={each.version.partition('+')[0]}" for each in installed}
-    (root / "constraints.txt").write_text("# The tested set\n" + "\n".join(sorted(pins)))
     return root
 
 
@@ -54,28 +63,58 @@ def install_step(dockerfile, context):
     return shlex.split(line.replace("/opt/checkout", shlex.quote(str(context))).replace("${EXTRAS}", extras))
 
 
-def test_the_gpu_image_keeps_its_torch_and_tensorrt(environment, context, tmp_path):
-    image = environment(without=("torch-", "tensorrt-", "tensorrt_cu"))
+@pytest.mark.slow
+def test_the_gpu_image_keeps_its_torch_and_tensorrt_and_upgrades_debians_packages(
+    environment, context, tmp_path
+):
+    image = environment(without=("torch-", "tensorrt-", "tensorrt_cu", "pyyaml-", "PyYAML-"))
     step = install_step("Dockerfile", context)
-    torch = pretend_installed(image, "torch", NVIDIAS_TORCH)
+    torch = pretend_installed(image, "torch", "2.12.0a0+5aff3928d8.nv26.5")
     assert "has no tensorrt" in image.run(*step, status=1)
     tensorrt = pretend_installed(image, "tensorrt", "11.1.0.1")
+    assert "has torch 2.12.0a0" in image.run(*step, status=1)
+    shutil.rmtree(torch)
+    torch = pretend_installed(image, "torch", NVIDIAS_TORCH)
+    # As on Ubuntu: it has no RECORD, and comes after pip's own folder on the path.
+    debians = pretend_installed(image, "PyYAML", "6.0.1")
+    debians.rename(image.root / "borrowed" / debians.name)
+    pinned = re.search("pyyaml==(.*)", (context / "constraints.txt").read_text())[1]
     (tmp_path / "nvidia.txt").write_text("nvidia-modelopt==0.1.0\n")
-    output = image.run(*step, PIP_CONSTRAINT=str(tmp_path / "nvidia.txt"))
+    wheels = empty_wheel(tmp_path / "wheels", "pyyaml", pinned)
+    output = image.run(*step, PIP_CONSTRAINT=str(tmp_path / "nvidia.txt"), PIP_FIND_LINKS=wheels)
     assert f"torch {NVIDIAS_TORCH}" in output and torch.is_dir() and tensorrt.is_dir()
+    assert f"Version: {pinned}" in image.pip("show", "pyyaml")
     assert image.run("trtcmp", "--version") == f"trtcmp {trtcmp.__version__}\n"
 
 
+@pytest.mark.slow
 def test_the_cpu_image_installs_the_pinned_torch_first(environment, context, tmp_path):
     image = environment(without=("torch-",))
     version = metadata.version("torch").partition("+")[0] + "+cpu"
-    (tmp_path / "wheels").mkdir()
-    with zipfile.ZipFile(tmp_path / f"wheels/torch-{version}-py3-none-any.whl", "w") as empty:
-        empty.writestr(f"torch-{version}.dist-info/METADATA", described("torch", version))
-        empty.writestr(f"torch-{version}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        empty.writestr(f"torch-{version}.dist-info/RECORD", "")
-    output = image.run(*install_step("Dockerfile.cpu", context), PIP_FIND_LINKS=str(tmp_path / "wheels"))
+    wheels = empty_wheel(tmp_path / "wheels", "torch", version)
+    output = image.run(*install_step("Dockerfile.cpu", context), PIP_FIND_LINKS=wheels)
     assert f"torch {version}" in output and (image.root / "bin/trtcmp").exists()
+
+
+def test_the_entrypoint_runs_nvidias_script_and_keeps_its_banner_off_stdout(tmp_path):
+    scripts = {
+        "nvidia_entrypoint.sh": 'echo "== PyTorch =="; export COMPAT=set; exec "$@"',
+        "trtcmp": 'printf "%s|" "$COMPAT" "$@"; exit 7',
+    }
+    for name, text in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    words = json.loads(re.search(r"^ENTRYPOINT (.*)", (DOCKER / "Dockerfile").read_text(), re.MULTILINE)[1])
+    words = [word.replace("/opt/nvidia", str(tmp_path)) for word in words]
+    arguments = ["generate", "--prompt", "a 'red' $HOME; boat", ""]
+    done = subprocess.run([*words, *arguments], env={"PATH": str(tmp_path)}, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (7, "== PyTorch ==\n")
+    assert done.stdout.split("|")[:-1] == ["set", *arguments]
+
+
+def test_advice_on_installing_names_packages_and_needs_no_checkout():
+    words = shlex.split(install_command("video").strip("`"))
+    assert words == [sys.executable, "-m", "pip", "install", "imageio-ffmpeg>=0.6", "imageio>=2.35"]
 
 
 def test_with_the_images_defaults_a_lost_gpu_fails_the_job(built, tmp_path, monkeypatch, capsys):

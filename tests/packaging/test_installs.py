@@ -3,9 +3,13 @@
 import json
 import zipfile
 
+import pytest
+
 import trtcmp
 from miniatures import unets
 from trtcmp._inputs.prompts import builtin_prompts
+
+pytestmark = pytest.mark.slow
 
 QUICK = ("--precision", "int8", "--recipe", "stock", "--num-inference-steps", 2, "--calibration-size", 1)
 
