@@ -1,6 +1,9 @@
 """Choosing one of diffusers' schedulers by a short name."""
 
+import ast
 import inspect
+import textwrap
+from functools import cache, wraps
 from typing import Any
 
 import diffusers
@@ -32,6 +35,7 @@ def make_scheduler(pipeline: Any, name: str | None, arguments: dict[str, Any]) -
     """A scheduler of the named kind, by default the pipeline's, on the pipeline's noise schedule."""
     if (own := getattr(pipeline, "scheduler", None)) is None:
         raise InputError(f"--scheduler would have no effect: {type(pipeline).__name__} has no scheduler.")
+    kind: Any
     if name is None:
         kind = type(own)
     elif name.endswith("Scheduler") and hasattr(diffusers, name):
@@ -60,12 +64,48 @@ def make_scheduler(pipeline: Any, name: str | None, arguments: dict[str, Any]) -
         key for key in config.get("_use_default_values", ()) if key not in arguments
     ]
     try:
-        scheduler = kind.from_config(config)
+        scheduler = (kind if kind is type(own) else _as_called_by(pipeline.__class__, kind)).from_config(
+            config
+        )
     except (ValueError, TypeError, NotImplementedError) as error:
         raise InputError(f"{kind.__name__} cannot be set up for this model: {error}") from None
     if kind is not type(own):
         _check_fits(pipeline, scheduler)
     return scheduler
+
+
+@cache
+def _as_called_by(pipeline: type, kind: Any) -> Any:
+    """The scheduler's class, able to take the keywords that this pipeline gives to every `step`.
+
+    Most pipelines look at the signature first, but DDPM's and DDIM's do not. A scheduler that takes no
+    generator draws no noise, so it can do without one. Any other keyword would have a meaning.
+    """
+    parameters = inspect.signature(kind.step).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return kind
+    lacking = _step_keywords(pipeline) - parameters.keys()
+    if others := sorted(lacking - {"generator"}):
+        raise InputError(
+            f"{kind.__name__} does not take {others[0]}, which {pipeline.__name__} gives its scheduler at "
+            "every step. Choose another --scheduler."
+        )
+
+    @wraps(kind.step)
+    def step(self: Any, *args: Any, generator: object = None, **kwargs: Any) -> Any:
+        return kind.step(self, *args, **kwargs)
+
+    return type(kind.__name__, (kind,), {"step": step, "__module__": kind.__module__}) if lacking else kind
+
+
+def _step_keywords(pipeline: type) -> set[str]:
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(pipeline.__call__)))
+    except (OSError, SyntaxError):  # a class that was typed at a prompt has no source
+        return set()
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+    steps = (call for call in calls if ast.unparse(call.func) == "self.scheduler.step")
+    return {keyword.arg for call in steps for keyword in call.keywords if keyword.arg}
 
 
 def _predicts_flow(scheduler: Any) -> bool:
