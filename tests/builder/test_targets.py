@@ -1,7 +1,13 @@
+import json
+
 import pytest
 
 import trtcmp
+from miniatures import unets
+from tests.support.stock import real_plan
 from trtcmp import InputError
+from trtcmp._bundle.store import open_bundle
+from trtcmp._compiler import compiler
 from trtcmp._compiler.plans import timing_cache_for
 from trtcmp._compiler.targets import choose_toolchain, gpu_needs_classic
 from trtcmp._core import hardware
@@ -67,3 +73,19 @@ def test_classic_tensorrt_has_a_timing_cache_for_each_gpu_and_version(machine):
 def test_which_gpus_need_the_tensorrt_extra(machine, gpu, needed):
     machine(gpu, ONLY_RTX)
     assert gpu_needs_classic() is needed
+
+
+def test_a_plan_survives_a_listing_that_cannot_be_read(built, tmp_path, monkeypatch, capsys):
+    bundle = open_bundle(built(unets.ddpm, precision="none"))
+    monkeypatch.setattr(compiler, "read_log", lambda log: json.loads("{"))
+    plan = real_plan(bundle.root, bundle.manifest.variants["reference"].components["unet"], tmp_path / "plan")
+    assert plan.stat().st_size > 10_000 and "its kernels cannot be listed" in capsys.readouterr().err
+
+
+def test_with_cfg_parallel_a_variants_kernels_are_chosen_for_one_branch(built, tmp_path):
+    bundle = open_bundle(built(unets.sd15, precision="fp8", recipe="stock", cfg_parallel=True))
+    reference, fp8 = (variant.components["unet"] for variant in bundle.manifest.variants.values())
+    tuned = {spec.name: spec.opt_shape for spec in fp8.signature.inputs}
+    assert tuned == {"sample": (1, 4, 8, 8), "timestep": None, "encoder_hidden_states": (1, 77, 32)}
+    assert not any(spec.opt_shape for spec in reference.signature.inputs)  # which runs on one GPU
+    assert real_plan(bundle.root, fp8, tmp_path / "plan").stat().st_size > 10_000

@@ -5,6 +5,7 @@ import pytest
 
 from trtcmp._bundle.manifest import Plan
 from trtcmp._compiler.compatibility import plan_mismatch
+from trtcmp._compiler.targets import choose_toolchain
 from trtcmp._core.hardware import Gpu
 
 PLAN = Plan(
@@ -55,3 +56,22 @@ def test_a_version_compatible_plan_runs_on_later_releases_only(version, runs):
 def test_a_hardware_compatible_plan_runs_on_the_gpus_of_its_compiler(compiler, oldest_gpu, runs):
     plan = PLAN.with_(target="sm120", compiler=compiler, oldest_gpu=oldest_gpu)
     assert (plan_mismatch(plan, H100, {compiler: PLAN.compiler_version}) is None) == runs
+
+
+@pytest.mark.parametrize(
+    ("compiler", "system", "machine", "difference"),
+    [
+        ("tensorrt", "Linux", "x86_64", None),
+        ("tensorrt", "Linux", "aarch64", "it was compiled on x86_64, and this CPU is aarch64"),
+        ("tensorrt", "Windows", "AMD64", "it was compiled on linux, and this is windows"),
+        ("tensorrt_rtx", "Windows", "AMD64", None),  # NVIDIA: portable across operating systems
+        ("tensorrt_rtx", "Linux", "aarch64", "it was compiled on x86_64, and this CPU is aarch64"),
+    ],
+)
+def test_a_plan_is_tied_to_its_platform(monkeypatch, compiler, system, machine, difference):
+    monkeypatch.setattr("platform.system", lambda: system)
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    plan = PLAN.with_(compiler=compiler, system="linux", architecture="x86_64")
+    assert plan_mismatch(plan, H100, {compiler: PLAN.compiler_version}) == difference
+    toolchain = choose_toolchain("sm89")
+    assert (toolchain.system, toolchain.architecture) == (system.lower(), machine.replace("AMD64", "x86_64"))

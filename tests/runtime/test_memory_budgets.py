@@ -1,5 +1,6 @@
 """Whole commands at FLUX's sizes, on the stand-in GPU."""
 
+import shlex
 import shutil
 
 import numpy as np
@@ -11,7 +12,7 @@ import trtcmp
 from miniatures import unets
 from tests.support.fake_tensorrt import bundle_plans, fake_tensorrt
 from tests.support.flux_sizes import CONTEXT_BYTES, GIB, build_flux, flux_on_a_gpu, miniature
-from tests.support.stock import saved_image
+from tests.support.stock import command, saved_image
 from trtcmp import InputError
 from trtcmp._bundle.store import open_bundle
 from trtcmp._engines import cuda, memory
@@ -60,17 +61,25 @@ def test_corrections_take_what_is_free_once_the_encoders_have_left(builds):
 def test_a_build_that_cannot_fit_is_refused_before_anything_moves(saved, tmp_path):
     with (
         flux_on_a_gpu(24) as gpu,
-        pytest.raises(InputError, match=r"31\.4 GiB.* 23\.5 GiB are free.*--offload"),
+        pytest.raises(InputError, match=r"31\.4 GiB.* 23\.5 GiB are free.*--offload.*--weight-streaming"),
     ):
         build_flux(saved(miniature), tmp_path / "bundle")
     assert gpu.peak_bytes == CONTEXT_BYTES
 
 
 @pytest.mark.parametrize(
-    ("memory_gib", "command", "message"),
+    ("memory_gib", "run", "message"),
     [
-        (24, lambda b, out: trtcmp.compare(b, out), "reference needs 31.4 GiB.*--offload and .*--weight-str"),
-        (16, lambda b, out: trtcmp.compare(b, out, offload=True), "reference needs 22.2 GiB.*room, compile"),
+        (
+            24,
+            lambda b, out: trtcmp.compare(b, out),
+            "reference needs 31.4 GiB.*--offload, and .*--weight-str",
+        ),
+        (
+            16,
+            lambda b, out: trtcmp.compare(b, out, offload=True),
+            "22.2 GiB.*room, first run `trtcmp compile .* --variant reference --weight-streaming`",
+        ),
         (
             24,
             lambda b, out: trtcmp.compare(b, out, reference="fp8", candidate="fp8", noise_floor=True),
@@ -85,12 +94,18 @@ def test_a_build_that_cannot_fit_is_refused_before_anything_moves(saved, tmp_pat
         ),
     ],
 )
-def test_a_later_stage_that_cannot_fit_is_refused_at_the_start(
-    builds, tmp_path, memory_gib, command, message
-):
+def test_a_later_stage_that_cannot_fit_is_refused_at_the_start(builds, tmp_path, memory_gib, run, message):
     with flux_on_a_gpu(memory_gib) as gpu, pytest.raises(InputError, match=message):
-        command(shutil.copytree(builds[48][0], tmp_path / "bundle"), tmp_path / "out")
+        run(shutil.copytree(builds[48][0], tmp_path / "bundle"), tmp_path / "out")
     assert gpu.peak_bytes == CONTEXT_BYTES
+
+
+def test_swappable_weights_are_not_told_to_stream(built, monkeypatch):
+    folder = built(unets.sd15, precision="none", swap_lora=True)
+    with fake_tensorrt({}):
+        monkeypatch.setattr(cuda, "free_bytes", lambda: 1000)
+        with pytest.raises(InputError, match="To make room, build again with --no-swap-lora"):
+            memory.check_room({}, 0, whole=False, bundle=open_bundle(folder), variants=["reference"])
 
 
 def test_a_tight_fit_is_tried_with_a_warning(builds, tmp_path, capsys):
@@ -110,29 +125,41 @@ def test_a_streamed_reference_gives_the_same_pictures_and_no_memory_ratio(builds
         assert np.array_equal(*(saved_image(tmp_path / run, 1, side) for run in ("small", "large")))
 
     fp8 = small.candidates["fp8"]
-    assert (small.reference.loop, fp8.loop, fp8.performance.streamed_bytes) == ("pipeline", "fused", 0)
+    assert fp8.performance.streamed_bytes == 0
     assert 1 < small.reference.performance.streamed_bytes / GIB < 4
     assert (fp8.ratios.engine_memory, fp8.ratios.peak_device) == (None, None)
     assert gates(small)["memory"].status == "not measured" and "streams" in gates(small)["memory"].detail
     assert small.verdict == "fail" and "Required but not measured: fp8 memory" in small.reason
     assert any(note.startswith("reference read") for note in small.notes)
 
-    assert (large.verdict, large.reference.loop, large.notes) == ("pass", "fused", ())
+    assert (large.verdict, large.notes) == ("pass", ())
     assert large.candidates["fp8"].ratios.engine_memory == pytest.approx(0.53, abs=0.01)
 
 
-def test_two_streamed_plans_pass_no_memory_gate(builds, tmp_path):
+def test_only_what_does_not_fit_the_builds_gpu_is_compiled_to_stream(builds):
+    variants = open_bundle(builds[24][0]).manifest.variants
+    plans = {name: variant.components["transformer"].current_plan for name, variant in variants.items()}
+    assert {name: plan.weight_streaming for name, plan in plans.items()} == {"reference": True, "fp8": False}
+
+
+def test_the_advice_for_a_small_gpu_is_enough_and_its_plans_pass_no_memory_gate(builds, tmp_path):
+    bundle = shutil.copytree(builds[48][0], tmp_path / "bundle")
     with flux_on_a_gpu(12):
-        report = trtcmp.compare(builds[24][0], tmp_path, offload=True, **QUICK)
+        with pytest.raises(InputError, match="pass --offload, and first run") as refused:
+            trtcmp.compare(bundle, tmp_path / "run", **QUICK)
+        assert command(*shlex.split(str(refused.value).split("`")[1])[1:]) == 0
+        report = trtcmp.compare(bundle, tmp_path / "run", offload=True, **QUICK)
     sides = (report.reference.performance, report.candidates["fp8"].performance)
     assert sides[0].engine_memory_bytes == pytest.approx(sides[1].engine_memory_bytes, rel=0.01)
     assert gates(report)["memory"].status == "not measured"
 
 
 def test_variants_are_not_timed_together_if_one_would_stream_for_it(builds, tmp_path):
+    bundle = shutil.copytree(builds[48][0], tmp_path / "bundle")
     with flux_on_a_gpu(38), pytest.MonkeyPatch.context() as patch:
+        assert command("compile", bundle, "--weight-streaming") == 0
         patch.setattr("trtcmp._compare.compare.fit_together", lambda *_: True)
-        report = trtcmp.compare(builds[24][0], tmp_path, offload=True, **QUICK)
+        report = trtcmp.compare(bundle, tmp_path / "run", offload=True, **QUICK)
     assert not report.reference.performance.alternated
 
 

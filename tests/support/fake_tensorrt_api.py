@@ -15,6 +15,7 @@ DataType = Enum("DataType", "FLOAT HALF BF16 INT64 INT32 INT8 UINT8 BOOL FP8")
 TensorIOMode = Enum("TensorIOMode", "NONE INPUT OUTPUT")
 TensorLocation = Enum("TensorLocation", "DEVICE HOST")
 TensorFormat = Enum("TensorFormat", "LINEAR CHW4 HWC8 HWC16")
+SeekPosition = Enum("SeekPosition", "SET CUR END")
 EngineStat = Enum("EngineStat", "TOTAL_WEIGHTS_SIZE")
 ProfilingVerbosity = Enum("ProfilingVerbosity", "NONE DETAILED")
 LayerInformationFormat = Enum("LayerInformationFormat", "JSON")
@@ -67,6 +68,16 @@ class IProfiler:
         raise NotImplementedError
 
 
+class IStreamReaderV2:
+    """A subclass has `read(num_bytes, stream)` and `seek(offset, where)`."""
+
+
+def _read_whole(reader):
+    """As TensorRT may: a look at the header, and then the whole plan, asked for until it is all there."""
+    assert len(reader.read(4, 0)) == 4 and reader.seek(-4, SeekPosition.CUR)
+    return b"".join(iter(partial(reader.read, 1 << 40, 0), b""))
+
+
 class Runtime(_Native):
     engine_host_code_allowed = False
 
@@ -78,13 +89,15 @@ class Runtime(_Native):
             raise TypeError("pybind11::init(): factory function returned nullptr")
 
     def deserialize_cuda_engine(self, serialized_engine):
-        state, blob = self._state, bytes(serialized_engine)
+        state, streamed = self._state, isinstance(serialized_engine, IStreamReaderV2)
+        blob = _read_whole(serialized_engine) if streamed else bytes(serialized_engine)
         if state.refuses("deserialize_cuda_engine"):
             return None
         if blob not in state.plans:
             return state.error("Serialization assertion failed: the magic tag does not match", None)
         if state.plans[blob].host_code and not self.engine_host_code_allowed:
             return state.error("Cannot deserialize an engine with a lean runtime: host code is off", None)
+        assert streamed or not state.plans[blob].weight_streaming, "a buffer doubles the host's memory"
         try:
             return ICudaEngine(state, state.plans[blob], len(blob))
         except torch.OutOfMemoryError:

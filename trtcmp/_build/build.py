@@ -11,11 +11,12 @@ from typing import Any
 
 from trtcmp._build import prequantized, swapping
 from trtcmp._build.request import UNQUANTIZED, Options, Wanted, job_for, plan_job
-from trtcmp._build.resources import prune_calibrations, warn_if_short
+from trtcmp._build.resources import prune_calibrations, streaming_only_if_needed, warn_if_short
 from trtcmp._build.stages import MODEL_PACKAGES, RECORDING, Job, Recording
 from trtcmp._bundle.manifest import (
     MAIN_DENOISERS,
     REFERENCE,
+    WITHHELD,
     Calibration,
     Component,
     Manifest,
@@ -65,7 +66,12 @@ def build_bundle(
         job = plan_job(source, options, previous, pipeline, toolchain)
         for name, each in wanted.items():  # they share one calibration
             job, old = job_for(job, each), previous.variants.get(name) if previous else None
-            if old and old.calibration and old.calibration.samples and not job.calibration.samples:
+            if (
+                old
+                and old.calibration
+                and (old.calibration.samples or old.calibration.prompts == WITHHELD)
+                and not job.calibration.samples
+            ):
                 warn(
                     f"{name} was calibrated on {old.calibration.prompts}, and now takes built-in prompts. "
                     "To keep yours, give --calibration-prompts again."
@@ -132,11 +138,15 @@ class _Graphs:
                 self._turn_to(own)
             variants[name] = self._variant(name, each, reference, own.calibration)
             if self._toolchain.supports(each.precision):
-                chosen[name] = each.toolchain or self._toolchain
+                chosen[name] = each.toolchain or self._toolchain_for(name, variants[name])
             dropped = set(before.get(name, variants[name]).own_plans()) - set(variants[name].own_plans())
             if lost := ", ".join(sorted({p.target for p in dropped if not self._toolchain.replaces(p)})):
                 warn(f"{name} loses its other plans, for {lost}. `trtcmp compile` makes them again.")
         return _with_skipping_variants(before, variants, wanted), chosen
+
+    def _toolchain_for(self, name: str, variant: Variant) -> Toolchain:
+        data = [self._update.locate(component.data) for component in variant.components.values()]
+        return streaming_only_if_needed(self._toolchain, name, data, self.recording.served)
 
     def _turn_to(self, job: Job) -> None:
         """A process serves one calibration, and only one holds the model at a time."""
@@ -317,6 +327,9 @@ class _Graphs:
         for relative in files.values():
             update.add(relative, folder / Path(relative).name)
         component = Component.model_validate({"key": key, **files, **fields})
+        if self._job.layout.cfg_parallel and component.own and part in MAIN_DENOISERS:
+            tuned = component.signature.tuned_for_one_branch(self._job.sampling.batch_size)
+            component = component.with_(signature=tuned)
         if swapping.swappable(self._job, part):
             component = swapping.with_weight_inputs(component, update.locate(onnx))
         return component.with_(checks=update.stage(f"{key}-check", partial(self._check, component))[1])

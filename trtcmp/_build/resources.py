@@ -2,17 +2,20 @@
 
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import psutil
 
 from trtcmp._build.stages import Job
 from trtcmp._bundle.manifest import Recorded
+from trtcmp._compiler.targets import Toolchain
+from trtcmp._core import hardware
 from trtcmp._core.console import say, warn
 
 _GIB = 2**30
 _COMPILER_PEAK = 3  # times the largest graph's 16-bit weights
+_FITTING_SHARE = 0.8  # of a GPU's memory. The rest is for its context and the engines' scratch.
 _KEPT_CALIBRATIONS = 8
 _IN_USE_S = 24 * 3600
 
@@ -35,6 +38,31 @@ def warn_if_short(recorded: Mapping[str, Recorded], variants: int, job: Job, out
                 f"It may not fit: it needs about {needed / _GIB:.1f} GiB of {what}, "
                 f"and there is {there / _GIB:.1f}."
             )
+
+
+def streaming_only_if_needed(
+    toolchain: Toolchain, variant: str, weights: Iterable[Path], served: Mapping[str, tuple[int, int]]
+) -> Toolchain:
+    """Leave --weight-streaming out for a variant that fits the GPU which it is being built on and for.
+
+    A TensorRT-RTX plan that can stream cannot be compiled to take all its memory from the caller, and a CUDA
+    graph may need that.
+    """
+    gpu = hardware.find_gpu() if toolchain.weight_streaming and toolchain.compiler == hardware.RTX else None
+    if gpu is None or gpu.target != toolchain.target or gpu.memory_bytes is None:
+        return toolchain
+    from trtcmp._engines.memory import working_bytes
+
+    if (
+        sum(file.stat().st_size for file in weights) + working_bytes(served)
+        > _FITTING_SHARE * gpu.memory_bytes
+    ):
+        return toolchain
+    say(
+        f"{variant} fits the {gpu.name}, so it is compiled without --weight-streaming and keeps its CUDA "
+        "graph. For a smaller GPU, give that flag to `trtcmp compile`."
+    )
+    return toolchain.with_(weight_streaming=False)
 
 
 def _memory_bytes() -> int:

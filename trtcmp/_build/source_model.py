@@ -61,13 +61,19 @@ def _working_bytes(pipeline: Any, job: Job) -> int:
 
 
 def _check_room(pipeline: Any, built: Sequence[str], working_bytes: int, job: Job) -> None:
-    memory.check_room({} if job.offload else memory.modules_of(pipeline), working_bytes, whole=True)
+    memory.release_memory()
     weights, free = sum(memory.weight_bytes(Part(name).module(pipeline)) for name in built), cuda.free_bytes()
-    if weights + working_bytes > free and not job.weight_streaming:
-        say(
+    flags = ["--no-swap-lora"] * job.layout.swap_lora + ["--weight-streaming"] * (not job.weight_streaming)
+    advice = ""
+    if weights + working_bytes > free and flags:
+        advice = (
             f"The {memory.gib(weights)} of {', '.join(built)} leave too little of the GPU's free "
-            f"{memory.gib(free)} to work in. To run here, the reference needs --weight-streaming."
+            f"{memory.gib(free)} to work in. To run here, the reference needs {' '.join(flags)}."
         )
+    modules = {} if job.offload else memory.modules_of(pipeline)
+    memory.check_room(modules, working_bytes, whole=True, advice=advice)
+    if advice:
+        say(advice)
 
 
 class SourceModel:

@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 from trtcmp._compare.request import Comparison
 from trtcmp._core.errors import InputError
+from trtcmp._core.extras import install_command
 
 _LOOPBACK = "127.0.0.1"
 _CONNECT_S = 10
@@ -41,7 +42,7 @@ def check_workers(asked: Comparison) -> None:
             "Workers load the model themselves, so it must be a path or a Hub id, not an object."
         )
     if find_spec("ray") is None:
-        raise InputError("--workers and --ray-address need Ray: pip install 'trtcmp[ray]'")
+        raise InputError(f"--workers and --ray-address need Ray. Install it with {install_command('ray')}.")
     if address not in (None, "auto"):  # Ray itself would retry a wrong address for minutes
         try:
             parts = urlsplit(f"//{address}")

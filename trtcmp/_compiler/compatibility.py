@@ -47,6 +47,11 @@ def plan_mismatch(plan: Plan, gpu: Gpu, installed: dict[str, str]) -> str | None
     elif not _runs_on_version(plan, version):
         reach = ", which its version compatibility does not reach" if plan.version_compatible else ""
         differences.append(f"{compiled}, and {version} is installed{reach}")
+    system, architecture = hardware.host_platform()
+    if plan.architecture not in (None, architecture):
+        differences.append(f"it was compiled on {plan.architecture}, and this CPU is {architecture}")
+    if plan.compiler == CLASSIC and plan.system not in (None, system):  # TensorRT-RTX's run on either
+        differences.append(f"it was compiled on {plan.system}, and this is {system}")
     if not runs_on_target(plan, gpu.target):
         differences.append(f"it was compiled for {served_gpus(plan)}, and this {gpu.name} is {gpu.target}")
     elif plan.card not in (None, gpu.name):

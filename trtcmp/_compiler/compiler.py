@@ -6,6 +6,8 @@ Polygraphy chooses between TensorRT and TensorRT-RTX when it is first imported.
 import importlib
 import os
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from trtcmp._compiler.kernels import Listing
 from trtcmp._compiler.listing import listing_of
 from trtcmp._compiler.targets import Toolchain
 from trtcmp._compiler.tensorrt_layers import EngineProfile, read_inspector, read_log
+from trtcmp._core.console import warn
 from trtcmp._core.errors import StageError
 from trtcmp._core.hardware import RTX, RTX_CAPABILITIES
 from trtcmp._graph.files import load_graph, save_graph
@@ -29,13 +32,19 @@ def compile_plan(
         if signature.weights:
             lift(model := load_graph(onnx), signature.weights)
             save_graph(model, source)
-        chosen = _compile(source, plan, signature, toolchain, timing_cache)
-    return listing_of(chosen, load_graph(onnx).graph, signature.weights) if chosen.layers else None
+        read_kernels = _compile(source, plan, signature, toolchain, timing_cache)
+    try:
+        chosen = read_kernels()
+        return listing_of(chosen, load_graph(onnx).graph, signature.weights) if chosen.layers else None
+    except Exception as error:  # the plan may have taken an hour, and runs without its listing
+        warn(f"{onnx.name} has compiled, but its kernels cannot be listed: {type(error).__name__}: {error}")
+        return None
 
 
 def _compile(
     onnx: Path, plan: Path, signature: Signature, toolchain: Toolchain, timing_cache: Path | None
-) -> EngineProfile:
+) -> Callable[[], EngineProfile]:
+    """Write the plan, and return the way to read its kernels."""
     os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1" if toolchain.compiler == RTX else "0"
     from polygraphy.backend import trt as loaders
     from polygraphy.exception import PolygraphyException
@@ -47,7 +56,10 @@ def _compile(
     G_LOGGER.verbose = G_LOGGER.extra_verbose = log.append  # where Polygraphy sends TensorRT's messages
     profile = loaders.Profile()
     for spec in signature.inputs:
-        profile.add(spec.name, spec.min_shape or spec.shape, spec.shape, spec.max_shape or spec.shape)
+        least, tuned, most = (
+            shape or spec.shape for shape in (spec.min_shape, spec.opt_shape, spec.max_shape)
+        )
+        profile.add(spec.name, least, tuned, most)
     cache = str(timing_cache) if timing_cache else None
     options: dict[str, Any] = {
         "profiles": [profile],
@@ -75,7 +87,7 @@ def _compile(
                 config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # so that a CUDA graph can hold it
             if not _stream_plan(trt, builder, network, config, plan):
                 raise PolygraphyException("its own message is above")
-            chosen = read_log(log)
+            return partial(read_log, log)
         else:
             levels = {
                 "same": trt.HardwareCompatibilityLevel.SAME_COMPUTE_CAPABILITY,
@@ -87,12 +99,11 @@ def _compile(
             parsed = (builder, network, parser)
             serialized = loaders.engine_bytes_from_network(parsed, config, save_timing_cache=cache)
             plan.write_bytes(serialized)
-            chosen = _inspected(trt, loaders.get_trt_logger(), serialized, signature)
+            return partial(_inspected, trt, loaders.get_trt_logger(), serialized, signature)
     except PolygraphyException as error:
         raise StageError(
             f"{toolchain.compiler} could not compile {onnx.name} for {toolchain.target}: {error}"
         ) from None
-    return chosen
 
 
 def _inspected(trt: Any, logger: Any, serialized: Any, signature: Signature) -> EngineProfile:

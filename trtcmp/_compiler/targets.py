@@ -7,6 +7,7 @@ from typing import Any
 from trtcmp._bundle.manifest import CompiledWith, Plan
 from trtcmp._core import hardware
 from trtcmp._core.errors import InputError, choose
+from trtcmp._core.extras import install_command
 from trtcmp._core.hardware import CLASSIC, RTX, RTX_CAPABILITIES
 from trtcmp._formats.precisions import NVFP4, PRECISIONS
 
@@ -14,7 +15,6 @@ DEFAULT_TARGET = "sm89"
 _AMPERE = 80
 _FIRST_ALL_TO_ALL = {CLASSIC: "11.0", RTX: "1.7"}  # of TensorRT-RTX, the first that was seen to compile one
 _CLASSIC_ONLY = (87, 90, 100, 103, 110)
-_INSTALL_CLASSIC = 'install classic TensorRT (`pip install ".[tensorrt]"` in the trtcmp checkout)'
 
 
 class Toolchain(CompiledWith):
@@ -120,9 +120,10 @@ def choose_toolchain(
     wanted: Any = choose("compiler", compiler.replace("-", "_"), ("auto", CLASSIC, RTX))
     if wanted == "auto":
         wanted = CLASSIC if present and CLASSIC in installed else RTX
+    install_classic = f"install classic TensorRT ({install_command('tensorrt')})"
     if wanted == RTX and capability not in RTX_CAPABILITIES:
         remedy = (
-            _INSTALL_CLASSIC if present else f"on a machine with that GPU, {_INSTALL_CLASSIC} and build there"
+            install_classic if present else f"on a machine with that GPU, {install_classic} and build there"
         )
         raise InputError(
             f"TensorRT-RTX cannot compile for {target}, as in an H100, H200 or B200. To do so, {remedy}."
@@ -130,13 +131,14 @@ def choose_toolchain(
     if wanted == CLASSIC and not present:
         raise InputError(f"Classic TensorRT compiles only for the GPU present, and no {target} GPU is.")
     if wanted not in installed:
-        remedy = _INSTALL_CLASSIC if wanted == CLASSIC else "run `pip install tensorrt-rtx`"
+        remedy = install_classic if wanted == CLASSIC else "run `pip install tensorrt-rtx`"
         raise InputError(f"The compiler {wanted} is not installed: {remedy}.")
     if wanted == CLASSIC and release(installed[CLASSIC]) < [10, 16]:
         raise InputError(
             f"TensorRT {installed[CLASSIC]} is too old: trtcmp needs 10.16 or later. "
-            f"Either {_INSTALL_CLASSIC}, or give --compiler tensorrt-rtx."
+            f"Either {install_classic}, or give --compiler tensorrt-rtx."
         )
+    system, architecture = hardware.host_platform()
     return Toolchain(
         target=target,
         compiler=wanted,
@@ -144,6 +146,8 @@ def choose_toolchain(
         optimization_level=optimization_level,
         weight_streaming=weight_streaming,
         card=gpu.name if gpu and wanted == CLASSIC else None,
+        system=system,
+        architecture=architecture,
     )
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -82,6 +83,12 @@ def _cuda_gpu() -> Gpu | None:
     if failed:
         return None
     return Gpu(name.value.decode(), f"sm{major.value}{minor.value}", memory.value, uuid=UUID(bytes=uuid.raw))
+
+
+def host_platform() -> tuple[str, str]:
+    """This machine's operating system and CPU architecture, under one name each on any system."""
+    machine = platform.machine().lower()
+    return platform.system().lower(), {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
 
 
 def card_label(name: str) -> str:

@@ -134,6 +134,7 @@ def _tensors(side: str, specs: Iterable[TensorSpec]) -> list[str]:
             raise InputError(f"The {side} {spec.name} is {spec.dtype}, for which Triton has no type.")
         ends = zip(spec.min_shape or spec.shape, spec.max_shape or spec.shape, strict=True)
         dims = [least if least == most else -1 for least, most in ends]
-        shape = f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }"  # dims may not be empty
-        lines.append(f"{side} {{ name: {json.dumps(spec.name)} data_type: {_TYPES[spec.dtype]} {shape} }}")
+        lines.append(
+            f"{side} {{ name: {json.dumps(spec.name)} data_type: {_TYPES[spec.dtype]} dims: {dims} }}"
+        )
     return lines

@@ -1,6 +1,7 @@
 """What each stage of a command needs of the GPU's memory, worked out before the first one starts."""
 
 import gc
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -61,32 +62,30 @@ def check_room(
     whole: bool,
     bundle: Bundle | None = None,
     variants: Sequence[str] = (),
+    advice: str = "",
 ) -> None:
     """Refuse a stage whose weights cannot fit, and warn of one that leaves less than `working` bytes.
 
     `modules` are about to move to the GPU and stay there. The stages are each of the bundle's `variants`
-    and, with `whole`, PyTorch running every module, those that are weightless now included.
+    and, with `whole`, PyTorch running every module, those that are weightless now included. A message has
+    the remedies for all of the stages, and then `advice`, so that one more try is enough.
     """
     release_memory()
     free, sizes = cuda.free_bytes(), {name: weight_bytes(module) for name, module in modules.items()}
     stages = [_Stage("The PyTorch pipeline", sum(sizes.values()))] * whole
     stages += [_variant_stage(bundle, variant, sizes) for variant in variants if bundle]
-    for stage in sorted(stages, key=lambda stage: -stage.pytorch - stage.plans):
-        weights = stage.pytorch + stage.plans + stage.streamable
-        if not weights or weights + working <= free:
-            continue
-        remedies = ["pass --offload"] * bool(stage.pytorch)
-        if stage.plans and stage.plans + working > free:
-            remedies.append("compile again with `trtcmp compile BUNDLE --weight-streaming`")
-        found = (
-            f"{stage.name} needs {gib(weights)} of GPU memory for weights and about {gib(working)} "
+    tight = [stage for stage in stages if stage.weights and stage.weights + working > free]
+    remedies = _remedies(tight, free - working, bundle)
+    for stage in sorted(tight, key=lambda stage: stage.streamable - stage.weights):
+        message = (
+            f"{stage.name} needs {gib(stage.weights)} of GPU memory for weights and about {gib(working)} "
             f"to work in, and {gib(free)} are free."
         )
-        found += " What does not fit is streamed from the host, which is slow." * bool(stage.streamable)
-        found += f" To make room, {' and '.join(remedies)}." * bool(remedies)
-        if weights - stage.streamable > free:
-            raise InputError(found)
-        warn(found)
+        message += " What does not fit is streamed from the host, which is slow." * bool(stage.streamable)
+        message += f" To make room, {', and '.join(remedies)}." * bool(remedies)
+        if stage.weights - stage.streamable > free:
+            raise InputError(f"{message} {advice}".rstrip())
+        warn(message)
 
 
 @dataclass(frozen=True)
@@ -95,8 +94,14 @@ class _Stage:
 
     name: str
     pytorch: int
-    plans: int = 0  # of those that cannot stream
+    variant: str = ""
+    plans: int = 0  # of those that were not compiled to stream
     streamable: int = 0
+    swapped: int = 0  # in the buffers of --swap-lora, which never stream
+
+    @property
+    def weights(self) -> int:
+        return self.pytorch + self.plans + self.streamable + self.swapped
 
 
 def _variant_stage(bundle: Bundle, variant: str, sizes: Mapping[str, int]) -> _Stage:
@@ -106,10 +111,26 @@ def _variant_stage(bundle: Bundle, variant: str, sizes: Mapping[str, int]) -> _S
     return _Stage(
         f"The variant {variant}",
         sum(size for name, size in sizes.items() if name not in components),
-        sum(plan_bytes(bundle, plan.path) for plan in plans if not plan.weight_streaming)
-        + sum(prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in swapped),
+        variant,
+        sum(plan_bytes(bundle, plan.path) for plan in plans if not plan.weight_streaming),
         sum(plan_bytes(bundle, plan.path) for plan in plans if plan.weight_streaming),
+        sum(prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in swapped),
     )
+
+
+def _remedies(stages: Sequence[_Stage], room: int, bundle: Bundle | None) -> list[str]:
+    """All that it takes to bring the weights of every stage within `room` bytes."""
+    remedies = ["pass --offload"] if any(stage.pytorch for stage in stages) else []
+    too_large = [stage for stage in stages if stage.plans + stage.swapped > max(room, 0)]
+    if any(stage.swapped for stage in too_large):
+        remedies.append(
+            "build again with --no-swap-lora --weight-streaming, as swappable weights cannot stream"
+        )
+    elif bundle and too_large:
+        variants = [word for stage in too_large for word in ("--variant", stage.variant)]
+        command = shlex.join(["trtcmp", "compile", str(bundle.root), *variants, "--weight-streaming"])
+        remedies.append(f"first run `{command}`")
+    return remedies
 
 
 def sharing_the_gpu(bundle: Bundle, variant: str) -> Iterator[tuple[str, int]]:

@@ -50,7 +50,7 @@ def weight_inputs(graph: ir.Graph) -> tuple[WeightInput, ...]:
         key: Hashable = weight.dtype, _recipe(operand(node), _uncast(*layer_span(node).inputs))
         if stacks_in_place(node):  # with a scale for each weight, that product would run in 16 bits
             scale = graph.initializers.get(f"{name}.weight_scale")
-            key = name if scale and _shape(scale) else (key, shape, scale and _array(scale).tobytes())
+            key = key, shape, scale and _array(scale).tobytes()
         elif others or node in bare or node.op_type == "Conv":
             key = name
         groups[key].append(weight)
@@ -103,9 +103,10 @@ def _multiply(
     name, write = str(first.name), writer(first, f"{first.name}/lifted")
     layers, results = [node.metadata_props[LAYER] for node in nodes], [node.outputs[0] for node in nodes]
     biases = [graph.initializers.get(f"{layer}.bias") for layer in layers]
-    operands = [write("Flatten", x, axis=-1), weight]
+    operands, ratios = [write("Flatten", x, axis=-1), weight], np.ones(len(rows))
     if f"{layers[0]}.{PACKED}" in graph.initializers:
-        operands[1] = write("DequantizeLinear", weight, *_scaling(graph, layers, rows, weight), axis=0)
+        scaling, ratios = _scaling(graph, layers, weight)
+        operands[1] = write("DequantizeLinear", weight, *scaling, axis=0)
     elif all(biases):  # which fuse into a 16-bit product only if no Reshape comes between
         operands.append(write("Concat", *biases, axis=0))
         results = [layer_span(node).output for node in nodes]
@@ -120,6 +121,8 @@ def _multiply(
     else:
         product = add_before(first, "Gemm", name, *operands, transB=1)
         whole = write("Reshape", product, shape_ending(write, x, sum(rows)))
+        if (ratios != 1).any():
+            whole = write("Mul", whole, add_constant(graph, f"{weight.name}.ratios", ratios.repeat(rows)))
         cuts = pairwise(accumulate(rows, initial=0))
         owns = [write("Slice", whole, [start], [end], [-1]) for start, end in cuts] if rows[1:] else [whole]
     for node, old, own in zip(nodes, results, owns, strict=True):
@@ -130,13 +133,16 @@ def _multiply(
         own.name, old.name = old.name, f"{old.name}/replaced"
 
 
-def _scaling(graph: ir.Graph, layers: list[str], rows: list[int], weight: ir.Value) -> list[ir.Value]:
-    """One scale if the layers agree on it, or else one for each row. And the zero point."""
-    scales = [_array(graph.initializers[f"{layer}.weight_scale"]) for layer in layers]
-    scale = np.concatenate([np.broadcast_to(*each) for each in zip(scales, rows, strict=True)])
-    scale = np.asarray(scale[0]) if (scale == scale[0]).all() else scale
-    both = {"scale": scale, "zero_point": np.zeros(scale.shape, dtype_of(weight).numpy())}
-    return [add_constant(graph, f"{weight.name}.{name}", array) for name, array in both.items()]
+def _scaling(graph: ir.Graph, layers: list[str], weight: ir.Value) -> tuple[list[ir.Value], np.ndarray]:
+    """The stack's one scale and zero point, and the ratio of each layer's own scale to that one.
+
+    Classic TensorRT dequantizes by channel only what is a constant, so the ratios must follow the product.
+    With the least of the scales, that product is no larger than its result, and cannot overflow first.
+    """
+    scales = np.stack([_array(graph.initializers[f"{layer}.weight_scale"]) for layer in layers])
+    both = {"scale": np.asarray(scales.min()), "zero_point": np.zeros((), dtype_of(weight).numpy())}
+    constants = [add_constant(graph, f"{weight.name}.{name}", array) for name, array in both.items()]
+    return constants, scales / scales.min()
 
 
 def _recipe(value: ir.Value | None, source: ir.Value) -> Hashable:
