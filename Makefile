@@ -5,7 +5,9 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # On all cores, where pip would use one. Some packages ship files that do not compile.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib > /dev/null 2>&1 || true
 
-.PHONY: demo test lint
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
+
+.PHONY: demo test test-all lint
 
 demo: $(VENV)/.installed
 	if $(BIN)/python -c 'from trtcmp._compiler.targets import gpu_needs_classic as needs; raise SystemExit(not needs())'; \
@@ -15,7 +17,10 @@ demo: $(VENV)/.installed
 	$(BIN)/trtcmp compare engines/cifar --samples 8 --out runs/cifar
 
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
+	$(PYTEST) -m 'not slow'
+
+test-all: test
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -6,12 +6,13 @@ from unittest import mock
 import trtcmp
 from trtcmp._compiler import compiler
 from trtcmp._core import processes
+from trtcmp._core.files import digest
 
 QUICK = {"num_inference_steps": 3, "calibration_size": 2}
 
 
 def _placeholder_plan(onnx, plan, signature, toolchain, timing_cache):
-    plan.write_text(f"not a plan: {onnx} {toolchain}")
+    plan.write_text(f"not a plan: {digest(onnx, toolchain)}")
 
 
 @contextmanager

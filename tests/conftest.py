@@ -1,11 +1,12 @@
-import functools
 import gc
 import os
+import shutil
 import tempfile
 
 import pytest
 
 from trtcmp._compiler.targets import gpu_needs_classic
+from trtcmp._core.files import digest, locked
 from trtcmp._core.hardware import CLASSIC, find_gpu, installed_compilers
 
 
@@ -32,26 +33,59 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason=f"needs a TensorRT that compiles for {gpu.target}"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _shared_sessions():
+    from tests.support.sharing import shared_sessions
+
+    with shared_sessions():
+        yield
+
+
 @pytest.fixture(scope="session")
-def saved(tmp_path_factory):
+def made_once(tmp_path_factory):
+    """made_once(key, make) is a folder that `make(folder)` has filled, in this xdist worker or in another."""
+    own = tmp_path_factory.getbasetemp()
+    root = (own.parent if os.environ.get("PYTEST_XDIST_WORKER") else own) / "shared"
+
+    def folder_for(key, make):
+        folder = root / digest(key)
+        with locked(folder.with_suffix(".lock"), "making it"):
+            if not folder.with_suffix(".done").exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                make(folder)
+                folder.with_suffix(".done").touch()
+        return folder
+
+    return folder_for
+
+
+def _name(make):
+    return f"{make.__module__}.{make.__qualname__}"
+
+
+@pytest.fixture(scope="session")
+def saved(made_once):
     """saved(unets.sd15) is the folder of that pipeline. Copy it before changing it."""
 
-    @functools.cache
     def save(make):
-        folder = tmp_path_factory.mktemp(make.__name__)
-        make().save_pretrained(folder)
-        return folder
+        folder = made_once(_name(make), lambda folder: make().save_pretrained(folder / make.__name__))
+        return folder / make.__name__
 
     return save
 
 
 @pytest.fixture(scope="session")
-def built(saved, tmp_path_factory):
+def built(saved, made_once):
     """built(unets.sd15, **options) is a bundle that tests share. Copy it before changing it."""
     from harness.building import build
+    from tests.support.sharing import shared_exports
 
-    @functools.cache
-    def make_bundle(make, **options):
-        return build(saved(make), tmp_path_factory.mktemp("bundle") / make.__name__, **options)
+    def bundle(make, **options):
+        def make_bundle(folder):
+            with shared_exports(made_once):
+                build(saved(make), folder / make.__name__, **options)
 
-    return make_bundle
+        return made_once((_name(make), repr(sorted(options.items()))), make_bundle) / make.__name__
+
+    return bundle

@@ -64,6 +64,7 @@ def disk_full(*arguments):
     ],
     ids=["calibrate", "export", "quantize", "check", "compile"],
 )
+@pytest.mark.slow
 def test_a_full_disk_at_each_stage(model, bundle, capsys, owner, name, not_again):
     with stages_in_process(real_plans=False), pytest.MonkeyPatch.context() as patch:
         patch.setattr(owner, name, disk_full)
@@ -121,6 +122,7 @@ def compiling(bundle, target):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_no_child_outlives_the_command(bundle, number):
     before = (bundle / "manifest.json").read_bytes()
     with compiling(bundle, "sm120") as process:
@@ -132,6 +134,7 @@ def test_no_child_outlives_the_command(bundle, number):
     assert whole_at_batch(bundle) == 1
 
 
+@pytest.mark.slow
 def test_two_builds_into_one_folder_take_turns(model, bundle, capsys):
     with compiling(bundle, "sm120") as first:
         build(model, bundle, precision="fp8", recipe="stock", target="sm89")

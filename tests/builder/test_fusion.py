@@ -9,6 +9,8 @@ from miniatures import real_widths
 from trtcmp._bundle.store import open_bundle
 from trtcmp._diagnose.inspection import inspect_component
 
+pytestmark = pytest.mark.slow
+
 # With one sample there is nothing to hold out, so no correction or trial takes time.
 QUICK = {"real_plans": True, "target": "sm89", "num_inference_steps": 1, "calibration_size": 1}
 SIZES = {

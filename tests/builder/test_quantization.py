@@ -77,6 +77,7 @@ def test_graphs_are_standard_onnx_with_packed_weights(built, precision, stored):
     assert error_against_pytorch(bundle, "reference") < 0.003 < error_against_pytorch(bundle, precision) < 0.2
 
 
+@pytest.mark.slow
 def test_the_same_command_gives_the_same_bytes(built, saved, tmp_path):
     again = build(saved(unets.ddpm), tmp_path / "bundle", precision="int8", force=True)
     first, second = (
@@ -93,6 +94,7 @@ def test_the_same_command_gives_the_same_bytes(built, saved, tmp_path):
         ("fp8-attention", "fp8", "mid_block.attentions.0.softmax_scale"),
     ],
 )
+@pytest.mark.slow
 def test_methods_that_change_the_graph_compile_and_stay_close(saved, tmp_path, recipe, precision, marker):
     bundle = build(saved(unets.ddpm), tmp_path / "b", recipe=recipe, precision=precision, real_plans=True)
     assert marker in load_graph(bundle / unet(bundle, precision).onnx).graph.initializers
@@ -164,6 +166,7 @@ def test_nan_weights_fail_with_the_layers_name(tmp_path):
         build(with_changed_layer(lambda conv: conv.weight[0].fill_(torch.nan)), tmp_path / "bundle")
 
 
+@pytest.mark.slow
 def test_an_overflow_is_kept_wider_or_fails_by_name(tmp_path, capsys):
     pipeline = with_changed_layer(lambda conv: conv.weight.mul_(1e5))
     with pytest.raises(StageError, match=f"FP16 overflow: unet's {CONV} reaches"):

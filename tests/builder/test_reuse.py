@@ -144,6 +144,7 @@ def test_a_kept_variant_follows_its_reference_with_its_own_recipe(rebuild, home)
     assert variant.recipe["corrections"] == []
 
 
+@pytest.mark.slow
 def test_a_kept_variant_is_rebuilt_on_its_own_prompts_and_with_its_own_toolchain(saved, tmp_path, capsys):
     model, prompts = saved(unets.sd15), tmp_path / "mine.txt"
     prompts.write_text("a cat\na dog\n")

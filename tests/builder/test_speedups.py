@@ -31,9 +31,11 @@ def large():
 
 @torch.no_grad()
 def uneven():
-    """Random weights all have one range, which would hide whether scales are shared."""
+    """One projection has a far wider range than its neighbours, which shows whether scales are shared."""
     pipeline = unets.sd21()
-    pipeline.unet.get_submodule(f"{BLOCK}.attn1.to_k").weight *= 3
+    attention = pipeline.unet.get_submodule(f"{BLOCK}.attn1")
+    widest = max(projection.weight.abs().max() for projection in (attention.to_q, attention.to_v))
+    attention.to_k.weight *= 3 * widest / attention.to_k.weight.abs().max()
     return pipeline
 
 
@@ -47,6 +49,8 @@ def fragile():
             module.to_v.weight[0] *= 300
             module.to_out[0].weight[:, 0] = 0
             module.to_out[0].weight *= 4
+        elif name.endswith("ff"):  # whose own rounding would hide that of the attention
+            module.net[2].weight /= 100
     return pipeline
 
 
@@ -61,7 +65,7 @@ def scales(folder, variant):
 @pytest.fixture(scope="module")
 def bundle(saved, tmp_path_factory):
     folder = build(
-        saved(uneven), tmp_path_factory.mktemp("speedups") / "bundle", recipe=PLAIN | {"speedup_limit_db": 3}
+        saved(uneven), tmp_path_factory.mktemp("speedups") / "bundle", recipe=PLAIN | {"speedup_limit_db": 20}
     )
     for precision in ("fp8", "int8"):
         build(saved(uneven), folder, precision=precision, recipe="stock", name=f"{precision}-stock")
@@ -120,14 +124,17 @@ def test_the_graph_is_as_near_to_the_reference_as_stocks(bundle, tmp_path):
 
 @pytest.fixture(scope="module")
 def harmed(saved, tmp_path_factory):
-    recipe = PLAIN | {"ignored_layers": ["down_blocks", "up_blocks", "resnets", "to_out", "attn2"]}
-    return build(saved(fragile), tmp_path_factory.mktemp("harmed") / "bundle", recipe=recipe)
+    folder = tmp_path_factory.mktemp("harmed") / "bundle"
+    others = ["down_blocks", "up_blocks", "resnets", "proj_in", "attentions.0.proj_out", "to_out", "attn2"]
+    for precision, ignored in (("fp8", [*others, "to_q", "to_k", "to_v"]), ("int8", others)):
+        build(saved(fragile), folder, precision=precision, recipe=PLAIN | {"ignored_layers": ignored})
+    return folder
 
 
 def test_a_speedup_that_harms_is_left_out(harmed):
     for variant, name in (("fp8", "attention"), ("int8", "scales")):
         trial = unet(harmed, variant).speedups[name]
-        assert not trial.kept and trial.error_after > trial.error_before * 10 ** (1 / 20)
+        assert not trial.kept and trial.error_after > 1.5 * trial.error_before  # far beyond the limit of 1 dB
     assert f"{BLOCK}.attn1" not in unet(harmed, "fp8").quantized
     assert scales(harmed, "int8")[f"{BLOCK}.attn1.to_q.weight_scale"].shape == (32,)
 

@@ -42,6 +42,7 @@ print("=", *(config.get_compute_capability(i).name for i in range(config.num_com
 """
 
 
+@pytest.mark.slow
 def test_the_options_reach_the_builders_config(shared, tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", CONFIGURE, shared, tmp_path / "plan"], capture_output=True, text=True

@@ -47,6 +47,7 @@ def test_the_repository_holds_the_plan_and_a_config_that_triton_parses(bundle, s
         and "version-compatible=true" in err
     )
     assert files_in(repository) == ["fp8_unet/1/model.plan", "fp8_unet/config.pbtxt"]
+    assert str(tmp_path.parent) not in (repository / "fp8_unet/config.pbtxt").read_text()
     assert (repository / "fp8_unet/1/model.plan").read_bytes() == (bundle / "fp8/unet.sm90.plan").read_bytes()
     config = parsed(schema, repository / "fp8_unet")
     assert (config.name, config.platform, config.max_batch_size) == ("fp8_unet", "tensorrt_plan", 0)

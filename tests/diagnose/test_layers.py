@@ -56,6 +56,7 @@ def diagnosed(bundle, tmp_path_factory):
 @pytest.mark.parametrize(
     ("make", "bad"), [(planted.unet, planted.UNET_LAYER), (planted.transformer, planted.TRANSFORMER_LAYER)]
 )
+@pytest.mark.slow
 def test_a_planted_layer_ranks_first_and_the_suggestion_helps(make, bad, built, saved, tmp_path):
     bundle = shutil.copytree(built(make, **planted.OPTIONS), tmp_path / "bundle")
     before = compare(bundle, tmp_path / "before", layers=True).candidates["int8"]
@@ -277,6 +278,7 @@ def test_nvfp4_layers_are_computed_as_modelopt_rounds_them(bundle, saved, tmp_pa
     assert by_name[name].clipped_share < 0.01 and 5 < by_name["conv_out"].accumulated_sqnr_db < 60
 
 
+@pytest.mark.slow
 def test_no_pipeline_is_loaded_beside_open_engines(built, tmp_path, monkeypatch):
     bundle = built(unets.sd15, precision="int8", recipe="stock")
     other = shutil.copytree(bundle, tmp_path / "other")

@@ -32,6 +32,7 @@ def check(report):
     assert all(step.plan_vs_onnx < step.denoiser_error / 2 for step in found.drift)
 
 
+@pytest.mark.slow
 def test_probes_are_compiled_once_and_never_timed(bundle, stand_in, tmp_path):
     with stand_in(bundle, really_compile=True) as gpu:
         report = trtcmp.compare(bundle, tmp_path / "run", **QUICK)

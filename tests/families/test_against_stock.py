@@ -49,6 +49,7 @@ def levels(found, wanted):
 
 
 @pytest.mark.parametrize("make", CASES)
+@pytest.mark.slow
 def test_the_reference_matches_diffusers_on_a_short_and_a_long_prompt(make, saved, tmp_path):
     sampling, further, pictured = CASES[make]
     given = {"image": picture(tmp_path / "in.png")} if pictured else {}
@@ -90,6 +91,7 @@ def test_a_denoiser_with_a_cache_between_steps_is_refused_at_build(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_z_image_serves_a_batch_of_two_lengths_at_any_size(saved, tmp_path):
     ranges = {"batch_range": "1:2", "height_range": "8:32", "dtype": "fp32"}
     bundle = build_reference(saved(images.z_image), tmp_path / "bundle", **images.SIZE | ranges)
@@ -108,6 +110,7 @@ def test_z_image_serves_a_batch_of_two_lengths_at_any_size(saved, tmp_path):
         (diffusers.ZImageInpaintPipeline, ["image", "mask_image"]),
     ],
 )
+@pytest.mark.slow
 def test_z_image_edits_on_the_engines_that_were_built_for_text(kind, names, saved, tmp_path):
     bundle = build_reference(saved(images.z_image), tmp_path / "bundle", **images.SIZE, dtype="fp32")
     files = {name: tmp_path / f"{name}.png" for name in names}
@@ -117,6 +120,7 @@ def test_z_image_edits_on_the_engines_that_were_built_for_text(kind, names, save
 
 
 @pytest.mark.parametrize("make", [images.flux2_klein, videos.wan_from_picture])
+@pytest.mark.slow
 def test_one_picture_serves_a_whole_batch(make, saved, tmp_path):
     """To FLUX.2 a list is several references for each output, and Wan refuses one."""
     (sampling, further, _), image = CASES[make], picture(tmp_path / "in.png", size=(64, 64))
@@ -130,6 +134,7 @@ def test_one_picture_serves_a_whole_batch(make, saved, tmp_path):
     assert levels(found[2], made(make(), "a fox", 2, image=image, **sampling | further)) < 0.05
 
 
+@pytest.mark.slow
 def test_kontext_takes_another_picture_of_a_size_that_is_not_its_output_s(saved, tmp_path):
     further = CASES[images.kontext][1]
     _, other = (picture(tmp_path / f"{seed}.png", seed, size=(24, 8)) for seed in (0, 1))

@@ -47,6 +47,7 @@ def test_it_builds_with_the_defaults(saved, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.slow
 def test_a_timestep_in_fp32_reaches_an_embedder_that_takes_its_type(dtype, tmp_path):
     """In a 16-bit pipeline, as on a GPU, the corrections make the recorded calls again."""
     pipeline = videos.hunyuan_video15().to(dtype)

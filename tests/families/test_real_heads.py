@@ -15,6 +15,8 @@ from trtcmp._bundle.store import open_bundle
 from trtcmp._compiler.kernels import stored_listing
 from trtcmp._diagnose.inspection import inspect_component
 
+pytestmark = pytest.mark.slow
+
 HEADS = {"num_attention_heads": 4, "attention_head_dim": 128}
 IMAGE = {"height": 128, "width": 128}
 # The denoiser's config, the sampling, and how many attentions one call makes.

@@ -20,6 +20,7 @@ from trtcmp._bundle.store import open_bundle
 from trtcmp._compiler.compiler import compile_plan
 from trtcmp._compiler.targets import choose_toolchain
 from trtcmp._deploy.pipeline_copy import save_host_pipeline
+from trtcmp._deploy.private import remove_paths_from_configs
 from trtcmp._pipelines.parts import DENOISERS, Part
 from trtcmp._sources.loading import load_pipeline
 from trtcmp._sources.source import resolve
@@ -43,6 +44,7 @@ def test_the_table_has_a_row_for_each_miniature():
 
 
 @pytest.mark.parametrize("family", TABLE)
+@pytest.mark.slow
 def test_row(family, saved, tmp_path):
     if family not in ALWAYS and not os.environ.get("TRTCMP_ALL_ROWS"):
         pytest.skip("set TRTCMP_ALL_ROWS=1")
@@ -71,7 +73,9 @@ def test_row(family, saved, tmp_path):
     assert all({"small", "least"} & {*part.checks["relative_l2"]} for part in reference.components.values())
     assert report.reference.noise_floor["psnr_db"].min > 45
     assert report.verdict == "pass" and report.reference.end_to_end.psnr_db > 45
-    packed = trtcmp.pack(folder, tmp_path / "packed", variant="reference")
+    packed = trtcmp.pack(
+        folder, tmp_path / "packed", variant="reference", with_build_inputs=family in PICTURED
+    )
     again = trtcmp.compare(packed, tmp_path / "again", samples=1, candidate="reference")
     assert again.reference.end_to_end.psnr_db > 45
     denoisers = [name for name, part in manifest.recorded.items() if part.role == "denoiser"]
@@ -99,6 +103,9 @@ def test_the_rest_of_each_pipeline_is_saved_for_a_pack_and_loads_from_it(family,
     engines = [name for name in DENOISERS if getattr(stock, name, None) is not None]
     manifest = SimpleNamespace(source=source, recorded=engines)
     save_host_pipeline(SimpleNamespace(manifest=manifest), None, tmp_path)
+    remove_paths_from_configs(tmp_path)
+    files = (file for file in tmp_path.rglob("*") if file.is_file())
+    assert not [file for file in files if str(saved(make)).encode() in file.read_bytes()]
     packed = load_pipeline(resolve(tmp_path), torch.float32, [*map(Part, engines)])
     for name, module in stock.components.items():
         if isinstance(module, torch.nn.Module) and name not in engines:

@@ -54,6 +54,7 @@ def test_each_component_has_its_own_precision(saved, tmp_path):
 
 
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
+@pytest.mark.slow
 def test_a_component_that_overflows_fp16_is_kept_wider(
     as_on_a_gpu, request, saved, tmp_path, capsys, monkeypatch
 ):

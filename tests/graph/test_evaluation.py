@@ -215,6 +215,7 @@ def measured(model, folder, runtime):
 
 @linux_only
 @pytest.mark.parametrize("runtime", ["torch", "onnxruntime"])
+@pytest.mark.slow
 def test_2_gib_of_logits_take_a_fraction_of_that(runtime, tmp_path):
     model = attention()
     for value, shape in zip(model.graph.inputs, [(8192, 2), (2, 8192), (8192, 2)], strict=True):
@@ -224,6 +225,7 @@ def test_2_gib_of_logits_take_a_fraction_of_that(runtime, tmp_path):
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_graph_of_over_2_gb_runs_in_a_fraction_of_that(tmp_path):
     """Each layer adds 1 to its first channel. Its other weights are holes in a sparse file."""
     width, depth = 4096, 33  # 2.06 GiB in FP32

@@ -183,6 +183,7 @@ def test_a_large_file_is_refused_before_it_is_hashed(saved, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("make", [unets.sd15, images.sd3])
+@pytest.mark.slow
 def test_clip_skip(make, saved, tmp_path):
     stock, arguments = make(), {"clip_skip": 1}
     bundle = build_reference(saved(make), tmp_path / "b", dtype="fp32")
@@ -194,6 +195,7 @@ def test_clip_skip(make, saved, tmp_path):
     assert abs(found - stock_image(stock, **arguments)).max() <= 1
 
 
+@pytest.mark.slow
 def test_clip_skip_is_refused_where_the_text_encoder_is_an_engine(saved):
     pipeline = load_pipeline(resolve(saved(unets.sd15)), torch.float32, [Part("text_encoder")])
     with pytest.raises(InputError, match="text_encoder left out of --components"):

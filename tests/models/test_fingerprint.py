@@ -109,6 +109,7 @@ def test_a_run_of_another_model_is_no_baseline(bundle, run, saved, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_tune_measures_and_calibrates_another_model_anew(bundle, saved, tmp_path):
     copy = shutil.copytree(bundle, tmp_path / "bundle")
     few = {

@@ -16,6 +16,7 @@ from trtcmp._inputs.media import read_frames
 from trtcmp._sources.source import resolve
 
 
+@pytest.mark.slow
 def test_the_example_builds_real_plans_and_scores_each_view(tmp_path, capsys):
     with building.stages_in_process():
         report = multiview_edm.main(tmp_path)

@@ -23,6 +23,7 @@ def server(tmp_path, monkeypatch):
         yield started
 
 
+@pytest.mark.slow
 def test_a_revision_and_variant_are_pinned_and_work_offline(server, saved, tmp_path, monkeypatch, capsys):
     unets.sd21().to(torch.float16).save_pretrained(tmp_path / "v2", variant="fp16")
     server.repos["acme/tiny"] = {"main": saved(unets.sd15), "v2": tmp_path / "v2"}

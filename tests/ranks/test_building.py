@@ -50,6 +50,7 @@ def test_collectives_move_blocks_as_nccl_does():
         ),
     ],
 )
+@pytest.mark.slow
 def test_other_models_and_ranges_agree_with_pytorch(saved, tmp_path, make, options):
     bundle = open_bundle(build(saved(make), tmp_path / "bundle", dtype="fp32", **SPLIT | options))
     component = bundle.manifest.variants["split"].components["transformer"]
@@ -57,6 +58,7 @@ def test_other_models_and_ranges_agree_with_pytorch(saved, tmp_path, make, optio
 
 
 @pytest.mark.parametrize(("width", "masked"), [(144, False), (132, True)])
+@pytest.mark.slow
 def test_attention_has_a_mask_only_where_tokens_are_padded(saved, tmp_path, width, masked):
     bundle = build(saved(split_models.flux), tmp_path / "bundle", height=12, width=width, **SPLIT)
     found = attentions(load_graph(bundle / "split/transformer.onnx").graph)
@@ -64,6 +66,7 @@ def test_attention_has_a_mask_only_where_tokens_are_padded(saved, tmp_path, widt
 
 
 @pytest.mark.parametrize("fault", ["heads", "padding"])
+@pytest.mark.slow
 def test_the_export_check_finds_a_wrong_split(saved, tmp_path, fault):
     back, padding = splitting.OneRank._own_tokens, splitting.OneRank._padding
     planted = {
@@ -111,6 +114,7 @@ def both(saved, tmp_path_factory):
     return build(saved(split_models.flux), bundle, **SPLIT | {"precision": "fp8"})
 
 
+@pytest.mark.slow
 def test_a_rebuild_reuses_and_then_keeps_each_split(both, saved, tmp_path, capsys):
     bundle = shutil.copytree(both, tmp_path / "bundle")
     build(saved(split_models.flux), bundle, **SPLIT | {"precision": "fp8"})
@@ -152,6 +156,7 @@ def test_a_split_variant_packs_whole(both, tmp_path):
     assert command("verify", packed.root) == 0
 
 
+@pytest.mark.slow
 def test_at_real_widths_attention_is_fused_and_each_rank_has_its_share(tmp_path):
     pipeline, quick = split_models.wide_flux(), {"num_inference_steps": 2, "calibration_size": 1}
     options = quick | split_models.WIDE[split_models.wide_flux] | {"precision": "fp8", "target": "sm89"}

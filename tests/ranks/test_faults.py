@@ -26,6 +26,7 @@ KILLED_AFTER_S = 30  # by torchrun, which is how a frozen process ends
         (1, "freeze", f"Rank 1 gave no sign of life for {LIMIT_S} s", KILLED_AFTER_S),
     ],
 )
+@pytest.mark.slow
 def test_every_rank_ends_and_the_run_resumes(built, tmp_path, rank, fault, message, within_s):
     bundle = built(split_models.flux, precision="none", context_parallel=2, height=16, width=16)
     options = {"bundle": bundle, "out": tmp_path / "run", "samples": 4}
@@ -66,6 +67,7 @@ with swapped_blocks():
 """
 
 
+@pytest.mark.slow
 def test_the_doctor_checks_each_collective(tmp_path):
     (tmp_path / "corrupting.py").write_text(CORRUPTING)
     done = torchrun.run(2, tmp_path / "corrupting.py", "doctor", "--json", PYTHONPATH=str(torchrun.ROOT))

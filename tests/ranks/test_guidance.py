@@ -18,6 +18,8 @@ from tests.support import on_ranks
 from tests.support.stock import picture
 from tests.tasks.test_images import controlnet
 
+pytestmark = pytest.mark.slow
+
 PLAIN = {"precision": "none", "dtype": "fp32", "calibration_size": 1}
 TRUE_CFG = {"negative_prompt": "blur", "pipeline_args": {"true_cfg_scale": 4}}
 CASES = {

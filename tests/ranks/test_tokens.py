@@ -9,6 +9,8 @@ from miniatures import split_models
 from tests.support import on_ranks
 from trtcmp._bundle.store import open_bundle
 
+pytestmark = pytest.mark.slow
+
 GUIDED = {"guidance_scale": 3.0, "negative_prompt": "blur"}
 TEXT = "max_sequence_length"
 # Image tokens + text tokens. Qwen-Image's text is as long as its prompt: see PROMPTS.

@@ -70,6 +70,7 @@ def controlnet(seed):
 @pytest.mark.parametrize(
     ("make", "size"), [(unets.sdxl, {}), (image_transformers.flux, {"height": 16, "width": 16})]
 )
+@pytest.mark.slow
 def test_an_ip_adapters_picture_and_scale_change_without_a_rebuild(saved, tmp_path, make, size):
     adapter, run = write_ip_adapter(tmp_path / "ip", make()), tmp_path / "run"
     stock = adapted(make, tmp_path / "ip")
@@ -83,7 +84,7 @@ def test_an_ip_adapters_picture_and_scale_change_without_a_rebuild(saved, tmp_pa
 
     pack = trtcmp.pack(bundle, tmp_path / "pack")
     shutil.rmtree(tmp_path / "ip")
-    pipeline, by_block = trtcmp.load(pack), {"up": {"block_0": [1.0, 0.0]}}
+    pipeline, by_block = trtcmp.load(pack, loop="fused"), {"up": {"block_0": [1.0, 0.0]}}
     for scale in (1.5, 0.0, *[by_block] * hasattr(stock, "unet")):
         pipeline.set_ip_adapter_scale(scale), stock.set_ip_adapter_scale(scale)
         wanted = stock_image(stock, ip_adapter_image=other, **size)
@@ -124,6 +125,7 @@ def test_what_is_wrong_with_an_ip_adapter_is_said(saved, tmp_path):
             )
 
 
+@pytest.mark.slow
 def test_several_controlnets_keep_their_pictures_and_strengths_free(saved, tmp_path):
     flags, bundle = [], tmp_path / "b"
     for seed in (1, 2):
@@ -149,6 +151,7 @@ def test_several_controlnets_keep_their_pictures_and_strengths_free(saved, tmp_p
     assert same(found, stock_image(stock, image=pictures[::-1]))
 
 
+@pytest.mark.slow
 def test_all_of_them_at_once_quantize_and_compile(saved, tmp_path):
     for seed in (1, 2):
         controlnet(seed).save_pretrained(tmp_path / f"net{seed}")

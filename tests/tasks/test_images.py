@@ -60,6 +60,7 @@ def plain(built):
     return built(unets.sd15, precision="int8", recipe="stock")
 
 
+@pytest.mark.slow
 def test_an_image_makes_a_text_to_image_checkpoint_image_to_image(saved, tmp_path):
     image = picture(tmp_path / "wide.png", size=(24, 16))
     flags = ("--image", tmp_path / "wide.png", "--pipeline-arg", "strength=0.7", *QUICK_FLAGS)
@@ -121,6 +122,7 @@ def test_a_picture_that_cannot_be_used_is_refused(files, tmp_path, make, options
         build_reference(make(), tmp_path / "b", **dict.fromkeys(options, files["image"]))
 
 
+@pytest.mark.slow
 def test_a_controlnet_gets_an_engine_and_keeps_its_strength_free(saved, files, tmp_path):
     edges, bundle, run = picture(tmp_path / "edges.png", seed=2), tmp_path / "b", tmp_path / "run"
     options = {"controlnet": saved(controlnet), "precision": "int8", "recipe": "stock"}

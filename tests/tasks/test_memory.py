@@ -7,6 +7,7 @@ from tests.support.stock import QUICK_FLAGS, build_reference, command, reference
 from trtcmp import InputError
 
 
+@pytest.mark.slow
 def test_tiling_is_stored_and_can_be_turned_off(saved, tmp_path):
     size, bundle = {"height": 32, "width": 32}, tmp_path / "b"
     flags = ("--height", 32, "--width", 32, "--vae-tiling", *QUICK_FLAGS)
@@ -19,6 +20,7 @@ def test_tiling_is_stored_and_can_be_turned_off(saved, tmp_path):
     assert same(reference_image(bundle, tmp_path / "run", vae_tiling=False), whole)
 
 
+@pytest.mark.slow
 def test_slicing_decodes_one_sample_at_a_time_and_leaves_the_pipeline_as_it_was(tmp_path):
     pipeline, batches = unets.sd15(), set()
     pipeline.vae.decoder.register_forward_pre_hook(lambda module, inputs: batches.add(len(inputs[0])))

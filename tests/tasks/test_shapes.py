@@ -56,6 +56,7 @@ def test_every_size_in_range_matches_pytorch(ranged, tmp_path, batch_size, heigh
     assert 20 < report.candidates["fp8"].metrics["psnr_db"].min < 100
 
 
+@pytest.mark.slow
 def test_a_real_plan_is_compiled_with_the_range_as_its_profile(ranged, tmp_path, monkeypatch):
     monkeypatch.setenv("POLYGRAPHY_USE_TENSORRT_RTX", "1")  # read when Polygraphy is first imported
     from polygraphy.backend.trt import Profile

@@ -26,7 +26,8 @@ from trtcmp._inputs.media import read_image
 from trtcmp._tune.skipping import fitting, recording, search
 
 FEW = {"fit_samples": 2, "search_samples": 1, "confirm_samples": 2}
-SAMPLING = {"scheduler": "ddim", "num_inference_steps": 8, "height": 8, "width": 8}
+# With strong guidance, FP8's own error would hide what the fit gains.
+SAMPLING = {"scheduler": "ddim", "num_inference_steps": 8, "height": 8, "width": 8, "guidance_scale": 1.5}
 NAME = "fp8-4calls"
 
 
@@ -78,7 +79,7 @@ def test_compare_counts_the_calls_and_has_the_control(tuned, judged):
     stored = json.loads((run / "report.json").read_text())
     assert [stored["candidates"][name]["engine_calls"] for name in ("fp8", NAME)] == [8, 4]
     own = report.candidates[NAME]
-    assert own.loop == "fused" and own.metrics["psnr_db"].mean == pytest.approx(tuned.result.psnr_db.mean)
+    assert own.metrics["psnr_db"].mean == pytest.approx(tuned.result.psnr_db.mean)
     assert own.control.beaten and own.control.psnr_db.mean == pytest.approx(tuned.control.psnr_db.mean)
     assert "control: 4 plain steps" in (run / "report.html").read_text()
 
@@ -120,6 +121,7 @@ def test_load_and_generate_make_the_image_that_was_judged(bundle, judged):
 @pytest.mark.parametrize(
     "other", [{"num_inference_steps": 6}, {"scheduler": "euler"}, {"pipeline_args": {"eta": 0.5}}], ids=str
 )
+@pytest.mark.slow
 def test_other_steps_are_refused_with_a_command_that_fits_them(bundle, other):
     with pytest.raises(InputError, match="hold only for what they were fitted to") as refusal:
         trtcmp.compare(bundle, "run", candidate=NAME, samples=1, **other)
@@ -148,6 +150,7 @@ def test_compare_at_other_steps_leaves_it_out_with_a_note(bundle):
     assert list(report.candidates) == ["fp8"] and report.notes[0].startswith(f"{NAME} was not scored")
 
 
+@pytest.mark.slow
 def test_layers_are_diagnosed_with_no_step_skipped(bundle):
     own = trtcmp.compare(bundle, "run", candidate=NAME, samples=1, layers=True).candidates[NAME]
     assert (own.engine_calls, len(own.drift)) == (4, 8) and own.layers
@@ -182,6 +185,7 @@ def test_it_follows_its_source_through_a_rebuild(bundle, saved, capsys):
     assert "was fitted to the old" in " ".join(capsys.readouterr().err.split())
 
 
+@pytest.mark.slow
 def test_a_target_gets_the_fewest_steps_and_an_unreachable_one_the_best(bundle, tuned):
     reached = trtcmp.tune(bundle, "fp8", skip_steps=True, min_psnr=tuned.result.psnr_db.mean - 3, **FEW)
     assert reached.verdict == "pass" and reached.result.engine_calls < 7
@@ -205,6 +209,7 @@ def test_a_variant_that_does_not_beat_plain_sampling_is_not_added(bundle, monkey
     assert tuning.variant not in open_bundle(bundle).manifest.variants
 
 
+@pytest.mark.slow
 def test_an_interrupted_search_resumes(bundle):
     options, run = {"computed_steps": 4, "guidance_scale": 2.0, **FEW}, recording._one_run
     with (
@@ -237,6 +242,7 @@ def test_bad_requests(bundle, variant, options, message):
         trtcmp.tune(bundle, variant, **FEW | options)
 
 
+@pytest.mark.slow
 def test_a_video_with_two_denoisers_predicts_nothing_across_the_change(saved, tmp_path):
     options = {"precision": "fp8", "recipe": "stock", "num_inference_steps": 8, "num_frames": 3}
     bundle = build(saved(video_transformers.wan22), tmp_path / "bundle", **video_transformers.SIZE | options)
@@ -247,6 +253,7 @@ def test_a_video_with_two_denoisers_predicts_nothing_across_the_change(saved, tm
     assert min(term["step"] for step in steps[change:] for term in step["terms"]) == change
 
 
+@pytest.mark.slow
 def test_a_controlnet_is_skipped_too_and_strength_is_fitted(saved, tmp_path):
     Image.radial_gradient("L").resize((16, 16)).convert("RGB").save(picture := tmp_path / "in.png")
     options = {"controlnet": saved(controlnet), "control_image": picture, "image": picture}

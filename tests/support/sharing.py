@@ -1,0 +1,52 @@
+"""Work that many tests would repeat on the same bytes: exporting a reference, and opening a graph."""
+
+import pickle
+import shutil
+from contextlib import contextmanager
+from functools import lru_cache
+from unittest import mock
+
+from trtcmp._build.source_model import SourceModel
+from trtcmp._core.files import digest, sha256
+from trtcmp._engines.onnx_engine import OnnxEngine
+
+_KEPT_SESSIONS = 16
+_SMALL_BYTES = 16 << 20
+
+
+@contextmanager
+def shared_exports(made_once):
+    """Bundles that differ only in their variants trace their reference once. Each still checks it."""
+    export = SourceModel.export
+
+    def export_once(model, name, dtype, controls, served, folder, ranks):
+        def make(shared):
+            fields = export(model, name, dtype, controls, served, shared, ranks)
+            (shared / "fields.pickle").write_bytes(pickle.dumps(fields))
+
+        job = model._job
+        shared = made_once((job.key, job.layout.cfg_parallel, name, dtype, ranks), make)
+        shutil.copytree(shared, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.pickle"))
+        return pickle.loads((shared / "fields.pickle").read_bytes())
+
+    with mock.patch.object(SourceModel, "export", export_once):
+        yield
+
+
+@contextmanager
+def shared_sessions():
+    """An engine whose weights are constants has no state, so those of the same files share a session."""
+    initialize = OnnxEngine.__init__
+    state_of = lru_cache(_KEPT_SESSIONS)(lambda key: {})
+
+    def initialize_once(engine, path, signature, exchange=None):
+        files = (path, path.with_name(f"{path.name}.data"))
+        small = all(file.is_file() and file.stat().st_size < _SMALL_BYTES for file in files)
+        state = state_of(digest(*map(sha256, files))) if small and not (signature.weights or exchange) else {}
+        if not state:
+            initialize(engine, path, signature, exchange)
+            state.update(vars(engine))
+        vars(engine).update(state, _path=path, signature=signature)
+
+    with mock.patch.object(OnnxEngine, "__init__", initialize_once):
+        yield
