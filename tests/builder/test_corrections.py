@@ -20,8 +20,8 @@ from trtcmp._graph.session import open_session
 from trtcmp._inputs.sampling import Sampling
 from trtcmp._pipelines.running import guided
 from trtcmp._quantize import moments as moments_module
-from trtcmp._quantize.corrections import Candidates, Denoiser, correct
-from trtcmp._quantize.kept_calls import Keeper, is_held_out, kept_calls
+from trtcmp._quantize.corrections import Candidates, Denoiser, correct, trial
+from trtcmp._quantize.kept_calls import Keeper, KeptCall, is_held_out, kept_calls
 from trtcmp._quantize.moments import gather_moments
 from trtcmp._quantize.quantize import layer_candidates
 from trtcmp._quantize.quantizers import Scales, pack, to_scale, unpack
@@ -239,3 +239,12 @@ def test_the_default_keeps_stocks_layers_and_its_convs_and_products(built):
     assert (default.quantized, default_counts) == (stock.quantized, stock_counts)
     assert not stock.corrections
     assert set(default.corrections) >= {"bias", "rounding", "ranges", "output"}
+
+
+@pytest.mark.parametrize(
+    ("gain_db", "trajectories", "allowed_loss_db", "kept"),
+    [(0.4, 1, 0, False), (0.8, 1, 0, True), (0.4, 9, 0, True), (-0.6, 1, 1, False), (-0.6, 9, 1, True)],
+)
+def test_a_change_must_win_by_more_than_the_noise(gain_db, trajectories, allowed_loss_db, kept):
+    calls = [KeptCall(None, trajectory, step) for trajectory in range(trajectories) for step in range(3)]
+    assert trial(1.0, 10 ** (-gain_db / 20), calls, allowed_loss_db).kept is kept

@@ -1,4 +1,4 @@
-"""Corrections that cost nothing at run time. Each is kept only if it helps on held-out trajectories."""
+"""Corrections that cost nothing at run time. Each must clearly help on held-out trajectories."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,6 +30,8 @@ _MOMENT_CALLS = 48
 _OFFSET_CALLS = 256
 _HELD_OUT_CALLS = 128
 _SPEEDUP_CALLS = 32
+# Two standard deviations of a trial on one trajectory, from rounding alone (benchmarks/trial_noise.py).
+_NOISE_DB = 0.6
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,21 @@ class Denoiser:
 
     def module(self, name: str) -> Any:
         return self.root.get_submodule(name)
+
+    @property
+    def speedup_calls(self) -> list[KeptCall]:
+        """The held-out calls that a speed-up is tried on. They are few, since simulated attention is slow."""
+        return spread([call for call in self.calls if is_held_out(call.trajectory)], _SPEEDUP_CALLS)
+
+
+def trial(before: float, after: float, calls: Sequence[KeptCall], allowed_loss_db: float = 0.0) -> Trial:
+    """Keep a change only if it beats its bar by more than the noise of a trial on these calls.
+
+    Any change to a quantized model rounds all its later layers anew, as another CPU or GPU does too.
+    """
+    noise_db = _NOISE_DB / len({call.trajectory for call in calls}) ** 0.5
+    kept = after < before * 10 ** ((allowed_loss_db - noise_db) / 20)
+    return Trial(kept=kept, error_before=before, error_after=after)
 
 
 @dataclass(frozen=True)
@@ -81,9 +98,9 @@ def correct(
 
         def helps(name: str, without: Drifts, with_it: Drifts) -> bool:
             before, after = (_size(denoiser, drifts, held_out) for drifts in (without, with_it))
-            trials[name] = Trial(kept=after < before, error_before=before, error_after=after)
+            trials[name] = trial(before, after, held_out)
             advance(1)
-            return after < before
+            return trials[name].kept
 
         if "ranges" in asked:
             tried = {name: QuantizedLayer(each.on_trial or each.own) for name, each in candidates.items()}
@@ -114,9 +131,8 @@ def correct(
 def held_out_error(
     denoiser: Denoiser, layers: Layers, attentions: Attentions, offsets: Offsets | None
 ) -> float | None:
-    """On few calls, since simulated attention is slow. None if calibration held none out."""
-    calls = spread([call for call in denoiser.calls if is_held_out(call.trajectory)], _SPEEDUP_CALLS)
-    if not calls:
+    """None if calibration held no call out."""
+    if not (calls := denoiser.speedup_calls):
         return None
     drifts = _drifts(denoiser, layers, calls, attentions)
     return _size(denoiser, _with_offsets(drifts, offsets, calls) if offsets else drifts, calls)

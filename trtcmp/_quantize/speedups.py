@@ -33,7 +33,7 @@ from trtcmp._graph.layers import (
     weight_dtype,
 )
 from trtcmp._graph.tokens import comes_from_attention
-from trtcmp._quantize.corrections import Candidates, Denoiser, Layers, held_out_error
+from trtcmp._quantize.corrections import Candidates, Denoiser, Layers, held_out_error, trial
 from trtcmp._quantize.quantizers import Scales, to_scale
 from trtcmp._quantize.recipes import Recipe
 from trtcmp._quantize.simulation import Attentions, QuantizedLayer
@@ -69,9 +69,8 @@ class Judge:
     def decide(self, name: str, before: float, after: float | None) -> bool:
         if self._limit_db is None or after is None:
             return True
-        kept = after <= before * 10 ** (self._limit_db / 20)
-        self.trials[name] = Trial(kept=kept, error_before=before, error_after=after)
-        if not kept:
+        self.trials[name] = trial(before, after, self.denoiser.speedup_calls, self._limit_db)
+        if not (kept := self.trials[name].kept):
             say(f"Leaving out the speed-up {name!r}: it takes the error from {before:.3g} to {after:.3g}")
         return kept
 

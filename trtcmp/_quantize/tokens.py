@@ -25,7 +25,7 @@ from trtcmp._quantize.speedups import Judge, faster_when_static
 
 Choice = dict[str, Candidates]
 
-_WORTH_DB = 1.0  # less is within the noise of a trial, since any change reshuffles all later rounding
+_WORTH_DB = 1.0  # they can cost a kernel, so their bar is higher than the noise of any trial
 _SMOOTHING_CALLS = 16
 _MOST_SMOOTHING = 32  # either way, so that a channel that calibration hardly saw cannot take over
 
