@@ -24,7 +24,8 @@ from trtcmp._engines.runtimes import open_engine
 from trtcmp._graph.files import load_graph
 from trtcmp._graph.layers import LAYER, tagged
 from trtcmp._inputs.sampling import CALIBRATION_SEED
-from trtcmp._quantize.quantizers import choose_scales, to_scale
+from trtcmp._quantize.quantize import _off_ties
+from trtcmp._quantize.quantizers import choose_scales, fake_quantize, to_scale
 from trtcmp._quantize.recipes import load_recipe
 from trtcmp._quantize.statistics import Statistics
 
@@ -237,6 +238,20 @@ def test_the_checks_find_a_planted_fault(unchecked, tmp_path, check, plant, mess
     ir.save(model, path)
     with pytest.raises(StageError, match=message):
         getattr(checks, check)(path, *arguments)
+
+
+def test_a_checks_example_is_rounded_alike_by_the_graph_and_by_modelopt():
+    """Even where it holds 16-bit values that lie exactly halfway between two codes of FP8."""
+    scale, halfway = torch.tensor(7 / 1024), torch.arange(136.0, 256, 16)
+    example = halfway * scale
+    assert torch.equal(example.bfloat16().float(), example)
+
+    def widest_gap(x):
+        by_the_graph = (x / scale).to(torch.float8_e4m3fn).float()
+        return (fake_quantize(x, scale, "fp8") / scale - by_the_graph).abs().max()
+
+    assert widest_gap(example) == pytest.approx(16, abs=0.01)
+    assert widest_gap(_off_ties(example)) < 0.01
 
 
 def test_the_check_holds_the_graph_to_the_recipes_layers(unchecked):

@@ -33,7 +33,10 @@ def test_a_format_1_manifest_opens_whole(tmp_path):
             return all(holds(*pair) for pair in zip(found, wanted, strict=True))
         return found == wanted
 
-    assert holds(open_bundle(tmp_path).manifest.model_dump(mode="json"), json.loads(stored.read_text()))
+    wanted = json.loads(stored.read_text())
+    # These were the permissions of whoever built it, and say nothing about the bundle.
+    del wanted["source"]["allow_pickle"], wanted["source"]["trust_remote_code"]
+    assert holds(open_bundle(tmp_path).manifest.model_dump(mode="json"), wanted)
 
 
 def test_the_layout_is_the_documented_one(bundle):

@@ -145,7 +145,7 @@ def test_a_slim_bundle_keeps_its_listings(original, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-def test_classic_tensorrts_listing_is_the_inspectors(streaming):
+def test_classic_tensorrts_listing_is_the_inspectors(streaming, tmp_path):
     spec = TensorSpec(name="x", dtype="float16", shape=(2, 8), min_shape=(1, 8), max_shape=(4, 8))
     signature = Signature(inputs=(spec,), outputs=(), constants={}, result=None)
     tensor = {"Dimensions": [2, 8], "Format/Datatype": "Row major linear FP16 format"}
@@ -155,9 +155,12 @@ def test_classic_tensorrts_listing_is_the_inspectors(streaming):
         import tensorrt
 
         logger = type("Logger", (tensorrt.ILogger,), {"log": lambda *_: None})()
-        found, unopened = (
-            compiler._inspected(tensorrt, logger, each, signature) for each in (b"plan", b"other")
-        )
+
+        def inspected(contents):
+            (path := tmp_path / "unet.plan").write_bytes(contents)
+            return compiler._inspected(tensorrt, logger, path, streaming, signature)
+
+        found, unopened = inspected(b"plan"), inspected(b"other")
     assert [(k.activation_bytes, k.weight_bytes) for k in found.layers] == [(64, 64)]
     assert found.scratch_bytes >= plan.scratch_bytes and not unopened.layers
 

@@ -99,7 +99,7 @@ def test_the_schedule_alone_lets_a_client_of_stock_diffusers_make_the_image(bund
             held["latents", at] = x
             if step["computed"]:
                 bare, prompted = stock.unet(torch.cat([x, x]), timestep, text).sample.chunk(2)
-                held["output", at] = bare + 7.5 * (prompted - bare)
+                held["output", at] = bare + SAMPLING["guidance_scale"] * (prompted - bare)
             output = sum(term["weight"] * held[term["kind"], term["step"]] for term in step["terms"])
             x = scheduler.step(output, timestep, x).prev_sample
         wanted = (stock.vae.decode(x / stock.vae.config.scaling_factor).sample / 2 + 0.5).clamp(0, 1)

@@ -22,7 +22,7 @@ from trtcmp._graph.segments import SplitSession
 from trtcmp._graph.session import open_session
 from trtcmp._pipelines.calls import first_difference
 
-# A right layer differs from ModelOpt's only where a value lies on a rounding tie. One that was left
+# A right layer differs from ModelOpt's only where a stray value is rounded the other way. One that was left
 # unquantized, or has a wrong scale, differs by about as much as quantization itself changes it.
 _SHARE_OF_QUANTIZATION_ERROR = 0.3
 _FP32_NOISE = 1e-4

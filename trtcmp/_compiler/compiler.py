@@ -14,6 +14,7 @@ from typing import Any
 from trtcmp._bundle.manifest import Signature
 from trtcmp._compiler.kernels import Listing
 from trtcmp._compiler.listing import listing_of
+from trtcmp._compiler.plan_file import deserialize
 from trtcmp._compiler.targets import Toolchain
 from trtcmp._compiler.tensorrt_layers import EngineProfile, read_inspector, read_log
 from trtcmp._core.console import warn
@@ -99,18 +100,22 @@ def _compile(
             parsed = (builder, network, parser)
             serialized = loaders.engine_bytes_from_network(parsed, config, save_timing_cache=cache)
             plan.write_bytes(serialized)
-            return partial(_inspected, trt, loaders.get_trt_logger(), serialized, signature)
+            return partial(
+                _inspected, trt, loaders.get_trt_logger(), plan, toolchain.weight_streaming, signature
+            )
     except PolygraphyException as error:
         raise StageError(
             f"{toolchain.compiler} could not compile {onnx.name} for {toolchain.target}: {error}"
         ) from None
 
 
-def _inspected(trt: Any, logger: Any, serialized: Any, signature: Signature) -> EngineProfile:
+def _inspected(
+    trt: Any, logger: Any, plan: Path, weight_streaming: bool, signature: Signature
+) -> EngineProfile:
     """At the bundle's own shapes. It has no layers if the GPU has no room to open the plan now."""
     runtime = trt.Runtime(logger)
     runtime.engine_host_code_allowed = True  # this process has just compiled it
-    if (engine := runtime.deserialize_cuda_engine(serialized)) is None:
+    if (engine := deserialize(trt, runtime, plan, weight_streaming)) is None:
         return read_log([])
     if engine.streamable_weights_size:
         engine.weight_streaming_budget_v2 = 0  # they may not fit, and nothing is run

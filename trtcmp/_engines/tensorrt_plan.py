@@ -1,7 +1,6 @@
 """A plan on the GPU: checked, deserialized, and able to make execution contexts."""
 
 import importlib
-import mmap
 from collections import deque
 from contextlib import suppress
 from functools import cache
@@ -11,6 +10,7 @@ from typing import Any
 
 from trtcmp._bundle.manifest import Plan, Signature
 from trtcmp._compiler.compatibility import COMPILER_NAMES, plan_mismatch, require_trust
+from trtcmp._compiler.plan_file import deserialize
 from trtcmp._core.console import warn
 from trtcmp._core.errors import InputError, StageError
 from trtcmp._core.files import atomic, cache_dir, digest
@@ -18,7 +18,6 @@ from trtcmp._core.hardware import RTX, Gpu, find_gpu, installed_compilers
 from trtcmp._engines import cuda
 from trtcmp._formats.precisions import FP8
 
-_READ_BYTES = 256 << 20
 # Other types have torch's names.
 _FLOAT_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", FP8.name.upper(): FP8.dtype}
 
@@ -39,20 +38,6 @@ def _logger(trt: ModuleType) -> Any:
                 warn(f"TensorRT: {msg.strip()}")
 
     return Logger()
-
-
-def _reader(trt: ModuleType, mapped: mmap.mmap) -> Any:
-    origins = {trt.SeekPosition.SET: 0, trt.SeekPosition.CUR: 1, trt.SeekPosition.END: 2}
-
-    class Reader(trt.IStreamReaderV2):  # type: ignore[name-defined]
-        def read(self, num_bytes: int, stream: int) -> bytes:
-            return mapped.read(min(num_bytes, _READ_BYTES))  # TensorRT asks again for the rest
-
-        def seek(self, offset: int, where: Any) -> bool:
-            mapped.seek(offset, origins[where])  # type: ignore[arg-type]
-            return True
-
-    return Reader()
 
 
 def _gpu_for(path: Path, plan: Plan) -> Gpu:
@@ -101,11 +86,7 @@ class LoadedPlan:
             raise self.failure("start") from None
         if plan.version_compatible:
             runtime.engine_host_code_allowed = True
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-            # Mapped, so that the plan is in the page cache and never on our heap as well. TensorRT copies
-            # the weights that it will stream, and asks to read those piece by piece.
-            serialized = _reader(trt, mapped) if plan.weight_streaming else mapped
-            self.engine = self.check(runtime.deserialize_cuda_engine(serialized), "load the plan")
+        self.engine = self.check(deserialize(trt, runtime, path, plan.weight_streaming), "load the plan")
         self._check_tensors(signature)
         self.streamed_bytes = self._budget_weights(leave_bytes) if plan.weight_streaming else 0
 

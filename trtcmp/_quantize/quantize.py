@@ -41,6 +41,7 @@ from trtcmp._quantize.tokens import choose_token_scales
 from trtcmp._sources.modelopt_state import Checkpoint
 
 _ROLES = ("query", "key", "value")
+_HAIR = 2**-10  # far more than the rounding error of FP32, and far less than a step of 8 bits
 
 
 @torch.no_grad()
@@ -175,8 +176,11 @@ class _Work:
         else:
             quantize_layer(graph, name, runs, packed)
 
-        x, own = self.statistics[f"example/{name}"], module.weight.detach().float().cpu()
-        weight = layer.weight(module).cpu() if layer.rounded else layer.unrounded(module)
+        x, own = _off_ties(self.statistics[f"example/{name}"]), module.weight.detach().float().cpu()
+        weight = layer.weight(module).cpu()
+        if not layer.rounded:
+            # A weight on a tie may round either way, so it leans by a hair to the side that was stored.
+            weight = layer.unrounded(module).lerp(weight, _HAIR)
         if not (layer.rounded and number.block):  # ModelOpt would choose other block scales
             weight = fake_quantize(weight, scales.weight, scales.precision)
         output = _apply(module, scales.round_input(x, fake_quantize), weight, bias)
@@ -191,7 +195,7 @@ class _Work:
         def rounded(role: str, x: torch.Tensor) -> torch.Tensor:
             return fake_quantize(x, scales[role], FP8.name)
 
-        query, key, value = (self.statistics[f"example/{name}/{role}"] for role in _ROLES)
+        query, key, value = (_off_ties(self.statistics[f"example/{name}/{role}"]) for role in _ROLES)
         weights = (rounded("query", query) @ rounded("key", key).T).softmax(-1)
         return {
             "input/0": query,
@@ -220,6 +224,15 @@ def layer_candidates(
         return Candidates(scales, on_trial, on_trial)
     tighter = with_tighter_input(scales, statistics[f"by_call/{name}"], histogram, dtype)
     return Candidates(scales, tighter, on_trial)
+
+
+def _off_ties(example: torch.Tensor) -> torch.Tensor:
+    """Move each value by a hair, so that the graph and ModelOpt must round it the same way.
+
+    A 16-bit value over a 16-bit scale often lies exactly halfway between two codes. The graph divides and
+    ModelOpt multiplies by a reciprocal, so the two can break such a tie differently, and both are right.
+    """
+    return example * (1 + _HAIR * torch.rand(example.shape, generator=torch.Generator().manual_seed(0)))
 
 
 def _apply(module: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
