@@ -7,7 +7,7 @@ from tests.support.deploying import flip_a_byte, gpu_for
 from tests.support.stock import command
 from trtcmp._report.files import read_report
 
-ANY_SPEED = {"warmup_runs": 1, "measure_runs": 1, "max_memory_ratio": 9.0, "samples": 1, "min_psnr": 10}
+ANY_SPEED = {"warmup_runs": 1, "measure_runs": 1, "max_memory_ratio": 9.0, "samples": 1}
 
 
 @pytest.fixture(scope="module")
@@ -15,7 +15,7 @@ def run(shared, tmp_path_factory):
     """Both variants' plans pass, on the stand-in GPU."""
     folder = tmp_path_factory.mktemp("run")
     with gpu_for(shared):
-        assert trtcmp.compare(shared, folder, **ANY_SPEED).verdict == "pass"
+        assert trtcmp.compare(shared, folder, gate="none", min_psnr=10, **ANY_SPEED).verdict == "pass"
     return folder
 
 
