@@ -241,6 +241,20 @@ def test_the_default_keeps_stocks_layers_and_its_convs_and_products(built):
     assert set(default.corrections) >= {"bias", "rounding", "ranges", "output"}
 
 
+def test_offsets_stay_for_a_small_gain_since_their_trial_has_little_noise(tmp_path):
+    """A sampler removes most of a scattered error and none of a shift, so this gain is worth much more."""
+    x, scattered = torch.zeros(1, 1, 2, 2), torch.tensor([[1.0, -1.0], [-1.0, 1.0]])
+    keeper = Keeper(tmp_path / "calls", 1 << 30)
+    for trajectory in range(4):
+        keeper.offer(
+            "unet", trajectory, {"x": x, "timestep": torch.ones(1)}, {"output": x + scattered + 0.15}
+        )
+    denoiser = Denoiser(nn.Identity(), lambda inputs: {"output": x}, kept_calls(tmp_path / "calls", "unet"))
+    found = correct(denoiser, {}, ["output"], tmp_path).trials["output"]
+    assert found.error_before / found.error_after == pytest.approx((1 + 0.15**2) ** 0.5)  # 0.1 dB
+    assert found.kept
+
+
 @pytest.mark.parametrize(
     ("gain_db", "trajectories", "allowed_loss_db", "kept"),
     [(0.4, 1, 0, False), (0.8, 1, 0, True), (0.4, 9, 0, True), (-0.6, 1, 1, False), (-0.6, 9, 1, True)],

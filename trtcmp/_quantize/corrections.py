@@ -32,6 +32,7 @@ _HELD_OUT_CALLS = 128
 _SPEEDUP_CALLS = 32
 # Two standard deviations of a trial on one trajectory, from rounding alone (benchmarks/trial_noise.py).
 _NOISE_DB = 0.6
+_OFFSET_NOISE_DB = 0.01  # offsets come after the last layer, so they round nothing anew
 
 
 @dataclass(frozen=True)
@@ -53,13 +54,19 @@ class Denoiser:
         return spread([call for call in self.calls if is_held_out(call.trajectory)], _SPEEDUP_CALLS)
 
 
-def trial(before: float, after: float, calls: Sequence[KeptCall], allowed_loss_db: float = 0.0) -> Trial:
+def trial(
+    before: float,
+    after: float,
+    calls: Sequence[KeptCall],
+    allowed_loss_db: float = 0.0,
+    noise_db: float = _NOISE_DB,
+) -> Trial:
     """Keep a change only if it beats its bar by more than the noise of a trial on these calls.
 
     Any change to a quantized model rounds all its later layers anew, as another CPU or GPU does too.
     """
-    noise_db = _NOISE_DB / len({call.trajectory for call in calls}) ** 0.5
-    kept = after < before * 10 ** ((allowed_loss_db - noise_db) / 20)
+    margin_db = noise_db / len({call.trajectory for call in calls}) ** 0.5
+    kept = after < before * 10 ** ((allowed_loss_db - margin_db) / 20)
     return Trial(kept=kept, error_before=before, error_after=after)
 
 
@@ -96,9 +103,9 @@ def correct(
     trials: dict[str, Trial] = {}
     with progress("Testing corrections", len(asked)) as advance:
 
-        def helps(name: str, without: Drifts, with_it: Drifts) -> bool:
+        def helps(name: str, without: Drifts, with_it: Drifts, noise_db: float = _NOISE_DB) -> bool:
             before, after = (_size(denoiser, drifts, held_out) for drifts in (without, with_it))
-            trials[name] = trial(before, after, held_out)
+            trials[name] = trial(before, after, held_out, noise_db=noise_db)
             advance(1)
             return trials[name].kept
 
@@ -123,7 +130,9 @@ def correct(
             # A mean by channel settles quickly, so of a small calibration set half will do.
             offset_calls = min(max(len(fitting) // 2, _MOMENT_CALLS), _OFFSET_CALLS)
             offsets = _fit_offsets(denoiser, layers, spread(fitting, offset_calls))
-            if helps("output", best, _with_offsets(best, offsets, held_out) if offsets else best):
+            if helps(
+                "output", best, _with_offsets(best, offsets, held_out) if offsets else best, _OFFSET_NOISE_DB
+            ):
                 return Corrected(layers, offsets, trials)
     return Corrected(layers, None, trials)
 
