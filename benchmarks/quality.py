@@ -58,7 +58,7 @@ def measure(label, model, building, running, asked):
     }
     for name, (precision, _) in variants.items():
         own, stock = psnr_db[name], psnr_db[f"{precision}-stock"]
-        gain = summarize("psnr_db", {seed: own[seed] - stock[seed] for seed in own})
+        gain = summarize("gain_db", {seed: own[seed] - stock[seed] for seed in own})
         ordered = np.sort(list(own.values()))
         worst_db = ordered[: max(1, len(ordered) // 10)].mean()
         lead = "{:+.2f} ({:+.2f} to {:+.2f})".format(gain.mean, *gain.ci95)

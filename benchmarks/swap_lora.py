@@ -73,7 +73,7 @@ def quality(folder, samples):
         for recipe in RECIPES:
             ours, theirs = (np.mean(list(each[recipe].values())) for each in (swapped, fused))
             gap = summarize(
-                "psnr_db", {seed: db - fused[recipe][seed] for seed, db in swapped[recipe].items()}
+                "gain_db", {seed: db - fused[recipe][seed] for seed, db in swapped[recipe].items()}
             )
             lead = "{:+.2f} ({:+.2f} to {:+.2f})".format(gap.mean, *gap.ci95)
             print(f"| {name} | {recipe} | {ours:.2f} | {theirs:.2f} | {lead} |", flush=True)

@@ -94,7 +94,7 @@ def compare_choices(asked, options):
             trial, lead = trials.done[-1], ""
             if tuned:
                 pairs = {seed: tuned[seed] - psnr_db for seed, psnr_db in trial.psnr_db_by_seed.items()}
-                paired = summarize("psnr_db", pairs)
+                paired = summarize("gain_db", pairs)
                 lead = "{:+.2f} ({:+.2f} to {:+.2f})".format(paired.mean, *paired.ci95)
             cells = [label, f"{trial.quantized_share:.1%}", trial.returned_layers]
             cells += [f"{trial.psnr_db.mean:.2f}", f"{trial.psnr_db.min:.2f}", lead, took()]

@@ -111,6 +111,24 @@ def test_frames_are_read_in_number_order(tmp_path, monkeypatch):
         read_frames(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["clip", "clip.mp4", "clip.gif"])
+@pytest.mark.parametrize(("limit", "most"), [("MAX_FRAMES", 5), ("MAX_VIDEO_PIXELS", 5 * 32 * 32)])
+def test_a_video_past_a_limit_is_refused_before_it_is_decoded(tmp_path, monkeypatch, name, limit, most):
+    first, *rest = map(Image.fromarray, read_frames(save_output(VIDEO[:, :32, :32], tmp_path / "clip", 8)))
+    first.save(tmp_path / "clip.gif", save_all=True, append_images=rest)
+    monkeypatch.setattr(media, limit, most)
+    assert len(read_frames(tmp_path / name)) == 5
+    monkeypatch.setattr(media, limit, most - 1)
+    monkeypatch.setattr(media, "_stack", lambda frames, path: pytest.fail("decoded"))
+    with pytest.raises(InputError, match="over the limit"):
+        read_frames(tmp_path / name)
+
+
+def test_postscript_is_never_handed_to_ghostscript(tmp_path):
+    with pytest.raises(InputError, match="not an image that Pillow can read"):
+        read_image(saved(tmp_path / "a.png", RGB, format="EPS"))
+
+
 def test_an_image_is_rounded_clipped_and_keeps_its_dotted_name(tmp_path):
     values = np.array([[[-1], [0.6 / 255], [0.5], [2]]], np.float16)
     path = save_output(values, tmp_path / "new" / "v1.5", None)

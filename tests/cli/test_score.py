@@ -1,4 +1,6 @@
 import json
+import re
+import subprocess
 import sys
 
 import numpy as np
@@ -37,10 +39,35 @@ def test_two_images(score, tmp_path):
     assert result["samples"][0]["metrics"]["psnr_db"] == pytest.approx(34.1514, abs=1e-4)
     status, text = score("a.png", "b.png", "--gate", "STRICT")
     assert status == 1 and "34.151" in text and "mean MAE is 5, but must be at most 3" in text
-    assert score("a.png", "b.png", "--gate", "strict", "--max-mae", "5")[0] == 0
-    overrides = {"min-psnr": "40", "min-worst-psnr": "40", "min-cosine": "1", "max-relative-l2": "0"}
+    status, text = score("a.png", "b.png", "--gate", "strict", "--max-mae", "5")
+    assert status == 0 and "Gate custom (--max-mae 5)" in text and "strict" not in text
+    assert (result["gate"], result["reason"]) == ("auto", "Every measured gate passed. Not measured: damage.")
+    overrides = {
+        "min-psnr": "40",
+        "min-worst-psnr": "40",
+        "min-cosine": "1",
+        "max-relative-l2": "0",
+        "min-ssim": "1",
+    }
     for option, limit in overrides.items():
         assert score("a.png", "b.png", f"--{option}", limit)[0] == 1
+
+
+def test_close_pictures_are_judged_without_torch(tmp_path):
+    save_output(picture(), tmp_path / "a", None)
+    save_output(noisy(picture(), 3), tmp_path / "b", None)
+    command = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "trtcmp",
+        "score",
+        tmp_path / "a.png",
+        tmp_path / "b.png",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "| numpy" in re.sub(" +", " ", done.stderr) and "torch" not in done.stderr
 
 
 def test_two_blank_images_do_not_match(score, tmp_path):

@@ -38,6 +38,25 @@ def test_named_gates(name, limits):
     assert (found.max_latency_ratio, found.max_memory_ratio, found.min_worst_psnr) == (1.1, 1, None)
 
 
+@pytest.mark.parametrize(
+    ("gate", "limits", "name"),
+    [
+        ("strict", {"max_mae": 99}, "custom (--max-mae 99)"),
+        ("Good", {"min_psnr": 24.5, "min_cosine": 0.99}, "custom (--min-psnr 24.5)"),
+        ("auto", {"max_latency_ratio": 2}, "custom (--max-latency-ratio 2)"),
+        ("strict", {"max_mae": 3, "min_psnr": 40, "min_ssim": 0}, "strict"),
+        ("auto", {"min_psnr": 1}, "auto"),
+    ],
+)
+def test_only_a_gate_that_was_not_loosened_keeps_its_name(gate, limits, name):
+    assert thresholds(gate, **limits).name == name
+
+
+def test_a_limit_on_a_metric_that_cannot_be_had_fails(tmp_path):
+    tiny = save(tmp_path, "reference", [picture(side=2)])
+    assert failed(judge(tmp_path, tiny, tiny, "none", min_ssim=0.5)) == ["ssim"]
+
+
 def test_mistaken_options_are_refused():
     with pytest.raises(InputError, match="Did you mean 'strict'"):
         thresholds("strikt")
@@ -60,6 +79,7 @@ def test_mistaken_options_are_refused():
         ({"min_psnr": 45}, ["psnr_db"]),
         ({"min_cosine": 1}, ["cosine_similarity"]),
         ({"max_relative_l2": 0.001}, ["relative_l2"]),
+        ({"min_ssim": 0.99}, ["ssim"]),
         ({"min_psnr": 30, "min_worst_psnr": 30}, ["worst_psnr_db"]),
     ],
 )
@@ -134,9 +154,9 @@ def test_a_lost_frame_fails_but_a_shared_fade_does_not(tmp_path):
 
 def test_one_broken_view_fails_though_the_mean_passes(tmp_path):
     ours = save(tmp_path, "reference", [CLIP])
-    theirs = save(tmp_path, "fp8", [np.concatenate([CLIP[:6], noisy(CLIP[6:], 35)])])
-    assert not failed(judge(tmp_path, ours, theirs))
-    candidate = judge(tmp_path, ours, theirs, views=4)
+    theirs = save(tmp_path, "fp8", [np.concatenate([CLIP[:6], noisy(CLIP[6:], 8)])])  # 30 dB; 36 in all
+    assert not failed(judge(tmp_path, ours, theirs, min_psnr=33))
+    candidate = judge(tmp_path, ours, theirs, views=4, min_psnr=33)
     assert failed(candidate) == ["worst_view_psnr_db"]
     assert "view 3" in gates(candidate)["worst_view_psnr_db"].detail
 
@@ -182,6 +202,19 @@ def test_what_no_gpu_measured_never_passes(tmp_path, ours, before, after, cause)
 def test_requirements_that_were_measured_pass(tmp_path, ours):
     candidates = {"fp8": judge(tmp_path, ours, ours, before=on_gpu([2]), after=on_gpu([1]))}
     assert verdict(reference(on_gpu([2])), candidates, "plan", ("plan", "latency", "memory"))[0] == "pass"
+
+
+def test_a_streamed_plan_passes_though_memory_is_required_and_says_so(tmp_path, ours):
+    before = on_gpu([2], streamed_bytes=1)
+    candidate = judge(tmp_path, ours, ours, before=before, after=on_gpu([1]))
+    outcome, reason = verdict(reference(before), {"fp8": candidate}, "plan", ("plan", "latency", "memory"))
+    assert outcome == "pass" and reason.endswith("Not measured: memory.")
+    assert gates(candidate)["memory"].detail.startswith("memory was not compared")
+
+
+def test_a_variant_that_was_not_scored_fails_the_run(tmp_path, ours):
+    outcome, reason = verdict(reference(), {"int8": judge(tmp_path, ours, ours)}, "onnx", (), ["fp8"])
+    assert outcome == "fail" and reason.startswith("fp8 was not scored")
 
 
 def test_a_wrong_reference_cannot_vouch_for_a_candidate(tmp_path, ours):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import stats
+from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from trtcmp._core.errors import StageError
 from trtcmp._judge.metrics import measure
@@ -107,6 +108,23 @@ def test_a_summary_has_students_interval_and_the_worst_samples_own_index():
     assert [summarize(name, values).worst_sample for name in ("mae", "view_1.ssim", "lpips")] == [9, 7, 9]
     alone = summarize("mae", {0: 1.0})
     assert alone.ci95 is None and "2 samples" in alone.ci95_reason
+
+
+@seeded
+@given(st.lists(st.floats(0, 1), min_size=2, max_size=5))
+def test_an_interval_stays_within_its_metrics_range(shares):
+    for name, most in (("ssim", 1), ("view_1.mae", 255), ("worst_frame.psnr_db", 100), ("dinov2", 2)):
+        low, high = summarize(name, {at: share * most for at, share in enumerate(shares)}).ci95
+        assert (-1 if name == "ssim" else 0) <= low <= high <= most
+
+
+def test_a_large_picture_is_measured_in_strips_to_the_same_figures(monkeypatch):
+    a, b = np.random.default_rng(0).integers(0, 256, (2, 1, 101, 20, 3), np.uint8)
+    b = a // 2 + b // 2
+    monkeypatch.setattr("trtcmp._judge.metrics._STRIP_PIXELS", 1)
+    metrics, _ = measure(a, b)
+    assert metrics["ssim"] == pytest.approx(structural_similarity(a[0], b[0], channel_axis=-1))
+    assert metrics["psnr_db"] == pytest.approx(peak_signal_noise_ratio(a, b))
 
 
 def test_timing():

@@ -3,13 +3,16 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from PIL import Image
 from skimage import data
 
 from trtcmp._core.errors import InputError
 from trtcmp._inputs.sampling import Sampling
 from trtcmp._judge import perceptual
+from trtcmp._judge.gates import thresholds
 from trtcmp._judge.samples import Scoring, check_scoring, score_frames
 from trtcmp._judge.schema import SampleResult
+from trtcmp._judge.score import score
 
 EMPTY = SampleResult(index=0, seed=0, prompt=None, file=None, reference_file=None, metrics=None)
 
@@ -58,6 +61,14 @@ def test_lpips_gets_what_its_package_expects(monkeypatch, capsys):
     assert not capsys.readouterr().out
     with pytest.raises(InputError, match="at least 31 pixels"):
         distance("lpips", [image[:, :30]], [image[:, :30]])
+
+
+def test_a_limit_on_a_perceptual_metric_has_it_computed_and_gated(monkeypatch, tmp_path):
+    monkeypatch.setitem(perceptual.NETWORKS, "lpips", (lambda: lambda reference, candidate: 0.3, ""))
+    monkeypatch.setitem(perceptual.NETWORKS, "dinov2", (lambda: lambda reference, candidate: 0.1, ""))
+    Image.fromarray(data.astronaut()[:64, :64]).save(path := tmp_path / "a.png")
+    result = score(path, path, thresholds(max_lpips=0.2, max_dinov2=0.2), Scoring())
+    assert [(gate.name, gate.status) for gate in result.gates[-2:]] == [("lpips", "fail"), ("dinov2", "pass")]
 
 
 def test_a_metric_that_cannot_be_computed_is_an_early_error(monkeypatch):

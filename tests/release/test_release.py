@@ -54,6 +54,7 @@ def files_of(variant):
 
 def test_every_name_argument_and_flag_is_still_there():
     then, now = stored("interface.json"), interface()
+    then["functions"]["compare"]["gate"][1] = "'auto'"  # the one default that changed: see CHANGELOG.md
     assert set(then["names"]) <= set(now["names"])
     for name, parameters in then["functions"].items():
         found = now["functions"][name]

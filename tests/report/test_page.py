@@ -94,6 +94,14 @@ def test_a_long_list_is_sorted_whole_and_shown_in_parts(tab, tmp_path):
     assert tab.all(".more", "checkVisibility()") == [False]
 
 
+def test_a_ruined_sample_comes_first_and_says_why(tab, tmp_path):
+    candidate = make_report(tmp_path).candidates["fp8"]
+    best, *rest = candidate.samples
+    candidate = candidate.with_(samples=(best.with_(ruin="is nearly black"), *rest))
+    show(tab, report_of({"fp8": candidate}), tmp_path)
+    assert tab.all(".card:first-child .ruin") == ["It is nearly black."]
+
+
 def test_prompts_and_names_stay_text(tab, tmp_path):
     report = make_report(tmp_path, count=25, prompt=HOSTILE)
     candidate = with_diagnosis(report.candidates["int8"], [HOSTILE])

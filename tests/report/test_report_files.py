@@ -1,5 +1,6 @@
 import json
 import math
+import shlex
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -19,6 +20,7 @@ from harness.reports import (
 )
 from trtcmp._core.errors import InputError
 from trtcmp._inputs.media import read_image
+from trtcmp._judge.schema import NextStep
 from trtcmp._report import files, pictures
 from trtcmp._report.charts import BOTTOM, LEFT, RIGHT, TOP, line_chart
 from trtcmp._report.files import read_report, write_reports
@@ -85,9 +87,9 @@ def test_junit_has_a_case_per_gate_and_skips_what_was_not_measured(tmp_path):
     report = make_report(tmp_path)
     root = ElementTree.fromstring(files.junit_xml(report))
     cases = {(case.get("classname"), case.get("name")): case[0].tag for case in root.iter("testcase")}
-    assert [root.get(key) for key in ("tests", "failures", "skipped")] == ["15", "4", "4"] and len(
+    assert [root.get(key) for key in ("tests", "failures", "skipped")] == ["17", "5", "4"] and len(
         cases
-    ) == 15
+    ) == 17
     assert (cases["trtcmp.fp8", "latency"], cases["trtcmp.int8", "mae"]) == ("skipped", "failure")
 
     required = report_of({"fp8": report.candidates["fp8"]}, require=("latency",))
@@ -124,6 +126,16 @@ def test_the_summary_says_what_was_judged_and_what_was_not(tmp_path, capsys, mon
         "--ignored-layers mid.conv",
     ):
         assert part in text
+
+
+def test_a_failed_run_ends_with_its_report_and_an_unbroken_command(tmp_path, capsys, monkeypatch):
+    words = ["trtcmp", "compare", "my engines", "--prompt", "it's $(ls) [red]\n" + "long " * 30, "--layers"]
+    step = NextStep(purpose="To look", command=shlex.join(words))
+    report = make_report(tmp_path, folder="runs/" + "x" * 90, next_step=step)
+    lines, text = summary(report, capsys, monkeypatch)
+    assert lines[-4:-2] == [f"Report: runs/{'x' * 90}/report.html", "To look:"]
+    assert shlex.split("\n".join(lines[-2:])) == words
+    assert "fp8: no ruined sample in 3: under 64% at 95% confidence" in text
 
 
 def test_the_summary_fits_80_columns_without_cutting_a_figure(tmp_path, capsys, monkeypatch):

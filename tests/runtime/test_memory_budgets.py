@@ -129,7 +129,7 @@ def test_a_streamed_reference_gives_the_same_pictures_and_no_memory_ratio(builds
     assert 1 < small.reference.performance.streamed_bytes / GIB < 4
     assert (fp8.ratios.engine_memory, fp8.ratios.peak_device) == (None, None)
     assert gates(small)["memory"].status == "not measured" and "streams" in gates(small)["memory"].detail
-    assert small.verdict == "fail" and "Required but not measured: fp8 memory" in small.reason
+    assert small.verdict == "pass" and "Not measured: memory" in small.reason
     assert any(note.startswith("reference read") for note in small.notes)
 
     assert (large.verdict, large.notes) == ("pass", ())

@@ -145,9 +145,11 @@ def test_a_loaded_pipeline_refuses_other_steps_but_not_other_guidance(bundle):
         image(loaded, "a")
 
 
-def test_compare_at_other_steps_leaves_it_out_with_a_note(bundle):
-    report = trtcmp.compare(bundle, "run", samples=1, num_inference_steps=3)
+def test_compare_at_other_steps_fails_until_it_is_left_out(bundle):
+    report = trtcmp.compare(bundle, "run", samples=1, num_inference_steps=3, gate="none")
     assert list(report.candidates) == ["fp8"] and report.notes[0].startswith(f"{NAME} was not scored")
+    assert report.verdict == "fail" and list(report.unscored) == [NAME]
+    assert "--candidate fp8 " in report.next_step.command
 
 
 @pytest.mark.slow

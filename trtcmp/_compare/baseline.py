@@ -19,67 +19,73 @@ _FREE = ("batch_size",)  # a sample has its own seed in any batch
 _REMEDY = "Give both runs the same, or make a new baseline."
 
 
-def read_baseline(asked: Comparison, run: str | Path | None, tolerance_db: float | None) -> Baseline | None:
+def read_baseline(
+    comparison: Comparison, run: str | Path | None, tolerance_db: float | None
+) -> Baseline | None:
     if run is None:
         if tolerance_db is not None:
             raise InputError("--tolerance would have no effect without --baseline.")
+        if "baseline" in comparison.require:
+            raise InputError("--require baseline needs an earlier run. Give it as --baseline RUN.")
         return None
     if tolerance_db is not None and not 0 <= tolerance_db < math.inf:
         raise InputError(f"--tolerance is {tolerance_db}, but must be 0 dB or more.")
-    if Path(run).expanduser().resolve() in (asked.run.resolve(), asked.run.resolve() / "report.json"):
+    if Path(run).expanduser().resolve() in (
+        comparison.run.resolve(),
+        comparison.run.resolve() / "report.json",
+    ):
         raise InputError(f"This run would replace its baseline, {run}. Give --out another folder.")
     report = read_report(run)
-    scores = {
-        side.label: found
-        for side in asked.sides[1:]
-        if side.label in report.candidates
-        and (found := psnr_by_sample(report.candidates[side.label].samples))
+    scored = {
+        side.label: report.candidates[side.label]
+        for side in comparison.sides[1:]
+        if side.label in report.candidates and psnr_by_sample(report.candidates[side.label].samples)
     }
     refused = f"{run} cannot be this run's baseline"
-    if not scores:
+    if not scored:
         raise InputError(
-            f"{refused}: it has no scores of {' or '.join(side.label for side in asked.sides[1:])}. "
+            f"{refused}: it has no scores of {' or '.join(side.label for side in comparison.sides[1:])}. "
             f"Its candidates are {', '.join(report.candidates)}."
         )
-    for what, then, now in _conditions(asked, report, next(iter(scores))):
+    for what, then, now in _conditions(comparison, report, next(iter(scored))):
         if then != now:
             raise InputError(
                 f"{refused}: {what} was {_shown(then)} there, and is {_shown(now)} here. {_REMEDY}"
             )
-    for side in asked.sides:
-        if then := report.reference if side is asked.sides[0] else report.candidates.get(side.label):
+    for side in comparison.sides:
+        if then := report.reference if side is comparison.sides[0] else report.candidates.get(side.label):
             now = fingerprint(side.bundle, side.model)
             if changed := now.differences(then.fingerprint):
                 raise InputError(
                     f"{refused}: {side.label} ran in a model that differs in: {changed}. {_REMEDY}"
                 )
-            if changed is None and side is asked.sides[0]:
+            if changed is None and side is comparison.sides[0]:
                 warn(f"The model of {run} was not checked: {now.why_unchecked(then.fingerprint)}.")
-    return Baseline(scores, DEFAULT_TOLERANCE_DB if tolerance_db is None else tolerance_db)
+    return Baseline(scored, DEFAULT_TOLERANCE_DB if tolerance_db is None else tolerance_db)
 
 
-def _conditions(asked: Comparison, report: Report, candidate: str) -> Iterator[tuple[str, Any, Any]]:
+def _conditions(comparison: Comparison, report: Report, candidate: str) -> Iterator[tuple[str, Any, Any]]:
     """What must be equal, with its value then and now. Plans, recipes, GPUs and versions may change."""
-    reference = asked.sides[0]
-    yield "the runtime", report.runtime, asked.runtime
+    reference = comparison.sides[0]
+    yield "the runtime", report.runtime, comparison.runtime
     yield "the reference", report.reference.variant, reference.name
-    inputs = report_inputs(asked)
+    inputs = report_inputs(comparison)
     for name in {**report.inputs, **inputs}:
         what = "the model" if name == "model" else flag(name)
         yield f"the hash of {what}", report.inputs.get(name), inputs.get(name)
-    then, now = Sampling().model_dump() | report.sampling, asked.sampling.model_dump(mode="json")
+    then, now = Sampling().model_dump() | report.sampling, comparison.sampling.model_dump(mode="json")
     for name in Sampling.model_fields:
         if name == "scheduler":
             yield flag(name), then[name] and str(then[name]).lower(), now[name] and now[name].lower()
         elif name not in (*FILE_FIELDS, *_FREE):
             yield flag(name.replace("_args", "_arg")), then[name], now[name]
     earlier = report.candidates[candidate].samples
-    yield "the number of samples", len(earlier), len(asked.samples)
-    for old, new in zip(earlier, asked.samples, strict=True):
+    yield "the number of samples", len(earlier), len(comparison.samples)
+    for old, new in zip(earlier, comparison.samples, strict=True):
         yield f"sample {new.index}'s seed", old.seed, new.seed
         if reference.bundle.manifest.prompted:
             yield f"sample {new.index}'s prompt", old.prompt, new.prompt
-            negative = asked.sampling.negative_for(new)
+            negative = comparison.sampling.negative_for(new)
             yield f"sample {new.index}'s negative prompt", old.negative_prompt, negative
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from trtcmp._compare.controls import replay_controls
 from trtcmp._compare.end_to_end import end_to_end
+from trtcmp._compare.next_step import next_step
 from trtcmp._compare.outputs import PYTORCH, Outputs, open_outputs
 from trtcmp._compare.provenance import report_inputs
 from trtcmp._compare.ranks import ranks_of
@@ -23,6 +24,7 @@ from trtcmp._engines.memory import gib
 from trtcmp._inputs.sampling import Sample, Sampling
 from trtcmp._judge.candidate import judge_candidate
 from trtcmp._judge.gates import control_gate, thresholds, verdict
+from trtcmp._judge.likeness import mean_dinov2
 from trtcmp._judge.schema import (
     Candidate,
     Control,
@@ -67,7 +69,7 @@ def run_comparison(asked: Comparison) -> Report:
     pipelines = Pipelines([*asked.sides, stock] if asked.given.noise_floor else asked.sides)
     samples = pipelines.checked(asked.samples, prompts_given=asked.prompts_given)
     with open_outputs(asked, samples) as (folder, stored):
-        asked = replace(asked, run=folder)
+        destination, asked = asked.run, replace(asked, run=folder)
         if asked.on_ray:
             make_on_workers(asked, stored, pipelines)
         ran = [_run_side(asked, side, pipelines, samples, stored[side.label]) for side in asked.sides]
@@ -81,14 +83,14 @@ def run_comparison(asked: Comparison) -> Report:
         diagnoses = diagnose_layers(asked, ran, pipelines, samples) if asked.given.layers else {}
         whole = end_to_end(first, pipelines, stored[first.label].origin)
         reference = ran[0]
-        floor = (
+        floor, floor_dinov2 = (
             _noise_floor(asked, reference, stock, pipelines, stored[PYTORCH])
             if asked.given.noise_floor
-            else None
+            else (None, None)
         )
         pipelines.release()
         candidates = {
-            side.label: _judged(asked, side, each, reference, diagnoses.get(side.label))
+            side.label: _judged(asked, side, each, reference, diagnoses.get(side.label), floor_dinov2)
             for side, each in zip(asked.sides[1:], ran[1:], strict=True)
         }
         for label, each in controls.items():
@@ -106,8 +108,11 @@ def run_comparison(asked: Comparison) -> Report:
             end_to_end=whole,
             gates=(control_gate(reference.controls, whole.psnr_db),),
             noise_floor=floor,
+            noise_floor_dinov2=floor_dinov2,
         )
-        outcome, reason = verdict(judged_reference, candidates, "plan" if on_gpu else "onnx", asked.require)
+        outcome, reason = verdict(
+            judged_reference, candidates, "plan" if on_gpu else "onnx", asked.require, asked.unscored
+        )
         report = Report(
             verdict=outcome,
             reason=reason,
@@ -115,15 +120,18 @@ def run_comparison(asked: Comparison) -> Report:
             judged="plan" if on_gpu else "onnx",
             notes=(*asked.notes, *notes, *([] if on_gpu else [_ON_THE_CPU])),
             model=first.bundle.manifest.source.model,
-            gate=asked.limits.gate,
+            gate=asked.limits.name,
             sampling=asked.sampling.model_dump(exclude_defaults=True),
             inputs=report_inputs(asked),
-            commands=asked.commands,
+            commands=(asked.command(),),
             versions=versions("torch", "diffusers")
             | (hardware.installed_compilers() if on_gpu else versions("onnxruntime")),
             reference=judged_reference,
             candidates=candidates,
+            unscored=dict(asked.unscored),
+            folder=str(destination),
         )
+        report = report.with_(next_step=next_step(asked, report))
         write_reports(report, asked.run)
     return report
 
@@ -205,15 +213,20 @@ def diagnose_layers(
 
 
 def _judged(
-    asked: Comparison, side: Spec, ran: _Ran, reference: _Ran, found: "Diagnosis | None"
+    asked: Comparison, side: Spec, ran: _Ran, reference: _Ran, found: "Diagnosis | None", floor: float | None
 ) -> Candidate:
     candidate = judge_candidate(
-        asked.run, reference.side, reference.outputs, ran.side, ran.outputs, asked.limits, asked.scoring
+        asked.run,
+        reference.side,
+        reference.outputs,
+        ran.side,
+        ran.outputs,
+        asked.limits,
+        asked.scoring,
+        floor or 0,
     )
     if asked.baseline:
-        candidate = candidate.with_(
-            gates=(*candidate.gates, asked.baseline.gate(side.label, candidate.samples))
-        )
+        candidate = candidate.with_(gates=(*candidate.gates, *asked.baseline.gates(side.label, candidate)))
     if found:
         candidate = candidate.with_(layers=found.layers, layer_summary=found.layer_summary, drift=found.drift)
     return candidate.with_(slow_causes=slow_causes(side, candidate, reference.side))
@@ -233,12 +246,11 @@ def _with_control(asked: Comparison, candidate: Candidate, plain: _Ran, referenc
 
 def _noise_floor(
     asked: Comparison, reference: _Ran, stock: Spec, pipelines: Pipelines, stored: Outputs
-) -> dict[str, Summary]:
-    """The reference's outputs against those of the stock pipeline in PyTorch."""
+) -> tuple[dict[str, Summary], float | None]:
+    """The reference's outputs against the stock pipeline's in PyTorch: metrics, and the perceptual floor."""
     with open_runner(stock, pipelines.of(stock) if stored.due() else None, stored.due()) as runner:
         outputs = stored.complete(runner)
-    side = reference.side
-    judged = judge_candidate(
-        asked.run, side, outputs, side, reference.outputs, thresholds("none"), asked.scoring
-    )
-    return {name: summary for name, summary in judged.metrics.items() if summary}
+    side, limits = reference.side, thresholds("auto" if asked.limits.is_auto else "none")
+    judged = judge_candidate(asked.run, side, outputs, side, reference.outputs, limits, asked.scoring)
+    metrics = {name: summary for name, summary in judged.metrics.items() if summary}
+    return metrics, mean_dinov2(judged.samples) if limits.is_auto else None

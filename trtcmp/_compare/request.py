@@ -1,16 +1,17 @@
 """A comparison's options, checked and completed before any model is loaded."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
 
 from trtcmp._bundle.manifest import REFERENCE
 from trtcmp._bundle.store import open_bundle
+from trtcmp._core import launch
 from trtcmp._core.console import warn
 from trtcmp._core.errors import InputError
-from trtcmp._inputs.commands import MAX_SAMPLES
-from trtcmp._inputs.options import listed
+from trtcmp._inputs.commands import MAX_SAMPLES, OPTIONS
+from trtcmp._inputs.options import as_command, listed
 from trtcmp._inputs.prompt_fields import Prompt
 from trtcmp._inputs.prompts import builtin_prompts, read_prompts
 from trtcmp._inputs.sampling import MAX_SEED, Sample, Sampling, warn_of_large_seeds
@@ -34,9 +35,15 @@ class Comparison:
     scoring: Scoring
     require: tuple[str, ...]
     layers_budget_bytes: int
-    commands: tuple[str, ...]
+    flags: Mapping[str, object]  # the options that reproduce this run
     notes: tuple[str, ...] = ()  # for the report
+    unscored: Mapping[str, str] = field(default_factory=dict)  # variants that cannot run here, and why
     baseline: Baseline | None = None
+
+    def command(self, **changes: object) -> str:
+        """The command line of this comparison, with some options changed."""
+        line = as_command(["compare", str(self.given.bundle)], OPTIONS["compare"], {**self.flags, **changes})
+        return launch.under_torchrun(line, max(side.ranks for side in self.sides))
 
     @property
     def sampled(self) -> list[Spec]:

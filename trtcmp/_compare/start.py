@@ -8,12 +8,10 @@ from trtcmp._compare.baseline import read_baseline
 from trtcmp._compare.cluster import check_workers
 from trtcmp._compare.run_folder import check_run_folder, run_folder
 from trtcmp._compare.unscored import scorable
-from trtcmp._core import launch
 from trtcmp._core.errors import InputError
 from trtcmp._core.files import cache_dir
 from trtcmp._diagnose.matching import budget_bytes, diffed_components
-from trtcmp._inputs.commands import OPTIONS
-from trtcmp._inputs.options import as_command, picked
+from trtcmp._inputs.options import picked
 from trtcmp._judge.gates import Thresholds, parse_require, thresholds
 from trtcmp._judge.samples import Scoring, check_scoring
 from trtcmp._judge.schema import Report
@@ -30,7 +28,7 @@ def start_comparison(given: SimpleNamespace) -> Report:
     run = run_folder(bundle.root, given.out)
     check_run_folder(run)
     sides = request.contenders(own, given)
-    sides, notes = scorable(sides, named=bool(given.candidate))
+    sides, unscored, notes = scorable(sides, named=bool(given.candidate))
     for side in {side.bundle.root: side for side in sides}.values():
         changed = changes(side.bundle, side.model, whole=given.noise_floor and side.bundle is sides[0].bundle)
         notes += (*side.bundle.manifest.lora_warnings(), *filter(None, [changed]))
@@ -40,7 +38,8 @@ def start_comparison(given: SimpleNamespace) -> Report:
     if given.layers:
         cache_dir("traces", to_write=True)
     flags = vars(given) | given.sampling | {"out": run, "lora": [*map(as_argument, own.loras)] or None}
-    command = as_command(["compare", str(given.bundle)], OPTIONS["compare"], flags)
+    limits = thresholds(**picked(given, Thresholds.model_fields), has_baseline=given.baseline is not None)
+    scoring = Scoring.parse(picked(given, Scoring.model_fields), "Scoring")
     asked = request.Comparison(
         given=given,
         sides=sides,
@@ -50,11 +49,12 @@ def start_comparison(given: SimpleNamespace) -> Report:
         samples=request.choose_samples(sampling, given, _USUAL_PROMPTS * sampling.samples_per_prompt),
         prompts_given=given.prompt is not None or given.prompts is not None,
         runtime=own.runtime,
-        limits=thresholds(**picked(given, Thresholds.model_fields)),
-        scoring=Scoring.parse(picked(given, Scoring.model_fields), "Scoring"),
+        limits=limits,
+        scoring=scoring.with_networks(limits.networks).with_(inpainted=sampling.mask_image is not None),
         require=parse_require(given.require),
         layers_budget_bytes=budget_bytes(given.layers_budget, given.layers),
-        commands=(launch.under_torchrun(command, max(side.ranks for side in sides)),),
+        flags=flags,
+        unscored=unscored,
     )
     check_ranks(sides)
     if (split := next((side for side in sides if side.ranks > 1), None)) and (given.layers or asked.on_ray):

@@ -10,6 +10,7 @@ from trtcmp._compiler.compatibility import fitting_plan
 from trtcmp._core.errors import InputError
 from trtcmp._core.files import sha256
 from trtcmp._deploy.triton import schedule_beside
+from trtcmp._judge.gates import REQUIREMENTS
 from trtcmp._judge.schema import Candidate, Reference, Report
 from trtcmp._report.files import read_report
 from trtcmp._sources.fingerprint import fingerprint
@@ -137,11 +138,13 @@ def _findings(
 
 
 def _problem(report: Report, side: Reference | Candidate) -> str | None:
-    """A failed run clears a variant only if another is to blame, and all of its own gates were measured."""
+    """A failed run clears a variant if another is to blame, and all that can be required was measured."""
     if report.verdict == "pass":
         return None
     gates = (*report.reference.gates, *side.gates)
     if failed := [gate.detail for gate in gates if gate.status == "fail"]:
         return failed[0]
     blamed = any(gate.status == "fail" for other in report.candidates.values() for gate in other.gates)
-    return None if blamed and all(gate.status == "pass" for gate in gates) else report.reason
+    blamed |= bool(report.unscored)
+    unmeasured = [gate for gate in gates if gate.status != "pass" and gate.name in REQUIREMENTS]
+    return None if blamed and not unmeasured else report.reason

@@ -88,20 +88,29 @@ _COMPILING = (
     Option("force", bool, "Redo every stage.", False),
 )
 _QUALITY_GATES = (
-    Option("gate", str, "Thresholds: recommended, good, strict or none.", "recommended", metavar="NAME"),
+    Option("gate", str, "auto, recommended, good, strict or none.", "auto", metavar="NAME"),
     Option("min_psnr", float, "Lowest mean PSNR.", metavar="DB"),
     Option("max_mae", float, "Highest mean absolute error, in levels of 255."),
     Option("min_cosine", float, "Lowest mean cosine similarity."),
     Option("max_relative_l2", float, "Highest mean relative L2."),
     Option("min_worst_psnr", float, "Lowest PSNR of any one sample.", metavar="DB"),
+    Option("min_ssim", float, "Lowest mean SSIM."),
+    Option("max_lpips", float, "Highest mean LPIPS. Needs the lpips extra."),
+    Option("max_dinov2", float, "Highest mean DINOv2 distance."),
 )
 GATING = (
     *_QUALITY_GATES,
     Option("max_latency_ratio", float, "Highest latency over the reference's."),
     Option("max_memory_ratio", float, "Highest engine memory over the reference's."),
-    Option("require", str, "Must be measured: plan,latency,memory.", many=True, variable="TRTCMP_REQUIRE"),
-    Option("baseline", Text.PATH, "Fail on a loss of PSNR against this earlier run.", metavar="RUN"),
-    Option("tolerance", float, "The loss that --baseline allows. Default: 0.5.", metavar="DB"),
+    Option(
+        "require",
+        str,
+        "Must be measured: plan,latency,memory,baseline.",
+        many=True,
+        variable="TRTCMP_REQUIRE",
+    ),
+    Option("baseline", Text.PATH, "Fail on a loss of PSNR, speed or memory against this run.", metavar="RUN"),
+    Option("tolerance", float, "The loss of PSNR that --baseline allows. Default: 0.5.", metavar="DB"),
 )
 _SCORING = (
     Option("views", int, "Camera views joined along time in each video.", 1, least=1, metavar="N"),
@@ -236,7 +245,7 @@ OPTIONS["score"] = (
     Argument("reference", Text.PATH, "The reference: an image, video or folder.", metavar="A"),
     Argument("candidate", Text.PATH, "What is judged against it.", metavar="B"),
     Option("json", bool, "Print JSON, with every sample.", False),
-    Option("frames", bool, "Read each folder as one video's frames, not as samples.", False),
+    Option("frames", bool, "Read each folder of images as one video, not as samples.", False),
     *_QUALITY_GATES,
     *_SCORING,
 )

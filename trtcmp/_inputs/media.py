@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import subprocess
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -20,10 +21,14 @@ MAX_VIDEO_PIXELS = 2**31  # over all frames: 6 GiB in memory
 DEFAULT_FPS = 16
 KEY_FRAMES_SUFFIX = ".keyframes.png"
 
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
-# Named, because Pillow would hand some other formats to outside programs.
-_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+# Pillow only recognizes these, or hands them to an outside program.
+_UNREAD_FORMATS = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
+# Pictures and videos that we may be unable to read. They count as samples, so none is skipped in silence.
+_OTHER_SUFFIXES = {".heic", ".heif", ".jxl", ".exr", ".hdr", ".svg", ".eps", ".dng", ".cr2", ".nef", ".arw"}
+_OTHER_SUFFIXES |= {".mpg", ".mpeg", ".ogv", ".flv", ".wmv", ".y4m", ".3gp", ".mts", ".mxf"}
+# By content a "video" could be a playlist, which makes ffmpeg open other files and addresses.
+_ONLY_THIS_FILE = ["-protocol_whitelist", "file", "-format_whitelist", "mov,matroska,avi"]
 _SAVED_FRAME = "[0-9][0-9][0-9][0-9].png"
 _VIDEO_REMEDY = "Install the video extra: pip install 'trtcmp[video]'"
 
@@ -40,11 +45,9 @@ def read_image(path: Path | str) -> np.ndarray:
 def read_frames(path: Path | str) -> np.ndarray:
     """FxHxWx3 uint8, from an image, an animation, a folder of frames or a video file."""
     path = Path(path).expanduser()
+    check_video_size(path)
     if path.is_dir():
-        files = frame_files(path)
-        if len(files) > MAX_FRAMES:
-            raise InputError(f"{path} has {len(files)} frames; the limit is {MAX_FRAMES}. Cut it shorter.")
-        return _stack(map(read_image, files), path)
+        return _stack(map(read_image, frame_files(path)), path)
     if path.suffix.lower() in VIDEO_SUFFIXES:
         return _stack(_decode_video(path), path)
     with _open(path) as image:
@@ -52,19 +55,51 @@ def read_frames(path: Path | str) -> np.ndarray:
         return _stack((_to_rgb(frame, path) for frame in frames), path)
 
 
+def check_video_size(path: Path) -> None:
+    """Refuse a video that is past the limits, from its headers and without decoding it."""
+    if path.is_dir():
+        if not (files := frame_files(path)):
+            return
+        with _open(files[0]) as image:
+            count, (width, height) = len(files), image.size
+    elif path.suffix.lower() in VIDEO_SUFFIXES:
+        count, width, height = _probe_video(path)
+    else:
+        with _open(path) as image:
+            count, (width, height) = getattr(image, "n_frames", 1) if _is_animated(image) else 1, image.size
+    _check_length(count, width * height, path)
+
+
+def is_media(path: Path) -> bool:
+    """Whether the file is meant as an image or a video, by its suffix or else by its content."""
+    if path.suffix.lower() in (*VIDEO_SUFFIXES, *_OTHER_SUFFIXES):
+        return True
+    if Image.registered_extensions().get(path.suffix.lower()) in (*_formats(), "MPO"):
+        return True
+    try:
+        with _open(path):
+            return True
+    except InputError:
+        return False
+
+
 def frame_files(folder: Path) -> list[Path]:
     """The folder's images, in playing order."""
-    return [path for path in list_folder(folder) if path.suffix.lower() in IMAGE_SUFFIXES and path.is_file()]
+    files = (path for path in list_folder(folder) if not path.is_dir())
+    return [path for path in files if path.suffix.lower() not in VIDEO_SUFFIXES and is_media(path)]
 
 
-def list_folder(folder: Path) -> list[Path]:
-    """What is not hidden, with 2.png before 10.png."""
+def list_folder(folder: Path, hidden: bool = False) -> list[Path]:
+    """Its entries, with 2.png before 10.png."""
 
     def by_number(path: Path) -> tuple[list[str | int], str]:
         parts = re.split(r"([0-9]+)", path.name.lower())
         return [int(part) if place % 2 else part for place, part in enumerate(parts)], path.name
 
-    return sorted((path for path in folder.iterdir() if not path.name.startswith(".")), key=by_number)
+    try:
+        return sorted((path for path in folder.iterdir() if hidden or path.name[0] != "."), key=by_number)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be listed: {error.strerror}.") from None
 
 
 def save_output(frames: np.ndarray, stem: Path, fps: int | None = None) -> Path:
@@ -88,6 +123,11 @@ def save_output(frames: np.ndarray, stem: Path, fps: int | None = None) -> Path:
     return stem
 
 
+def _formats() -> list[str]:
+    Image.init()
+    return [name for name in Image.ID if name not in _UNREAD_FORMATS]
+
+
 @contextmanager
 def _open(path: Path) -> Iterator[Image.Image]:
     """Pillow decodes lazily, so a fault inside the block is the file's too."""
@@ -95,14 +135,14 @@ def _open(path: Path) -> Iterator[Image.Image]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our limit is lower
-            with Image.open(path, formats=_FORMATS) as image:
+            with Image.open(path, formats=_formats()) as image:
                 _check_size(*image.size, path)
                 yield image
     except Image.DecompressionBombError:
         raise InputError(f"{path} is over the limit of {MAX_PIXELS:,} pixels. Scale it down.") from None
     except UnidentifiedImageError:
-        raise InputError(f"{path} is not an image. Expected one of: {', '.join(_FORMATS)}.") from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise InputError(f"{path} is not an image that Pillow can read. Save it as PNG.") from None
+    except (OSError, SyntaxError, ValueError, EOFError, NotImplementedError) as error:
         raise InputError(f"{path} cannot be read as an image: {error}. Save or copy it again.") from None
 
 
@@ -116,9 +156,17 @@ def _check_size(width: int, height: int, path: Path) -> None:
         raise InputError(f"{path} is {width}x{height}; the limit is {MAX_PIXELS:,} pixels. Scale it down.")
 
 
+def _check_length(frames: int, frame_pixels: int, path: Path) -> None:
+    if frames > MAX_FRAMES or frames * frame_pixels > MAX_VIDEO_PIXELS:
+        raise InputError(
+            f"{path} is over the limit of {MAX_FRAMES} frames or {MAX_VIDEO_PIXELS:,} pixels in all. "
+            "Cut it shorter."
+        )
+
+
 def _is_animated(image: Image.Image) -> bool:
-    # A camera's JPEG (MPO) carries previews and depth maps as further frames.
-    return image.format != "MPO" and getattr(image, "is_animated", False)
+    # A camera's JPEG (MPO) carries previews and depth maps as further frames, and a PSD its layers.
+    return image.format not in ("MPO", "PSD") and getattr(image, "is_animated", False)
 
 
 def _to_rgb(image: Image.Image, path: Path) -> np.ndarray:
@@ -145,33 +193,42 @@ def _stack(frames: Iterable[np.ndarray], path: Path) -> np.ndarray:
                 f"Frame {count - 1} of {path} is {frame.shape[1]}x{frame.shape[0]}, but the first is "
                 f"{shape[1]}x{shape[0]}. A video's frames must have one size."
             )
-        if count > MAX_FRAMES or count * shape[0] * shape[1] > MAX_VIDEO_PIXELS:
-            raise InputError(
-                f"{path} is over the limit of {MAX_FRAMES} frames or {MAX_VIDEO_PIXELS:,} pixels in all. "
-                "Cut it shorter."
-            )
         data += frame.tobytes()
     if shape is None:
         raise InputError(f"{path} holds no frames. Expected images such as 0000.png, or a video.")
     return np.frombuffer(data, np.uint8).reshape(count, *shape)
 
 
-def _decode_video(path: Path) -> Iterator[np.ndarray]:
+def _probe_video(path: Path) -> tuple[int, int, int]:
+    """The number of frames, up to one past the limit, and their size. Packets are counted, not decoded."""
     _require_file(path)
     if importlib.util.find_spec("imageio_ffmpeg") is None:
         raise InputError(f"Reading {path} needs ffmpeg. {_VIDEO_REMEDY}")
     import imageio_ffmpeg
 
-    # By content a "video" could be a playlist, which makes ffmpeg open other files and addresses.
-    only_this_file = ["-protocol_whitelist", "file", "-format_whitelist", "mov,matroska,avi"]
+    command = [imageio_ffmpeg.get_ffmpeg_exe(), "-nostdin", "-v", "error", *_ONLY_THIS_FILE]
+    command += ["-i", str(path.resolve()), "-an", "-sn", "-c", "copy", "-frames:v", str(MAX_FRAMES + 1)]
+    listing = subprocess.run(
+        [*command, "-f", "framecrc", "-"], capture_output=True, text=True, errors="replace"
+    )
+    if not (size := re.search(r"^#dimensions 0: (\d+)x(\d+)", listing.stdout, re.MULTILINE)):
+        cause = (listing.stderr.strip().splitlines() or ["it has no pictures"])[-1].rstrip(".")
+        raise InputError(f"{path} cannot be read as a video: {cause}. Save or copy it again.")
+    width, height = map(int, size.groups())
+    _check_size(width, height, path)
+    return len(re.findall("^0,", listing.stdout, re.MULTILINE)), width, height
+
+
+def _decode_video(path: Path) -> Iterator[np.ndarray]:
+    import imageio_ffmpeg
+
     every_frame_once = ["-fps_mode", "passthrough"]
     reader = imageio_ffmpeg.read_frames(
-        str(path.resolve()), input_params=only_this_file, output_params=every_frame_once
+        str(path.resolve()), input_params=_ONLY_THIS_FILE, output_params=every_frame_once
     )
     try:
         with closing(reader):
             width, height = next(reader)["size"]
-            _check_size(width, height, path)
             for frame in reader:
                 yield np.frombuffer(frame, np.uint8).reshape(height, width, 3)
     except (OSError, RuntimeError, IndexError) as error:

@@ -9,18 +9,20 @@ import numpy as np
 from skimage.metrics import structural_similarity
 
 PSNR_CAP_DB = 100.0
-PIXEL_METRICS = (
-    "psnr_db",
-    "ssim",
-    "mae",
-    "mse",
-    "rmse",
-    "max_abs",
-    "l2",
-    "relative_l2",
-    "cosine_similarity",
-)
+PIXEL_METRICS = {  # each with its least and greatest value
+    "psnr_db": (0, PSNR_CAP_DB),
+    "ssim": (-1, 1),
+    "mae": (0, 255),
+    "mse": (0, 255**2),
+    "rmse": (0, 255),
+    "max_abs": (0, 255),
+    "l2": (0, math.inf),
+    "relative_l2": (0, math.inf),
+    "cosine_similarity": (0, 1),
+}
+_RANGES = PIXEL_METRICS | {"temporal_mae": (0, 510), "dinov2": (0, 2), "lpips": (0, math.inf)}
 _SSIM_WINDOW = 7
+_STRIP_PIXELS = 2**17  # SSIM takes about 190 bytes for each pixel that it holds at once
 
 Metrics = dict[str, float | None]
 
@@ -39,7 +41,12 @@ class _Sums:
 
 
 def higher_is_better(name: str) -> bool:
-    return name.rpartition(".")[2] in ("psnr_db", "ssim", "cosine_similarity")
+    return name.rpartition(".")[2] in ("psnr_db", "gain_db", "ssim", "cosine_similarity")
+
+
+def metric_range(name: str) -> tuple[float, float]:
+    """A name that is no metric's, such as that of a difference, has no bounds."""
+    return _RANGES.get(name.rpartition(".")[2], (-math.inf, math.inf))
 
 
 def measure(reference: np.ndarray, candidate: np.ndarray, views: int = 1) -> tuple[Metrics, int | None]:
@@ -67,22 +74,37 @@ def measure(reference: np.ndarray, candidate: np.ndarray, views: int = 1) -> tup
 
 
 def _sum_frame(reference: np.ndarray, candidate: np.ndarray) -> _Sums:
-    ours, theirs = reference.astype(np.float64), candidate.astype(np.float64)
-    error = np.abs(ours - theirs)
+    rows = max(_STRIP_PIXELS // reference.shape[1], 32)
+    totals, max_abs = np.zeros(4), 0.0
+    for top in range(0, len(reference), rows):
+        ours, theirs = (side[top : top + rows].astype(np.float64) for side in (reference, candidate))
+        error = np.abs(ours - theirs)
+        totals += error.sum(), np.square(error).sum(), np.square(ours).sum(), np.square(theirs).sum()
+        max_abs = max(max_abs, float(error.max()))
+    abs_error, squared_error, reference_squared, candidate_squared = totals.tolist()
+    return _Sums(
+        count=reference.size,
+        abs_error=abs_error,
+        squared_error=squared_error,
+        max_abs=max_abs,
+        reference_squared=reference_squared,
+        candidate_squared=candidate_squared,
+        ssim=_ssim(reference, candidate, rows),
+    )
+
+
+def _ssim(reference: np.ndarray, candidate: np.ndarray, rows: int) -> float | None:
+    """The mean over all windows, taken from strips that overlap so that each window is in just one."""
     side = min(_SSIM_WINDOW, *reference.shape[:2])
     window = side if side % 2 else side - 1
-    ssim = None
-    if window >= 3:
-        ssim = float(structural_similarity(ours, theirs, win_size=window, data_range=255, channel_axis=-1))
-    return _Sums(
-        count=error.size,
-        abs_error=float(error.sum()),
-        squared_error=float(np.square(error).sum()),
-        max_abs=float(error.max()),
-        reference_squared=float(np.square(ours).sum()),
-        candidate_squared=float(np.square(theirs).sum()),
-        ssim=ssim,
-    )
+    if window < 3:
+        return None
+    means, weights = [], []
+    for top in range(0, len(reference) - window + 1, rows):
+        ours, theirs = (frame[top : top + rows + window - 1] for frame in (reference, candidate))
+        means.append(structural_similarity(ours, theirs, win_size=window, data_range=255, channel_axis=-1))
+        weights.append(len(ours) - window + 1)
+    return min(fmean(means, weights), 1.0)
 
 
 def _pool(frames: Sequence[_Sums]) -> Metrics:

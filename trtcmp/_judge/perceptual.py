@@ -1,5 +1,6 @@
 """Distances by trained networks. They run on the CPU, and leave the GPU to the engines."""
 
+import os
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -7,10 +8,13 @@ from functools import cache
 
 import numpy as np
 from PIL import Image
+from safetensors import SafetensorError
 
 from trtcmp._core.errors import InputError
 
 DINOV2_MODEL = "facebook/dinov2-small"
+DINOV2_VARIABLE = "TRTCMP_DINOV2"  # a folder to load it from, in place of the Hub
+DINOV2_DOWNLOAD = f"hf download {DINOV2_MODEL} config.json model.safetensors"
 _DINOV2_SIDE = 224
 _IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 _IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
@@ -19,22 +23,41 @@ _LPIPS_MIN_SIDE = 31  # below it, AlexNet's second pooling has nothing to pool
 Distance = Callable[[np.ndarray, np.ndarray], float]  # of two HxWx3 uint8 images
 
 
-def _dinov2() -> Distance:
+@cache
+def _dinov2_model() -> Callable[[np.ndarray], np.ndarray]:
+    """From a 1x3xHxW batch to its class token."""
     import torch
     from transformers import Dinov2Model
+    from transformers.utils import logging
 
-    model = Dinov2Model.from_pretrained(DINOV2_MODEL, use_safetensors=True).eval()
+    source = os.environ.get(DINOV2_VARIABLE) or DINOV2_MODEL
+    logging.disable_progress_bar()
+    try:  # a copy that is here already spares a machine with no network the wait
+        model = Dinov2Model.from_pretrained(source, use_safetensors=True, local_files_only=True)
+    except OSError:
+        model = Dinov2Model.from_pretrained(source, use_safetensors=True)
 
-    def distance(reference: np.ndarray, candidate: np.ndarray) -> float:
-        # The whole image: the model's own centre crop would hide damage at the edges.
-        size = (_DINOV2_SIDE, _DINOV2_SIDE)
-        pair = [Image.fromarray(one).resize(size, Image.Resampling.BICUBIC) for one in (reference, candidate)]
-        batch = (np.array(pair, np.float32) / 255 - _IMAGENET_MEAN) / _IMAGENET_STD
+    def embed(batch: np.ndarray) -> np.ndarray:
         with torch.inference_mode():
-            tokens = model(pixel_values=torch.from_numpy(batch).permute(0, 3, 1, 2)).pooler_output.double()
-        return max(1 - float(torch.cosine_similarity(tokens[0], tokens[1], dim=0)), 0.0)
+            return model(pixel_values=torch.from_numpy(batch)).pooler_output[0].double().numpy()
 
-    return distance
+    return embed
+
+
+def dinov2_embedding(image: np.ndarray) -> np.ndarray:
+    """Of the whole HxWx3 uint8 image: the model's own centre crop would hide damage at the edges."""
+    resized = Image.fromarray(image).resize((_DINOV2_SIDE, _DINOV2_SIDE), Image.Resampling.BICUBIC)
+    normalized = (np.array(resized, np.float32) / 255 - _IMAGENET_MEAN) / _IMAGENET_STD
+    return _dinov2_model()(normalized.transpose(2, 0, 1)[None])
+
+
+def cosine_distance(first: np.ndarray, second: np.ndarray) -> float:
+    return max(1 - float(first @ second / np.linalg.norm(first) / np.linalg.norm(second)), 0.0)
+
+
+def _dinov2() -> Distance:
+    _dinov2_model()
+    return lambda reference, candidate: cosine_distance(*map(dinov2_embedding, (reference, candidate)))
 
 
 def _lpips() -> Distance:
@@ -55,7 +78,7 @@ def _lpips() -> Distance:
 
 # name -> its loader, and what to do if that fails
 NETWORKS: dict[str, tuple[Callable[[], Distance], str]] = {
-    "dinov2": (_dinov2, f"It needs {DINOV2_MODEL} from the Hub: hf download {DINOV2_MODEL}"),
+    "dinov2": (_dinov2, f"Run `{DINOV2_DOWNLOAD}`, or set {DINOV2_VARIABLE} to a folder that holds it."),
     "lpips": (_lpips, "It needs pip install 'trtcmp[lpips]', and one download of AlexNet's weights."),
 }
 
@@ -65,14 +88,23 @@ def load(name: str) -> Distance:
     loader, remedy = NETWORKS[name]
     try:
         return loader()
-    except (ImportError, OSError, RuntimeError) as error:  # RuntimeError: torchvision for another torch
+    # RuntimeError: torchvision for another torch. ValueError: a folder's name taken for a Hub id.
+    except (ImportError, OSError, RuntimeError, ValueError, SafetensorError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
-        raise InputError(f"--perceptual {name} cannot be computed: {cause}. {remedy}") from None
+        raise InputError(f"the perceptual model {name} cannot be loaded: {cause}. {remedy}") from None
+
+
+def why_unavailable(name: str) -> str | None:
+    try:
+        load(name)
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def check_size(name: str, height: int, width: int) -> None:
     if name == "lpips" and min(height, width) < _LPIPS_MIN_SIDE:
         raise InputError(
-            f"--perceptual lpips needs at least {_LPIPS_MIN_SIDE} pixels a side, but the images are "
+            f"LPIPS needs at least {_LPIPS_MIN_SIDE} pixels a side, but the images are "
             f"{width}x{height}. Use dinov2, or larger images."
         )

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from pydantic import Field, field_validator
@@ -13,8 +13,12 @@ from trtcmp._core.records import Record
 from trtcmp._inputs.media import read_frames
 from trtcmp._inputs.sampling import Sampling
 from trtcmp._judge import perceptual
+from trtcmp._judge.damage import INVISIBLE_RMSE
+from trtcmp._judge.likeness import pixel_likeness
 from trtcmp._judge.metrics import measure
+from trtcmp._judge.ruin import find_ruin
 from trtcmp._judge.schema import Output, SampleResult
+from trtcmp._judge.traits import trait_changes
 
 _BLANK_LEVELS = 1  # a frame is blank if no channel spans more than this
 _PICTURE_LEVELS = 32  # and surely shows something if one spans this
@@ -25,11 +29,15 @@ _Result = TypeVar("_Result", bound=SampleResult)
 class Scoring(Record):
     views: int = Field(default=1, ge=1)
     perceptual: tuple[str, ...] = ()
+    inpainted: bool = False
 
     @field_validator("perceptual", mode="before")
     @classmethod
     def _known_networks(cls, names: Any) -> tuple[str, ...]:
         return choose_all("perceptual metric", names, perceptual.NETWORKS)
+
+    def with_networks(self, names: Iterable[str]) -> Self:
+        return self.with_(perceptual=tuple(dict.fromkeys((*self.perceptual, *names))))
 
 
 def choose_all(what: str, given: str | Iterable[str] | None, known: Iterable[str]) -> tuple[str, ...]:
@@ -95,7 +103,16 @@ def score_frames(result: _Result, reference: np.ndarray, candidate: np.ndarray, 
     metrics, worst_frame = measure(reference, candidate, scoring.views)
     for name in scoring.perceptual:
         metrics[name] = fmean(map(perceptual.load(name), reference, candidate))
-    return result.with_(metrics=metrics, worst_frame=worst_frame)
+    ruin, ruined_frame = find_ruin(reference, candidate, scoring.inpainted) or (None, worst_frame)
+    visible = (metrics["rmse"] or 0) >= INVISIBLE_RMSE
+    worst_psnr_db = metrics.get("worst_frame.psnr_db", metrics["psnr_db"]) or 0
+    return result.with_(
+        metrics=metrics,
+        ruin=ruin,
+        worst_frame=None if worst_frame is None else ruined_frame,
+        changes=trait_changes(reference, candidate, scoring.views) if visible else {},
+        likeness=None if ruin else pixel_likeness(reference, candidate, worst_psnr_db),
+    )
 
 
 def size(frames: np.ndarray) -> str:

@@ -11,6 +11,7 @@ from trtcmp._core.records import Record
 from trtcmp._inputs.sampling import Sample, Sampling
 
 FORMAT_VERSION = 1
+NOTHING_COMPARED = "no sample could be compared"
 
 
 class Summary(Record):
@@ -38,10 +39,28 @@ class Output(Record):
         return cls(**asdict(replace(sample, negative_prompt=sampling.negative_for(sample))), **outcome)
 
 
+class Likeness(Record):
+    """Whether a sample is still its reference's picture."""
+
+    frame: int  # the least alike one, which the other fields describe
+    layout: float  # the distance between where the two put their colours: about 1 for unrelated pictures
+    settled: bool  # whether pixels alone show that it is
+    dinov2: float | None = None  # measured only where they do not, and the gate needs to know
+    relative: float | None = None  # that distance, from 0 (the noise floor) to 1 (an unrelated sample)
+
+
 class SampleResult(Output):
     reference_file: str | None
     metrics: dict[str, float | None] | None  # None with `failure` or `blanked`
     worst_frame: int | None = None  # of a video
+    ruin: str | None = None  # what ruins it, such as "is nearly black"
+    changes: dict[str, float] = Field(default_factory=dict)  # of its traits, if its error can be seen
+    likeness: Likeness | None = None  # None where pixels show it to be ruined
+
+    @property
+    def title(self) -> str:
+        """What a message calls it."""
+        return f"sample {self.index}"
 
 
 class Gate(Record):
@@ -141,6 +160,7 @@ class Reference(Side):
     controls: tuple[Control, ...] = ()
     end_to_end: EndToEnd | None = None
     noise_floor: dict[str, Summary] | None = None  # its images against PyTorch's, on request
+    noise_floor_dinov2: float | None = None  # what `same_picture` counts from
     gates: tuple[Gate, ...] = ()
 
 
@@ -202,6 +222,13 @@ class Candidate(Side):
     drift: tuple[DriftStep, ...] = ()
 
 
+class NextStep(Record):
+    """What to run after a failure."""
+
+    purpose: str
+    command: str
+
+
 class Report(Record):
     format_version: int = FORMAT_VERSION
     verdict: Literal["pass", "fail"]
@@ -217,3 +244,6 @@ class Report(Record):
     versions: dict[str, str]
     reference: Reference
     candidates: dict[str, Candidate]
+    unscored: dict[str, str] = Field(default_factory=dict)  # variants that could not run here, and why
+    folder: str | None = None  # where the run was written, as --out gave it
+    next_step: NextStep | None = None

@@ -1,27 +1,27 @@
 """The metrics and gates of `compare`, for images, videos or folders that anything made."""
 
-import unicodedata
-from collections import Counter
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
+import numpy as np
 from pydantic import Field
 
 from trtcmp._core.console import progress
-from trtcmp._core.errors import InputError
+from trtcmp._core.errors import InputError, some
 from trtcmp._core.records import Record
 from trtcmp._inputs.media import (
-    IMAGE_SUFFIXES,
     KEY_FRAMES_SUFFIX,
-    VIDEO_SUFFIXES,
+    check_video_size,
     frame_files,
+    is_media,
     list_folder,
     read_frames,
 )
-from trtcmp._judge.gates import Thresholds, quality_gates
+from trtcmp._judge.gates import Thresholds, left_open
+from trtcmp._judge.pairing import Match, is_saved_video, pair_folders
+from trtcmp._judge.quality import judge_quality
 from trtcmp._judge.samples import Scoring, check_scoring, score_frames, size
 from trtcmp._judge.schema import FORMAT_VERSION, Gate, SampleResult, Summary
-from trtcmp._judge.stats import summarize_samples
 
 
 class Pair(SampleResult):
@@ -33,6 +33,10 @@ class Pair(SampleResult):
     negative_prompt: str | None = Field(default=None, exclude=True)
     blanked: bool = Field(default=False, exclude=True)
 
+    @property
+    def title(self) -> str:
+        return self.file or self.name
+
 
 class Score(Record):
     format_version: int = FORMAT_VERSION
@@ -43,106 +47,110 @@ class Score(Record):
     metrics_reason: str | None
     samples: tuple[Pair, ...]
     gates: tuple[Gate, ...]
+    notes: tuple[str, ...] = ()
 
 
 def score(
     reference: Path, candidate: Path, limits: Thresholds, scoring: Scoring, frames: bool = False
 ) -> Score:
-    """Two folders are sets of samples, paired by name; with `frames`, they are two videos."""
+    """Two folders are sets of samples, paired by name; with `frames`, a folder of images is one video."""
     reference, candidate = reference.expanduser(), candidate.expanduser()
     for path in (reference, candidate):
         if not path.exists():
             raise InputError(f"{path} does not exist. Expected an image, a video, or a folder of them.")
     if frames and not (reference.is_dir() or candidate.is_dir()):
         raise InputError(f"--frames is for folders, but {reference} and {candidate} are files. Leave it out.")
-    if frames or any(_is_one_sample(path, scoring.views) for path in (reference, candidate)):
+    scoring = scoring.with_networks(limits.networks)
+    videos = frames or scoring.views > 1  # views are parts of a video, so stills can only be its frames
+    notes: list[str] = []
+    if any(_is_one_sample(path, videos) for path in (reference, candidate)):
+        matches = [Match(candidate.name, reference, candidate)]
         samples = [_score_one(reference, candidate, scoring)]
     else:
-        samples = _score_folders(reference, candidate, scoring)
-    metrics, metrics_reason = summarize_samples(samples)
-    gates = quality_gates(samples, metrics, limits)
-    failed = [gate.name for gate in gates if gate.status == "fail"]
+        matches, notes = pair_folders(reference, candidate, videos=videos)
+        samples = _score_all(matches, scoring)
+
+    def reread(sample: SampleResult, of_reference: bool) -> np.ndarray:
+        match = matches[sample.index]
+        return read_frames(str(match.reference if of_reference else match.candidate))
+
+    quality = judge_quality(samples, limits, reread)
+    failed = [gate.name for gate in quality.gates if gate.status == "fail"]
+    unmeasured = left_open(quality.gates)
+    passed = f"Every measured gate passed.{unmeasured}" if unmeasured else "Every gate passed."
     return Score(
         verdict="fail" if failed else "pass",
-        reason=f"Failed gates: {', '.join(failed)}." if failed else "Every gate passed.",
-        gate=limits.gate,
-        metrics=metrics,
-        metrics_reason=metrics_reason,
-        samples=tuple(samples),
-        gates=tuple(gates),
+        reason=f"Failed gates: {', '.join(failed)}." if failed else passed,
+        gate=limits.name,
+        metrics=quality.metrics,
+        metrics_reason=quality.metrics_reason,
+        samples=cast(tuple[Pair, ...], quality.samples),
+        gates=quality.gates,
+        notes=tuple(map(_printable, notes)),
     )
 
 
-def _is_one_sample(path: Path, views: int) -> bool:
-    if not path.is_dir() or Path(f"{path.resolve()}{KEY_FRAMES_SUFFIX}").exists():  # a video that we saved
+def _is_one_sample(path: Path, videos: bool) -> bool:
+    if not path.is_dir() or is_saved_video(path):
         return True
-    # Views are parts of a video, so with them a folder of stills can only be its frames.
-    return views > 1 and set(_samples_in(path).values()) == set(frame_files(path))
+    return videos and any(not file.name.endswith(KEY_FRAMES_SUFFIX) for file in frame_files(path))
+
+
+def _beside_frames(folder: Path) -> list[str]:
+    """What reading the folder as one video's frames would leave out."""
+    frames = set(frame_files(folder))
+    others = (path for path in list_folder(folder) if path not in frames)
+    return [path.name for path in others if path.is_dir() or is_media(path)]
 
 
 def _score_one(reference: Path, candidate: Path, scoring: Scoring) -> Pair:
-    ours, theirs = read_frames(reference), read_frames(candidate)
+    for path in (reference, candidate):
+        if path.is_dir() and (others := _beside_frames(path)):
+            raise InputError(
+                f"{path} would be read as one video's frames, but it also holds {some(others)}. "
+                "Give two files, two folders of frames, or two folders of samples."
+            )
+    ours, theirs = _read_both(reference, candidate)
     if ours.shape != theirs.shape:
         raise InputError(
             f"{reference} is {size(ours)}, but {candidate} is {size(theirs)}. They must have one size: "
             "scaling would add an error of its own."
         )
     check_scoring(scoring)
-    return score_frames(_pair(0, candidate.name, reference, candidate), ours, theirs, scoring)
+    return score_frames(_pair(0, Match(candidate.name, reference, candidate)), ours, theirs, scoring)
 
 
-def _score_folders(reference: Path, candidate: Path, scoring: Scoring) -> list[Pair]:
+def _score_all(matches: list[Match], scoring: Scoring) -> list[Pair]:
     """One bad file fails its own sample, and the others are still scored."""
-    ours, theirs = _samples_in(reference), _samples_in(candidate)
-    if not ours.keys() & theirs.keys():
-        raise InputError(
-            f"No name is in both folders: {reference} has {next(iter(ours))!r} and {candidate} has "
-            f"{next(iter(theirs))!r}. Samples are paired by name; for two videos' frames, add --frames."
-        )
     check_scoring(scoring)
-    names, samples = list(ours | theirs), []
-    with progress("Scoring", len(names)) as advance:
-        for index, name in enumerate(names):
-            pair = _pair(index, name, ours.get(name), theirs.get(name))
-            if name not in ours or name not in theirs:
-                pair = pair.with_(failure=f"it is missing from {candidate if name in ours else reference}")
-            else:
-                try:
-                    both = read_frames(ours[name]), read_frames(theirs[name])
-                except InputError as error:
-                    pair = pair.with_(failure=_printable(str(error)))
-                else:
-                    pair = score_frames(pair, *both, scoring)
-            samples.append(pair)
+    samples = []
+    with progress("Scoring", len(matches)) as advance:
+        for index, match in enumerate(matches):
+            samples.append(_score_match(_pair(index, match), match, scoring))
             advance(1)
     return samples
 
 
-def _pair(index: int, name: str, reference: Path | None, candidate: Path | None) -> Pair:
-    ours, theirs = (None if path is None else _printable(str(path)) for path in (reference, candidate))
-    return Pair(index=index, name=_printable(name), reference_file=ours, file=theirs, metrics=None)
+def _score_match(pair: Pair, match: Match, scoring: Scoring) -> Pair:
+    if not (match.reference and match.candidate):
+        return pair.with_(failure=_printable(str(match.problem)))
+    try:
+        both = _read_both(match.reference, match.candidate)
+    except InputError as error:
+        return pair.with_(failure=_printable(str(error)))
+    return score_frames(pair, *both, scoring)
+
+
+def _read_both(reference: Path, candidate: Path) -> tuple[np.ndarray, np.ndarray]:
+    check_video_size(candidate)  # now, or the reference would be decoded for nothing
+    return read_frames(reference), read_frames(candidate)
+
+
+def _pair(index: int, match: Match) -> Pair:
+    ours, theirs = (_printable(str(path)) if path else None for path in (match.reference, match.candidate))
+    return Pair(index=index, name=_printable(match.name), reference_file=ours, file=theirs, metrics=None)
 
 
 def _printable(name: str) -> str:
     """A file's name need not be UTF-8, but JSON must."""
     return name.encode(errors="replace").decode()
-
-
-def _samples_in(folder: Path) -> dict[str, Path]:
-    """By name without the suffix, so that a.png pairs with a.jpg, unless the folder has both."""
-    entries = list_folder(folder)
-    videos = {path.name: path for path in entries if path.is_dir() and frame_files(path)}
-    # An MP4 or a key-frame strip beside its frames is only a preview of them.
-    previews = {name + suffix for name in videos for suffix in (".mp4", KEY_FRAMES_SUFFIX)}
-    files = [
-        path
-        for path in entries
-        if path.suffix.lower() in IMAGE_SUFFIXES + VIDEO_SUFFIXES
-        and path.name not in previews
-        and not path.is_dir()
-    ]
-    stems = Counter([*videos, *(path.stem for path in files)])
-    found = videos | {path.stem if stems[path.stem] == 1 else path.name: path for path in files}
-    if not found:
-        raise InputError(f"{folder} holds no images or videos. Expected files such as 0000.png or clip.mp4.")
-    return {unicodedata.normalize("NFC", name): path for name, path in found.items()}  # macOS splits accents

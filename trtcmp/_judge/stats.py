@@ -7,19 +7,20 @@ import numpy as np
 from scipy.special import stdtrit
 
 from trtcmp._core.errors import StageError
-from trtcmp._judge.metrics import PIXEL_METRICS, higher_is_better
-from trtcmp._judge.schema import Performance, Ratios, SampleResult, Summary, Timing
+from trtcmp._judge.metrics import PIXEL_METRICS, higher_is_better, metric_range
+from trtcmp._judge.schema import NOTHING_COMPARED, Performance, Ratios, SampleResult, Summary, Timing
 
 
 def summarize(name: str, by_sample: Mapping[int, float]) -> Summary:
-    """The interval is Student's t for the mean."""
+    """The interval is Student's t for the mean, cut off where the metric's range ends."""
     values = np.array(list(by_sample.values()))
     low, high = float(values.min()), float(values.max())
     mean = min(max(float(values.mean()), low), high)  # rounding can put it outside equal values
     interval = None
     if len(values) > 1:
         half = _t95(len(values) - 1) * float(values.std(ddof=1)) / math.sqrt(len(values))
-        interval = (mean - half, mean + half)
+        least, most = metric_range(name)
+        interval = (max(mean - half, least), min(mean + half, most))
     return Summary(
         mean=mean,
         min=low,
@@ -40,7 +41,7 @@ def summarize_samples(samples: Iterable[SampleResult]) -> tuple[dict[str, Summar
                 column[sample.index] = value
     metrics = {name: summarize(name, column) if column else None for name, column in columns.items()}
     if not columns["psnr_db"]:
-        return metrics, "no sample could be compared"
+        return metrics, NOTHING_COMPARED
     missing = dict.fromkeys(name.rpartition(".")[2] for name, column in columns.items() if not column)
     causes = {"ssim": "needs 3x3 pixels", "temporal_mae": "needs 2 frames in a view"}
     reasons = [f"{name} {causes.get(name, 'is undefined on a black frame')}" for name in missing]

@@ -31,6 +31,8 @@ def summary_markdown(report: Report) -> str:
         blocks += map(_text, wording.layer_findings(candidate))
         if suggestion := wording.suggestion(candidate):
             blocks += ["To keep the worst in 16 bits, build again with:", _code([suggestion])]
+    if step := report.next_step:
+        blocks += ["### Next", f"{_text(step.purpose)}:", _code([step.command])]
     if report.commands:
         blocks += ["### Reproduce", _code(list(report.commands))]
     return "\n\n".join(filter(None, blocks)) + "\n"

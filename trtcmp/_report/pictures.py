@@ -23,10 +23,10 @@ _CELL, _GAP, _LABEL = 192, 8, 22
 
 
 def badness(sample: SampleResult) -> tuple[int, float]:
-    """Sorts failures first, then by rising PSNR, and what is not comparable last."""
+    """Sorts failures and ruined samples first, then by rising PSNR, and what is not comparable last."""
     if sample.metrics is None:
         return (0 if sample.failure else 2), 0
-    return 1, sample.metrics.get("psnr_db") or 0
+    return (0 if sample.ruin else 1), sample.metrics.get("psnr_db") or 0
 
 
 def worst_first(samples: Iterable[SampleResult]) -> list[SampleResult]:
@@ -95,7 +95,9 @@ def contact_sheet(report: Report, run: Path) -> Image.Image:
 def outcome(sample: SampleResult | None) -> str:
     if sample is None or sample.failure:
         return "failed"
-    return "not comparable" if sample.metrics is None else f"{sample.metrics['psnr_db']:.2f} dB"
+    if sample.metrics is None:
+        return "not comparable"
+    return f"{sample.metrics['psnr_db']:.2f} dB{', ruined' * bool(sample.ruin)}"
 
 
 def _fit(pixels: np.ndarray) -> Image.Image:

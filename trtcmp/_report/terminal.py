@@ -1,5 +1,7 @@
 """The summary on stdout, in 80 columns."""
 
+from pathlib import Path
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -60,6 +62,11 @@ def print_summary(report: Report) -> None:
         if gate.status == "fail" and gate.detail not in report.reason:
             _line(f"{name}: {gate.detail}", "red")
     _line(f"{report.verdict.upper()}: {report.reason}", _STYLES[report.verdict])
+    if report.verdict == "fail" and report.folder:
+        console.print(f"Report: {wording.plain(str(Path(report.folder, 'report.html')))}", soft_wrap=True)
+    if step := report.next_step:
+        _line(f"{step.purpose}:")
+        console.print(f"  {wording.lines(step.command)}", soft_wrap=True)  # unbroken, for pasting
 
 
 def print_score(score: Score) -> None:
@@ -80,8 +87,14 @@ def print_score(score: Score) -> None:
         _stdout().print(_table(rows), "")
     if score.metrics_reason:
         _line(f"Not measured: {score.metrics_reason}.")
-    for sample in [sample for sample in score.samples if sample.failure][:_FAILED_SAMPLES]:
+    for note in score.notes:
+        _line(note)
+    faulty = [sample for sample in score.samples if sample.failure]
+    for sample in faulty[:_FAILED_SAMPLES]:
         _line(f"sample {sample.index}, {sample.name}: {sample.failure}")
+    if len(faulty) > _FAILED_SAMPLES:
+        _line(f"{len(faulty) - _FAILED_SAMPLES} more samples failed. --json lists them all.")
+    _line(f"Gate {score.gate}:")
     for gate in score.gates:
         _line(f"{gate.status}: {gate.detail}", _STYLES[gate.status])
     _line(f"{score.verdict.upper()}: {score.reason}", _STYLES[score.verdict])

@@ -14,6 +14,9 @@ MISSING = "-"
 # Control codes drive terminals and are not valid XML; direction overrides reorder what follows them.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
+# Gates whose findings are shown even when they pass.
+_ALWAYS_SHOWN = ("ruin", "damage", "same_picture", "baseline", "baseline_speedup", "baseline_memory")
+
 Rows = list[list[str]]  # the first is the header
 
 
@@ -49,7 +52,7 @@ def duration(time_ms: float | None) -> str:
 def mean_and_spread(summary: Summary | None) -> str:
     if summary is None or summary.ci95 is None:
         return number(summary.mean if summary else None, ".2f")
-    return f"{summary.mean:.2f} +/- {summary.ci95[1] - summary.mean:.2f}"
+    return f"{summary.mean:.2f} +/- {max(abs(end - summary.mean) for end in summary.ci95):.2f}"
 
 
 def interval(summary: Summary) -> str:
@@ -161,6 +164,9 @@ def findings(candidate: Candidate) -> Iterator[str]:
         yield from (
             gate.detail for gate in candidate.gates if gate.name == "outputs" and gate.status == "pass"
         )
+    yield from (
+        gate.detail for gate in candidate.gates if gate.name in _ALWAYS_SHOWN and gate.status == "pass"
+    )
     extras = {
         "worst_frame.psnr_db": "worst frame's PSNR",
         "temporal_mae": "error in frame-to-frame change",

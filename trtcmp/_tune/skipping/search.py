@@ -100,7 +100,7 @@ def run_skipping(asked: Request) -> SkipTuning:
             count, attempt = count + 1, attempt + 1
         schedule, result, control = trials.best(count), trials.done[-1], trials.control(count, attempt)
         own, plain = result.psnr_db_by_seed, control.psnr_db_by_seed
-        gain = summarize("psnr_db", {seed: own[seed] - plain.get(seed, 0) for seed in own})
+        gain = summarize("gain_db", {seed: own[seed] - plain.get(seed, 0) for seed in own})
         if added := (gain.ci95 or [gain.mean])[-1] > 0:
             skipping = Skipping(
                 source=asked.source_name,
