@@ -7,6 +7,11 @@ ARG EXTRAS=serve,video
 RUN --mount=type=bind,target=/opt/checkout \
     python /opt/checkout/docker/install.py gpu --extras "${EXTRAS}"
 
+# The default gate's perceptual model, so that a job needs no network. /cache is a volume, and would hide it.
+ENV TRTCMP_DINOV2=/opt/dinov2-small
+RUN hf download facebook/dinov2-small config.json model.safetensors --local-dir "${TRTCMP_DINOV2}" \
+    && chmod --recursive a+rX "${TRTCMP_DINOV2}"
+
 # The folders are open to any user id, so that `docker run --user` can match the owner of a mount.
 RUN useradd --uid 10001 --no-create-home --home-dir /cache trtcmp \
     && install --directory --mode 1777 /cache /data /data/engines /data/runs

@@ -4,6 +4,8 @@ name: engines
 on:
   push:
     branches: [main]
+  schedule:
+    - cron: "17 2 * * *"
   workflow_dispatch:
 
 permissions:
@@ -23,6 +25,8 @@ jobs:
     env:
       MODEL: stabilityai/stable-diffusion-xl-base-1.0
       BUNDLE: /data/engines/sdxl
+      # Kept on the runner. Delete it to accept a change, and the next run that passes takes its place.
+      BASELINE: /data/engines/sdxl-baseline.json
       HF_TOKEN: ${{ secrets.HF_TOKEN }}
     steps:
       - name: Clear the last job's files
@@ -30,7 +34,11 @@ jobs:
       - name: Build
         run: trtcmp build "$MODEL" --out "$BUNDLE" --precision fp8
       - name: Compare
-        run: trtcmp compare "$BUNDLE" --out run --candidate fp8 --samples 64
+        run: |
+          if [ -f "$BASELINE" ]; then set -- --baseline "$BASELINE"; else echo "No baseline yet."; fi
+          trtcmp compare "$BUNDLE" --out run --candidate fp8 --samples 64 "$@"
+      - name: Keep the first run that passes as the baseline
+        run: if [ ! -f "$BASELINE" ]; then cp run/report.json "$BASELINE"; fi
       - name: Pack the plans that passed
         run: |
           trtcmp pack "$BUNDLE" --out release --variant fp8 --slim

@@ -2,6 +2,7 @@
 # In the runner's config.toml, under [runners.docker]:
 #   gpus = "all"
 #   volumes = ["trtcmp-cache:/cache", "trtcmp-engines:/data/engines"]
+# For a nightly run, add a pipeline schedule under Build > Pipeline schedules.
 gate:
   image:
     name: $TRTCMP_IMAGE
@@ -11,9 +12,13 @@ gate:
   variables:
     MODEL: stabilityai/stable-diffusion-xl-base-1.0
     BUNDLE: /data/engines/sdxl
+    # Kept on the runner. Delete it to accept a change, and the next run that passes takes its place.
+    BASELINE: /data/engines/sdxl-baseline.json
   script:
     - trtcmp build "$MODEL" --out "$BUNDLE" --precision fp8
-    - trtcmp compare "$BUNDLE" --out run --candidate fp8 --samples 64
+    - if [ -f "$BASELINE" ]; then set -- --baseline "$BASELINE"; else echo "No baseline yet."; fi
+    - trtcmp compare "$BUNDLE" --out run --candidate fp8 --samples 64 "$@"
+    - if [ ! -f "$BASELINE" ]; then cp run/report.json "$BASELINE"; fi
     - trtcmp pack "$BUNDLE" --out release --variant fp8 --slim
     - trtcmp verify release --report run
   artifacts:

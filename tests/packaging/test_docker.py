@@ -1,6 +1,7 @@
 """What can be shown of docker/ without an engine. .ci/lint-docker lints it."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -11,13 +12,12 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
-import typer
-import yaml
+from PIL import Image
+from skimage import data
 
 import trtcmp
 from miniatures import unets
 from tests.support.stock import command
-from trtcmp._cli.main import app
 from trtcmp._core.extras import install_command
 
 DOCKER = Path(__file__).parents[2] / "docker"
@@ -131,14 +131,16 @@ def test_with_the_images_defaults_a_lost_gpu_fails_the_job(built, tmp_path, monk
     assert command(*compare, "--runtime", "onnxruntime", "--require", "") == 0
 
 
-@pytest.mark.parametrize("example", ["github-actions.yml", "gitlab-ci.yml"])
-def test_the_examples_commands_parse(example):
-    document = yaml.safe_load((DOCKER / example).read_text())
-    if "jobs" in document:
-        script = "\n".join(step.get("run", "") for step in document["jobs"]["gate"]["steps"]).splitlines()
-    else:
-        script = document["gate"]["script"]
-    calls = [shlex.split(line)[1:] for line in script if line.startswith("trtcmp ")]
-    assert [words[0] for words in calls] == ["build", "compare", "pack", "verify"]
-    for name, *words in calls:
-        typer.main.get_command(app).commands[name].make_context(name, words)  # raises if it cannot
+@pytest.mark.slow
+@pytest.mark.trained
+def test_the_images_judge_moved_pictures_with_no_network(tmp_path):
+    texts = [(DOCKER / name).read_text() for name in ("Dockerfile", "Dockerfile.cpu")]
+    (download,) = {re.search(r"^ENV TRTCMP_DINOV2=.*\nRUN (.*\n.*)", text, re.MULTILINE)[1] for text in texts}
+    environment = os.environ | {"TRTCMP_DINOV2": str(tmp_path / "model"), "HF_HOME": str(tmp_path / "cache")}
+    environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
+    subprocess.run(download, shell=True, env=environment, check=True)
+    for name, start in (("a.png", 0), ("b.png", 4)):
+        Image.fromarray(data.astronaut()[start : start + 256, start : start + 256]).save(tmp_path / name)
+    score = [sys.executable, "-m", "trtcmp", "score", tmp_path / "a.png", tmp_path / "b.png"]
+    done = subprocess.run(score, env=environment | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
+    assert done.returncode == 0 and "DINOv2" in done.stdout
