@@ -53,20 +53,22 @@ def as_much_as(chosen, order):
 def search(options, out):
     from trtcmp._bundle.store import WORK
     from trtcmp._core.files import cache_dir
+    from trtcmp._inputs.commands import TuneConfig
     from trtcmp._tune.report import summary
     from trtcmp._tune.request import Request
     from trtcmp._tune.tune import Trials, run_tuning
 
     if saved := len(list(cache_dir("tune").iterdir())):
         print(f"{cache_dir('tune')} holds {saved} measurements. Any that fit are reused, and not timed.")
-    asked = Request(
-        options.bundle,
-        options.variant,
+    config = TuneConfig.read(
+        bundle=options.bundle,
+        variant=options.variant,
         min_psnr=options.min_psnr or 1,
         name=f"{options.variant}-benchmark",
         out=out,
         runtime="onnxruntime",
     )
+    asked = Request(config)
     if options.min_psnr is None:  # the search's own first steps, which it then finds saved
         own_db = Trials(asked, asked.bundle.root / WORK / "tune").measure([], "search")
         asked.min_psnr_db = round(own_db + options.gain, 1)

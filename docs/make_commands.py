@@ -1,33 +1,55 @@
-"""Writes docs/reference/commands.md from the options' declarations: python docs/make_commands.py"""
+"""Writes the reference of the commands, and the functions' signatures for editors, from the configs.
+
+python docs/make_commands.py
+"""
 
 import inspect
 from collections.abc import Iterable
 from pathlib import Path
 
-from trtcmp._cli import commands
-from trtcmp._inputs.commands import CONFIG, OPTIONS, PROJECT_COMMANDS, SAMPLING
-from trtcmp._inputs.options import Argument, Option, Text
+import trtcmp
+from trtcmp._cli.commands import COMMANDS
+from trtcmp._inputs.commands import CONFIGS, PROJECT_CONFIGS, PROJECT_FILE
+from trtcmp._inputs.config import SAMPLING
+from trtcmp._inputs.options import Option, Text
 
 PAGE = Path(__file__).parent / "reference/commands.md"
+STUBS = Path(__file__).parents[1] / "trtcmp/_signatures.pyi"
+STUBS_HEAD = """\
+# Written by docs/make_commands.py. Edit trtcmp/_inputs/commands.py and run it again.
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from trtcmp._deploy.generation import Generation
+from trtcmp._inputs.options import GivenLora
+from trtcmp._judge.schema import Report
+from trtcmp._tune.report import Tuning
+from trtcmp._tune.skipping.report import SkipTuning
+
+"""
 INTRODUCTION = """\
 # Commands
 
 <!-- Written by docs/make_commands.py. Edit trtcmp/_inputs/commands.py and run it again. -->
 
-A flag overrides the project file, which overrides the environment variable, which overrides the default.
+A flag overrides the project file, which overrides the environment variable, which overrides what the bundle
+stores, which overrides the default.
 A flag marked `...` is a list, and each use adds to it. Any other flag keeps its last value.
 """
 
 
 def page() -> str:
     sections = [INTRODUCTION]
-    for name, options in OPTIONS.items():
+    for name, config in CONFIGS.items():
+        options = config.options()
         own = [each for each in options if each not in SAMPLING]
         usage = " ".join(spelling(each) for each in options if each.default is ...)
-        text = inspect.getdoc(getattr(commands, name.replace("-", "_"))).replace("\n\n", " ")
+        text = inspect.getdoc(COMMANDS[name]).replace("\n\n", " ")
         text += " Also takes the [sampling options](#sampling-options)." * (len(own) < len(options))
-        if name in PROJECT_COMMANDS:
-            own.append(CONFIG)
+        if config in PROJECT_CONFIGS:
+            own.append(PROJECT_FILE)
             text += " `--no-X` turns off a switch that the project file turns on."
         line = f"trtcmp {name} {usage}".strip()
         sections.append(f"## {name}\n\n    {line}\n\n{text}\n\n{table(own)}")
@@ -35,12 +57,28 @@ def page() -> str:
     return "\n".join([*sections, f"## Sampling options\n\n{unset}\n\n{table(SAMPLING)}"])
 
 
+def stubs() -> str:
+    functions = (getattr(trtcmp, name) for name in trtcmp.__all__)
+    return STUBS_HEAD + "".join(stub(function) for function in functions if inspect.isfunction(function))
+
+
+def stub(function) -> str:
+    signature, lines = inspect.signature(function), []
+    for name, parameter in signature.parameters.items():
+        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in lines:
+            lines.append("*")
+        kind = inspect.formatannotation(parameter.annotation).strip("'")
+        value = "" if parameter.default is parameter.empty else f" = {parameter.default!r}".replace("'", '"')
+        lines.append(f"{'**' * (parameter.kind is parameter.VAR_KEYWORD)}{name}: {kind}{value}")
+    parameters = "".join(f"    {line},\n" for line in lines)
+    return f"def {function.__name__}(\n{parameters}) -> {signature.return_annotation}: ...\n"
+
+
 def table(options: Iterable[Option]) -> str:
     rows = [("Option", "Meaning", "Default"), ("---",) * 3]
     for option in options:
         text, _, described = option.help.partition("Default: ")
-        if option.least is not None:
-            text += f" From {option.least} to {option.most}." if option.most else f" At least {option.least}."
+        text += f" {option.bounds.capitalize()}." if option.bounds else ""
         defaults = [
             option.variable and f"`${option.variable}`",
             described.removesuffix(".") or default(option),
@@ -51,7 +89,7 @@ def table(options: Iterable[Option]) -> str:
 
 
 def spelling(option: Option) -> str:
-    if isinstance(option, Argument):
+    if option.positional:
         return option.metavar or option.name.upper()
     if option.kind is bool:
         return option.flag if option.default is False else option.flag.replace("--", "--[no-]")
@@ -61,7 +99,7 @@ def spelling(option: Option) -> str:
 
 
 def default(option: Option) -> str:
-    if option.default is None or option.default is False:
+    if option.default in (None, ()) or option.default is False:
         return ""
     return "required" if option.default is ... else "on" if option.default is True else f"`{option.default}`"
 
@@ -69,3 +107,4 @@ def default(option: Option) -> str:
 if __name__ == "__main__":
     PAGE.parent.mkdir(exist_ok=True)
     PAGE.write_text(page(), encoding="utf-8")
+    STUBS.write_text(stubs(), encoding="utf-8")

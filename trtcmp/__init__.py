@@ -3,7 +3,8 @@
 The names in `__all__` are the public interface. Every module is private.
 """
 
-from trtcmp._api import build, compare, generate, load, pack, tune
+from typing import TYPE_CHECKING
+
 from trtcmp._core.errors import InputError, StageError, TrtcmpError
 from trtcmp._core.version import __version__
 from trtcmp._pipelines.model import Model
@@ -21,3 +22,18 @@ __all__ = [
     "pack",
     "tune",
 ]
+
+if TYPE_CHECKING:
+    from trtcmp._signatures import build, compare, generate, load, pack, tune
+else:
+
+    def __getattr__(name: str) -> object:
+        """The functions need pydantic, so they are imported on first use, and `trtcmp --help` is instant."""
+        if name not in __all__:
+            raise AttributeError(f"module 'trtcmp' has no attribute {name!r}")
+        from trtcmp import _api
+
+        return getattr(_api, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from trtcmp import InputError, _api
+from tests.support.flags import config_of
+from trtcmp import InputError
 from trtcmp._cli.main import app
 from trtcmp._cli.project_file import read_project
 
@@ -38,10 +39,6 @@ offload = true
 """
 
 
-class Called(Exception):
-    pass
-
-
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -52,19 +49,9 @@ def project(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def options(project, monkeypatch):
-    """options("build", *flags) is what the command hands to trtcmp.build."""
-
-    def record(**given):
-        raise Called(given)
-
-    def invoke(command, *flags):
-        monkeypatch.setattr(_api, command, record)
-        with pytest.raises(Called) as called:
-            CliRunner().invoke(app, [command, "--config", str(project), *flags], catch_exceptions=False)
-        return called.value.args[0]
-
-    return invoke
+def options(project):
+    """options("build", *flags) has the value of each option that the command is run with."""
+    return lambda command, *flags: config_of(command, "--config", project, *flags).flat()
 
 
 def read(path, text):
@@ -75,7 +62,7 @@ def read(path, text):
 def test_build_takes_the_model_sampling_and_recipe(options):
     got = options("build")
     assert (got["model"], got["out"]) == ("./my projéct/model", "./my projéct/engines/tiny")
-    assert (got["precision"], got["batch_range"], got["num_inference_steps"]) == (["fp8", "int8"], "1:4", 2)
+    assert (got["precision"], got["batch_range"], got["num_inference_steps"]) == (("fp8", "int8"), (1, 4), 2)
     assert json.loads(got["recipe"]) == {"ranges": "mse"}
     assert got["pipeline_args"] == {"eta": 0.5, "mode": "a b"}
     assert got["offload"] is False
@@ -84,7 +71,7 @@ def test_build_takes_the_model_sampling_and_recipe(options):
 def test_compare_takes_the_bundle_sampling_and_gates(options):
     got = options("compare")
     assert (got["bundle"], got["prompts"]) == ("./my projéct/engines/tiny", "./my projéct/prompts.csv")
-    assert (got["gate"], got["min_psnr"], got["require"]) == ("good", 22, ["plan", "latency"])
+    assert (got["gate"], got["min_psnr"], got["require"]) == ("good", 22, ("plan", "latency"))
     assert (got["num_inference_steps"], got["scheduler_args"], got["offload"]) == (4, {"shift": 3}, True)
     assert got["model"] is got["out"] is None
 
@@ -96,24 +83,24 @@ def test_compare_takes_the_bundle_sampling_and_gates(options):
         (["--gate", "recommended"], {"gate": "recommended", "min_psnr": None}),  # though it is the default
         (["--gate", "none"], {"gate": "none", "min_psnr": None}),
         (["--gate", "GOOD"], {"min_psnr": 22}),
-        (["--prompt", "a cat"], {"prompt": ["a cat"], "prompts": None}),
+        (["--prompt", "a cat"], {"prompt": ("a cat",), "prompts": None}),
         (["--prompts", "p.txt"], {"prompts": "p.txt"}),
         (["--pipeline-arg", "eta=1"], {"pipeline_args": {"eta": 1, "mode": "a b"}}),
         (["--scheduler", "ddim"], {"scheduler": "ddim", "scheduler_args": None}),
-        (["--require", "memory"], {"require": ["memory"]}),
+        (["--require", "memory"], {"require": ("memory",)}),
         (["--no-offload"], {"offload": False}),
     ],
 )
 def test_flags_override_the_file(options, flags, expected):
     got = options("compare", *flags)
-    assert {name: got[name] for name in expected} == expected
+    assert {name: got.get(name) for name in expected} == expected
 
 
 def test_the_file_overrides_the_environment(options, monkeypatch):
     monkeypatch.setenv("TRTCMP_REQUIRE", "memory")
     monkeypatch.setenv("TRTCMP_RUNTIME", "tensorrt")
     got = options("compare")
-    assert (got["require"], got["runtime"]) == (["plan", "latency"], "tensorrt")
+    assert (got["require"], got["runtime"]) == (("plan", "latency"), "tensorrt")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """A failure at any stage of a call leaves a 16-bit pipeline as it was, as it would be on a GPU."""
 
 import shutil
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -18,6 +17,7 @@ from tests.support.stock import PROMPT, saved_image, stock_image
 from trtcmp._compare import timing
 from trtcmp._deploy.choices import serving_spec
 from trtcmp._engines.onnx_engine import OnnxEngine
+from trtcmp._inputs.commands import ServeConfig
 from trtcmp._inputs.sampling import Sample
 from trtcmp._runner.runner import open_runner
 from trtcmp._runner.weights import EngineWeights
@@ -65,8 +65,7 @@ def test_a_loaded_pipeline(sdxl, stage):
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_server(sdxl, stage):
     pipeline = unets.sdxl().to(torch.float16)
-    options = {"variant": None, "runtime": None, "loop": "auto", "offload": False, "sampling": {}}
-    spec = serving_spec(SimpleNamespace(bundle=sdxl, model=pipeline, **options))
+    spec = serving_spec(ServeConfig.read(bundle=sdxl, model=pipeline))
     requests = [Wanted(Settings(spec.sampling, None, False), Sample(0, 0, PROMPT)) for _ in range(3)]
     with open_runner(spec, pipeline) as runner:
         worker = Worker(runner, spec, Sample(0, 0, PROMPT))

@@ -12,6 +12,7 @@ from harness.building import build
 from miniatures import unets
 from miniatures import video_transformers as videos
 from trtcmp._core.errors import InputError
+from trtcmp._inputs.commands import TuneConfig
 from trtcmp._tune.request import Request
 from trtcmp._tune.scoring import scores_by_seed
 
@@ -73,7 +74,9 @@ def test_a_candidate_fails_if_it_is_blanked_far_more_than_its_reference(
 
 @pytest.mark.parametrize("count", [1, 15])
 def test_tune_scores_no_black_image(built, blanking, tmp_path, count):
-    asked = Request(built(sd15_that_flags_everything, **INT8), "int8", min_psnr=30)
+    asked = Request(
+        TuneConfig.read(bundle=built(sd15_that_flags_everything, **INT8), variant="int8", min_psnr=30)
+    )
     blanking(count)
     samples = asked.samples("confirmation")
     for _ in range(2):  # the second time, from the cache

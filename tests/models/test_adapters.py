@@ -201,7 +201,7 @@ def test_a_bundle_opens_though_its_adapter_would_no_longer_build(saved, tmp_path
     weight += change
     odd = kohya(LINEAR, lora(torch.ones(32, 32))[0] | {"gain": 2.0, "diff_b": torch.ones(32)})
     file = written(tmp_path / "a.safetensors", odd | kohya(f"text_model.{layer}", own, "lora_te_"))
-    found = load_pipeline(resolve(saved(unets.sd15), lora=file), torch.float32, [Part("unet")])
+    found = load_pipeline(resolve(saved(unets.sd15), lora=[file]), torch.float32, [Part("unet")])
     torch.testing.assert_close(found.text_encoder.state_dict(), pipeline.text_encoder.state_dict())
 
 

@@ -74,7 +74,7 @@ def test_loras_reach_the_engine_and_the_text_encoder(saved, tmp_path):
 )
 def test_fusing_changes_those_weights_and_nothing_else(saved, tmp_path, make, denoiser):
     changes = write_lora(tmp_path / "a.safetensors", make(), [denoiser, TEXT_LAYER])
-    source, wanted = resolve(saved(make), lora=(tmp_path, 0.5)), add(make(), changes, 0.5)
+    source, wanted = resolve(saved(make), lora=[(tmp_path, 0.5)]), add(make(), changes, 0.5)
     name = denoiser.partition(".")[0]
     fused = load_pipeline(source, torch.float32)
     torch.testing.assert_close(getattr(fused, name).state_dict(), getattr(wanted, name).state_dict())
@@ -90,11 +90,11 @@ def test_content_and_scale_are_in_the_key_and_the_path_is_not(saved, tmp_path):
     model, path = saved(unets.sd15), tmp_path / "a.safetensors"
     write_lora(path, unets.sd15(), [UNET_LAYER])
     copy = shutil.copy(path, tmp_path / "b.safetensors")
-    keys = [resolve(model, lora=lora).digest for lora in (None, path, f"{path}:0.5", [path, path])]
-    assert resolve(model, lora=f"{copy}:1").digest == keys[1]
+    keys = [resolve(model, lora=lora).digest for lora in (None, [path], [f"{path}:0.5"], [path, path])]
+    assert resolve(model, lora=[f"{copy}:1"]).digest == keys[1]
     write_lora(path, unets.sd15(), [UNET_LAYER], seed=1)
-    assert len({*keys, resolve(model, lora=path).digest}) == 5
-    assert as_arguments(resolve(model, lora=(path, 0.5))) == [str(model), "--lora", f"{path}:0.5"]
+    assert len({*keys, resolve(model, lora=[path]).digest}) == 5
+    assert as_arguments(resolve(model, lora=[(path, 0.5)])) == [str(model), "--lora", f"{path}:0.5"]
 
 
 def pair(name, width=32):

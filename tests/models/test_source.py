@@ -136,7 +136,7 @@ def test_resolving_imports_no_torch(saved, tmp_path):
     (tmp_path / "a.safetensors").touch()
     script = (
         "import sys; from trtcmp._sources.source import resolve;"
-        "resolve('a.safetensors', config=sys.argv[1], lora='a.safetensors:2', controlnet='net');"
+        "resolve('a.safetensors', config=sys.argv[1], lora=['a.safetensors:2'], controlnet=['net']);"
         "print(sorted({'torch', 'diffusers', 'transformers'} & sys.modules.keys()))"
     )
     done = subprocess.run(

@@ -3,6 +3,7 @@
 import torch
 from safetensors.torch import save_file
 
+from trtcmp._inputs.commands import BuildConfig
 from trtcmp._sources.layouts import layouts
 from trtcmp._sources.loading import load_pipeline
 from trtcmp._sources.source import resolve
@@ -29,8 +30,11 @@ def tuned(module):
     return module
 
 
-def loaded(model, **options):
-    return load_pipeline(resolve(model, **options), torch.float32)
+def loaded(model, lora=None, controlnet=None, **options):
+    added = BuildConfig.read(model=model, lora=lora, controlnet=controlnet)
+    return load_pipeline(
+        resolve(model, lora=added.lora, controlnet=added.controlnet, **options), torch.float32
+    )
 
 
 def assert_same_weights(found, wanted):

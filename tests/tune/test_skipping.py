@@ -22,6 +22,7 @@ from tests.tasks.test_images import controlnet
 from trtcmp._bundle.store import open_bundle
 from trtcmp._core.errors import InputError
 from trtcmp._engines.onnx_engine import OnnxEngine
+from trtcmp._inputs.commands import TuneConfig
 from trtcmp._inputs.media import read_image
 from trtcmp._tune.skipping import fitting, recording, search
 
@@ -59,7 +60,10 @@ def bundle(tuned, tmp_path):
 def judged(tuned, tmp_path_factory):
     run, seeds = tmp_path_factory.mktemp("run"), tuned.result.psnr_db_by_seed
     prompts = [
-        each.prompt for each in search.Request(tuned.bundle, "fp8", computed_steps=4).samples("confirmation")
+        each.prompt
+        for each in search.Request(
+            TuneConfig.read(bundle=tuned.bundle, variant="fp8", computed_steps=4)
+        ).samples("confirmation")
     ]
     return run, trtcmp.compare(tuned.bundle, run, prompt=prompts[:2], seed=min(seeds), gate="none")
 

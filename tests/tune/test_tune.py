@@ -25,6 +25,7 @@ from trtcmp._graph.editing import subgraph
 from trtcmp._graph.files import load_graph
 from trtcmp._graph.layers import LAYER, layer_span, quantized_nodes, tagged
 from trtcmp._graph.session import open_session
+from trtcmp._inputs.commands import TuneConfig
 from trtcmp._inputs.prompts import builtin_prompts
 from trtcmp._quantize.recipes import load_recipe, select_layers
 from trtcmp._tune import ranking, rebuilding, scoring
@@ -227,7 +228,7 @@ def test_with_tensorrt_a_layer_that_saves_no_time_ranks_above_its_error(tuned, o
         times_ms = {name: 2.0 if variant == "reference" or name == useless else 1.0 for name in names}
         return None, {name: Ran(precision="int8", time_ms=ms) for name, ms in times_ms.items()}
 
-    asked = Request(original, "int8", min_psnr=TARGET_DB)
+    asked = Request(TuneConfig.read(bundle=original, variant="int8", min_psnr=TARGET_DB))
     setting = rebuilding.Rebuilder(asked, tmp_path).setting
     with (
         mock.patch.multiple(ranking, profile_component=profile, files_to_run=lambda *_: {}),
@@ -255,7 +256,7 @@ def prompted(saved, tmp_path_factory):
 
 
 def test_seeds_and_prompts_stay_apart(prompted):
-    asked = Request(prompted, "fp8", min_psnr=30)
+    asked = Request(TuneConfig.read(bundle=prompted, variant="fp8", min_psnr=30))
     searching = [*asked.samples("ranking"), *asked.samples("search")]
     confirming = [*asked.samples("confirmation"), *asked.samples("confirmation", 1)]
     seeds = [sample.seed for sample in [*searching, *confirming, *asked.variant.calibration.samples]]

@@ -11,8 +11,6 @@ from trtcmp._core import processes
 from trtcmp._core.console import say, warn
 from trtcmp._core.errors import InputError, some
 from trtcmp._formats.precisions import PRECISIONS
-from trtcmp._inputs.commands import OPTIONS
-from trtcmp._inputs.options import listed, pairs
 from trtcmp._sources.modelopt_files import UNCALIBRATED, Found, by_denoiser, saved_files
 
 
@@ -34,7 +32,7 @@ def adopt(source: Source, given: Any, options: Options) -> Options:
             "ModelOpt left no layer of this model quantized and calibrated. Give mtq.quantize a forward "
             "loop, or build the original model."
         )
-    asked = {each.lower() for each in listed(options.precision)}
+    asked = {each.lower() for each in options.precision or ()}
     if asked - {precision, UNQUANTIZED}:
         raise InputError(
             f"--precision is {','.join(sorted(asked))}, but ModelOpt quantized this model to {precision}. "
@@ -43,8 +41,7 @@ def adopt(source: Source, given: Any, options: Options) -> Options:
     say(f"ModelOpt quantized this model to {precision}: its ranges are kept, and nothing is calibrated")
     precision = UNQUANTIZED if asked == {UNQUANTIZED} else precision
     # Nothing is corrected, so no calls need keeping.
-    changes = {"precision": precision, "prequantized": found, "calibration_size": 1, "calibration_budget": 0}
-    return Options(**vars(options) | changes)
+    return options.with_(precision=(precision,), prequantized=found, calibration_size=1, calibration_budget=0)
 
 
 def narrowest(precisions: Collection[str]) -> str | None:
@@ -97,12 +94,12 @@ def refuse_mixing(previous: Bundle | None, job: Job, wanted: Collection[str]) ->
 
 
 def _refuse_idle(options: Options) -> None:
-    own = pairs(options.component_precision, "--component-precision", "vae_decoder=fp32")
+    own = options.component_precision or {}
     idle = [
         each.flag
-        for each in OPTIONS["build"]
+        for each in options.options()
         if each.name.startswith(("recipe", "ignored_layers", "calibration_"))
-        and getattr(options, each.name) not in (each.default, "", [], ())
+        and getattr(options, each.name) not in (each.default, "", ())
     ]
     idle += ["A quantized --component-precision"] * any(each.lower() in PRECISIONS for each in own.values())
     if idle:

@@ -1,9 +1,9 @@
 """A build's options, checked and completed before any work starts."""
 
+import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from trtcmp._build.stages import Job, samples_of, seeded
@@ -15,8 +15,7 @@ from trtcmp._core.errors import InputError, choose
 from trtcmp._core.files import digest, versions
 from trtcmp._engines.runtimes import RUNTIMES, TENSORRT
 from trtcmp._formats.precisions import FLOAT_DTYPES, FP8, INT8, PRECISIONS
-from trtcmp._inputs.commands import OPTIONS, RUNTIME
-from trtcmp._inputs.options import completed, listed, pairs
+from trtcmp._inputs.commands import RUNTIME_VARIABLE, BuildConfig
 from trtcmp._inputs.prompts import read_prompts
 from trtcmp._inputs.sampling import CALIBRATION_SEED, MAX_SEED, Sampling, flag, warn_of_large_seeds
 from trtcmp._quantize.recipes import Recipe, check_recipe, load_recipe, recipe_for
@@ -29,16 +28,12 @@ _RESERVED = (REFERENCE, "controls", "pytorch", "source")
 CALIBRATION_SAMPLING = {"height": "height", "width": "width", "num_inference_steps": "steps"}
 
 
-class Options(SimpleNamespace):
-    """The options of `build`, as they are declared, and these that no user gives."""
+class Options(BuildConfig):
+    """The options of `build`, and these that no user gives."""
 
     prequantized: dict[str, dict[str, str]] | None = None  # found in the model
     keep_reference: bool = False  # even if it lacks today's rewrites
     stand_in: str = ""  # tells another model, given in the source's place, from the source
-
-    @classmethod
-    def of(cls, **given: Any) -> "Options":
-        return cls(**vars(completed(OPTIONS["build"], given)))
 
 
 @dataclass(frozen=True)
@@ -71,7 +66,7 @@ class Wanted:
 
 def wanted_variants(options: Options, toolchain: Toolchain) -> dict[str, Wanted]:
     usual = filter(toolchain.supports, (FP8.name, INT8.name))
-    given = usual if options.precision is None else listed(options.precision)
+    given = usual if options.precision is None else options.precision
     precisions = list(dict.fromkeys(choose("precision", each, [*PRECISIONS, UNQUANTIZED]) for each in given))
     if not precisions:
         raise InputError("--precision is empty. Give fp8, int8, nvfp4, or none for the reference alone.")
@@ -82,7 +77,7 @@ def wanted_variants(options: Options, toolchain: Toolchain) -> dict[str, Wanted]
     recipe = load_recipe("default" if options.recipe is None else options.recipe)
     recipe = Recipe() if options.prequantized else recipe
     recipe = recipe.with_(
-        ignored_layers=tuple(dict.fromkeys([*recipe.ignored_layers, *listed(options.ignored_layers)]))
+        ignored_layers=tuple(dict.fromkeys([*recipe.ignored_layers, *(options.ignored_layers or ())]))
     )
     for precision in precisions:
         check_recipe(recipe, precision)
@@ -110,7 +105,7 @@ def variant_name(given: str) -> str:
 
 def check_gpu() -> None:
     """Refuse a GPU that PyTorch cannot use, and the lack of one that the environment expects."""
-    runtime = choose(RUNTIME.variable, RUNTIME.fallback, RUNTIMES)
+    runtime = choose(RUNTIME_VARIABLE, os.environ.get(RUNTIME_VARIABLE) or "auto", RUNTIMES)
     if _calibration_gpu(None) is None and runtime == TENSORRT:
         raise InputError(
             "TRTCMP_RUNTIME=tensorrt needs an NVIDIA GPU, and none was found. Check the driver (and "
@@ -209,12 +204,11 @@ def _calibration(source: Source, options: Options, device: str) -> Calibration:
 def _layout(layout: Layout, options: Options, sampling: Sampling) -> Layout:
     if options.components is not None:
         layout = layout.with_(
-            components=tuple(sorted({name.lower() for name in listed(options.components)})), precisions={}
+            components=tuple(sorted({name.lower() for name in options.components})), precisions={}
         )
-    given = pairs(options.component_precision, "--component-precision", "vae_decoder=fp32")
     chosen = {
         name.lower(): choose("precision", value, [*FLOAT_DTYPES, *PRECISIONS])
-        for name, value in given.items()
+        for name, value in (options.component_precision or {}).items()
     }
     layout = layout.with_(precisions=layout.precisions | chosen)
     if options.dtype is not None:
@@ -224,7 +218,7 @@ def _layout(layout: Layout, options: Options, sampling: Sampling) -> Layout:
     if options.cfg_parallel is not None:
         layout = layout.with_(cfg_parallel=options.cfg_parallel)
     asked = {"batch_size": options.batch_range, "height": options.height_range, "width": options.width_range}
-    ranges = layout.ranges | {name: _range(name, each) for name, each in asked.items() if each is not None}
+    ranges = layout.ranges | {name: ends for name, ends in asked.items() if ends is not None}
     for name, (least, most) in ranges.items():
         if not least <= (getattr(sampling, name) or 0) <= most:
             raise InputError(
@@ -233,10 +227,3 @@ def _layout(layout: Layout, options: Options, sampling: Sampling) -> Layout:
             )
         sampling.updated({name: least}).updated({name: most})
     return layout.with_(ranges={name: ends for name, ends in ranges.items() if ends[0] != ends[1]})
-
-
-def _range(name: str, given: Any) -> tuple[int, int]:
-    ends = re.split(r"[:,-]|\.\.", given) if isinstance(given, str) else [str(end) for end in given]
-    if len(ends) != 2 or not all(end.strip().isdecimal() for end in ends) or int(ends[0]) > int(ends[1]):
-        raise InputError(f"The range of {name} is {given!r}, but must be LEAST:MOST, such as 1:4.")
-    return int(ends[0]), int(ends[1])

@@ -1,8 +1,8 @@
 """From the options of `build` to the bundle's folder. Bad ones are refused before a model is fetched."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from trtcmp._build.build import build_bundle
@@ -14,8 +14,7 @@ from trtcmp._compiler.targets import Toolchain, choose_toolchain, default_target
 from trtcmp._core import processes
 from trtcmp._core.console import announced
 from trtcmp._core.files import cache_dir, remembered_sha256, require_writable
-from trtcmp._core.records import require_finite
-from trtcmp._inputs.options import listed, picked
+from trtcmp._inputs.commands import BuildConfig, CompilerOptions
 from trtcmp._sources.modelopt_files import may_be_quantized, with_checkpoint
 from trtcmp._sources.source import resolve
 from trtcmp._sources.trust import remember_permissions
@@ -33,34 +32,38 @@ _SOURCE = (
 _QUICKLY_HASHED_BYTES = 1 << 30
 
 
-def start_build(given: SimpleNamespace) -> Path:
-    options = Options(**vars(given))
-    require_finite(options.sampling, "A bundle's sampling")
-    toolchain, cache = compiling(given, listed(options.precision))
-    deferred = may_be_quantized(given.model, given.modelopt_checkpoint)
+def start_build(config: BuildConfig) -> Path:
+    options = Options.model_construct(**dict(config))
+    toolchain, cache = compiling(config, options.precision or ())
+    deferred = may_be_quantized(config.model, config.modelopt_checkpoint)
     wanted = None if deferred else wanted_variants(options, toolchain)
     check_gpu()
     cache_dir("calibration", to_write=True)
-    require_writable(Path(given.out or "engines").expanduser(), "--out")
-    source = _found(given)
-    pipeline = given.model if source.kind == "object" else None
+    require_writable(Path(config.out or "engines").expanduser(), "--out")
+    source = _found(config)
+    pipeline = config.model if source.kind == "object" else None
     if wanted is None:
-        source = with_checkpoint(source, given.modelopt_checkpoint)
+        source = with_checkpoint(source, config.modelopt_checkpoint)
         options = adopt(source, pipeline, options)
-        toolchain, cache = compiling(given, listed(options.precision))
+        toolchain, cache = compiling(config, options.precision or ())
         wanted = wanted_variants(options, toolchain)
     called = Path(source.model or source.pipeline_class)
     folder = Path(
-        given.out or f"engines/{called.stem if source.kind == 'file' else called.name}"
+        config.out or f"engines/{called.stem if source.kind == 'file' else called.name}"
     ).expanduser()
-    bundle = build_bundle(source, pipeline, folder, options, wanted, toolchain, cache, given.force)
+    bundle = build_bundle(source, pipeline, folder, options, wanted, toolchain, cache, config.force)
     remember_permissions(source)
     return bundle.root
 
 
-def _found(given: SimpleNamespace) -> Source:
+def _found(config: BuildConfig) -> Source:
     """Large files are checked by their headers before they are hashed. Loading checks the others."""
-    find = partial(resolve, given.model, config=given.pipeline_config, **picked(given, _SOURCE))
+    find = partial(
+        resolve,
+        config.model,
+        config=config.pipeline_config,
+        **{name: getattr(config, name) for name in _SOURCE},
+    )
     unread: list[int] = []
 
     def put_off(path: Path) -> str:
@@ -81,10 +84,10 @@ def _loading() -> Any:
     return loading
 
 
-def compiling(given: SimpleNamespace, precisions: list[str]) -> tuple[Toolchain, Path | None]:
-    target = given.target or default_target(precisions)
-    chosen = choose_toolchain(target, given.compiler, given.optimization_level, given.weight_streaming)
-    chosen = chosen.portable(given.version_compatible, given.hardware_compatible)
-    if given.timing_cache:
-        require_writable(Path(given.timing_cache).expanduser().parent, "--timing-cache")
-    return chosen, timing_cache_for(chosen, given.timing_cache)
+def compiling(config: CompilerOptions, precisions: Sequence[str]) -> tuple[Toolchain, Path | None]:
+    target = config.target or default_target(precisions)
+    chosen = choose_toolchain(target, config.compiler, config.optimization_level, config.weight_streaming)
+    chosen = chosen.portable(config.version_compatible, config.hardware_compatible)
+    if config.timing_cache:
+        require_writable(Path(config.timing_cache).expanduser().parent, "--timing-cache")
+    return chosen, timing_cache_for(chosen, config.timing_cache)

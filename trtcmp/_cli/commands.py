@@ -3,45 +3,49 @@
 import json
 import os
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import wraps
 from itertools import chain
 from pathlib import Path
 from statistics import median
 from textwrap import indent
-from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from typer import Exit
 
-from trtcmp import _api
 from trtcmp._core import launch
 from trtcmp._core.console import say, table, warn
 from trtcmp._core.errors import InputError
-from trtcmp._inputs.commands import SAMPLING, WORST_LAYERS_SHOWN
-from trtcmp._inputs.options import listed, picked
+
+if TYPE_CHECKING:
+    from trtcmp._inputs import commands as configs
+
+_Config = TypeVar("_Config", bound="configs.RunOptions")
 
 
-def _led_by_rank_0(command: Callable[[SimpleNamespace], None]) -> Callable[[SimpleNamespace], None]:
+def _led_by_rank_0(command: Callable[[_Config], None]) -> Callable[[_Config], None]:
     @wraps(command)
-    def led(given: SimpleNamespace) -> None:
+    def led(config: _Config) -> None:
         from trtcmp._runner.launching import on_ranks
 
-        on_ranks(given, partial(command, given), quiet=True)
+        on_ranks(command, config, quiet=True)
 
     return led
 
 
-def build(given: SimpleNamespace) -> None:
+def build(config: "configs.BuildConfig") -> None:
     """Calibrate a model, export it to ONNX and compile its engines."""
-    _print_bundle(_api.build(**vars(given)))
+    from trtcmp._build.start import start_build
+
+    _print_bundle(start_build(config))
 
 
-def compile(given: SimpleNamespace) -> None:
+def compile(config: "configs.CompileConfig") -> None:
     """Compile a bundle's graphs for another GPU. Needs no source model."""
     from trtcmp._build.start import compiling
     from trtcmp._compiler.plans import compile_bundle
 
-    toolchain, cache = compiling(given, [])
-    _print_bundle(compile_bundle(given.bundle, toolchain, cache, listed(given.variant), given.force).root)
+    toolchain, cache = compiling(config, ())
+    _print_bundle(compile_bundle(config.bundle, toolchain, cache, config.variant, config.force).root)
 
 
 def _print_bundle(folder: Path) -> None:
@@ -67,32 +71,36 @@ def _print_bundle(folder: Path) -> None:
 
 
 @_led_by_rank_0
-def compare(given: SimpleNamespace) -> None:
+def compare(config: "configs.CompareConfig") -> None:
     """Run a bundle's variants against its reference, and give a verdict."""
+    from trtcmp._compare.start import start_comparison
     from trtcmp._report.terminal import print_summary
 
-    report = _api.compare(**vars(given))
+    report = start_comparison(config)
     print_summary(report)
     raise Exit(0 if report.verdict == "pass" else 1)
 
 
 @_led_by_rank_0
-def tune(given: SimpleNamespace) -> None:
+def tune(config: "configs.TuneConfig") -> None:
     """Add a variant that returns layers to more bits, or skips steps, within a quality or a budget."""
     from trtcmp._tune import report as layers
     from trtcmp._tune.skipping import report as steps
+    from trtcmp._tune.start import start_tuning
 
-    tuning = _api.tune(**vars(given))
+    tuning = start_tuning(config)
     print(layers.summary(tuning) if isinstance(tuning, layers.Tuning) else steps.summary(tuning))
     raise Exit(0 if tuning.verdict == "pass" else 1)
 
 
 @_led_by_rank_0
-def generate(given: SimpleNamespace) -> None:
+def generate(config: "configs.GenerateConfig") -> None:
     """Make images or video with one variant's engines."""
-    run = _api.generate(**vars(given))
+    from trtcmp._deploy.generation import generate_files
+
+    run = generate_files(config)
     for sample in run.samples:
-        print(Path(given.out, str(sample.file)))
+        print(Path(config.out, str(sample.file)))
         if sample.blanked:
             warn(f"The pipeline's safety checker blanked {sample.file}.")
     first, *later = run.stages_ms
@@ -107,40 +115,41 @@ def generate(given: SimpleNamespace) -> None:
 
 
 @_led_by_rank_0
-def serve(given: SimpleNamespace) -> None:
+def serve(config: "configs.ServeConfig") -> None:
     """Answer OpenAI's image API with one variant's engines."""
     from trtcmp._serve.start import serve
 
-    serve(SimpleNamespace(**vars(given), sampling=picked(given, (option.name for option in SAMPLING))))
+    serve(config)
 
 
-def pack(given: SimpleNamespace) -> None:
+def pack(config: "configs.PackConfig") -> None:
     """Copy a bundle for shipping: self-contained, and slim if asked."""
     from trtcmp._bundle.store import open_bundle
+    from trtcmp._deploy.pack import pack_bundle
     from trtcmp._report.wording import size
 
-    packed = open_bundle(_api.pack(**vars(given)))
+    packed = open_bundle(pack_bundle(config))
     files = packed.manifest.files.values()
     print(f"Bundle: {packed.root} ({len(files)} files, {size(sum(file.bytes for file in files))})")
 
 
-def verify(given: SimpleNamespace) -> None:
+def verify(config: "configs.VerifyConfig") -> None:
     """Check a bundle's hashes, and that deployed plans are those that passed."""
     from trtcmp._deploy.verify import verify
 
-    findings = verify(given.deployed, given.report or [], given.variant, given.graphs)
+    findings = verify(config.deployed, [*map(str, config.report)], config.variant, config.graphs)
     for finding in findings:
         print(f"{'ok  ' if finding.ok else 'FAIL'}  {finding.file}: {finding.detail}")
     raise Exit(0 if all(finding.ok for finding in findings) else 1)
 
 
-def export_triton(given: SimpleNamespace) -> None:
+def export_triton(config: "configs.ExportTritonConfig") -> None:
     """Write a Triton model repository for a variant's classic plans."""
     from trtcmp._bundle.schedule import SCHEDULE
     from trtcmp._compiler.compatibility import served_gpus
     from trtcmp._deploy.triton import export_repository
 
-    models = export_repository(given.bundle, given.out, given.variant, given.target, given.name)
+    models = export_repository(config.bundle, config.out, config.variant, config.target, config.name)
     if schedule := next((model.folder / SCHEDULE for model in models if model.schedule), None):
         warn(
             f"Triton runs single calls, so the client must do the skipping. {schedule} has the steps at "
@@ -159,7 +168,7 @@ def export_triton(given: SimpleNamespace) -> None:
         )
 
 
-def score(given: SimpleNamespace) -> None:
+def score(config: "configs.ScoreConfig") -> None:
     """Judge images or videos that anything made.
 
     Two folders are paired by file name. The exit status is 1 if a gate fails.
@@ -169,47 +178,50 @@ def score(given: SimpleNamespace) -> None:
     from trtcmp._judge.score import score
     from trtcmp._report.terminal import print_score
 
-    limits = thresholds(**picked(given, Thresholds.model_fields))
-    scoring = Scoring.parse(picked(given, Scoring.model_fields), "Scoring")
-    result = score(Path(given.reference), Path(given.candidate), limits, scoring, given.frames)
-    if given.json:
+    limits = thresholds(**config.model_dump(include={*Thresholds.model_fields}))
+    scoring = Scoring.parse(config.model_dump(include={*Scoring.model_fields}), "Scoring")
+    result = score(Path(config.reference), Path(config.candidate), limits, scoring, config.frames)
+    if config.as_json:
         print(result.model_dump_json(indent=1))
     else:
         print_score(result)
     raise Exit(0 if result.verdict == "pass" else 1)
 
 
-def weights(given: SimpleNamespace) -> None:
+def weights(config: "configs.WeightsConfig") -> None:
     """Measure the weights' round-trip error in each format, with no calibration and no GPU."""
+    from trtcmp._inputs.commands import WORST_LAYERS_SHOWN
     from trtcmp._weights.formats import FORMATS
     from trtcmp._weights.measure import measure_weights
     from trtcmp._weights.terminal import render
 
-    if given.json and given.top is not None:
+    if config.as_json and config.top is not None:
         raise InputError("--top shortens the table, but --json always lists every layer. Drop one.")
     result = measure_weights(
-        given.model,
-        listed(given.precision or tuple(FORMATS)),
-        include=listed(given.include),
-        exclude=listed(given.exclude),
-        threads=given.threads or min(4, os.cpu_count() or 1),
-        **picked(given, ("histogram", "revision", "weight_variant")),
+        config.model,
+        tuple(FORMATS) if config.precision is None else config.precision,
+        include=config.include,
+        exclude=config.exclude,
+        threads=config.threads or min(4, os.cpu_count() or 1),
+        histogram=config.histogram,
+        revision=config.revision,
+        weight_variant=config.weight_variant,
     )
-    top = WORST_LAYERS_SHOWN if given.top is None else given.top
-    print(json.dumps(result, indent=2, allow_nan=False) if given.json else render(result, top))
+    top = WORST_LAYERS_SHOWN if config.top is None else config.top
+    print(json.dumps(result, indent=2, allow_nan=False) if config.as_json else render(result, top))
 
 
-def inspect(given: SimpleNamespace) -> None:
+def inspect(config: "configs.InspectConfig") -> None:
     """Show what each variant quantizes, its scales, I/O and kernels, and what will not run fast."""
     from trtcmp._bundle.store import open_bundle
     from trtcmp._diagnose.inspection import inspect_bundle
     from trtcmp._diagnose.terminal import render
 
-    found = inspect_bundle(open_bundle(given.bundle), listed(given.variant), given.gpu)
-    print(found.model_dump_json(indent=1) if given.json else render(found))
+    found = inspect_bundle(open_bundle(config.bundle), config.variant, config.gpu)
+    print(found.model_dump_json(indent=1) if config.as_json else render(found))
 
 
-def doctor(given: SimpleNamespace) -> None:
+def doctor(config: "configs.DoctorConfig") -> None:
     """Check the driver, GPU and compilers, by building and running a miniature model."""
     from trtcmp._diagnose.doctor import Check, examine
 
@@ -223,12 +235,32 @@ def doctor(given: SimpleNamespace) -> None:
             return
     for check in chain(examine(), across or ()):
         checks.append(check)
-        if not given.json:
+        if not config.as_json:
             remedy = f"\n{'':13}{check.remedy}" if check.remedy else ""
             print(f"{check.status:13}{check.name}: {check.detail}{remedy}", flush=True)
     problems, skipped = (sum(c.status == status for c in checks) for status in ("problem", "not checked"))
-    if given.json:
+    if config.as_json:
         print(json.dumps({"format_version": 1, "checks": [check._asdict() for check in checks]}, indent=1))
     else:
         print(f"Problems: {problems}. Not checked: {skipped}.")
     raise Exit(InputError.exit_status if problems else 0)
+
+
+COMMANDS: dict[str, Callable[[Any], None]] = {
+    run.__name__.replace("_", "-"): run
+    for run in (
+        build,
+        compile,
+        compare,
+        tune,
+        generate,
+        serve,
+        pack,
+        verify,
+        export_triton,
+        score,
+        weights,
+        inspect,
+        doctor,
+    )
+}

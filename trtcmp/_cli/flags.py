@@ -1,63 +1,71 @@
-"""Declared options as Typer's flags, and what the flags and a project file give as keyword arguments."""
+"""A config's options as Typer's flags, and the config that the flags and a project file give."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Mapping
 from inspect import Parameter, Signature
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import typer
 
 from trtcmp._core.errors import InputError
-from trtcmp._inputs.commands import CONFIG, OPTIONS, PROJECT_COMMANDS
-from trtcmp._inputs.options import Argument, Option, Text, flag
+from trtcmp._inputs.commands import PROJECT_CONFIGS, PROJECT_FILE
+from trtcmp._inputs.config import Config
+from trtcmp._inputs.options import Option, Text
 
 _UNDECODED = re.compile("[\ud800-\udfff]")  # how Python hands over bytes that are not text
 _NAMING_FILES = (Text.PATH, Text.SOURCE, Text.LORA, Text.VARIANT)  # whose names may be any bytes
 
 
-def with_flags(name: str, run: Callable[[SimpleNamespace], None]) -> Callable[..., None]:
-    """The command as Typer takes it. `run` is called with every option's value."""
-    options, in_project = OPTIONS[name], name in PROJECT_COMMANDS
+def parameters_of(config: type[Config]) -> list[Any]:
+    """As Typer makes them from a function's signature. They only parse: the config checks the values."""
 
-    def call(context: typer.Context, config: str | None = None, **values: Any) -> None:
-        if config is not None:
-            from trtcmp._cli.project_file import overridden, read_project
+    def template() -> None: ...
 
-            source: Any = context.get_parameter_source
-            flags = {key: value for key, value in values.items() if source(key).name == "COMMANDLINE"}
-            values |= overridden(read_project(Path(config))[name], flags)
-        for option in options:
-            if isinstance(option, Argument) and values[option.name] is None:
+    in_project = config in PROJECT_CONFIGS
+    options = [*config.options(), *[PROJECT_FILE] * in_project]
+    vars(template)["__signature__"] = Signature([_parameter(option, in_project) for option in options])
+    (app := typer.Typer(add_completion=False, rich_markup_mode=None)).command()(template)
+    return typer.main.get_command(app).params
+
+
+def read_flags(config: type[Config], flags: Mapping[str, Any]) -> Config:
+    """`flags` holds those that were typed, and nothing of the rest."""
+    values: dict[str, Any] = {
+        name: list(value) if isinstance(value, tuple) else value for name, value in flags.items()
+    }
+    if (project := values.pop(PROJECT_FILE.name, None)) is not None:
+        from trtcmp._cli.project_file import overridden, read_project
+
+        values = overridden(read_project(Path(project))[config.command], values)
+    for option in config.options():
+        if option.name not in values:
+            if option.positional:
                 raise InputError(f"Give {option.name.upper()}, or a --config file that sets {option.name}.")
-            if option.kind not in _NAMING_FILES:
-                _check_text(option, values[option.name])
-            if option.kind is Text.JSON_PAIR:
-                values[option.name] = _json_pairs(option.flag, values[option.name])
-        run(SimpleNamespace(**values))
-
-    context = Parameter("context", Parameter.KEYWORD_ONLY, annotation=typer.Context)
-    shown = [_parameter(each, in_project) for each in [*options, *[CONFIG] * in_project]]
-    call.__signature__ = Signature([context, *shown])  # type: ignore[attr-defined]
-    call.__doc__ = run.__doc__
-    return call
+            continue
+        if option.kind not in _NAMING_FILES:
+            _check_text(option, values[option.name])
+        if option.kind is Text.JSON_PAIR:
+            values[option.name] = _json_pairs(option.flag, values[option.name])
+    return config.read(**values)
 
 
 def _parameter(option: Option, in_project: bool) -> Parameter:
     """A project file can give the argument, and a switch that it turns on needs a flag that turns it off."""
-    if isinstance(option, Argument):
-        declared = typer.Argument(None if in_project else ..., help=option.help, metavar=option.metavar)
+    metavar = option.metavar or (option.kind.value if isinstance(option.kind, Text) else None)
+    if option.positional:
+        declared = typer.Argument(
+            None if in_project else ..., help=option.help, metavar=option.metavar or None
+        )
     else:
         negated = option.kind is bool and (in_project or option.default is not False)
+        notes = [option.help, "Repeatable." * option.many, option.bounds and f"{option.bounds.capitalize()}."]
+        notes.append(option.variable and f"${option.variable} sets it too.")
         declared = typer.Option(
-            option.default,
-            option.flag + f"/{flag('no_' + option.name)}" * negated,
-            help=option.help + " Repeatable." * option.many,
-            metavar=option.metavar or (option.kind.value if isinstance(option.kind, Text) else None),
-            envvar=option.variable or None,
-            min=option.least,
-            max=option.most,
+            None if option.default == () else option.default,
+            option.flag + f"/{option.negated_flag}" * negated,
+            help=" ".join(filter(None, notes)),
+            metavar=metavar,
             show_default=option.default is not False,
         )
     annotation = list[str] if option.many else option.value_type
@@ -70,7 +78,6 @@ def _check_text(option: Option, value: Any) -> None:
 
 
 def _json_pairs(option: str, given: list[str] | None) -> dict[str, Any] | None:
-    from trtcmp._core.records import require_finite
     from trtcmp._inputs.text import parse_json
 
     found = {}
@@ -83,5 +90,4 @@ def _json_pairs(option: str, given: list[str] | None) -> dict[str, Any] | None:
         text = words.get(text, text)
         is_word = text[:1].isalpha() and text not in words.values()
         found[key.strip()] = text if is_word else parse_json(text, f"{option} {key}")
-        require_finite(found[key.strip()], f"{option} {key}")
     return found or None

@@ -1,24 +1,50 @@
 """The `trtcmp` command: its subcommands, and how failures become exit statuses."""
 
+import inspect
 import os
 import sys
 import traceback
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from trtcmp import __version__
-from trtcmp._cli import commands
-from trtcmp._cli.flags import with_flags
+from trtcmp._cli.commands import COMMANDS
 from trtcmp._core.console import quiet_libraries
 from trtcmp._core.errors import UNWRITABLE, InputError, StageError, TrtcmpError
-from trtcmp._inputs.commands import OPTIONS
+
+
+class _Command(TyperCommand):
+    """Its flags are made from its config when it is used, so that the list of commands needs no pydantic."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        del self.params
+
+    @cached_property
+    def params(self) -> list[Any]:  # type: ignore[override]
+        from trtcmp._cli.flags import parameters_of
+        from trtcmp._inputs.commands import CONFIGS
+
+        return parameters_of(CONFIGS[str(self.name)])
+
+    def invoke(self, ctx: Any) -> None:
+        from trtcmp._cli.flags import read_flags
+        from trtcmp._inputs.commands import CONFIGS
+
+        typed = {
+            name: v for name, v in ctx.params.items() if ctx.get_parameter_source(name).name == "COMMANDLINE"
+        }
+        COMMANDS[str(self.name)](read_flags(CONFIGS[str(self.name)], typed))
+
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for name in OPTIONS:
-    app.command(name)(with_flags(name, getattr(commands, name.replace("-", "_"))))
+for name, run in COMMANDS.items():
+    app.command(name, cls=_Command, help=inspect.getdoc(run))(lambda: None)
 
 
 def _print_version(asked: bool) -> None:

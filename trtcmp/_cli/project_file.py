@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from trtcmp._core.errors import InputError, suggest
-from trtcmp._inputs.commands import GATING, OPTIONS, PROJECT_COMMANDS, SAMPLING
+from trtcmp._inputs.commands import PROJECT_CONFIGS, GateOptions
+from trtcmp._inputs.config import SAMPLING
 from trtcmp._inputs.options import Option, Text, flag
 from trtcmp._inputs.text import read_text
 from trtcmp._judge.gates import GATES, Thresholds
 
 _MAX_BYTES = 1 << 20
-_GROUPS = {name: OPTIONS[name] for name in PROJECT_COMMANDS} | {"sampling": SAMPLING, "gates": GATING}
+_COMMANDS = {config.command: config.options() for config in PROJECT_CONFIGS}
+_GROUPS = _COMMANDS | {"sampling": SAMPLING, "gates": GateOptions.options()}
 _TABLES = {table: {each.name: each for each in options} for table, options in _GROUPS.items()}
 _NAMES = {each.flag: each.name for options in _GROUPS.values() for each in options}
 _EXPECTED = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text in quotes"}
@@ -26,7 +28,7 @@ def read_project(path: Path) -> dict[str, dict[str, Any]]:
     """Each command's options, as its flags would give them. A command's own table overrides the rest."""
     text = read_text(path, "project file", _MAX_BYTES)
     folder = path.expanduser().parent
-    found: dict[str, dict[str, Any]] = {command: {} for command in PROJECT_COMMANDS}
+    found: dict[str, dict[str, Any]] = {command: {} for command in _COMMANDS}
     places: dict[tuple[str, str, bool], str] = {}
     try:
         for place, command, name, value, own in _entries(tomllib.loads(text)):
@@ -79,8 +81,8 @@ def _entries(data: dict[str, Any]) -> Iterator[tuple[str, str, str, Any, bool]]:
                 misplaced = name in _NAMES.values()
                 hint = f"It does not belong under [{group}]." if misplaced else suggest(name, known)
                 raise InputError(f"unknown key {place!r}. {hint}")
-            for command, option in [(group, name)] if group in PROJECT_COMMANDS else _shared(name):
-                yield place, command, option, value, group in PROJECT_COMMANDS
+            for command, option in [(group, name)] if group in _COMMANDS else _shared(name):
+                yield place, command, option, value, group in _COMMANDS
 
 
 def _shared(name: str) -> list[tuple[str, str]]:
@@ -92,7 +94,7 @@ def _shared(name: str) -> list[tuple[str, str]]:
         return [("build", "model")]
     if name == "lora":  # which is in the engines by the time of compare
         return [("build", "lora")]
-    return [(command, name) for command in PROJECT_COMMANDS if name in _TABLES[command]]
+    return [(command, name) for command in _COMMANDS if name in _TABLES[command]]
 
 
 def _spelled(key: str) -> str:

@@ -34,7 +34,7 @@ _SETTINGS = {
 
 
 def check_workers(asked: Comparison) -> None:
-    address = asked.given.ray_address
+    address = asked.config.ray_address
     if not asked.on_ray:
         return
     if not all(isinstance(side.model, str | Path | None) for side in asked.sides):

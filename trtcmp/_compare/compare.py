@@ -66,7 +66,7 @@ def run_comparison(asked: Comparison) -> Report:
         why = "" if hardware.find_gpu() else "No GPU was found. "
         say(f"{why}Judging the ONNX graphs with ONNX Runtime, not the plans.")
     stock = replace(first, whole=True)
-    pipelines = Pipelines([*asked.sides, stock] if asked.given.noise_floor else asked.sides)
+    pipelines = Pipelines([*asked.sides, stock] if asked.config.noise_floor else asked.sides)
     samples = pipelines.checked(asked.samples, prompts_given=asked.prompts_given)
     with open_outputs(asked, samples) as (folder, stored):
         destination, asked = asked.run, replace(asked, run=folder)
@@ -80,12 +80,12 @@ def run_comparison(asked: Comparison) -> Report:
         }
         if on_gpu:
             ran = _timed(asked, ran, pipelines, samples)
-        diagnoses = diagnose_layers(asked, ran, pipelines, samples) if asked.given.layers else {}
+        diagnoses = diagnose_layers(asked, ran, pipelines, samples) if asked.config.layers else {}
         whole = end_to_end(first, pipelines, stored[first.label].origin)
         reference = ran[0]
         floor, floor_dinov2 = (
             _noise_floor(asked, reference, stock, pipelines, stored[PYTORCH])
-            if asked.given.noise_floor
+            if asked.config.noise_floor
             else (None, None)
         )
         pipelines.release()

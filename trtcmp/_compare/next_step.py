@@ -5,8 +5,7 @@ import math
 from trtcmp._compare.request import Comparison
 from trtcmp._core.errors import InputError
 from trtcmp._diagnose.matching import diffed_components
-from trtcmp._inputs.commands import OPTIONS
-from trtcmp._inputs.options import as_command, picked
+from trtcmp._inputs.commands import InspectConfig, TuneConfig
 from trtcmp._judge import perceptual
 from trtcmp._judge.schema import Candidate, NextStep, Report
 from trtcmp._runner.spec import Spec
@@ -43,24 +42,22 @@ def next_step(comparison: Comparison, report: Report) -> NextStep | None:
 
 def _for_quality(comparison: Comparison, side: Spec, candidate: Candidate) -> NextStep:
     variant, psnr = side.variant, candidate.metrics.get("psnr_db")
-    if not (comparison.given.layers or variant.skipping) and _layers_can_be_ranked(comparison):
+    if not (comparison.config.layers or variant.skipping) and _layers_can_be_ranked(comparison):
         command = comparison.command(layers=True, workers=None, ray_address=None)
         return NextStep(purpose="To find the layers at fault, on the samples already made", command=command)
     tunable = variant.skipping or (variant.recipe and variant.calibration)
     if not tunable or variant.ranks > 1 or side.bundle.manifest.packed.slim:
         return _inspect(side, "what is quantized in")
     better_db = min(math.ceil(psnr.mean) + _TARGET_GAIN_DB, 99) if psnr else 0
-    flags = picked(comparison.given, ("trust_remote_code", "allow_pickle", "runtime", "offload"))
+    flags = comparison.config.model_dump(include={"trust_remote_code", "allow_pickle", "runtime", "offload"})
     flags |= {"model": side.model, "variant": side.name}
     flags["min_psnr"] = max(better_db, comparison.limits.min_psnr or _LEAST_TARGET_DB)
     purpose = f"To return the worst layers of {side.name} to 16 bits"
     if variant.skipping:
-        flags |= comparison.given.sampling | {"variant": variant.skipping.source, "skip_steps": True}
+        flags |= {**comparison.config.sampling, "variant": variant.skipping.source, "skip_steps": True}
         flags["latents"] = None
         purpose = f"To skip fewer steps than {side.name} does"
-    return NextStep(
-        purpose=purpose, command=as_command(["tune", str(side.bundle.root)], OPTIONS["tune"], flags)
-    )
+    return NextStep(purpose=purpose, command=TuneConfig.command_line(side.bundle.root, values=flags))
 
 
 def _layers_can_be_ranked(comparison: Comparison) -> bool:
@@ -74,5 +71,5 @@ def _layers_can_be_ranked(comparison: Comparison) -> bool:
 
 
 def _inspect(side: Spec, what: str) -> NextStep:
-    command = as_command(["inspect", str(side.bundle.root)], OPTIONS["inspect"], {"variant": side.name})
+    command = InspectConfig.command_line(side.bundle.root, values={"variant": side.name})
     return NextStep(purpose=f"To see {what} {side.name}", command=command)

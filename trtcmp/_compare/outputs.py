@@ -112,7 +112,7 @@ class Outputs:
 def open_outputs(asked: Comparison, samples: Sequence[Sample]) -> Iterator[tuple[Path, dict[str, Outputs]]]:
     """Yield the folder to write the run in, with only this run's samples in it, and each side's outputs."""
     origins = {side.label: provenance(asked, side) for side in asked.sampled}
-    if asked.given.noise_floor:
+    if asked.config.noise_floor:
         origins[PYTORCH] = provenance(asked, asked.sides[0], whole=True)
     for label in origins:
         for sample in samples:

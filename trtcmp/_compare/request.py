@@ -3,15 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import SimpleNamespace
 
 from trtcmp._bundle.manifest import REFERENCE
 from trtcmp._bundle.store import open_bundle
 from trtcmp._core import launch
 from trtcmp._core.console import warn
 from trtcmp._core.errors import InputError
-from trtcmp._inputs.commands import MAX_SAMPLES, OPTIONS
-from trtcmp._inputs.options import as_command, listed
+from trtcmp._inputs.commands import MAX_SAMPLES, CompareConfig, SampleOptions
 from trtcmp._inputs.prompt_fields import Prompt
 from trtcmp._inputs.prompts import builtin_prompts, read_prompts
 from trtcmp._inputs.sampling import MAX_SEED, Sample, Sampling, warn_of_large_seeds
@@ -24,7 +22,7 @@ from trtcmp._sources.trust import for_running
 
 @dataclass(frozen=True)
 class Comparison:
-    given: SimpleNamespace  # every option; the fields hold those that had to be worked out
+    config: CompareConfig  # every option; the fields hold those that had to be worked out
     sides: list[Spec]  # the reference first
     run: Path
     sampling: Sampling
@@ -42,7 +40,7 @@ class Comparison:
 
     def command(self, **changes: object) -> str:
         """The command line of this comparison, with some options changed."""
-        line = as_command(["compare", str(self.given.bundle)], OPTIONS["compare"], {**self.flags, **changes})
+        line = CompareConfig.command_line(self.config.bundle, values={**self.flags, **changes})
         return launch.under_torchrun(line, max(side.ranks for side in self.sides))
 
     @property
@@ -52,12 +50,12 @@ class Comparison:
 
     @property
     def on_ray(self) -> bool:
-        return self.given.ray_address is not None or (self.given.workers or 1) > 1
+        return self.config.ray_address is not None or (self.config.workers or 1) > 1
 
 
-def contenders(own: Spec, options: SimpleNamespace) -> list[Spec]:
+def contenders(own: Spec, config: CompareConfig) -> list[Spec]:
     """The reference, and then the candidates: by default, the bundle's quantized variants."""
-    bundle, reference, candidates = own.bundle, options.reference, options.candidate
+    bundle, reference, candidates = own.bundle, config.reference, config.candidate
     stored = open_bundle(bundle.root).manifest.source
 
     def find(given: str) -> Spec:
@@ -67,13 +65,13 @@ def contenders(own: Spec, options: SimpleNamespace) -> list[Spec]:
         source = home.manifest.source
         model = own.model if source.model is None or source in (stored, bundle.manifest.source) else None
         if not same:
-            whole = options.noise_floor and given == reference
-            home = for_running(home, SimpleNamespace(**vars(options) | {"model": model}), whole=whole)
+            whole = config.noise_floor and given == reference
+            home = for_running(home, config.with_(model=model), whole=whole)
         return replace(own, bundle=home, name=home.variant(name)[0], model=model)
 
     sides = [replace(find(reference or REFERENCE), label=REFERENCE, cfg_parallel=False)]
     others = [name for name in bundle.manifest.variants if name != REFERENCE]
-    chosen = listed(candidates) or [n for n in others if sides[0].bundle is not bundle or n != sides[0].name]
+    chosen = candidates or [n for n in others if sides[0].bundle is not bundle or n != sides[0].name]
     if not chosen:
         raise InputError(
             f"{bundle.root} has no variant to compare. Build one with --precision, or give --candidate."
@@ -85,13 +83,13 @@ def contenders(own: Spec, options: SimpleNamespace) -> list[Spec]:
     return sides
 
 
-def choose_samples(sampling: Sampling, given: SimpleNamespace, usual_count: int) -> list[Sample]:
+def choose_samples(sampling: Sampling, config: SampleOptions, usual_count: int) -> list[Sample]:
     """Sample i has the seed `seed + i`, unless its prompt has one. Prompts repeat to make up the count."""
-    prompt, prompts, count, seed = given.prompt, given.prompts, given.samples, given.seed
+    prompt, prompts, count, seed = config.prompt, config.prompts, config.samples, config.seed
     if prompt is not None and prompts is not None:
         raise InputError("Give --prompt or --prompts, not both.")
     if prompt is not None:
-        texts = [Prompt(text, None, None) for text in ([prompt] if isinstance(prompt, str) else prompt)]
+        texts = [Prompt(text, None, None) for text in prompt]
     else:
         texts = builtin_prompts("evaluation") if prompts is None else read_prompts(prompts)
     each = sampling.samples_per_prompt

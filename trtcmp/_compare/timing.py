@@ -115,7 +115,7 @@ def time_variants(
             if len(sides) > 1 and any(runner.streamed_bytes for runner in runners.values()):
                 raise StageError("one would stream its weights to make room for another.")
             timers = {label: partial(timed, runner) for label, runner in runners.items()}
-            return time_in_turns(timers, asked.given.warmup_runs, asked.given.measure_runs)
+            return time_in_turns(timers, asked.config.warmup_runs, asked.config.measure_runs)
 
     if together:
         try:

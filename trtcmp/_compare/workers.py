@@ -78,9 +78,9 @@ def make_on_workers(asked: Comparison, outputs: Mapping[str, Outputs], pipelines
         cuda.release()
     portable = replace(asked, sides=list(map(_portable, asked.sides)), samples=[], baseline=None)
     setting = (portable, torch.get_num_threads(), os.environ.get("OMP_NUM_THREADS"))
-    with connected(asked.given.ray_address, asked.given.workers or 1) as ray, ExitStack() as stack:
+    with connected(asked.config.ray_address, asked.config.workers or 1) as ray, ExitStack() as stack:
         nodes = sum(node["Alive"] for node in ray.nodes())
-        count = min(worker_count(asked.given.workers, ray.cluster_resources(), nodes, gpus), len(jobs))
+        count = min(worker_count(asked.config.workers, ray.cluster_resources(), nodes, gpus), len(jobs))
         kind = ray.remote(num_cpus=1, num_gpus=gpus)(Worker)
 
         def start() -> tuple[Any, Any]:

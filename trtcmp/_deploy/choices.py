@@ -1,7 +1,6 @@
 """Options that the deployment commands share, checked before any model is loaded."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 from trtcmp._bundle.manifest import REFERENCE
 from trtcmp._bundle.store import Bundle
@@ -10,6 +9,7 @@ from trtcmp._core.console import warn
 from trtcmp._core.errors import InputError
 from trtcmp._engines.runtimes import is_emulated, why_unrunnable
 from trtcmp._formats.precisions import FP8
+from trtcmp._inputs.commands import LoadConfig, RankOptions, SampleOptions
 from trtcmp._runner.spec import Spec, check_ranks, reference_spec
 
 
@@ -34,18 +34,17 @@ def choose_variant(bundle: Bundle, given: str | None, runtime: str | None = None
     return quantized[0] if quantized else REFERENCE
 
 
-def serving_spec(given: SimpleNamespace, *, alone: bool = False, pictures_later: bool = False) -> Spec:
-    """`alone` is for a caller with one process, and `pictures_later` for one whose calls bring their own."""
-    spec = reference_spec(given)
-    name = choose_variant(spec.bundle, given.variant, spec.runtime)
+def serving_spec(config: LoadConfig) -> Spec:
+    spec = reference_spec(config)
+    name = choose_variant(spec.bundle, config.variant, spec.runtime)
     spec = replace(spec, name=name)
-    if alone and spec.ranks > 1:
+    if not isinstance(config, RankOptions) and spec.ranks > 1:
         raise InputError(
             f"{name} is split over {spec.ranks} ranks, and a loaded pipeline has one. Under torchrun, use "
             "trtcmp.generate or `trtcmp serve`."
         )
     check_ranks([spec])
-    spec.check(pictures_later=pictures_later)
+    spec.check(pictures_later=not isinstance(config, SampleOptions))  # each call or request brings its own
     if hardware.find_gpu() is None:
         warn(f"No GPU was found, so {name} runs as ONNX graphs on the CPU with ONNX Runtime, not as plans.")
     for note in spec.notes:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from trtcmp._bundle.manifest import Lora
@@ -16,6 +15,7 @@ from trtcmp._core.errors import InputError, StageError
 from trtcmp._core.files import require_writable, write_text
 from trtcmp._core.records import Record
 from trtcmp._deploy.choices import serving_spec
+from trtcmp._inputs.commands import GenerateConfig
 from trtcmp._inputs.media import KEY_FRAMES_SUFFIX, save_output
 from trtcmp._inputs.sampling import Sample, Sampling, batches
 from trtcmp._judge.schema import Output
@@ -43,17 +43,19 @@ class Generation(Record):
     loras: tuple[Lora, ...] = ()  # that were swapped in
 
 
-def generate_files(given: SimpleNamespace) -> Generation:
-    spec, out = serving_spec(given), Path(given.out).expanduser()
+def generate_files(config: GenerateConfig) -> Generation:
+    spec, out = serving_spec(config), Path(config.out).expanduser()
     sampling = spec.sampling
-    samples = choose_samples(sampling, given, max(sampling.batch_size, sampling.samples_per_prompt))
-    _check_free(out, samples, given.force)
+    samples = choose_samples(sampling, config, max(sampling.batch_size, sampling.samples_per_prompt))
+    _check_free(out, samples, config.force)
     from trtcmp._compare.timing import time_stages
     from trtcmp._runner.pipelines import Pipelines
     from trtcmp._runner.runner import open_runner
 
     pipelines = Pipelines([spec])
-    samples = pipelines.checked(samples, prompts_given=given.prompt is not None or given.prompts is not None)
+    samples = pipelines.checked(
+        samples, prompts_given=config.prompt is not None or config.prompts is not None
+    )
     gpu = hardware.find_gpu() if spec.on_gpu else None
     times: list[dict[str, float]] = []
     outputs: list[Output] = []

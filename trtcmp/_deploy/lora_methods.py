@@ -160,7 +160,7 @@ class LoraMethods:
                 source = path / inside if path.is_dir() else path
             elif inside or hub:
                 source = _download(source, inside, hub)
-            loras = find_loras((source, 1.0), self._components, allow_pickle)
+            loras = find_loras([(source, 1.0)], self._components, allow_pickle)
             return self._adapters.read(
                 each.with_(into=("transformer_2",)) if into_second else each for each in loras
             )

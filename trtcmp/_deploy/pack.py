@@ -1,7 +1,7 @@
 """A copy of a bundle that is made for shipping. Its plans are the same bytes as the original's."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from trtcmp._bundle.manifest import PIPELINE_FOLDER, REFERENCE, Component, File, Manifest, Packed, Variant
@@ -11,32 +11,32 @@ from trtcmp._core.console import say
 from trtcmp._core.errors import InputError
 from trtcmp._core.files import atomic_folder, copy_file, sha256, write_text
 from trtcmp._deploy.private import remove_paths_from_configs, without_build_inputs, without_source_paths
-from trtcmp._inputs.options import listed
+from trtcmp._inputs.commands import PackConfig
 from trtcmp._inputs.sampling import FILE_FIELDS, flag
 from trtcmp._sources.fingerprint import fingerprint
 from trtcmp._sources.trust import for_running
 
 
-def pack_bundle(given: SimpleNamespace) -> Path:
-    bundle, root, model = open_bundle(given.bundle), Path(given.out).expanduser(), given.model
-    if model is not None and not given.self_contained:
+def pack_bundle(config: PackConfig) -> Path:
+    bundle, root, model = open_bundle(config.bundle), Path(config.out).expanduser(), config.model
+    if model is not None and not config.self_contained:
         raise InputError("--model would have no effect with --no-self-contained. Leave one of them out.")
-    slim = given.slim or bundle.manifest.packed.slim
-    variants = _kept_variants(bundle, listed(given.variant), given.target, slim)
+    slim = config.slim or bundle.manifest.packed.slim
+    variants = _kept_variants(bundle, config.variant, config.target, slim)
     manifest = bundle.manifest.with_(variants=variants, packed=Packed(slim=slim))
-    if not given.with_build_inputs:
+    if not config.with_build_inputs:
         manifest = without_build_inputs(manifest, bundle.sampling)
         _say_withheld(bundle.manifest, manifest)
     else:  # what an earlier pack withheld cannot be put back
         manifest = manifest.with_(packed=bundle.manifest.packed.with_(slim=slim, pipeline=(), inputs={}))
     copies = {relative: bundle.file(relative) for relative in sorted(manifest.paths())}
     with atomic_folder(root) as partial:
-        if given.self_contained:
-            bundle = for_running(bundle, given)
+        if config.self_contained:
+            bundle = for_running(bundle, config)
             found = fingerprint(bundle, model)
             if found.differences(manifest.fingerprint) != "":  # the sample is of another model, or may be
                 manifest = manifest.with_(stock_sample=None)
-            files_of_build = bundle.sampling.files() if given.with_build_inputs else {}
+            files_of_build = bundle.sampling.files() if config.with_build_inputs else {}
             inputs = {
                 name: f"{PIPELINE_FOLDER}/inputs/{name}{path.suffix}"
                 for name, path in files_of_build.items()
@@ -45,7 +45,7 @@ def pack_bundle(given: SimpleNamespace) -> Path:
             copies |= {relative: files_of_build[name] for name, relative in inputs.items()}
             packed = manifest.packed.with_(pipeline=_add_pipeline(bundle, model, partial), inputs=inputs)
             manifest = manifest.with_(packed=packed, fingerprint=found)
-            if not given.with_build_inputs:
+            if not config.with_build_inputs:
                 manifest = without_source_paths(manifest)
                 remove_paths_from_configs(partial / PIPELINE_FOLDER)
         for relative, source in copies.items():
@@ -64,7 +64,9 @@ def _say_withheld(original: Manifest, packed: Manifest) -> None:
         say(f"Leaving out the build's {', '.join(withheld)}. Pass --with-build-inputs to include them.")
 
 
-def _kept_variants(bundle: Bundle, names: list[str], target: str | None, slim: bool) -> dict[str, Variant]:
+def _kept_variants(
+    bundle: Bundle, names: Sequence[str], target: str | None, slim: bool
+) -> dict[str, Variant]:
     """The reference always stays, since it describes the components. Slim and unnamed, it has no plans."""
     variants = bundle.manifest.variants
     if bundle.manifest.packed.slim:

@@ -1,17 +1,15 @@
-"""What an option is, and its value as a flag, an environment variable or a Python argument gives it."""
+"""How a command's option is declared, as a field of its config, and how its value is spelt as a flag."""
 
 import json
 import os
-import shlex
-import sys
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import Annotated, Any, get_args
 
-from trtcmp._core.errors import InputError
+from pydantic import BaseModel, BeforeValidator, Field
 
 
 class Text(Enum):
@@ -27,18 +25,88 @@ class Text(Enum):
     JSON_PAIR = "KEY=JSON"
 
 
+def _several(value: object) -> object:
+    """Where a list is expected, one item stands for a list of one."""
+    return [value] if isinstance(value, str | Path) else value
+
+
+def _names(value: object) -> object:
+    """The items of "a,b", of ["a", "b"], or of a mix of the two."""
+    texts = _several(value)
+    if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
+        return texts  # for pydantic to refuse
+    return [name.strip() for text in texts for name in text.split(",") if name.strip()]
+
+
+def _loras(value: object) -> object:
+    is_pair = isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], int | float)
+    return [value] if is_pair else _several(value)
+
+
+def _range(value: object) -> tuple[int, int]:
+    ends = re.split(r"[:,-]|\.\.", value) if isinstance(value, str) else value
+    texts = [str(end).strip() for end in ends] if isinstance(ends, Sequence) else []
+    if len(texts) != 2 or not all(map(str.isdecimal, texts)) or int(texts[0]) > int(texts[1]):
+        raise ValueError("must be LEAST:MOST, such as 1:4")
+    return int(texts[0]), int(texts[1])
+
+
+def _pairs(value: object) -> object:
+    if not isinstance(names := _names(value), list):
+        return value
+    pairs = [str(name).partition("=") for name in names]
+    if not all(equals for _, equals, _ in pairs):
+        raise ValueError("must be like vae_decoder=fp32")
+    return {key.strip(): text.strip() for key, _, text in pairs}
+
+
+# The types of options. Each takes what a flag gives, and what a Python caller would write.
+File = Annotated[str | Path, Text.PATH]
+Files = Annotated[tuple[File, ...], BeforeValidator(_several)]
+Location = Annotated[str | Path, Text.SOURCE]  # a path or a Hub id
+Locations = Annotated[tuple[Location, ...], BeforeValidator(_several)]
+ModelOrLocation = Annotated[object, Text.SOURCE]  # from Python, it may be a pipeline or a trtcmp.Model
+Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(_several)]
+GivenLora = str | Path | tuple[str | Path, float]
+Loras = Annotated[tuple[GivenLora, ...], Text.LORA, BeforeValidator(_loras)]
+RecipeOrName = Annotated[str | Path | Mapping[str, object], Text.RECIPE]
+Range = Annotated[tuple[int, int], Text.RANGE, BeforeValidator(_range)]
+Pairs = Annotated[dict[str, str], Text.PAIR, BeforeValidator(_pairs)]
+
+
+def option(
+    help: str,
+    default: object = None,
+    *,
+    least: int | None = None,
+    most: int | None = None,
+    metavar: str = "",
+    variable: str = "",
+    runs_code: bool = False,
+    positional: bool = False,
+) -> Any:
+    """Declare a field as an option. A `default` of ... makes it required. See `Option` for the rest."""
+    extra: dict[str, Any] = {"metavar": metavar, "variable": variable}
+    extra |= {"runs_code": runs_code, "positional": positional}
+    return Field(default, description=help, ge=least, le=most, json_schema_extra=extra)
+
+
 @dataclass(frozen=True)
 class Option:
+    """What flags, project files and the manual need to know of a field."""
+
     name: str  # the Python keyword
     kind: type | Text
     help: str
-    default: Any = None  # ... if it is required
+    default: object = None  # ... if it is required
     many: bool = False  # a list, to which each use of the flag adds
-    metavar: str | None = None
-    variable: str = ""  # in the environment: replaces the default
     least: int | None = None
     most: int | None = None
+    metavar: str = ""
+    variable: str = ""  # in the environment: replaces the default
     runs_code: bool = False  # a project file may have come with a checkout, so it cannot set this
+    positional: bool = False  # an argument of the command, with no flag
 
     @property
     def value_type(self) -> type:
@@ -46,76 +114,71 @@ class Option:
 
     @property
     def flag(self) -> str:
-        return flag(self.name.removesuffix("s") if self.kind is Text.JSON_PAIR else self.name)
+        """--pipeline-arg gives one of `pipeline_args`. --json is `as_json`, as pydantic has a `json`."""
+        return flag(
+            self.name.removesuffix("s") if self.kind is Text.JSON_PAIR else self.name.removeprefix("as_")
+        )
 
     @property
-    def fallback(self) -> Any:
-        """Its value when it is not given."""
-        return os.environ.get(self.variable) or self.default
+    def negated_flag(self) -> str:
+        return flag(f"no_{self.name}")
+
+    @property
+    def bounds(self) -> str:
+        """Such as "from 1 to 64". Empty if it has none."""
+        if self.least is None:
+            return ""
+        return f"from {self.least} to {self.most}" if self.most else f"{self.least} or more"
+
+    @property
+    def from_environment(self) -> str | None:
+        return os.environ.get(self.variable) or None
+
+    def as_words(self, value: object) -> list[str]:
+        """The flags that give this value. There are none for an object, which only Python can give."""
+        if self.positional or (value == self.default and self.from_environment in (None, value)):
+            return []
+        if isinstance(value, Mapping):
+            return [word for key in value for word in (self.flag, f"{key}={json.dumps(value[key])}")]
+        if isinstance(value, list | tuple):
+            return [word for item in value or [""] for word in (self.flag, str(item))]
+        if isinstance(value, bool):
+            return [self.flag if value else self.negated_flag]
+        return [self.flag, str(value)] if isinstance(value, str | int | float | Path) else []
 
 
-@dataclass(frozen=True)
-class Argument(Option):
-    default: Any = ...
+def options_of(model: type[BaseModel]) -> Iterator[Option]:
+    """The fields of a model that were declared with `option`."""
+    for name, field in model.model_fields.items():
+        if not isinstance(extra := field.json_schema_extra, dict):
+            continue
+        parts = [*field.metadata, *_parts(field.annotation)]
+        kinds: list[type | Text] = [part for part in parts if isinstance(part, Text)]
+        kind = next(iter(kinds or [plain for plain in (bool, int, float) if plain in parts]), str)
+        bounds = {
+            bound: getattr(rule, bound)
+            for rule in field.metadata
+            for bound in ("ge", "le")
+            if hasattr(rule, bound)
+        }
+        yield Option(
+            name,
+            kind,
+            str(field.description),
+            ... if field.is_required() else field.default,
+            ... in parts or kind in (Text.PAIR, Text.JSON_PAIR),
+            bounds.get("ge"),
+            bounds.get("le"),
+            **extra,  # type: ignore[arg-type]
+        )
 
 
-class Default(str):
-    """A signature's default that a variable replaces. The same text from a caller wins over the variable."""
+def _parts(annotation: object) -> Iterator[object]:
+    """A type and all that it is made of: the members of a union, the items of a tuple, and any notes."""
+    yield annotation
+    for argument in get_args(annotation):
+        yield from _parts(argument)
 
 
 def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
-
-
-def completed(options: Iterable[Option], given: Mapping[str, Any]) -> SimpleNamespace:
-    """`given`, with the options that it leaves unset. Numbers are checked against their bounds."""
-    values = dict(given)
-    for option in options:
-        value = values.setdefault(option.name, option.fallback)
-        if option.variable and (value is None or isinstance(value, Default)):
-            values[option.name] = option.fallback
-        least, most = option.least, option.most
-        if least is not None and value is not None and not least <= value <= (most or sys.float_info.max):
-            allowed = f"from {least} to {most}" if most else f"{least} or more"
-            raise InputError(f"{option.flag} is {value}, but must be {allowed}.")
-    return SimpleNamespace(**values)
-
-
-def picked(given: SimpleNamespace, names: Iterable[str]) -> dict[str, Any]:
-    return {name: getattr(given, name) for name in names if hasattr(given, name)}
-
-
-def as_command(words: Sequence[str], options: Iterable[Option], values: Mapping[str, Any]) -> str:
-    """`trtcmp WORDS` with the flags that give `values`, but for objects, which only Python can give."""
-    line = ["trtcmp", *words]
-    for option in options:
-        value = values.get(option.name)
-        if isinstance(option, Argument) or value == option.default == option.fallback:
-            continue
-        if isinstance(value, Mapping):
-            line += [word for key in value for word in (option.flag, f"{key}={json.dumps(value[key])}")]
-        elif isinstance(value, list | tuple):
-            line += [word for item in value or [""] for word in (option.flag, str(item))]
-        elif isinstance(value, bool):
-            line.append(flag(option.name if value else f"no_{option.name}"))
-        elif isinstance(value, str | int | float | Path):
-            line += [option.flag, str(value)]
-    return shlex.join(line)
-
-
-def listed(given: str | Sequence[str] | None) -> list[str]:
-    """The items of "a,b", ["a", "b"] or a mix of the two."""
-    texts = [given] if isinstance(given, str) else given or []
-    return [item.strip() for text in texts for item in text.split(",") if item.strip()]
-
-
-def pairs(given: str | Sequence[str] | Mapping[str, str] | None, option: str, example: str) -> dict[str, str]:
-    if isinstance(given, Mapping):
-        return dict(given)
-    found = {}
-    for item in listed(given):
-        key, equals, value = item.partition("=")
-        if not equals:
-            raise InputError(f"{option} is {item!r}, but must be like {example}.")
-        found[key.strip()] = value.strip()
-    return found

@@ -3,14 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from pydantic import Field
+from typing import Annotated, Any
 
 from trtcmp._core.console import warn
 from trtcmp._core.errors import InputError
 from trtcmp._core.records import Record
-from trtcmp._inputs.options import flag
+from trtcmp._inputs.options import Text, flag, option
 
 MAX_SIDE = 16384
 MAX_FRAMES = 4096
@@ -23,29 +21,36 @@ FILE_FIELDS = ("image", "mask_image", "control_image", "ip_adapter_image", "late
 LOOP_ARGUMENTS = ("strength", "timesteps", "sigmas", "denoising_start", "denoising_end", "eta")
 PER_PROMPT = ("num_images_per_prompt", "num_videos_per_prompt")
 
+_File = Annotated[str, Text.PATH]
+_Arguments = Annotated[dict[str, Any], Text.JSON_PAIR]
+
 
 class Sampling(Record):
-    height: int | None = Field(default=None, ge=1, le=MAX_SIDE)
-    width: int | None = Field(default=None, ge=1, le=MAX_SIDE)
-    num_frames: int | None = Field(default=None, ge=1, le=MAX_FRAMES)
-    fps: int | None = Field(default=None, ge=1, le=1000)
-    num_inference_steps: int | None = Field(default=None, ge=1, le=10000)
-    guidance_scale: float | None = Field(default=None, ge=0)
-    negative_prompt: str | None = None
-    scheduler: str | None = None
-    batch_size: int = Field(default=1, ge=1, le=MAX_BATCH)
-    image: str | None = None
-    mask_image: str | None = None
-    control_image: str | tuple[str, ...] | None = None  # several, for as many ControlNets
-    ip_adapter_image: str | None = None
-    ip_adapter_scale: float | None = None
-    latents: str | None = None
-    vae_tiling: bool = False
-    vae_slicing: bool = False
-    pipeline_args: dict[str, Any] = Field(default_factory=dict)
-    scheduler_args: dict[str, Any] = Field(default_factory=dict)
+    height: int | None = option("In pixels.", least=1, most=MAX_SIDE)
+    width: int | None = option("In pixels.", least=1, most=MAX_SIDE)
+    num_frames: int | None = option("For video.", least=1, most=MAX_FRAMES)
+    fps: int | None = option("For video.", least=1, most=1000)
+    num_inference_steps: int | None = option("Denoising steps.", least=1, most=10000)
+    guidance_scale: float | None = option("Goes to whichever argument guides this model.", least=0)
+    negative_prompt: str | None = option("For the prompts that have none of their own.")
+    scheduler: str | None = option(
+        "ddim, ddpm, euler, euler-a, dpm++, unipc, pndm, lcm, flow-euler, or a class."
+    )
+    batch_size: int = option("Samples for each call of the pipeline.", 1, least=1, most=MAX_BATCH)
+    image: _File | None = option("For image-to-image and inpainting.")
+    mask_image: _File | None = option("For inpainting. White or transparent is repainted.")
+    control_image: _File | tuple[_File, ...] | None = option(
+        "For a ControlNet: one for each, in their order."
+    )
+    ip_adapter_image: _File | None = option("For an IP-Adapter.")
+    ip_adapter_scale: float | None = option("How strongly that picture counts.")
+    latents: _File | None = option("Starting latents, a row for each sample: .npy or .safetensors.")
+    vae_tiling: bool = option("Encode and decode in overlapping tiles, to save memory.", False)
+    vae_slicing: bool = option("Encode and decode a batch one sample at a time, to save memory.", False)
+    pipeline_args: _Arguments = option("For the pipeline's call.", {})
+    scheduler_args: _Arguments = option("For the scheduler's config.", {})
 
-    def updated(self, options: dict[str, Any]) -> "Sampling":
+    def updated(self, options: Mapping[str, Any]) -> "Sampling":
         """This sampling with the options that are not None laid over it."""
         given = {name: value for name, value in options.items() if value is not None}
         for name in FILE_FIELDS:

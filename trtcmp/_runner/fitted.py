@@ -7,8 +7,7 @@ from typing import Any
 
 from trtcmp._core.errors import InputError, some
 from trtcmp._core.files import digest
-from trtcmp._inputs.commands import OPTIONS
-from trtcmp._inputs.options import as_command
+from trtcmp._inputs.commands import TuneConfig
 from trtcmp._inputs.sampling import LOOP_ARGUMENTS, Sample, Sampling
 from trtcmp._pipelines.calls import with_defaults
 from trtcmp._pipelines.family import Arguments
@@ -60,7 +59,7 @@ def check_fitted(spec: Spec, settings: Settings) -> None:
     count = max(1, round(len(schedule.computed) * now.get(STEPS, 1) / then.get(STEPS, now.get(STEPS, 1))))
     options = {"variant": skipping.source, "computed_steps": count, **_options(now, spec.sampling, changed)}
     options["name"] = f"{skipping.source[:48]}-{count}calls-{digest(settings)[:4]}"
-    command = as_command(["tune", str(spec.bundle.root)], OPTIONS["tune"], options)
+    command = TuneConfig.command_line(spec.bundle.root, values=options)
     raise InputError(
         f"{spec.name}'s skipped steps hold only for what they were fitted to: {some(changes)}. "
         f"Ask for that, or fit these: {command}"

@@ -5,19 +5,19 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from trtcmp._bundle.store import Bundle, open_bundle
 from trtcmp._core import hardware, launch
 from trtcmp._core.errors import InputError, StageError, TrtcmpError
 from trtcmp._core.files import digest, versions
-from trtcmp._inputs.options import listed
+from trtcmp._inputs.commands import RankOptions, RunOptions
 
 if TYPE_CHECKING:
     from trtcmp._engines.ranks.group import Group
 
 Result = TypeVar("Result")
+_Config = TypeVar("_Config", bound=RunOptions)
 
 
 @dataclass(frozen=True)
@@ -31,20 +31,17 @@ class Lead:
 lead: ContextVar[Lead | None] = ContextVar("lead", default=None)
 
 
-def on_ranks(given: SimpleNamespace, command: Callable[[], Result], *, quiet: bool = False) -> Result:
+def on_ranks(command: Callable[[_Config], Result], config: _Config, *, quiet: bool = False) -> Result:
     """Every rank gets the result or the error of rank 0, or if `quiet` the others exit with 0.
 
     Ranks that have nothing to split each do the command alone.
     """
     if launch.world_size() == 1 or lead.get():
-        return command()
-    split_guidance = bool(getattr(given, "cfg_parallel", False))
-    named = [getattr(given, "reference", None) or "", *listed(getattr(given, "candidate", None))]
-    bundles = [
-        open_bundle(folder) for folder in (given.bundle, *(n.rpartition(":")[0] for n in named)) if folder
-    ]
+        return command(config)
+    split_guidance = isinstance(config, RankOptions) and config.cfg_parallel
+    bundles = [open_bundle(folder) for folder in config.bundles()]
     if not split_guidance and all(v.ranks == 1 for each in bundles for v in each.manifest.variants.values()):
-        return command()
+        return command(config)
     launch.take_own_gpu()
     from trtcmp._engines.ranks.group import joined
     from trtcmp._engines.ranks.shared import END, follow
@@ -59,7 +56,7 @@ def on_ranks(given: SimpleNamespace, command: Callable[[], Result], *, quiet: bo
             token = lead.set(Lead(group, [bundle.root.resolve() for bundle in bundles]))
             try:
                 _check_alike(identities)
-                result = command()
+                result = command(config)
             except BaseException as failure:
                 error = failure
             lead.reset(token)

@@ -1,10 +1,9 @@
 """One variant, and how it is to run here. Imports no torch, so that a refusal comes at once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from trtcmp._bundle.manifest import REFERENCE, Lora, Variant
@@ -14,7 +13,7 @@ from trtcmp._core import launch
 from trtcmp._core.errors import InputError, choose
 from trtcmp._core.records import read_stored
 from trtcmp._engines.runtimes import TENSORRT, choose_runtime, files_to_run, is_emulated, why_unrunnable
-from trtcmp._inputs.commands import RUNTIME
+from trtcmp._inputs.commands import LoopOptions, RankOptions, SampleOptions
 from trtcmp._inputs.media import read_image
 from trtcmp._inputs.sampling import Sampling, flag
 from trtcmp._runner.launching import lead
@@ -101,16 +100,18 @@ def check_ranks(specs: Sequence[Spec]) -> None:
         )
 
 
-def reference_spec(given: SimpleNamespace) -> Spec:
-    """From a command's options."""
-    bundle = for_running(open_bundle(given.bundle), given, whole=getattr(given, "noise_floor", False))
-    sampling = with_options(bundle, bundle.sampling, given.sampling)
-    loop = "fused" if choose("loop", given.loop, ("auto", "fused", "pipeline")) == "fused" else "pipeline"
-    runtime = choose_runtime(given.runtime or RUNTIME.fallback)
-    components = {*bundle.manifest.recorded, *bundle.manifest.origins}
-    loras = find_loras(getattr(given, "lora", None), components, bool(getattr(given, "allow_pickle", None)))
-    spec = Spec(bundle, REFERENCE, sampling, runtime, loop, given.model, given.offload, loras=loras)
-    return replace(spec, cfg_parallel=getattr(given, "cfg_parallel", False))
+def reference_spec(config: LoopOptions, *, whole: bool = False) -> Spec:
+    """`whole` is for a command that also runs the source model in PyTorch."""
+    bundle = for_running(open_bundle(config.bundle), config, whole=whole)
+    sampling = with_options(bundle, bundle.sampling, config.sampling)
+    loop = "fused" if choose("loop", config.loop, ("auto", "fused", "pipeline")) == "fused" else "pipeline"
+    spec = Spec(
+        bundle, REFERENCE, sampling, choose_runtime(config.runtime), loop, config.model, config.offload
+    )
+    if isinstance(config, SampleOptions):
+        components = {*bundle.manifest.recorded, *bundle.manifest.origins}
+        spec = replace(spec, loras=find_loras(config.lora or (), components, bool(config.allow_pickle)))
+    return replace(spec, cfg_parallel=isinstance(config, RankOptions) and config.cfg_parallel)
 
 
 def require_swapping(bundle: Bundle, option: str) -> None:
@@ -121,7 +122,7 @@ def require_swapping(bundle: Bundle, option: str) -> None:
         )
 
 
-def with_options(bundle: Bundle, sampling: Sampling, options: dict[str, Any]) -> Sampling:
+def with_options(bundle: Bundle, sampling: Sampling, options: Mapping[str, object]) -> Sampling:
     """A picture of another size is scaled to the engines' own."""
     sampling = sampling.updated(options)
     if _has_other_size(sampling.image, bundle.sampling.image) or options.get("control_image"):

@@ -10,14 +10,13 @@ import sys
 import threading
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from trtcmp._core.console import announced, say, warn
 from trtcmp._core.errors import InputError, StageError
 from trtcmp._core.extras import install_command
 from trtcmp._deploy.choices import serving_spec
-from trtcmp._inputs.commands import API_KEY
+from trtcmp._inputs.commands import API_KEY_VARIABLE, ServeConfig
 from trtcmp._inputs.prompts import builtin_prompts
 from trtcmp._inputs.sampling import FILE_FIELDS, Sample, flag
 from trtcmp._runner.spec import Spec, require_swapping
@@ -31,21 +30,23 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _LAST_WORDS_S = 3  # for which /health reports a failure, before the server exits
 
 
-def serve(given: SimpleNamespace) -> None:
+def serve(config: ServeConfig) -> None:
     if missing := [name for name in _NEEDED if importlib.util.find_spec(name) is None]:
         raise InputError(f"serve needs {missing[0]}. Install it with {install_command('serve')}.")
-    _check_api_key(given.api_key)
+    _check_api_key(config.api_key)
     os.environ["HF_HUB_OFFLINE"] = "1"  # read when the Hub's library is first imported
-    spec = serving_spec(given, pictures_later=True)
+    spec = serving_spec(config)
     if "num_frames" in spec.bundle.manifest.served:
         raise InputError(
             f"{spec.bundle.root} makes video, and the API has only images. Use `trtcmp generate`."
         )
-    if lora_dir := None if given.lora_dir is None else Path(given.lora_dir).expanduser().resolve():
+    if lora_dir := None if config.lora_dir is None else Path(config.lora_dir).expanduser().resolve():
         require_swapping(spec.bundle, "--lora-dir")
-        if not given.lora_dir or not lora_dir.is_dir():
-            raise InputError(f"--lora-dir is {given.lora_dir!r}, which is not a folder.")
-    of_the_build = [name for name in FILE_FIELDS if getattr(spec.sampling, name) and not given.sampling[name]]
+        if not config.lora_dir or not lora_dir.is_dir():
+            raise InputError(f"--lora-dir is {config.lora_dir!r}, which is not a folder.")
+    of_the_build = [
+        name for name in FILE_FIELDS if getattr(spec.sampling, name) and not config.sampling.get(name)
+    ]
     spec = _without_build_inputs(spec, of_the_build)
     import uvicorn
 
@@ -53,7 +54,7 @@ def serve(given: SimpleNamespace) -> None:
 
     waiting = Waiting(batch_sizes(*spec.bundle.manifest.served["batch_size"]))
     edits_only = "image" in of_the_build or "mask_image" in of_the_build
-    service = Service(spec, waiting, given.api_key, given.max_queue, lora_dir, edits_only)
+    service = Service(spec, waiting, config.api_key, config.max_queue, lora_dir, edits_only)
     server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning", ws="none", lifespan="off"))
 
     def answer_http(listener: socket.socket) -> None:
@@ -67,7 +68,7 @@ def serve(given: SimpleNamespace) -> None:
             sys.exit(0)
         server.handle_exit(number, frame)
 
-    with _listener(given.host, given.port, guarded=bool(given.api_key)) as listener:
+    with _listener(config.host, config.port, guarded=bool(config.api_key)) as listener:
         for number in _SIGNALS:
             signal.signal(number, stop)
         threading.Thread(target=answer_http, args=[listener], daemon=True).start()
@@ -78,8 +79,8 @@ def serve(given: SimpleNamespace) -> None:
 
 def _check_api_key(key: str | None) -> None:
     """An empty one, as from a variable that was never set, must not start an open server."""
-    if key is None and os.environ.get(API_KEY.variable) == "":
-        raise InputError(f"{API_KEY.variable} is empty. Set it to the key, or unset it to serve without one.")
+    if key is None and os.environ.get(API_KEY_VARIABLE) == "":
+        raise InputError(f"{API_KEY_VARIABLE} is empty. Set it to the key, or unset it to serve without one.")
     if key is not None and not re.fullmatch("[!-~]+", key):
         raise InputError("--api-key must be printable ASCII with no spaces, and cannot be empty.")
 

@@ -119,7 +119,7 @@ class Worker:
 
     def _read_lora(self, path: Path, version: object) -> list[Change]:
         assert self.runner.adapters
-        loras = find_loras(path, self.runner.pipeline.components, allow_pickle=False)
+        loras = find_loras([path], self.runner.pipeline.components, allow_pickle=False)
         return [change for change, _ in self.runner.adapters.read(loras)]
 
 

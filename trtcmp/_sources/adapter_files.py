@@ -10,11 +10,10 @@ from typing import Any
 from trtcmp._bundle.manifest import Lora
 from trtcmp._core.errors import InputError, some
 from trtcmp._core.files import sha256
+from trtcmp._inputs.options import GivenLora
 from trtcmp._sources.hub import hub_errors, hub_file, local_path
 from trtcmp._sources.model_files import PICKLES, check_file
 from trtcmp._sources.single_file import named_denoiser
-
-GivenLora = str | Path | tuple[str | Path, float]
 
 _CONFIG = "adapter_config.json"
 _PEFT_STEM = "adapter_model"
@@ -24,13 +23,10 @@ _ON_HUB = re.compile(r"(\w[\w.-]*)/[\w.-]+(/.+)?")
 
 
 def find_loras(
-    given: GivenLora | Sequence[GivenLora] | None, components: Collection[str], allow_pickle: bool
+    loras: Sequence[GivenLora], components: Collection[str], allow_pickle: bool
 ) -> tuple[Lora, ...]:
     """`components` are the names of the pipeline's."""
-    each: Any = given
-    is_pair = isinstance(each, tuple) and len(each) == 2 and isinstance(each[1], int | float)
-    listed = [each] if is_pair or isinstance(each, str | Path) else list(each or ())
-    return tuple(lora for one in listed for lora in _loras(one, components, allow_pickle))
+    return tuple(lora for one in loras for lora in _loras(one, components, allow_pickle))
 
 
 def as_argument(lora: Lora) -> str:

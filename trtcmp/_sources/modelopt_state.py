@@ -189,7 +189,7 @@ def _unpickle(path: Path, allow_pickle: bool) -> Any:
                     f"{path} holds more than tensors and settings ({needed}), and loading such a pickle can "
                     "run code. Pass --allow-pickle if you trust it."
                 ) from None
-        lenient = types.SimpleNamespace(Unpickler=_LenientUnpickler, __name__="pickle")
+        vars(lenient := types.ModuleType("pickle"))["Unpickler"] = _LenientUnpickler
         return torch.load(path, "cpu", lenient, weights_only=False, mmap=True)
     except (OSError, RuntimeError, ValueError, EOFError, pickle.UnpicklingError) as error:
         raise InputError(

@@ -11,8 +11,9 @@ from trtcmp._bundle.store import Bundle
 from trtcmp._core.errors import InputError
 from trtcmp._core.files import cache_dir, digest, sha256, write_text
 from trtcmp._core.records import read_json
+from trtcmp._inputs.options import GivenLora
 from trtcmp._sources import model_files
-from trtcmp._sources.adapter_files import GivenLora, as_argument, find_loras
+from trtcmp._sources.adapter_files import as_argument, find_loras
 from trtcmp._sources.hub import hub_file, local_path
 from trtcmp._sources.model_files import CONFIG, INDEX, PICKLES
 from trtcmp._sources.single_file import infer_config, named_denoiser
@@ -30,8 +31,8 @@ def resolve(
     revision: str | None = None,
     weight_variant: str | None = None,
     config: str | Path | None = None,
-    lora: GivenLora | Sequence[GivenLora] | None = None,
-    controlnet: str | Path | Sequence[str | Path] | None = None,
+    lora: Sequence[GivenLora] | None = None,
+    controlnet: Sequence[str | Path] | None = None,
     ip_adapter: str | Path | None = None,
     image_encoder: str | Path | None = None,
     allow_pickle: bool = False,
@@ -79,9 +80,8 @@ def resolve(
     kind = index["_class_name"]
     if not isinstance(kind, str) and not trust_remote_code:
         raise InputError(f"{own.model} brings code of its own, {kind[0]}.py. {TRUST_REMEDY}")
-    loras = find_loras(lora, model_files.components_in(index), allow_pickle)
-    nets = [controlnet] if isinstance(controlnet, str | Path) else controlnet or ()
-    found = [_controlnet(each, allow_pickle, hashed) for each in nets if each]
+    loras = find_loras(lora or (), model_files.components_in(index), allow_pickle)
+    found = [_controlnet(each, allow_pickle, hashed) for each in controlnet or () if each]
     control, more = next(iter(found), None), tuple(found[1:])
     adapter, encoder = _ip_adapter(ip_adapter, image_encoder, model_files.components_in(index), hashed)
     added = [

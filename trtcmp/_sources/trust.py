@@ -7,13 +7,13 @@ user's own cache which files its flags covered, so that this user need not repea
 import os
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 from trtcmp._bundle.manifest import Source
 from trtcmp._bundle.store import Bundle
 from trtcmp._core.console import warn
 from trtcmp._core.errors import InputError, some
 from trtcmp._core.files import cache_dir, digest, sha256, write_text
+from trtcmp._inputs.commands import SourceOptions
 from trtcmp._inputs.options import flag
 from trtcmp._sources import model_files
 from trtcmp._sources.hub import hub_folder, local_path
@@ -36,16 +36,17 @@ def remember_permissions(source: Source) -> None:
             write_text(_grant(option, identity), f"{flag(option)} {identity}\n")
 
 
-def for_running(bundle: Bundle, options: SimpleNamespace, *, whole: bool = False) -> Bundle:
+def for_running(bundle: Bundle, config: SourceOptions, *, whole: bool = False) -> Bundle:
     """Return the bundle with this user's permissions, and say which files will run or have changed.
 
     `whole` is for a command that also reads the weights that engines replace.
     """
-    manifest, model = bundle.manifest, options.model
-    flags: dict[str, bool | None] = {option: getattr(options, option, None) for option in _ACTIONS}
+    manifest, model = bundle.manifest, config.model
+    flags = {_CODE: config.trust_remote_code, _PICKLE: config.allow_pickle}
     allowed = {option: bool(value) for option, value in flags.items()}
     if reads_files(bundle, model, whole):
-        source = manifest.source if model is None else _located(manifest.source, model, flags[_PICKLE])
+        moved = model if isinstance(model, str | Path) else None
+        source = manifest.source if moved is None else _located(manifest.source, moved, flags[_PICKLE])
         engines = () if whole or model is not None else tuple(manifest.recorded)
         try:
             code, pickles = _code(source, fetch=allowed[_CODE]), _pickles(source, engines)

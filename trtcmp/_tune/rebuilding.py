@@ -106,7 +106,8 @@ class Rebuilder:
         self._pipeline = None if isinstance(asked.model, str | Path) else asked.model
         self._source = source_for(asked.bundle, asked.model)
         model = fingerprint(asked.bundle, asked.model)
-        self._options = Options.of(
+        self._options = Options(
+            model=asked.model,
             offload=asked.offload,
             sampling=manifest.sampling.model_dump(),
             keep_reference=True,

@@ -3,8 +3,7 @@
 import itertools
 import math
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from trtcmp._build.request import variant_name
 from trtcmp._build.stages import MODEL_PACKAGES
@@ -17,8 +16,8 @@ from trtcmp._core.files import cache_dir, is_taken, require_writable, versions
 from trtcmp._core.records import read_json
 from trtcmp._engines.runtimes import choose_runtime
 from trtcmp._formats.precisions import PRECISIONS
-from trtcmp._inputs.commands import OPTIONS
-from trtcmp._inputs.options import completed, flag
+from trtcmp._inputs.commands import TuneConfig
+from trtcmp._inputs.options import flag
 from trtcmp._inputs.prompts import builtin_prompts, read_prompts
 from trtcmp._inputs.sampling import Sample
 from trtcmp._runner.spec import Spec, check_ranks
@@ -33,16 +32,15 @@ Purpose = Literal["ranking", "search", "confirmation"]
 
 
 class Request:
-    def __init__(self, bundle: str | Path, variant: str, **options: Any) -> None:
-        given = completed(OPTIONS["tune"], {"sampling": {}} | options)
-        self.options = options | given.sampling | {"variant": variant}
-        self.computed_steps: int | None = given.computed_steps
-        self.skipping: bool = given.skip_steps or given.computed_steps is not None  # in place of layers
-        _check_goal(given, self.skipping)
-        self.min_psnr_db: float | None = given.min_psnr
-        self.min_quantized: float | None = given.min_quantized
-        self.bundle = for_running(open_bundle(bundle), given, whole=not self.skipping)
-        self.source_name, self.variant = self.bundle.variant(variant)  # the one that is tuned
+    def __init__(self, config: TuneConfig) -> None:
+        self.config = config
+        self.computed_steps: int | None = config.computed_steps
+        self.skipping: bool = config.skip_steps or config.computed_steps is not None  # in place of layers
+        _check_goal(config, self.skipping)
+        self.min_psnr_db: float | None = config.min_psnr
+        self.min_quantized: float | None = config.min_quantized
+        self.bundle = for_running(open_bundle(config.bundle), config, whole=not self.skipping)
+        self.source_name, self.variant = self.bundle.variant(config.variant)  # the one that is tuned
         if skipped := self.variant.skipping:
             raise InputError(
                 f"{self.source_name} skips steps already. Tune {skipped.source}, whose engines it runs."
@@ -50,12 +48,12 @@ class Request:
         if not self.skipping:
             _check_tunable(self.bundle, self.source_name, self.variant, self.min_quantized)
         # Without the bundle's latents: every sample of a search has a seed of its own.
-        self.sampling = self.bundle.sampling.updated(given.sampling).with_(latents=None)
+        self.sampling = self.bundle.sampling.updated(config.sampling).with_(latents=None)
         self.quantized = {part: c for part, c in self.variant.components.items() if c.precision}
         self.bits = 4 if in_nvfp4(self.variant) else 8  # shares are of the work in this many
 
-        usual = f"{self.source_name[:48]}-{_goal(given)}"
-        self.name = variant_name(usual if given.name is None else given.name)
+        usual = f"{self.source_name[:48]}-{_goal(config)}"
+        self.name = variant_name(usual if config.name is None else config.name)
         variants = self.bundle.manifest.variants
         old, shared = (
             variants.get(self.name),
@@ -67,7 +65,7 @@ class Request:
         if old and (self.name in (self.source_name, *shared) or not of_its_kind):
             raise InputError(f"Tuning would replace the variant {self.name}. Give --name another name.")
         self.out = out = Path(
-            given.out or default_folder(self.bundle.root, f"-{self.name}", _tuned)
+            config.out or default_folder(self.bundle.root, f"-{self.name}", _tuned)
         ).expanduser()
         require_writable(out, "--out")
         require_writable(self.bundle.root, "a copy of the bundle")
@@ -75,18 +73,18 @@ class Request:
         if not (out / MARK).exists() and is_taken(out):
             raise InputError(f"{out} holds files that are not a tuning's. Give --out a new or empty folder.")
 
-        self.prompts_given = given.prompts is not None
+        self.prompts_given = config.prompts is not None
         if self.prompts_given and not self.bundle.manifest.prompted:
             raise InputError("--prompts would have no effect: the bundle's model takes none. Leave it out.")
-        self.model = given.model  # in place of the bundle's own source
-        self.runtime = choose_runtime(given.runtime)
-        self.offload: bool = given.offload
-        self.most_groups: int = given.groups
-        self.prompts = read_prompts(given.prompts) if self.prompts_given else builtin_prompts("tuning")
+        self.model = config.model  # in place of the bundle's own source
+        self.runtime = choose_runtime(config.runtime)
+        self.offload: bool = config.offload
+        self.most_groups: int = config.groups
+        self.prompts = builtin_prompts("tuning") if config.prompts is None else read_prompts(config.prompts)
         counts = (
-            given.fit_samples if self.skipping else given.rank_samples,
-            given.search_samples,
-            given.confirm_samples,
+            config.fit_samples if self.skipping else config.rank_samples,
+            config.search_samples,
+            config.confirm_samples,
         )
         self.counts: dict[Purpose, int] = dict(zip(get_args(Purpose), counts, strict=True))
         for side in (REFERENCE, self.source_name):
@@ -113,18 +111,18 @@ class Request:
         return [Sample(index, seed, prompt.text, prompt.negative) for index, seed, prompt in chosen]
 
 
-def _goal(given: SimpleNamespace) -> str:
-    if given.computed_steps:
-        return f"{given.computed_steps}calls"
-    if given.min_psnr:
-        return f"{'skip-' * given.skip_steps}{given.min_psnr:g}db"
-    return f"{100 * given.min_quantized:g}pct"
+def _goal(config: TuneConfig) -> str:
+    if config.computed_steps:
+        return f"{config.computed_steps}calls"
+    if config.min_psnr:
+        return f"{'skip-' * config.skip_steps}{config.min_psnr:g}db"
+    return f"{100 * (config.min_quantized or 0):g}pct"
 
 
-def _check_goal(given: SimpleNamespace, skipping: bool) -> None:
-    min_psnr, min_quantized = given.min_psnr, given.min_quantized
-    sampled = [name for name, value in given.sampling.items() if value not in (None, {})]
-    if skipping and min_psnr is None and given.computed_steps is None:
+def _check_goal(config: TuneConfig, skipping: bool) -> None:
+    min_psnr, min_quantized = config.min_psnr, config.min_quantized
+    sampled = [name for name, value in config.sampling.items() if value != {}]
+    if skipping and min_psnr is None and config.computed_steps is None:
         raise InputError("--skip-steps needs a target, such as --min-psnr 30, or --computed-steps.")
     if skipping and min_quantized is not None:
         raise InputError(

@@ -10,8 +10,7 @@ from trtcmp._core.errors import some
 from trtcmp._core.files import write_text
 from trtcmp._engines.memory import release_memory
 from trtcmp._engines.runtimes import TENSORRT, files_to_run
-from trtcmp._inputs.commands import OPTIONS
-from trtcmp._inputs.options import as_command
+from trtcmp._inputs.commands import BuildConfig
 from trtcmp._judge.stats import summarize
 from trtcmp._runner.spec import Spec
 from trtcmp._sources.source import as_arguments
@@ -164,4 +163,4 @@ def _rebuild_command(asked: Request) -> str:
         "recipe": asked.out / RECIPE,
         **calibration_options(asked, asked.out),
     }
-    return as_command(["build", *as_arguments(source)], OPTIONS["build"], plan.model_dump() | options)
+    return BuildConfig.command_line(*as_arguments(source), values=plan.model_dump() | options)

@@ -2,27 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 from trtcmp._pipelines.family import Arguments, Family
 from trtcmp._pipelines.patching import replaced
 
 
-def _resize(mask: torch.Tensor, size: Sequence[int], interpolation: str) -> torch.Tensor:
-    return functional.interpolate(mask, size, mode=interpolation)
+class _Transforms:
+    """What Cosmos uses of torchvision.transforms."""
+
+    class InterpolationMode:
+        NEAREST = "nearest"
+
+    class functional:
+        @staticmethod
+        def resize(mask: torch.Tensor, size: Sequence[int], interpolation: str) -> torch.Tensor:
+            return torch.nn.functional.interpolate(mask, size, mode=interpolation)
 
 
 def _without_torchvision() -> AbstractContextManager[None]:
     """The denoiser uses torchvision for one resize, and fails at its first call if that is not installed."""
     from diffusers.models.transformers import transformer_cosmos
 
-    modes = SimpleNamespace(NEAREST="nearest")
-    transforms = SimpleNamespace(functional=SimpleNamespace(resize=_resize), InterpolationMode=modes)
-    return replaced(transformer_cosmos, "transforms", transforms)
+    return replaced(transformer_cosmos, "transforms", _Transforms)
 
 
 @contextmanager

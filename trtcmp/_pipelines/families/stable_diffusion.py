@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from trtcmp._core.errors import InputError
 from trtcmp._pipelines.family import Arguments, Family
 from trtcmp._pipelines.patching import replaced
+
+
+class _TextModel(NamedTuple):
+    final_layer_norm: torch.nn.Module | None
 
 
 @contextmanager
@@ -23,7 +26,7 @@ def _calling(pipeline: Any, arguments: Arguments) -> Iterator[Arguments]:
             "clip_skip needs the text encoder's last norm apart from the rest, which its engine cannot give. "
             "Build with text_encoder left out of --components."
         )
-    with replaced(encoder, "text_model", SimpleNamespace(final_layer_norm=norm)) if skips else nullcontext():
+    with replaced(encoder, "text_model", _TextModel(norm)) if skips else nullcontext():
         yield arguments
 
 

@@ -15,8 +15,6 @@ from trtcmp._core.console import say
 from trtcmp._core.errors import InputError
 from trtcmp._core.files import digest, versions, write_text
 from trtcmp._engines.runtimes import TENSORRT
-from trtcmp._inputs.commands import OPTIONS
-from trtcmp._inputs.options import as_command
 from trtcmp._judge.stats import summarize
 from trtcmp._pipelines.prompting import fitted_samples
 from trtcmp._runner.fitted import STEPS, settings_for
@@ -111,7 +109,7 @@ def run_skipping(asked: Request) -> SkipTuning:
                 fitted_with=asked.sampling.loop_options(),
             )
             _adopt(asked, skipping, schedule)
-    again = asked.options | {
+    again = asked.config.flat() | {
         "name": asked.name,
         "computed_steps": count,
         "skip_steps": False,
@@ -134,7 +132,7 @@ def run_skipping(asked: Request) -> SkipTuning:
         trials=tuple(trials.done),
         estimated_speedup=_estimated(asked, steps / count),
         out=str(asked.out),
-        rebuild_command=as_command(["tune", str(asked.bundle.root)], OPTIONS["tune"], again),
+        rebuild_command=asked.config.command_line(asked.bundle.root, values=again),
     )
     write_results(tuning, asked.out)
     return tuning
