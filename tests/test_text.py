@@ -21,7 +21,8 @@ def read(tmp_path, data, max_bytes=1000):
 @pytest.mark.parametrize("first", ["café 猫", "一只猫", "“a”", "кот", "🦊"])
 def test_every_unicode_encoding_and_line_end(tmp_path, encoding, mark, first):
     assert read(tmp_path, f"{mark}{first}\r\na red 🦊\rc\n".encode(encoding)) == f"{first}\na red 🦊\nc\n"
-    assert read(tmp_path, f"{mark}a".encode(encoding)) == "a"
+    shortest = "a" if mark or encoding == "utf-8" else "a cat"  # with no mark, it takes a few to tell
+    assert read(tmp_path, f"{mark}{shortest}".encode(encoding)) == shortest
 
 
 def test_joined_files_and_markdown_fences_keep_their_line_numbers(tmp_path):
@@ -43,6 +44,7 @@ def test_home_is_expanded(tmp_path, monkeypatch):
         ("a\nb".encode("utf-16")[:-1], "line 2: byte 0x62 is not UTF-16"),
         (b"one\ntwo\nthree\x00", "line 3: .* control character"),
         (b"PK\x03\x04", "workbook"),
+        ("cat".encode("utf-16-le"), "control character. Save the file as plain text in UTF-8"),
         (b"x" * 1001, "limit of 1,000 bytes"),
     ],
 )

@@ -91,7 +91,7 @@ def test_an_adapter(saved, tmp_path, seed):
         change = tensors[f"{name}.lora_up.weight"] @ tensors[f"{name}.lora_down.weight"]
         pipeline.transformer.get_submodule(layer).weight.data += scale * change
     assert abs(found - stock_image(pipeline, num_inference_steps=1)).max() <= 1
-    (fit,) = check_files(resolve(saved(images.sd3), lora=file))
+    (fit,) = check_files(resolve(saved(images.sd3), lora=[file]))
     lost = tensors.keys() - rest.keys()
     for key in rest.keys() - tensors.keys():
         assert key.startswith(fit.left_out) or any("lora_" in each for each in lost)  # another spelling

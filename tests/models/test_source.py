@@ -10,6 +10,7 @@ from huggingface_hub import constants
 
 from miniatures import unets
 from tests.support import hub
+from tests.support.checkpoints import assert_same_weights, loaded
 from tests.support.stock import QUICK_FLAGS, command, reference_image, same, stock_image
 from trtcmp import InputError
 from trtcmp._bundle.store import open_bundle
@@ -143,3 +144,11 @@ def test_resolving_imports_no_torch(saved, tmp_path):
         [sys.executable, "-c", script, saved(unets.sd15)], cwd=tmp_path, capture_output=True
     )
     assert done.stdout.strip() == b"[]", done.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_configs_as_windows_saves_them(saved, tmp_path, encoding):
+    model = shutil.copytree(saved(unets.sd15), tmp_path / "model")
+    for name in ("model_index.json", "scheduler/scheduler_config.json", "unet/config.json"):
+        (model / name).write_text((model / name).read_text(), encoding=encoding)
+    assert_same_weights(loaded(model), unets.sd15())

@@ -13,6 +13,7 @@ from trtcmp._core.errors import InputError
 
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_REMEDY = "Save the file as plain text in UTF-8, not as a workbook, a document or an archive."
 _FENCE = re.compile(r"(\s*+)```\w* *(?=\n)")
 
 
@@ -33,24 +34,18 @@ def read_text(path: Path, what: str, max_bytes: int) -> str:
         raise InputError(f"{where} cannot be read: {getattr(error, 'strerror', error)}") from None
     if len(data) > max_bytes:
         raise InputError(f"{where} is larger than the limit of {max_bytes:,} bytes. Use a smaller file.")
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1", b"{\\rtf")):
-        raise InputError(f"{where} is a workbook, document or archive. Save it as plain text in UTF-8.")
-
-    sample = data[:4096] * 5  # chardet needs ten bytes to tell UTF-16 with no mark
-    encoding = chardet.detect(sample, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"]
+    encoding = chardet.detect(data, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"]
     try:
         text = _tidy(data.decode(encoding or "utf-8"))  # it has none for binary data
     except UnicodeDecodeError as error:  # code pages cannot be told apart, so none is guessed
         line = _tidy(error.object[: error.start].decode(error.encoding)).count("\n") + 1
         raise InputError(
             f"{where}, line {line}: byte 0x{error.object[error.start]:02x} is not {error.encoding.upper()}. "
-            "Save the file as UTF-8."
+            f"{_REMEDY}"
         ) from None
     if control := CONTROL_CHARACTER.search(text):
         line = text.count("\n", 0, control.start()) + 1
-        raise InputError(
-            f"{where}, line {line}: {control[0]!r} is a control character. Save it as plain text in UTF-8."
-        )
+        raise InputError(f"{where}, line {line}: {control[0]!r} is a control character. {_REMEDY}")
     # Text copied from a chat or a page keeps its Markdown fence. Line numbers stay as they were.
     if (opening := _FENCE.match(text)) and (body := text[opening.end() :].rstrip()).endswith("\n```"):
         return opening[1] + body.removesuffix("```")

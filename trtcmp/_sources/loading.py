@@ -4,8 +4,9 @@ import errno
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from math import prod
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -16,6 +17,7 @@ from safetensors import SafetensorError
 from trtcmp._bundle.manifest import LoraFit, Source
 from trtcmp._core.console import say
 from trtcmp._core.errors import InputError
+from trtcmp._core.records import read_json
 from trtcmp._pipelines.family import family_with
 from trtcmp._pipelines.parts import DENOISERS, Part
 from trtcmp._pipelines.patching import replaced
@@ -116,11 +118,18 @@ def weightless(module: Any, dtype: torch.dtype) -> Any:
     return module
 
 
+def _configs_as_saved() -> AbstractContextManager[None]:
+    """Let diffusers read a config that was saved with a byte-order mark or in UTF-16, as trtcmp does."""
+    reader = staticmethod(lambda file: read_json(Path(file)))
+    return replaced(diffusers.ConfigMixin, "_dict_from_json_file", reader)
+
+
 @contextmanager
 def _refusals(source: Source) -> Iterator[None]:
     """What goes wrong while loading is the files' fault, and the remedy is often one of our options."""
     try:
-        yield
+        with _configs_as_saved():
+            yield
     except (*_LOADERS_ERRORS, SafetensorError) as error:
         if isinstance(error, OSError) and error.errno == errno.ENOSPC:
             raise
