@@ -40,6 +40,15 @@ def released(request, unpacked, tmp_path, monkeypatch):
         yield
 
 
+# CHANGELOG.md has the new gate. A runtime of None leaves it to the environment, and then is "auto" as before.
+NEW_DEFAULTS = {
+    ("compare", "gate"): "'auto'",
+    ("score", "gate"): "'auto'",
+    ("compare", "runtime"): "None",
+    ("tune", "runtime"): "None",
+}
+
+
 def stored(path):
     return json.loads(Path(path).read_text())
 
@@ -58,7 +67,8 @@ def test_every_name_argument_and_flag_is_still_there():
     assert set(then["names"]) <= set(now["names"])
     for name, parameters in then["functions"].items():
         found = now["functions"][name]
-        assert parameters.items() <= found.items(), name
+        for parameter, (kind, default) in parameters.items():
+            assert found[parameter] == [kind, NEW_DEFAULTS.get((name, parameter), default)], (name, parameter)
         by_place = [each for each, (kind, _) in parameters.items() if kind == "POSITIONAL_OR_KEYWORD"]
         assert list(found)[: len(by_place)] == by_place
     for name, flags in then["commands"].items():

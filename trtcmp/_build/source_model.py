@@ -134,10 +134,10 @@ class SourceModel:
         """Where denoisers take turns, too few steps would leave one of them uncalibrated."""
         sampling, denoisers = self._job.calibration.sampling, find_parts(self._pipeline)
         if len(denoisers) > 1 and sampling.num_inference_steps != self._job.sampling.num_inference_steps:
-            try:
-                probe(self._pipeline, denoisers, sampling, self._samples[0], for_shapes=True)
-            except InputError as error:
-                raise InputError(str(error).replace("--num-inference-steps", "--calibration-steps")) from None
+            first = self._samples[0]
+            probe(
+                self._pipeline, denoisers, sampling, first, for_shapes=True, steps_flag="--calibration-steps"
+            )
 
     def calibrate(self) -> None:
         job, surveyed = self._job, self.survey()

@@ -44,7 +44,13 @@ class Stop(BaseException):
 
 
 def probe(
-    pipeline: Any, parts: Sequence[Part], sampling: Sampling, sample: Sample, *, for_shapes: bool
+    pipeline: Any,
+    parts: Sequence[Part],
+    sampling: Sampling,
+    sample: Sample,
+    *,
+    for_shapes: bool,
+    steps_flag: str = "--num-inference-steps",
 ) -> dict[str, Probe]:
     """Run until each part has been called. Later calls of the same shapes get the first one's answer."""
     probes: dict[str, Probe] = {}
@@ -67,9 +73,7 @@ def probe(
     with all_intercepted(pipeline, [part.name for part in parts], handle):
         try_out(pipeline, sampling, sample)
     if unused := ", ".join(part.name for part in parts if part.name not in probes):
-        raise InputError(
-            f"The pipeline never calls {unused} with these options. Try more --num-inference-steps."
-        )
+        raise InputError(f"The pipeline never calls {unused} with these options. Try more {steps_flag}.")
     return {part.name: probes[part.name] for part in parts}
 
 
