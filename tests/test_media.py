@@ -159,7 +159,7 @@ def test_a_video_becomes_frames_an_mp4_and_key_frames(tmp_path):
 def test_without_the_extra_frames_are_saved_and_mp4_is_refused(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "imageio_ffmpeg", None)
     assert len(read_frames(save_output(VIDEO, tmp_path / "clip", 8))) == 5
-    assert "trtcmp[video]" in capsys.readouterr().err
+    assert "'imageio-ffmpeg>=" in capsys.readouterr().err
     assert not (tmp_path / "clip.mp4").exists()
     (tmp_path / "a.mp4").touch()
     with pytest.raises(InputError, match=r"trtcmp\[video\]"):

@@ -129,7 +129,7 @@ def test_videos_as_files_frames_and_folders_of_them(score, tmp_path):
         ("a/0.png a/0.png --views 2", "these are images"),
         ("a/0.png a/0.png --frames", "--frames is for folders"),
         ("a a --gate god", "Did you mean 'good'"),
-        ("a a --perceptual lpips", "trtcmp[lpips]"),
+        ("a a --perceptual lpips", "pip install 'lpips>="),
     ],
 )
 def test_mistakes_exit_with_2(score, tmp_path, monkeypatch, arguments, message):

@@ -1,11 +1,12 @@
 """The three questions of `--gate auto`, on photographs with planted changes."""
 
 import functools
+import io
 import math
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFilter
 from scipy import stats
 from skimage import data
 
@@ -251,3 +252,30 @@ def test_distance_is_read_between_the_noise_floor_and_unrelated_samples(monkeypa
     assert (plain.status, plain.value) == ("fail", pytest.approx(0.55, abs=0.02))
     assert (floored.status, floored.value) == ("pass", pytest.approx(0.15 / 0.6, abs=1e-3))
     assert "from the noise floor" in floored.detail
+
+
+def test_jpeg_of_high_quality_is_no_damage_but_bleeding_colours_are():
+    def as_jpeg(clip):
+        Image.fromarray(clip[0]).save(stored := io.BytesIO(), "JPEG", quality=95)
+        return np.array(Image.open(stored))[None]
+
+    def bleeding(clip):
+        luma, *chroma = Image.fromarray(clip[0]).convert("YCbCr").split()
+        blurred = [plane.filter(ImageFilter.GaussianBlur(4)) for plane in chroma]
+        return np.array(Image.merge("YCbCr", [luma, *blurred]).convert("RGB"))[None]
+
+    clips = photographs(128) * 2
+    assert damage_gate(scored(clips, map(as_jpeg, clips))).status == "pass"
+    assert "less colour detail" in damage_gate(scored(clips, map(bleeding, clips))).detail
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda image: image.point(lambda level: level // 3), "has lost most of its contrast"),
+        (lambda image: image.filter(ImageFilter.GaussianBlur(8)), "is badly blurred"),
+    ],
+)
+def test_one_dim_or_smeared_sample_is_ruined(change, words):
+    clip = photographs(128)[1]
+    assert find_ruin(clip, np.array(change(Image.fromarray(clip[0])))[None]) == (words, 0)

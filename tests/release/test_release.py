@@ -43,7 +43,6 @@ def released(request, unpacked, tmp_path, monkeypatch):
 # CHANGELOG.md has the new gate. A runtime of None leaves it to the environment, and then is "auto" as before.
 NEW_DEFAULTS = {
     ("compare", "gate"): "'auto'",
-    ("score", "gate"): "'auto'",
     ("compare", "runtime"): "None",
     ("tune", "runtime"): "None",
 }
@@ -63,7 +62,6 @@ def files_of(variant):
 
 def test_every_name_argument_and_flag_is_still_there():
     then, now = stored("interface.json"), interface()
-    then["functions"]["compare"]["gate"][1] = "'auto'"  # the one default that changed: see CHANGELOG.md
     assert set(then["names"]) <= set(now["names"])
     for name, parameters in then["functions"].items():
         found = now["functions"][name]

@@ -13,6 +13,7 @@ from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from trtcmp._core.console import warn
 from trtcmp._core.errors import InputError, StageError
+from trtcmp._core.extras import install_command
 from trtcmp._core.files import atomic, atomic_folder
 from trtcmp._inputs.sampling import MAX_FRAMES
 
@@ -30,7 +31,6 @@ _OTHER_SUFFIXES |= {".mpg", ".mpeg", ".ogv", ".flv", ".wmv", ".y4m", ".3gp", ".m
 # By content a "video" could be a playlist, which makes ffmpeg open other files and addresses.
 _ONLY_THIS_FILE = ["-protocol_whitelist", "file", "-format_whitelist", "mov,matroska,avi"]
 _SAVED_FRAME = "[0-9][0-9][0-9][0-9].png"
-_VIDEO_REMEDY = "Install the video extra: pip install 'trtcmp[video]'"
 
 
 def read_image(path: Path | str) -> np.ndarray:
@@ -203,7 +203,7 @@ def _probe_video(path: Path) -> tuple[int, int, int]:
     """The number of frames, up to one past the limit, and their size. Packets are counted, not decoded."""
     _require_file(path)
     if importlib.util.find_spec("imageio_ffmpeg") is None:
-        raise InputError(f"Reading {path} needs ffmpeg. {_VIDEO_REMEDY}")
+        raise InputError(f"Reading {path} needs ffmpeg. Run {install_command('video')}.")
     import imageio_ffmpeg
 
     command = [imageio_ffmpeg.get_ffmpeg_exe(), "-nostdin", "-v", "error", *_ONLY_THIS_FILE]
@@ -250,7 +250,7 @@ def _save_png(pixels: np.ndarray, path: Path) -> None:
 
 def _save_mp4(pixels: list[np.ndarray], path: Path, fps: int) -> None:
     if importlib.util.find_spec("imageio_ffmpeg") is None:
-        warn(f"{path.name} was not written; the PNG frames were. {_VIDEO_REMEDY}")
+        warn(f"{path.name} was not written; the PNG frames were. Run {install_command('video')}.")
         return
     import imageio_ffmpeg
 

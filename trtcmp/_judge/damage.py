@@ -32,7 +32,9 @@ TRAITS = {
     "fine_detail": Trait(2.0, "dB", "less fine detail (blur)", "more fine detail (grain or sharpening)"),
     "medium_detail": Trait(1.5, "dB", "less medium detail (blur)", "more medium detail (mottling or halos)"),
     "coarse_detail": Trait(1.5, "dB", "less coarse detail", "more coarse detail"),
-    "colour_detail": Trait(2.0, "dB", "less colour detail", "more colour noise"),
+    # The eye does not miss fine colour detail, which JPEG and video drop even at high quality.
+    "fine_colour_detail": Trait(2.0, "dB", None, "more colour noise"),
+    "coarse_colour_detail": Trait(2.0, "dB", "less colour detail", None),
     "fine_grain": Trait(1.5, "dB", "less texture", "more grain"),
     "medium_grain": Trait(1.5, "dB", None, "more coarse grain"),
     "coarse_grain": Trait(1.5, "dB", None, "more blotches"),

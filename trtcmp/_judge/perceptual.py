@@ -11,6 +11,7 @@ from PIL import Image
 from safetensors import SafetensorError
 
 from trtcmp._core.errors import InputError
+from trtcmp._core.extras import install_command
 
 DINOV2_MODEL = "facebook/dinov2-small"
 DINOV2_VARIABLE = "TRTCMP_DINOV2"  # a folder to load it from, in place of the Hub
@@ -77,9 +78,12 @@ def _lpips() -> Distance:
 
 
 # name -> its loader, and what to do if that fails
-NETWORKS: dict[str, tuple[Callable[[], Distance], str]] = {
-    "dinov2": (_dinov2, f"Run `{DINOV2_DOWNLOAD}`, or set {DINOV2_VARIABLE} to a folder that holds it."),
-    "lpips": (_lpips, "It needs pip install 'trtcmp[lpips]', and one download of AlexNet's weights."),
+NETWORKS: dict[str, tuple[Callable[[], Distance], Callable[[], str]]] = {
+    "dinov2": (
+        _dinov2,
+        lambda: f"Run `{DINOV2_DOWNLOAD}`, or set {DINOV2_VARIABLE} to a folder that holds it.",
+    ),
+    "lpips": (_lpips, lambda: f"It needs {install_command('lpips')}, and one download of AlexNet's weights."),
 }
 
 
@@ -91,7 +95,7 @@ def load(name: str) -> Distance:
     # RuntimeError: torchvision for another torch. ValueError: a folder's name taken for a Hub id.
     except (ImportError, OSError, RuntimeError, ValueError, SafetensorError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
-        raise InputError(f"the perceptual model {name} cannot be loaded: {cause}. {remedy}") from None
+        raise InputError(f"the perceptual model {name} cannot be loaded: {cause}. {remedy()}") from None
 
 
 def why_unavailable(name: str) -> str | None:

@@ -19,6 +19,8 @@ _NAMED_SAMPLES = 3
 _PATCH = 4  # in pixels of a thumbnail
 # benchmarks/verdict_study.py is where these limits come from. Levels are of 255.
 _FADED_SHARE, _FADED_LEVELS = 0.25, 8
+_DIMMED_SHARE, _SAME_CORRELATION = 0.4, 0.95
+_SMEARED_SHARE, _SHARP_LEVELS = 0.2, 4
 _INVERTED_LAYOUT, _KEPT_LAYOUT, _DISCOLOURED_LEVELS = 1.4, 0.3, 64
 _NOISE_LEVELS, _TIMES_NEARBY = 18, 2.2
 _FLAT_LEVELS, _EVEN_LEVELS, _MISSING_LEVELS = 1.5, 0.1, 20
@@ -126,12 +128,25 @@ def _broken_picture(reference: np.ndarray, candidate: np.ndarray) -> str | None:
         return "is nearly black"
     if spread_after < _FADED_SHARE * spread_before and spread_before > _FADED_LEVELS:
         return "is noise" if candidate[::4, ::4].std((0, 1)).mean() > _NOISE_LEVELS else "is nearly blank"
+    if spread_before > _FADED_LEVELS and spread_after < _DIMMED_SHARE * spread_before:
+        covariance = ((before - before.mean((0, 1))) * (after - after.mean((0, 1)))).mean()
+        if covariance > _SAME_CORRELATION * spread_before * spread_after:  # not just another, flatter picture
+            return "has lost most of its contrast"
     layout = layout_distance(reference, candidate)
     if layout > _INVERTED_LAYOUT:
         return "is inverted"
     if layout < _KEPT_LAYOUT and np.abs((after - before).mean((0, 1))).max() > _DISCOLOURED_LEVELS:
         return "is grossly discoloured"
+    if layout < _KEPT_LAYOUT and (sharpness := _sharpness(reference)) > _SHARP_LEVELS:
+        return "is badly blurred" if _sharpness(candidate) < _SMEARED_SHARE * sharpness else None
     return None
+
+
+def _sharpness(frame: np.ndarray) -> float:
+    """The RMS step, in levels, between neighbouring pixels of the green channel."""
+    green = frame[..., 1].astype(np.int16)
+    steps = [np.diff(green, axis=axis) for axis in (0, 1) if green.shape[axis] > 1]
+    return float(np.sqrt(np.mean([np.square(step, dtype=np.float32).mean() for step in steps] or [0])))
 
 
 def _windows(frame: np.ndarray, cell: int) -> _Windows:

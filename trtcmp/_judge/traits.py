@@ -102,8 +102,8 @@ def _tile_means(tile: np.ndarray) -> dict[str, float]:
         # Edges rule the mean energy. The mean of its logarithm follows the quiet parts, where grain shows.
         local = ndimage.uniform_filter(energy.sum(0), 3).clip(0)
         means[f"{band}_grain"] = 10 * np.log10(local + _GRAIN_FLOOR).mean()
-        if band == "fine":
-            means["colour_detail"] = 2 * energy[1:].mean()
+        if band != "medium":
+            means[f"{band}_colour_detail"] = 2 * energy[1:].mean()
         planes = smooth[:, ::2, ::2].astype(np.float32)
     return {name: float(value) for name, value in means.items()}
 
