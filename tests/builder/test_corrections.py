@@ -19,6 +19,7 @@ from trtcmp._graph.files import load_graph
 from trtcmp._graph.session import open_session
 from trtcmp._inputs.sampling import Sampling
 from trtcmp._pipelines.running import guided
+from trtcmp._quantize import corrections
 from trtcmp._quantize import moments as moments_module
 from trtcmp._quantize.corrections import Candidates, Denoiser, correct, trial
 from trtcmp._quantize.kept_calls import Keeper, KeptCall, is_held_out, kept_calls
@@ -239,6 +240,21 @@ def test_the_default_keeps_stocks_layers_and_its_convs_and_products(built):
     assert (default.quantized, default_counts) == (stock.quantized, stock_counts)
     assert not stock.corrections
     assert set(default.corrections) >= {"bias", "rounding", "ranges", "output"}
+
+
+@pytest.mark.parametrize(("gain_db", "kept"), [(0.2, False), (0.45, True)])
+def test_rounding_and_bias_stay_if_they_win_only_together(tmp_path, monkeypatch, gain_db, kept):
+    """Each gains `gain_db`, against a noise of 0.6 dB on the one trajectory that is held out."""
+
+    def drifts(denoiser, layers, calls):
+        return {(calls[0].trajectory, 0, "output"): torch.tensor([10 ** (-gain_db * len(layers) / 20)])}
+
+    monkeypatch.setattr(corrections, "_prepare", lambda *_: dict.fromkeys)
+    monkeypatch.setattr(corrections, "_drifts", drifts)
+    denoiser = Denoiser(nn.Identity(), None, [KeptCall(None, trajectory, 0) for trajectory in range(4)])
+    corrected = correct(denoiser, {}, ["rounding", "bias"], tmp_path)
+    assert [each.kept for each in corrected.trials.values()] == [kept, kept]
+    assert list(corrected.layers) == ["rounding", "bias"] * kept
 
 
 def test_offsets_stay_for_a_small_gain_since_their_trial_has_little_noise(tmp_path):

@@ -103,9 +103,12 @@ def correct(
     trials: dict[str, Trial] = {}
     with progress("Testing corrections", len(asked)) as advance:
 
-        def helps(name: str, without: Drifts, with_it: Drifts, noise_db: float = _NOISE_DB) -> bool:
+        def tried_out(without: Drifts, with_it: Drifts, noise_db: float = _NOISE_DB) -> Trial:
             before, after = (_size(denoiser, drifts, held_out) for drifts in (without, with_it))
-            trials[name] = trial(before, after, held_out, noise_db=noise_db)
+            return trial(before, after, held_out, noise_db=noise_db)
+
+        def helps(name: str, without: Drifts, with_it: Drifts, noise_db: float = _NOISE_DB) -> bool:
+            trials[name] = tried_out(without, with_it, noise_db)
             advance(1)
             return trials[name].kept
 
@@ -115,14 +118,19 @@ def correct(
                 layers = {name: QuantizedLayer(each.ranges or each.own) for name, each in candidates.items()}
 
         best = None
-        if kept := [name for name in ("rounding", "bias") if name in asked]:
+        if by_layer := [name for name in ("rounding", "bias") if name in asked]:
             # Rounding leaves the mean to the bias, so they start together, and each is taken away in turn.
-            layers_with = _prepare(denoiser, layers, kept, spread(fitting, _MOMENT_CALLS), scratch)
-            best = _drifts(denoiser, layers_with(kept), held_out)
-            for name in list(kept):
+            layers_with = _prepare(denoiser, layers, by_layer, spread(fitting, _MOMENT_CALLS), scratch)
+            kept = by_layer
+            best = together = _drifts(denoiser, layers_with(kept), held_out)
+            for name in by_layer:
                 rest = [other for other in kept if other != name]
                 if not helps(name, without := _drifts(denoiser, layers_with(rest), held_out), best):
                     kept, best = rest, without
+            # Two gains that are each within the noise may be a clear one together.
+            if not kept and (joint := tried_out(best, together)).kept:
+                kept, best = by_layer, together
+                trials.update(dict.fromkeys(by_layer, joint))
             layers = layers_with(kept)
 
         if "output" in asked:
