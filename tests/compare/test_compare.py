@@ -131,7 +131,7 @@ def test_what_is_required_and_not_measured_fails(bundle, tmp_path):
     ("options", "message"),
     [
         ({"samples": 0}, "--samples is 0"),
-        ({"num_inference_steps": 0}, "num_inference_steps is 0"),
+        ({"num_inference_steps": 0}, "--num-inference-steps is 0"),
         ({"height": 16}, "--height is 16, but .* serve only 8"),
         ({"batch_size": 2}, "--batch-size is 2"),
         ({"candidate": "int9"}, "Did you mean 'int8'"),
