@@ -56,7 +56,8 @@ def test_python_requires_what_the_environment_does_unless_an_argument_says_other
     monkeypatch.setenv("TRTCMP_REQUIRE", "plan,latency,memory")
     report = trtcmp.compare(bundle, tmp_path, runtime="auto", **FEW)
     assert report.verdict == "fail" and "Required but not measured" in report.reason
-    assert "--runtime auto" in report.commands[0] and "--require plan,latency,memory" in report.commands[0]
+    assert "--runtime auto" in report.commands[0]
+    assert "--require plan --require latency --require memory" in report.commands[0]
     assert trtcmp.compare(bundle, tmp_path, runtime="auto", require=[], **FEW).verdict == "pass"
 
 
