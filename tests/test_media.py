@@ -162,7 +162,7 @@ def test_without_the_extra_frames_are_saved_and_mp4_is_refused(tmp_path, monkeyp
     assert "'imageio-ffmpeg>=" in capsys.readouterr().err
     assert not (tmp_path / "clip.mp4").exists()
     (tmp_path / "a.mp4").touch()
-    with pytest.raises(InputError, match="pip install .*imageio-ffmpeg"):
+    with pytest.raises(InputError, match=r"pip install .*imageio-ffmpeg"):
         read_frames(tmp_path / "a.mp4")
 
 
