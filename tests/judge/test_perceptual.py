@@ -73,7 +73,7 @@ def test_a_limit_on_a_perceptual_metric_has_it_computed_and_gated(monkeypatch, t
 
 def test_a_metric_that_cannot_be_computed_is_an_early_error(monkeypatch):
     monkeypatch.setitem(sys.modules, "lpips", None)
-    with pytest.raises(InputError, match=r"trtcmp\[lpips\]"):
+    with pytest.raises(InputError, match="pip install 'lpips"):
         check_scoring(Scoring(perceptual=("LPIPS",)))
     with pytest.raises(InputError, match="16x16"):
         check_scoring(Scoring(perceptual=("lpips",)), Sampling(height=16, width=16))

@@ -143,7 +143,7 @@ def test_several_controlnets_keep_their_pictures_and_strengths_free(saved, tmp_p
     assert same(found, stock_image(stock, image=pictures, **strengths))
     assert not same(found, stock_image(stock, image=pictures))
 
-    pack = trtcmp.pack(bundle, tmp_path / "pack")
+    pack = trtcmp.pack(bundle, tmp_path / "pack", with_build_inputs=True)
     shutil.rmtree(tmp_path / "nets")
     assert command("generate", pack, "--out", tmp_path / "out", "--prompt", PROMPT) == 0
     assert same(saved_image(tmp_path, side="out"), stock_image(stock, image=pictures))
