@@ -23,6 +23,8 @@ from trtcmp._graph.layers import LAYER, layer_span, tagged
 from trtcmp._graph.session import open_session
 from trtcmp._quantize import quantize
 
+pytestmark = pytest.mark.slow
+
 BLOCK = "down_blocks.1.attentions.0.transformer_blocks.0"
 LINEAR = f"{BLOCK}.ff.net.2"
 
@@ -189,7 +191,6 @@ def test_generate_runs_it_and_says_so(bundle, tmp_path):
     assert "NVFP4 is emulated" in result.stderr and list(tmp_path.glob("*.png"))
 
 
-@pytest.mark.slow
 def test_tune_moves_layers_to_fp8_before_16_bits(bundle, tmp_path):
     copy = shutil.copytree(bundle, tmp_path / "bundle")
     few = {"groups": 12, "rank_samples": 1, "confirm_samples": 1, "runtime": "onnxruntime"}

@@ -10,6 +10,8 @@ from miniatures import unets
 from miniatures.image_transformers import SIZE, flux
 from tests.support.operators import unchecked_operators
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("make", "options"),

@@ -17,6 +17,8 @@ from tests.support.operators import unchecked_operators
 from trtcmp._bundle.store import open_bundle
 from trtcmp._quantize import simulation, speedups
 
+pytestmark = pytest.mark.slow
+
 BLOCK = "mid_block.attentions.0.transformer_blocks.0"
 PLAIN = {"corrections": []}
 

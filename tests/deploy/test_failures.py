@@ -25,6 +25,8 @@ from trtcmp._serve.fields import Settings
 from trtcmp._serve.waiting import Wanted
 from trtcmp._serve.worker import Worker
 
+pytestmark = pytest.mark.slow
+
 STAGES = {
     "encoding": lambda pipeline: (pipeline.text_encoder_2, "forward"),
     "denoising": lambda pipeline: (OnnxEngine, "run"),

@@ -18,6 +18,8 @@ from trtcmp._compiler.plans import compile_bundle
 from trtcmp._compiler.targets import choose_toolchain
 from trtcmp._compiler.tensorrt_layers import read_log
 
+pytestmark = pytest.mark.slow
+
 
 def wide_kernel():
     """The compiler has no FP8 convolution of 7 by 7."""
@@ -91,7 +93,6 @@ def test_inspect_shows_what_the_compiler_made(original, capsys):
     assert "left quantized layers in 16 or 32 bits" in inspected(capsys, original)
 
 
-@pytest.mark.slow
 def test_a_fallback_is_warned_of_and_is_in_the_report(bundle, tmp_path, capsys):
     compiled(bundle, choose_toolchain("sm89"), "fp8")
     assert "quantized layers of fp8/unet.onnx in 16 or 32 bits" in " ".join(capsys.readouterr().err.split())
@@ -124,7 +125,6 @@ def test_a_plan_without_a_listing_says_so_until_it_is_compiled_again(bundle, cap
         ({"optimization_level": 5, "weight_streaming": True}, "ampere-plus"),
     ],
 )
-@pytest.mark.slow
 def test_every_option_compiles_for_real(bundle, options, portable):
     toolchain = choose_toolchain(**{"target": "sm89", "compiler": "tensorrt-rtx"} | options).portable(
         False, portable

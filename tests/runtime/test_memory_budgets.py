@@ -18,6 +18,8 @@ from trtcmp._bundle.store import open_bundle
 from trtcmp._engines import cuda, memory
 from trtcmp._engines.runtimes import open_engines
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"samples": 2, "warmup_runs": 1, "measure_runs": 1}
 
 
