@@ -293,7 +293,8 @@ def lumina2():
         in_channels=4, num_layers=1, num_refiner_layers=1, multiple_of=16, cap_feat_dim=TEXT_WIDTH, **sizes
     )
     return diffusers.Lumina2Pipeline(
-        transformer=uneven(attentive(transformer)),
+        # Weights that BF16 holds exactly, or rounding them would be most of its reference's error.
+        transformer=uneven(attentive(transformer)).bfloat16().float(),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=6.0),
         vae=image_vae(shift_factor=0.12),
         text_encoder=language_model(transformers.Gemma2Model),
