@@ -104,6 +104,10 @@ def default_target(precisions: Iterable[str]) -> str | None:
     return "sm120" if wanted and hardware.find_gpu() is None else None
 
 
+def _install_classic() -> str:
+    return f"install classic TensorRT ({install_command('tensorrt')})"
+
+
 def choose_toolchain(
     target: str | None = None,
     compiler: str = "auto",
@@ -120,10 +124,11 @@ def choose_toolchain(
     wanted: Any = choose("compiler", compiler.replace("-", "_"), ("auto", CLASSIC, RTX))
     if wanted == "auto":
         wanted = CLASSIC if present and CLASSIC in installed else RTX
-    install_classic = f"install classic TensorRT ({install_command('tensorrt')})"
     if wanted == RTX and capability not in RTX_CAPABILITIES:
         remedy = (
-            install_classic if present else f"on a machine with that GPU, {install_classic} and build there"
+            _install_classic()
+            if present
+            else f"on a machine with that GPU, {_install_classic()} and build there"
         )
         raise InputError(
             f"TensorRT-RTX cannot compile for {target}, as in an H100, H200 or B200. To do so, {remedy}."
@@ -131,12 +136,12 @@ def choose_toolchain(
     if wanted == CLASSIC and not present:
         raise InputError(f"Classic TensorRT compiles only for the GPU present, and no {target} GPU is.")
     if wanted not in installed:
-        remedy = install_classic if wanted == CLASSIC else "run `pip install tensorrt-rtx`"
+        remedy = _install_classic() if wanted == CLASSIC else "run `pip install tensorrt-rtx`"
         raise InputError(f"The compiler {wanted} is not installed: {remedy}.")
     if wanted == CLASSIC and release(installed[CLASSIC]) < [10, 16]:
         raise InputError(
             f"TensorRT {installed[CLASSIC]} is too old: trtcmp needs 10.16 or later. "
-            f"Either {install_classic}, or give --compiler tensorrt-rtx."
+            f"Either {_install_classic()}, or give --compiler tensorrt-rtx."
         )
     system, architecture = hardware.host_platform()
     return Toolchain(
