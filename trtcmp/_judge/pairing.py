@@ -82,10 +82,15 @@ def _walk(folder: Path, root: Path, other_root: Path, above: tuple[Path, ...]) -
             yield from _walk(path, root, other_root, above)
 
 
+def beside_frames(folder: Path) -> list[str]:
+    """What reading the folder as one video's frames would leave out."""
+    frames = set(frame_files(folder))
+    others = (path for path in list_folder(folder) if path not in frames)
+    return [path.name for path in others if path.is_dir() or is_media(path)]
+
+
 def _holds_only_frames(folder: Path) -> bool:
-    if folder.name.startswith(".") or not (frames := set(frame_files(folder))):
-        return False
-    return not any(path.is_dir() or is_media(path) for path in list_folder(folder) if path not in frames)
+    return not folder.name.startswith(".") and bool(frame_files(folder)) and not beside_frames(folder)
 
 
 def _is_video(name: str, folder: Path, trees: Sequence[Names]) -> bool:

@@ -13,12 +13,10 @@ from trtcmp._inputs.media import (
     KEY_FRAMES_SUFFIX,
     check_video_size,
     frame_files,
-    is_media,
-    list_folder,
     read_frames,
 )
 from trtcmp._judge.gates import Thresholds, left_open
-from trtcmp._judge.pairing import Match, is_saved_video, pair_folders
+from trtcmp._judge.pairing import Match, beside_frames, is_saved_video, pair_folders
 from trtcmp._judge.quality import judge_quality
 from trtcmp._judge.samples import Scoring, check_scoring, score_frames, size
 from trtcmp._judge.schema import FORMAT_VERSION, Gate, SampleResult, Summary
@@ -96,16 +94,9 @@ def _is_one_sample(path: Path, videos: bool) -> bool:
     return videos and any(not file.name.endswith(KEY_FRAMES_SUFFIX) for file in frame_files(path))
 
 
-def _beside_frames(folder: Path) -> list[str]:
-    """What reading the folder as one video's frames would leave out."""
-    frames = set(frame_files(folder))
-    others = (path for path in list_folder(folder) if path not in frames)
-    return [path.name for path in others if path.is_dir() or is_media(path)]
-
-
 def _score_one(reference: Path, candidate: Path, scoring: Scoring) -> Pair:
     for path in (reference, candidate):
-        if path.is_dir() and (others := _beside_frames(path)):
+        if path.is_dir() and (others := beside_frames(path)):
             raise InputError(
                 f"{path} would be read as one video's frames, but it also holds {some(others)}. "
                 "Give two files, two folders of frames, or two folders of samples."
