@@ -10,7 +10,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(PYT
 .PHONY: demo test test-all lint
 
 demo: $(VENV)/.installed
-	if $(BIN)/python -c 'from trtcmp._compiler.targets import gpu_needs_classic as needs; raise SystemExit(not needs())'; \
+	if $(BIN)/python -c 'from trtcmp._core.compiler.targets import gpu_needs_classic as needs; raise SystemExit(not needs())'; \
 		then $(INSTALL) --editable '.[tensorrt]'; fi
 	$(BIN)/trtcmp build google/ddpm-cifar10-32 --scheduler ddim --num-inference-steps 20 \
 		--calibration-size 4 --out engines/cifar

@@ -20,13 +20,13 @@ from itertools import product
 from math import sqrt
 from pathlib import Path
 
-from trtcmp._bundle.store import open_bundle
-from trtcmp._compiler.estimate import BEST, WORST, find_card, module_times_ms
-from trtcmp._compiler.kernels import Listing, summarize
-from trtcmp._compiler.plans import load_compiler
-from trtcmp._compiler.targets import choose_toolchain
-from trtcmp._core import processes
-from trtcmp._report.wording import attention_runs, number
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._core.compiler.estimate import BEST, WORST, find_card, module_times_ms
+from trtcmp._core.compiler.kernels import Listing, summarize
+from trtcmp._core.compiler.plans import load_compiler
+from trtcmp._core.compiler.targets import choose_toolchain
+from trtcmp._leaves.report.wording import attention_runs, number
+from trtcmp._util import stages
 
 RELEASE = "d4d4069"
 CHECKOUT = Path(__file__).parents[1]
@@ -91,7 +91,7 @@ def listed(onnx, component, target, folder):
     if not stored.exists():
         with (
             tempfile.TemporaryDirectory(dir=folder) as scratch,
-            processes.child(load_compiler) as call,
+            stages.child(load_compiler) as call,
         ):
             arguments = (
                 onnx,

@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 import trtcmp
-from trtcmp._core.console import quiet_libraries
+from trtcmp._util.console import quiet_libraries
 
 TARGET_SAMPLES = 16
 
@@ -27,11 +27,11 @@ def since(start: tuple[float, float]) -> list[float]:
 
 
 def one_call(folder: str) -> None:
+    from trtcmp._bundle.bundle import open_bundle
     from trtcmp._bundle.calls import control_calls, save_groups
-    from trtcmp._bundle.store import open_bundle
-    from trtcmp._diagnose.findings import GraphFile, Pair
-    from trtcmp._diagnose.layers import diff_layers
-    from trtcmp._diagnose.matching import budget_bytes
+    from trtcmp._leaves.diagnosis.findings import GraphFile, GraphPair
+    from trtcmp._leaves.diagnosis.layers import diff_layers
+    from trtcmp._leaves.diagnosis.matching import budget_bytes
 
     def peak_gib() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
@@ -39,7 +39,7 @@ def one_call(folder: str) -> None:
     bundle, budget = open_bundle(folder), budget_bytes(None, layers=True)
     part, recorded = next(item for item in bundle.manifest.recorded.items() if item[1].role == "denoiser")
     components = [variant.components[part] for variant in bundle.manifest.variants.values()][:2]
-    pair = Pair(*(GraphFile(bundle.file(c.onnx), c) for c in components), recorded.layers, budget)
+    pair = GraphPair(*(GraphFile(bundle.file(c.onnx), c) for c in components), recorded.layers, budget)
     with tempfile.TemporaryDirectory() as scratch:
         call = save_groups(
             Path(scratch, "call.safetensors"), {"input": control_calls(bundle, part)[0].inputs}
@@ -63,8 +63,8 @@ def main() -> None:
         return one_call(asked.bundle)
 
     start = clocks_s()
-    from trtcmp._compare import compare  # its imports are part of any comparison
-    from trtcmp._runner.runner import Runner
+    from trtcmp._compare import compare
+    from trtcmp._runtime.runner import Runner
 
     added: list[float] = []
     sampling = [0.0, 0.0]

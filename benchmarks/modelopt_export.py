@@ -12,13 +12,13 @@ import torch
 from modelopt.recipe import load_config
 from torch.nn import functional
 
-from trtcmp._build.workarounds import _rms_norm
+from trtcmp._bundle.bundle import open_bundle
 from trtcmp._bundle.calls import control_calls
-from trtcmp._bundle.store import open_bundle
-from trtcmp._graph.editing import retype
-from trtcmp._graph.files import save_graph
-from trtcmp._pipelines.calls import Call
-from trtcmp._pipelines.patching import replaced
+from trtcmp._core.exporter.workarounds import _rms_norm
+from trtcmp._core.graph.editing import retype
+from trtcmp._core.graph.files import save_graph
+from trtcmp._core.pipelines.calls import Call
+from trtcmp._core.pipelines.patching import replaced
 
 _TRACED_LATENT = 8  # 16-bit convolutions are slow on a CPU, so a UNet is traced small, with free axes
 

@@ -17,9 +17,9 @@ import trtcmp
 from harness.building import stages_in_process
 from miniatures.families import MINIATURES
 from miniatures.video_transformers import stand_in_guardrail
-from trtcmp._core.console import quiet_libraries
-from trtcmp._judge.stats import summarize
-from trtcmp._quantize.recipes import load_recipe
+from trtcmp._core.metrics.stats import summarize
+from trtcmp._core.quantization.recipes import load_recipe
+from trtcmp._util.console import quiet_libraries
 
 
 def variants_of(asked):

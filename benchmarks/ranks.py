@@ -21,9 +21,9 @@ from statistics import median
 from harness import torchrun
 from harness.building import build
 from miniatures import real_widths, split_models
-from trtcmp._bundle.store import open_bundle
-from trtcmp._core.console import quiet_libraries
-from trtcmp._diagnose.inspection import inspect_component
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._leaves.inspection.inspection import inspect_component
+from trtcmp._util.console import quiet_libraries
 
 ROUNDS = 5
 QUICKLY = {"num_inference_steps": 2, "calibration_size": 1, "target": "sm89"}

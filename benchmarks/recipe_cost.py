@@ -18,8 +18,9 @@ import torch
 import trtcmp
 from benchmarks.full_size_sdxl import make_pipeline
 from trtcmp._build import build
-from trtcmp._core import hardware, processes
-from trtcmp._quantize import corrections
+from trtcmp._core.quantization import corrections
+from trtcmp._util import hardware
+from trtcmp._util import stages as processes
 
 GIB = 2**30
 RECIPES = ("stock", "default")

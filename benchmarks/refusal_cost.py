@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.full_size_sdxl import make_pipeline
-from trtcmp._sources.layouts import layouts
+from trtcmp._core.loaders.key_maps import layouts
 
 IMPORTS = "import trtcmp._sources.loading; from diffusers import StableDiffusionXLPipeline"
 # Linux counts a parent's memory in a new process's peak, so a small process starts the measured one.

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from harness.browser import open_browser
 from harness.reports import judge, noisy, picture, report_of, save, with_diagnosis
-from trtcmp._report.files import write_reports
+from trtcmp._compare.run_folder import write_reports
 
 PROMPT = "a lighthouse on a rocky coast at dusk, long exposure, waves turned to mist, warm light"
 PAINTED = "new Promise(done => requestAnimationFrame(() => setTimeout(done)))"

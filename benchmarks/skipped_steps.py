@@ -18,15 +18,15 @@ from statistics import mean, median
 import trtcmp
 from harness.building import stages_in_process
 from miniatures import unets
-from trtcmp._bundle.schedule import Step, Term
-from trtcmp._bundle.store import open_bundle
-from trtcmp._core.console import quiet_libraries
-from trtcmp._inputs.media import to_uint8
-from trtcmp._inputs.sampling import Sample, batches
-from trtcmp._judge.metrics import measure
-from trtcmp._runner.pipelines import host_pipeline
-from trtcmp._runner.runner import open_runner
-from trtcmp._runner.spec import Spec
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._bundle.schedule import ScheduledStep, Term
+from trtcmp._config.sampling import Sample, batches
+from trtcmp._core.inputs.media import to_uint8
+from trtcmp._core.metrics.pixels import measure
+from trtcmp._runtime.config import RunConfig
+from trtcmp._runtime.host_pipeline import host_pipeline
+from trtcmp._runtime.runner import open_runner
+from trtcmp._util.console import quiet_libraries
 
 CIFAR = "google/ddpm-cifar10-32"
 FIRST_SEED = 5000
@@ -34,7 +34,7 @@ FIRST_SEED = 5000
 
 def spec_of(bundle, variant, **sampling):
     bundle = open_bundle(bundle)
-    return Spec(bundle, variant, bundle.sampling.updated(sampling), "onnxruntime")
+    return RunConfig(bundle, variant, bundle.sampling.updated(sampling), "onnxruntime")
 
 
 def pictures(spec, count):
@@ -59,7 +59,7 @@ def unfitted(spec, *, extrapolate):
         for before, last in pairwise(known) if extrapolate else ():
             weights = {last: (at - before) / (last - before), before: (last - at) / (last - before)}
         terms = [Term(kind="output", step=step, weight=weight) for step, weight in weights.items()]
-        steps.append(Step(computed=at in computed, terms=terms))
+        steps.append(ScheduledStep(computed=at in computed, terms=terms))
     return replace(spec, skips=spec.schedule.with_(steps=tuple(steps)))
 
 

@@ -23,25 +23,25 @@ from torch.utils._pytree import tree_map_only
 import trtcmp
 from benchmarks import full_size_sdxl
 from harness.torch_engine import torch_engines
+from trtcmp._bundle.bundle import open_bundle
 from trtcmp._bundle.manifest import REFERENCE
-from trtcmp._bundle.store import open_bundle
 from trtcmp._compare.timing import time_in_turns, time_stages
-from trtcmp._core import hardware
-from trtcmp._core.console import say
-from trtcmp._engines import cuda
-from trtcmp._engines.runtimes import ONNXRUNTIME, TENSORRT, choose_runtime, open_engines, runtime_device
-from trtcmp._inputs.sampling import Sample, Sampling
-from trtcmp._judge.stats import speedup_interval
-from trtcmp._pipelines.parts import Part
-from trtcmp._pipelines.patching import replaced
-from trtcmp._pipelines.running import generate, parameters
-from trtcmp._runner.fused.serving import Loops
-from trtcmp._runner.loop_span import around_loops
-from trtcmp._runner.pipelines import host_pipeline
-from trtcmp._runner.runner import Runner
-from trtcmp._runner.spec import Spec
-from trtcmp._sources.loading import load_pipeline, natural_dtype
-from trtcmp._sources.source import resolve
+from trtcmp._config.sampling import Sample, Sampling
+from trtcmp._core.device import cuda
+from trtcmp._core.loaders.loading import load_pipeline, natural_dtype
+from trtcmp._core.loaders.source import resolve
+from trtcmp._core.metrics.stats import speedup_interval
+from trtcmp._core.pipelines.components import PipelineComponent
+from trtcmp._core.pipelines.generation import generate, parameters
+from trtcmp._core.pipelines.patching import replaced
+from trtcmp._leaves.fused_loop.serving import FusedLoops
+from trtcmp._runtime.backends import ONNXRUNTIME, TENSORRT, choose_runtime, open_engines, runtime_device
+from trtcmp._runtime.config import RunConfig
+from trtcmp._runtime.host_pipeline import host_pipeline
+from trtcmp._runtime.runner import Runner
+from trtcmp._runtime.steps import around_loops
+from trtcmp._util import hardware
+from trtcmp._util.console import say
 
 POLYGRAPHY, PER_CALL, FUSED = "TrtRunner", "per-call graph", "fused loop"
 EAGER, COMPILED = "PyTorch eager", "torch.compile"
@@ -85,7 +85,7 @@ class GraphedEngine:
 
 def compiled(pipeline, names, mode):
     """A context in which the pipeline's denoisers are compiled."""
-    modules = [Part(name).module(pipeline) for name in names]
+    modules = [PipelineComponent(name).module(pipeline) for name in names]
     forwards = [torch.compile(module.forward, mode=mode) for module in modules]
 
     def call(forward, *args, **kwargs):  # under CUDA graphs, a second call overwrites the first one's result
@@ -106,7 +106,7 @@ def row_setups(stack, pipeline, sampling, sample, bundle, runtime, compile_mode)
     modules, opened = torch_engines(pipeline, sampling, sample), {}
 
     def served(engines, loop):
-        runner = Runner(pipeline, engines, sampling, Loops(loop))
+        runner = Runner(pipeline, engines, sampling, FusedLoops(loop))
         stack.callback(runner.loops.clear)
         return runner.serving
 
@@ -269,7 +269,7 @@ def main(arguments=None):
     else:
         bundle = bundle_for(options)
         model, sampling = bundle.manifest.source.model, bundle.manifest.sampling
-        pipeline = host_pipeline(Spec(bundle, REFERENCE, sampling, runtime, whole=True))
+        pipeline = host_pipeline(RunConfig(bundle, REFERENCE, sampling, runtime, whole=True))
     prompt = "a lighthouse at dusk" if "prompt" in parameters(pipeline) else None
     batch = [Sample(index, index, prompt) for index in range(sampling.batch_size)]
 

@@ -12,10 +12,10 @@ import psutil
 import torch
 
 from benchmarks.full_size_sdxl import make_pipeline
-from trtcmp._pipelines.probing import LAYER_TYPES
-from trtcmp._quantize.moments import gather_moments
-from trtcmp._quantize.quantizers import Scales
-from trtcmp._quantize.statistics import Statistics
+from trtcmp._core.pipelines.probing import LAYER_TYPES
+from trtcmp._core.quantization.quantizers import Scales
+from trtcmp._core.quantization.rounding import gather_moments
+from trtcmp._core.quantization.statistics import Statistics
 
 GIB = 2**30
 

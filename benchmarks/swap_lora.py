@@ -24,11 +24,11 @@ import trtcmp
 from benchmarks.kernel_counts import BUILD, CHECKOUT, MODELS, SAVE, python
 from harness.building import build
 from miniatures.adapters import random_lora, swappable
-from trtcmp._bundle.store import open_bundle
-from trtcmp._core.console import quiet_libraries
-from trtcmp._diagnose.inspection import inspect_component
-from trtcmp._judge.stats import summarize
-from trtcmp._report.wording import size
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._core.metrics.stats import summarize
+from trtcmp._leaves.inspection.inspection import inspect_component
+from trtcmp._leaves.report.wording import size
+from trtcmp._util.console import quiet_libraries
 
 MODEL = "google/ddpm-cifar10-32"
 CIFAR = {"scheduler": "ddim", "num_inference_steps": 20, "calibration_size": 8, "precision": "fp8"}

@@ -23,7 +23,7 @@ from torch.nn import functional
 
 from miniatures import scenes, toy
 from miniatures.image_transformers import t5_encoder
-from trtcmp._core.console import quiet_libraries
+from trtcmp._util.console import quiet_libraries
 
 TEXT_WIDTH, WIDTH, TOKENS, BATCH = 32, 80, 9, 32
 VAE_STEPS, TRANSFORMER_STEPS, LORA_STEPS = 2500, 4000, 500

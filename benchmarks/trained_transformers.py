@@ -18,12 +18,12 @@ from torch.nn import functional
 
 import trtcmp
 from harness.building import stages_in_process
-from trtcmp._bundle.store import open_bundle
-from trtcmp._compiler.kernels import precisions, stored_listing, summarize
-from trtcmp._core.console import quiet_libraries
-from trtcmp._engines.runtimes import ONNXRUNTIME, open_engine
-from trtcmp._formats.precisions import PRECISIONS
-from trtcmp._inputs.prompts import builtin_prompts
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._config.precisions import PRECISIONS
+from trtcmp._core.compiler.kernels import precisions, stored_listing, summarize
+from trtcmp._core.inputs.prompts import builtin_prompts
+from trtcmp._runtime.backends import ONNXRUNTIME, open_engine
+from trtcmp._util.console import quiet_libraries
 
 MODELS = {
     "t5": "google/flan-t5-small",

@@ -20,9 +20,9 @@ import torch
 
 from harness.building import build
 from miniatures import toy
-from trtcmp._bundle.store import open_bundle
-from trtcmp._core.console import quiet_libraries
-from trtcmp._quantize import speedups
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._core.quantization import speedups
+from trtcmp._util.console import quiet_libraries
 
 JITTER = 1e-6
 # CIFAR is calibrated as in the demo, which holds out one trajectory. The toy has the default 32 samples.

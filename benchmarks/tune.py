@@ -17,8 +17,8 @@ from itertools import chain
 from pathlib import Path
 from unittest import mock
 
-from trtcmp._core import processes
-from trtcmp._core.console import quiet_libraries
+from trtcmp._util import stages
+from trtcmp._util.console import quiet_libraries
 
 UNSEEN = 200  # a set of confirmation seeds that no search gets as far as
 SAME_SHARE = 0.001  # how much more than tune another choice may return
@@ -51,12 +51,12 @@ def as_much_as(chosen, order):
 
 
 def search(options, out):
-    from trtcmp._bundle.store import WORK
-    from trtcmp._core.files import cache_dir
-    from trtcmp._inputs.commands import TuneConfig
-    from trtcmp._tune.report import summary
-    from trtcmp._tune.request import Request
-    from trtcmp._tune.tune import Trials, run_tuning
+    from trtcmp._bundle.bundle import WORK
+    from trtcmp._config.commands import TuneConfig
+    from trtcmp._leaves.tuning.layer_search import Trials, run_tuning
+    from trtcmp._leaves.tuning.report import summary
+    from trtcmp._leaves.tuning.request import TuneRequest
+    from trtcmp._util.files import cache_dir
 
     if saved := len(list(cache_dir("tune").iterdir())):
         print(f"{cache_dir('tune')} holds {saved} measurements. Any that fit are reused, and not timed.")
@@ -68,7 +68,7 @@ def search(options, out):
         out=out,
         runtime="onnxruntime",
     )
-    asked = Request(config)
+    asked = TuneRequest(config)
     if options.min_psnr is None:  # the search's own first steps, which it then finds saved
         own_db = Trials(asked, asked.bundle.root / WORK / "tune").measure([], "search")
         asked.min_psnr_db = round(own_db + options.gain, 1)
@@ -77,11 +77,10 @@ def search(options, out):
 
 
 def compare_choices(asked, options):
-    from trtcmp._judge.stats import summarize
-    from trtcmp._tune.groups import macs_shares
-    from trtcmp._tune.rebuilding import work_folder
-    from trtcmp._tune.search import within_budget
-    from trtcmp._tune.tune import Trials
+    from trtcmp._core.metrics.stats import summarize
+    from trtcmp._leaves.tuning.groups import macs_shares, within_budget
+    from trtcmp._leaves.tuning.layer_search import Trials
+    from trtcmp._leaves.tuning.rebuilding import work_folder
 
     asked.counts["confirmation"] = options.samples
     with work_folder(asked.bundle) as work:
@@ -137,7 +136,7 @@ def main():
         asked = search(options, options.out or Path(scratch, "tuning"))
         print(f"\nOne search, on {os.cpu_count()} cores: {whole()}", flush=True)
         # These rows' times are not the result, so they need not pay for each child's imports.
-        with mock.patch.object(processes, "child", processes.in_process):
+        with mock.patch.object(stages, "child", stages.in_process):
             compare_choices(asked, options)
         print(f"\nIn all: {whole()}")
 

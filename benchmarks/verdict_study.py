@@ -23,13 +23,13 @@ import numpy as np
 from benchmarks.verdict_pictures import SIZES, SOURCES, load_pool, toy_captions
 from harness import alterations
 from miniatures import scenes
-from trtcmp._core.console import quiet_libraries
-from trtcmp._judge import likeness, perceptual
-from trtcmp._judge.damage import damage_gate
-from trtcmp._judge.gates import threshold_gates, thresholds
-from trtcmp._judge.samples import Scoring, score_frames
-from trtcmp._judge.schema import SampleResult
-from trtcmp._judge.stats import summarize
+from trtcmp._compare.gates import threshold_gates, thresholds
+from trtcmp._compare.scoring import Scoring, score_frames
+from trtcmp._core.metrics import likeness, perceptual
+from trtcmp._core.metrics.damage import damage_gate
+from trtcmp._core.metrics.schema import SampleResult
+from trtcmp._core.metrics.stats import summarize
+from trtcmp._util.console import quiet_libraries
 
 COUNTS = (8, 32, 128)
 GATES = ("auto", "recommended")

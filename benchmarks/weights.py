@@ -38,7 +38,7 @@ def write_checkpoint(path, shapes):
 
 
 def load_trtcmp(threads):
-    from trtcmp._weights.measure import measure_weights
+    from trtcmp._leaves.weights.measure import measure_weights
 
     return lambda path, names: measure_weights(path, names, threads=threads)["formats"]
 

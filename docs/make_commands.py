@@ -9,30 +9,30 @@ from pathlib import Path
 
 import trtcmp
 from trtcmp._cli.commands import COMMANDS
-from trtcmp._inputs.commands import CONFIGS, PROJECT_CONFIGS, PROJECT_FILE
-from trtcmp._inputs.config import SAMPLING
-from trtcmp._inputs.options import Option, Text
+from trtcmp._config.base import SAMPLING
+from trtcmp._config.commands import CONFIGS, PROJECT_CONFIGS, PROJECT_FILE
+from trtcmp._config.options import Option, Text
 
 PAGE = Path(__file__).parent / "reference/commands.md"
 STUBS = Path(__file__).parents[1] / "trtcmp/_signatures.pyi"
 STUBS_HEAD = """\
-# Written by docs/make_commands.py. Edit trtcmp/_inputs/commands.py and run it again.
+# Written by docs/make_commands.py. Edit trtcmp/_config/commands.py and run it again.
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trtcmp._deploy.generation import Generation
-from trtcmp._inputs.options import GivenLora
-from trtcmp._judge.schema import Report
-from trtcmp._tune.report import Tuning
-from trtcmp._tune.skipping.report import SkipTuning
+from trtcmp._config.options import GivenLora
+from trtcmp._core.metrics.schema import Report
+from trtcmp._leaves.deployment.generation import Generation
+from trtcmp._leaves.tuning.report import Tuning
+from trtcmp._leaves.tuning.step_report import SkipTuning
 
 """
 INTRODUCTION = """\
 # Commands
 
-<!-- Written by docs/make_commands.py. Edit trtcmp/_inputs/commands.py and run it again. -->
+<!-- Written by docs/make_commands.py. Edit trtcmp/_config/commands.py and run it again. -->
 
 A flag overrides the project file, which overrides the environment variable, which overrides what the bundle
 stores, which overrides the default.

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from trtcmp._inputs.media import save_output
-from trtcmp._judge.candidate import judge_candidate
-from trtcmp._judge.gates import control_gate, thresholds, verdict
-from trtcmp._judge.samples import Scoring
-from trtcmp._judge.schema import (
+from trtcmp._compare.gates import control_gate, thresholds, verdict
+from trtcmp._compare.judge import judge_candidate
+from trtcmp._compare.scoring import Scoring
+from trtcmp._core.inputs.media import save_output
+from trtcmp._core.metrics.schema import (
     Control,
     DriftStep,
     LayerDiff,
@@ -17,7 +17,7 @@ from trtcmp._judge.schema import (
     Report,
     Side,
 )
-from trtcmp._judge.stats import timing
+from trtcmp._core.metrics.stats import timing
 
 HOSTILE = (
     "</script><img src=x onerror=\"document.title='hacked'\"> [red]a[/red] | `b` ]]> &amp; \x1b[2J\x00 猫"

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from trtcmp._bundle.manifest import Signature, TensorSpec
-from trtcmp._engines.engine import Engines, Tensors
-from trtcmp._inputs.sampling import Sample, Sampling
-from trtcmp._pipelines.calls import Call, split_result
-from trtcmp._pipelines.family import run_module
-from trtcmp._pipelines.parts import Part, find_parts
-from trtcmp._pipelines.probing import probe
+from trtcmp._config.sampling import Sample, Sampling
+from trtcmp._core.pipelines.calls import Call, split_result
+from trtcmp._core.pipelines.components import PipelineComponent, find_components
+from trtcmp._core.pipelines.family import run_module
+from trtcmp._core.pipelines.probing import probe
+from trtcmp._runtime.engine import Engines, Tensors
 
 
 class TorchEngine:
@@ -62,6 +62,10 @@ def torch_engines(pipeline: Any, sampling: Sampling, sample: Sample) -> Engines:
             scalars=found.call.scalars,
             result=found.nesting,
         )
-        for name, found in probe(pipeline, find_parts(pipeline), sampling, sample, for_shapes=True).items()
+        for name, found in probe(
+            pipeline, find_components(pipeline), sampling, sample, for_shapes=True
+        ).items()
     }
-    return {name: TorchEngine(Part(name).module(pipeline), one) for name, one in signatures.items()}
+    return {
+        name: TorchEngine(PipelineComponent(name).module(pipeline), one) for name, one in signatures.items()
+    }

@@ -5,9 +5,9 @@ import tempfile
 
 import pytest
 
-from trtcmp._compiler.targets import gpu_needs_classic
-from trtcmp._core.files import digest, locked
-from trtcmp._core.hardware import CLASSIC, find_gpu, installed_compilers
+from trtcmp._core.compiler.targets import gpu_needs_classic
+from trtcmp._util.files import digest, locked
+from trtcmp._util.hardware import CLASSIC, find_gpu, installed_compilers
 
 
 def pytest_configure(config):

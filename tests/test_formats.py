@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import trtcmp
-from trtcmp._formats.precisions import PRECISIONS
+from trtcmp._config.precisions import PRECISIONS
 
 
 @pytest.mark.parametrize("number", PRECISIONS.values(), ids=PRECISIONS)

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from tests.support.fake_driver import Card, fake_driver
-from trtcmp._core.hardware import find_gpu, nvml_handle
-from trtcmp._engines import cuda
+from trtcmp._core.device import cuda
+from trtcmp._util.hardware import find_gpu, nvml_handle
 
 T4 = Card("Tesla T4", (7, 5), 16 << 30, lambda: 1)
 H100 = Card("NVIDIA H100", (9, 0), 80 << 30, lambda: 2)

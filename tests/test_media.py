@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 from harness.reports import picture
-from trtcmp._core.errors import InputError, StageError
-from trtcmp._inputs import media
-from trtcmp._inputs.media import read_frames, read_image, save_output
+from trtcmp._core.inputs import media
+from trtcmp._core.inputs.media import read_frames, read_image, save_output
+from trtcmp._util.errors import InputError, StageError
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 10, 3), dtype=np.uint8)
 GREY = RGB[..., 0]

@@ -8,10 +8,10 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trtcmp._core.errors import InputError
-from trtcmp._inputs import prompts as reader
-from trtcmp._inputs.prompt_fields import MAX_SEED, Prompt
-from trtcmp._inputs.prompts import builtin_prompts, read_prompts
+from trtcmp._core.inputs import prompts as reader
+from trtcmp._core.inputs.prompt_fields import MAX_SEED, Prompt
+from trtcmp._core.inputs.prompts import builtin_prompts, read_prompts
+from trtcmp._util.errors import InputError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 PLAIN = [Prompt("a cat, asleep"), Prompt("一只狗")]

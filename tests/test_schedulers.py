@@ -7,8 +7,8 @@ import torch
 
 from miniatures import unets
 from trtcmp import InputError
-from trtcmp._inputs.sampling import Sample, Sampling
-from trtcmp._pipelines.running import generate
+from trtcmp._config.sampling import Sample, Sampling
+from trtcmp._core.pipelines.generation import generate
 
 
 @pytest.mark.parametrize(

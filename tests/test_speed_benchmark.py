@@ -8,8 +8,8 @@ from benchmarks.full_size_sdxl import make_pipeline
 from harness.building import build
 from miniatures import unets
 from tests.support.fusing import runners
-from trtcmp._core.hardware import find_gpu
-from trtcmp._inputs.sampling import Sample, Sampling
+from trtcmp._config.sampling import Sample, Sampling
+from trtcmp._util.hardware import find_gpu
 
 QUICK = ["--compile-mode", "none", "--warmup-runs", "1", "--measure-runs", "2"]
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trtcmp._core.errors import InputError
-from trtcmp._inputs.text import parse_json, read_text
+from trtcmp._core.inputs.text import parse_json, read_text
+from trtcmp._util.errors import InputError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 

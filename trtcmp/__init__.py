@@ -5,9 +5,9 @@ The names in `__all__` are the public interface. Every module is private.
 
 from typing import TYPE_CHECKING
 
-from trtcmp._core.errors import InputError, StageError, TrtcmpError
-from trtcmp._core.version import __version__
-from trtcmp._pipelines.model import Model
+from trtcmp._core.pipelines.model import Model
+from trtcmp._util.errors import InputError, StageError, TrtcmpError
+from trtcmp._util.version import __version__
 
 __all__ = [
     "InputError",

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from trtcmp._inputs.commands import (
+from trtcmp._config.base import Config
+from trtcmp._config.commands import (
     BuildConfig,
     CompareConfig,
     GenerateConfig,
@@ -13,14 +14,13 @@ from trtcmp._inputs.commands import (
     PackConfig,
     TuneConfig,
 )
-from trtcmp._inputs.config import Config
-from trtcmp._inputs.options import Option, Text
+from trtcmp._config.options import Option, Text
 
 if TYPE_CHECKING:
-    from trtcmp._deploy.generation import Generation
-    from trtcmp._judge.schema import Report
-    from trtcmp._tune.report import Tuning
-    from trtcmp._tune.skipping.report import SkipTuning
+    from trtcmp._core.metrics.schema import Report
+    from trtcmp._leaves.deployment.generation import Generation
+    from trtcmp._leaves.tuning.report import Tuning
+    from trtcmp._leaves.tuning.step_report import SkipTuning
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -85,7 +85,7 @@ def compare(bundle: "str | Path", out: "str | Path | None" = None, **options: ob
     """
     from trtcmp._compare.run_folder import run_folder, withdraw_verdict
     from trtcmp._compare.start import start_comparison
-    from trtcmp._runner.launching import on_ranks
+    from trtcmp._leaves.ranks.launching import on_ranks
 
     folders = CompareConfig.read(bundle=bundle, out=out)
     withdraw_verdict(run_folder(folders.bundle, folders.out))  # before another option can be refused
@@ -99,8 +99,8 @@ def tune(bundle: "str | Path", variant: str, **options: object) -> "Tuning | Ski
     Returns what tune.json holds. A target that cannot be reached raises nothing: see `verdict`.
     """
     config = TuneConfig.read(bundle=bundle, variant=variant, **options)
-    from trtcmp._runner.launching import on_ranks
-    from trtcmp._tune.start import start_tuning
+    from trtcmp._leaves.ranks.launching import on_ranks
+    from trtcmp._leaves.tuning.start import start_tuning
 
     return on_ranks(start_tuning, config)
 
@@ -113,10 +113,10 @@ def load(bundle: "str | Path", variant: str | None = None, **options: object) ->
     pipeline, which is itself put on the engines until `.trtcmp.close()`.
     """
     config = LoadConfig.read(bundle=bundle, variant=variant, **options)
-    from trtcmp._deploy.choices import serving_spec
+    from trtcmp._leaves.deployment.choices import serving_config
 
-    spec = serving_spec(config)
-    from trtcmp._deploy.loaded import load_on_engines
+    spec = serving_config(config)
+    from trtcmp._leaves.deployment.loaded import load_on_engines
 
     return load_on_engines(spec)
 
@@ -125,8 +125,8 @@ def load(bundle: "str | Path", variant: str | None = None, **options: object) ->
 def generate(bundle: "str | Path", out: "str | Path", **options: object) -> "Generation":
     """Write one variant's images or videos into `out`, and return what generation.json holds."""
     config = GenerateConfig.read(bundle=bundle, out=out, **options)
-    from trtcmp._deploy.generation import generate_files
-    from trtcmp._runner.launching import on_ranks
+    from trtcmp._leaves.deployment.generation import generate_files
+    from trtcmp._leaves.ranks.launching import on_ranks
 
     return on_ranks(generate_files, config)
 
@@ -135,6 +135,6 @@ def generate(bundle: "str | Path", out: "str | Path", **options: object) -> "Gen
 def pack(bundle: "str | Path", out: "str | Path", **options: object) -> "Path":
     """Copy a bundle for shipping, and return the copy's folder."""
     config = PackConfig.read(bundle=bundle, out=out, **options)
-    from trtcmp._deploy.pack import pack_bundle
+    from trtcmp._leaves.deployment.pack import pack_bundle
 
     return pack_bundle(config)

@@ -1,14 +1,14 @@
-# Written by docs/make_commands.py. Edit trtcmp/_inputs/commands.py and run it again.
+# Written by docs/make_commands.py. Edit trtcmp/_config/commands.py and run it again.
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trtcmp._deploy.generation import Generation
-from trtcmp._inputs.options import GivenLora
-from trtcmp._judge.schema import Report
-from trtcmp._tune.report import Tuning
-from trtcmp._tune.skipping.report import SkipTuning
+from trtcmp._config.options import GivenLora
+from trtcmp._core.metrics.schema import Report
+from trtcmp._leaves.deployment.generation import Generation
+from trtcmp._leaves.tuning.report import Tuning
+from trtcmp._leaves.tuning.step_report import SkipTuning
 
 def build(
     model: object,

@@ -12,23 +12,27 @@ from torch import nn
 
 from miniatures import image_transformers, unets
 from tests.support.fake_cuda import fake_cuda
-from trtcmp._bundle.store import open_bundle
-from trtcmp._engines import cuda
-from trtcmp._graph.epilogue import Offsets, add_offsets
-from trtcmp._graph.files import load_graph
-from trtcmp._graph.session import open_session
-from trtcmp._inputs.sampling import Sampling
-from trtcmp._pipelines.running import guided
-from trtcmp._quantize import corrections
-from trtcmp._quantize import moments as moments_module
-from trtcmp._quantize.corrections import Candidates, Denoiser, correct, trial
-from trtcmp._quantize.kept_calls import Keeper, KeptCall, is_held_out, kept_calls
-from trtcmp._quantize.moments import gather_moments
-from trtcmp._quantize.quantize import layer_candidates
-from trtcmp._quantize.quantizers import Scales, pack, to_scale, unpack
-from trtcmp._quantize.recipes import load_recipe
-from trtcmp._quantize.rounding import round_weight
-from trtcmp._quantize.statistics import Statistics
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._config.sampling import Sampling
+from trtcmp._core.device import cuda
+from trtcmp._core.graph.epilogue import Offsets, add_offsets
+from trtcmp._core.graph.files import load_graph
+from trtcmp._core.graph.session import open_session
+from trtcmp._core.pipelines.generation import guided
+from trtcmp._core.quantization import corrections
+from trtcmp._core.quantization import rounding as moments_module
+from trtcmp._core.quantization.corrections import Candidates, Denoiser, correct, trial
+from trtcmp._core.quantization.quantize import layer_candidates
+from trtcmp._core.quantization.quantizers import Scales, pack, to_scale, unpack
+from trtcmp._core.quantization.recipes import load_recipe
+from trtcmp._core.quantization.rounding import gather_moments, round_weight
+from trtcmp._core.quantization.statistics import (
+    CalibrationInput,
+    InputReservoir,
+    Statistics,
+    is_held_out,
+    kept_calls,
+)
 
 
 def correlated(channels, batch=8):
@@ -130,7 +134,7 @@ def test_moments_are_gathered_in_blocks_that_fit_the_budget(monkeypatch):
 @pytest.mark.parametrize(("held_out_sign", "kept"), [(1, True), (-1, False)])
 def test_a_correction_is_kept_only_if_it_helps_on_held_out_trajectories(tmp_path, held_out_sign, kept):
     model = nn.Sequential(nn.Conv2d(8, 4, 3, padding=1))
-    keeper = Keeper(tmp_path / "calls", 1 << 30)
+    keeper = InputReservoir(tmp_path / "calls", 1 << 30)
     for trajectory in range(4):
         for step in range(3):
             x = correlated(8, batch=1)
@@ -160,7 +164,7 @@ def test_a_correction_is_kept_only_if_it_helps_on_held_out_trajectories(tmp_path
 def test_int8_ranges_leave_out_the_last_steps_unless_held_out_ones_suffer(
     tmp_path, held_out_width, kept, amax
 ):
-    model, keeper = nn.Sequential(nn.Conv2d(16, 4, 1)), Keeper(tmp_path / "calls", 1 << 30)
+    model, keeper = nn.Sequential(nn.Conv2d(16, 4, 1)), InputReservoir(tmp_path / "calls", 1 << 30)
     statistics = Statistics("unet")
     for trajectory, step in product(range(4), range(5)):
         x = torch.rand(1, 16, 128, 128) * (held_out_width if is_held_out(trajectory) else 1)
@@ -179,7 +183,7 @@ def test_int8_ranges_leave_out_the_last_steps_unless_held_out_ones_suffer(
 
 @pytest.mark.parametrize(("guidance_scale", "error"), [(None, 7.5 * 2 - 6.5), (3, 3 * 2 - 2), (1, 2.5**0.5)])
 def test_errors_are_judged_after_guidance(tmp_path, guidance_scale, error):
-    keeper, x = Keeper(tmp_path / "calls", 1 << 30), torch.zeros(2, 4)
+    keeper, x = InputReservoir(tmp_path / "calls", 1 << 30), torch.zeros(2, 4)
     for trajectory in range(2):
         keeper.offer("unet", trajectory, {"x": x}, {"output": x + torch.tensor([[1.0], [2.0]])})
     with_guidance = partial(guided, unets.sd15(), Sampling(guidance_scale=guidance_scale))
@@ -189,7 +193,7 @@ def test_errors_are_judged_after_guidance(tmp_path, guidance_scale, error):
 
 
 def test_errors_are_judged_after_guidance_that_takes_two_calls(tmp_path):
-    keeper, x = Keeper(tmp_path / "calls", 1 << 30), torch.zeros(1, 4)
+    keeper, x = InputReservoir(tmp_path / "calls", 1 << 30), torch.zeros(1, 4)
     for trajectory, step, error in product(range(2), range(2), (2.0, 1.0)):  # the conditional call first
         inputs = {"hidden_states": x, "timestep": torch.tensor([float(step)])}
         keeper.offer("transformer", trajectory, inputs, {"output": x + error})
@@ -251,7 +255,9 @@ def test_rounding_and_bias_stay_if_they_win_only_together(tmp_path, monkeypatch,
 
     monkeypatch.setattr(corrections, "_prepare", lambda *_: dict.fromkeys)
     monkeypatch.setattr(corrections, "_drifts", drifts)
-    denoiser = Denoiser(nn.Identity(), None, [KeptCall(None, trajectory, 0) for trajectory in range(4)])
+    denoiser = Denoiser(
+        nn.Identity(), None, [CalibrationInput(None, trajectory, 0) for trajectory in range(4)]
+    )
     corrected = correct(denoiser, {}, ["rounding", "bias"], tmp_path)
     assert [each.kept for each in corrected.trials.values()] == [kept, kept]
     assert list(corrected.layers) == ["rounding", "bias"] * kept
@@ -260,7 +266,7 @@ def test_rounding_and_bias_stay_if_they_win_only_together(tmp_path, monkeypatch,
 def test_offsets_stay_for_a_small_gain_since_their_trial_has_little_noise(tmp_path):
     """A sampler removes most of a scattered error and none of a shift, so this gain is worth much more."""
     x, scattered = torch.zeros(1, 1, 2, 2), torch.tensor([[1.0, -1.0], [-1.0, 1.0]])
-    keeper = Keeper(tmp_path / "calls", 1 << 30)
+    keeper = InputReservoir(tmp_path / "calls", 1 << 30)
     for trajectory in range(4):
         keeper.offer(
             "unet", trajectory, {"x": x, "timestep": torch.ones(1)}, {"output": x + scattered + 0.15}
@@ -276,5 +282,7 @@ def test_offsets_stay_for_a_small_gain_since_their_trial_has_little_noise(tmp_pa
     [(0.4, 1, 0, False), (0.8, 1, 0, True), (0.4, 9, 0, True), (-0.6, 1, 1, False), (-0.6, 9, 1, True)],
 )
 def test_a_change_must_win_by_more_than_the_noise(gain_db, trajectories, allowed_loss_db, kept):
-    calls = [KeptCall(None, trajectory, step) for trajectory in range(trajectories) for step in range(3)]
+    calls = [
+        CalibrationInput(None, trajectory, step) for trajectory in range(trajectories) for step in range(3)
+    ]
     assert trial(1.0, 10 ** (-gain_db / 20), calls, allowed_loss_db).kept is kept

@@ -10,8 +10,8 @@ from harness.building import build
 from miniatures import unets
 from tests.support.fake_driver import Card, fake_driver
 from trtcmp import InputError
-from trtcmp._bundle.store import open_bundle
-from trtcmp._engines import cuda
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._core.device import cuda
 
 QUICK = {"precision": "int8", "recipe": "max", "calibration_size": 1}
 

@@ -21,11 +21,11 @@ from miniatures import unets
 from trtcmp import InputError, StageError
 from trtcmp._build import checks, export, source_model
 from trtcmp._bundle import update
-from trtcmp._bundle.store import open_bundle
-from trtcmp._compiler import compiler
-from trtcmp._compiler.targets import choose_toolchain
-from trtcmp._core import processes
-from trtcmp._quantize import quantize
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._core.compiler import compiler
+from trtcmp._core.compiler.targets import choose_toolchain
+from trtcmp._core.quantization import quantize
+from trtcmp._util import stages
 
 STOCK = {"precision": "int8", "recipe": "stock"}
 CHANGED = STOCK | {"batch_size": 2}
@@ -104,7 +104,7 @@ def test_a_commit_that_is_cut_short_is_never_taken_for_whole(model, bundle, caps
 def test_a_child_that_dies_is_a_failed_stage(number, cause):
     with (
         pytest.raises(StageError, match=f"Compiling failed: .*{cause}"),
-        processes.child(importlib.import_module, "signal") as call,
+        stages.child(importlib.import_module, "signal") as call,
     ):
         call("Compiling", "raise_signal", number)
 

@@ -6,8 +6,8 @@ The ceilings are what the TensorRT-RTX in constraints.txt lists. Without any one
 import pytest
 
 from miniatures import real_widths
-from trtcmp._bundle.store import open_bundle
-from trtcmp._diagnose.inspection import inspect_component
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._leaves.inspection.inspection import inspect_component
 
 pytestmark = pytest.mark.slow
 

@@ -1,11 +1,11 @@
 import torch
 
-from trtcmp._build.calibration import Controls
-from trtcmp._quantize.kept_calls import Keeper, kept_calls
+from trtcmp._build.calibration import GoldenCallRecorder
+from trtcmp._core.quantization.statistics import InputReservoir, kept_calls
 
 
 def test_kept_calls_fit_the_budget_and_cover_the_steps(tmp_path):
-    keeper = Keeper(tmp_path / "calls", budget_bytes=200_000)
+    keeper = InputReservoir(tmp_path / "calls", budget_bytes=200_000)
     for trajectory in range(40):
         for step in range(30):
             keeper.offer(
@@ -20,7 +20,7 @@ def test_kept_calls_fit_the_budget_and_cover_the_steps(tmp_path):
 
 def test_controls_are_an_early_a_middle_and_a_late_call(tmp_path):
     for count, expected in ((1, (0,)), (3, (0, 1, 2)), (20, (0, 8, 19)), (1000, (0, 512, 999))):
-        controls = Controls(tmp_path)
+        controls = GoldenCallRecorder(tmp_path)
         for index in range(count):
             controls.offer("unet", index, {"sample": torch.zeros(1)}, {})
         assert controls.save({}) == {"unet": expected}

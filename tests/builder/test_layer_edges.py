@@ -5,13 +5,13 @@ import onnx_ir as ir
 import pytest
 import torch
 
-from trtcmp._graph.editing import add_constant
-from trtcmp._graph.layers import LAYER
-from trtcmp._graph.qdq import PackedLayer, quantize_layer
-from trtcmp._quantize.corrections import Denoiser
-from trtcmp._quantize.quantizers import Scales
-from trtcmp._quantize.simulation import QuantizedLayer
-from trtcmp._quantize.speedups import with_rounded_outputs
+from trtcmp._core.graph.editing import add_constant
+from trtcmp._core.graph.layers import LAYER
+from trtcmp._core.graph.qdq import PackedLayer, quantize_layer
+from trtcmp._core.quantization.corrections import Denoiser
+from trtcmp._core.quantization.quantizers import Scales
+from trtcmp._core.quantization.simulation import QuantizedLayer
+from trtcmp._core.quantization.speedups import with_rounded_outputs
 
 
 def activated(op, weight_shape, **attributes):

@@ -12,16 +12,16 @@ from typer.testing import CliRunner
 import trtcmp
 from harness.building import build, stages_in_process
 from miniatures import unets
-from trtcmp._bundle.store import open_bundle
+from trtcmp._bundle.bundle import open_bundle
 from trtcmp._cli.main import app
-from trtcmp._compiler.targets import default_target
-from trtcmp._core import hardware
-from trtcmp._core.errors import InputError, StageError
-from trtcmp._graph.editing import subgraph
-from trtcmp._graph.files import load_graph
-from trtcmp._graph.layers import LAYER, layer_span, tagged
-from trtcmp._graph.session import open_session
-from trtcmp._quantize import quantize
+from trtcmp._core.compiler.targets import default_target
+from trtcmp._core.graph.editing import subgraph
+from trtcmp._core.graph.files import load_graph
+from trtcmp._core.graph.layers import LAYER, layer_span, tagged
+from trtcmp._core.graph.session import open_session
+from trtcmp._core.quantization import quantize
+from trtcmp._util import hardware
+from trtcmp._util.errors import InputError, StageError
 
 pytestmark = pytest.mark.slow
 

@@ -16,15 +16,15 @@ import trtcmp
 from harness.building import stages_in_process
 from miniatures import unets
 from trtcmp._build import calibration
-from trtcmp._bundle.store import open_bundle
+from trtcmp._bundle.bundle import open_bundle
 from trtcmp._cli.main import app
-from trtcmp._core.errors import InputError
-from trtcmp._graph.files import load_graph
-from trtcmp._quantize.modelopt_scales import survey
-from trtcmp._sources.loading import load_pipeline
-from trtcmp._sources.modelopt_files import with_checkpoint
-from trtcmp._sources.objects import describe
-from trtcmp._sources.source import resolve
+from trtcmp._core.graph.files import load_graph
+from trtcmp._core.loaders.loading import load_pipeline
+from trtcmp._core.loaders.modelopt_files import with_checkpoint
+from trtcmp._core.loaders.objects import describe
+from trtcmp._core.loaders.source import resolve
+from trtcmp._core.quantization.modelopt_scales import survey
+from trtcmp._util.errors import InputError
 
 ATTENTION = "mid_block.attentions.0"
 LINEAR, CONV = f"{ATTENTION}.to_out.0", "mid_block.resnets.0.conv1"

@@ -17,17 +17,17 @@ from harness.building import build
 from miniatures import unets
 from trtcmp import StageError
 from trtcmp._build import checks
+from trtcmp._bundle.bundle import open_bundle
 from trtcmp._bundle.calls import control_calls
-from trtcmp._bundle.store import open_bundle
-from trtcmp._engines.engine import relative_l2
-from trtcmp._engines.runtimes import open_engine
-from trtcmp._graph.files import load_graph
-from trtcmp._graph.layers import LAYER, tagged
-from trtcmp._inputs.sampling import CALIBRATION_SEED
-from trtcmp._quantize.quantize import _off_ties
-from trtcmp._quantize.quantizers import choose_scales, fake_quantize, to_scale
-from trtcmp._quantize.recipes import load_recipe
-from trtcmp._quantize.statistics import Statistics
+from trtcmp._config.sampling import CALIBRATION_SEED
+from trtcmp._core.graph.files import load_graph
+from trtcmp._core.graph.layers import LAYER, tagged
+from trtcmp._core.quantization.quantize import _off_ties
+from trtcmp._core.quantization.quantizers import choose_scales, fake_quantize, to_scale
+from trtcmp._core.quantization.recipes import load_recipe
+from trtcmp._core.quantization.statistics import Statistics
+from trtcmp._runtime.backends import open_engine
+from trtcmp._runtime.engine import relative_l2
 
 CONV, LINEAR = "mid_block.resnets.0.conv1", "mid_block.attentions.0.to_q"
 

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trtcmp import InputError
-from trtcmp._bundle.manifest import Layer, Recorded
-from trtcmp._core.files import data_dir
-from trtcmp._quantize.recipes import Recipe, check_recipe, load_recipe, select_layers
+from trtcmp._bundle.manifest import ComponentInfo, Layer
+from trtcmp._core.quantization.recipes import Recipe, check_recipe, load_recipe, select_layers
+from trtcmp._util.files import data_dir
 
 
 def conv(*shape, groups=1):
@@ -37,7 +37,7 @@ def select(recipe, precision="int8", skip_list=()):
         "shapes": "",
         "controls": "",
     }
-    recorded = Recorded(layers=LAYERS, skip_list=skip_list, control_calls=(), **fields)
+    recorded = ComponentInfo(layers=LAYERS, skip_list=skip_list, control_calls=(), **fields)
     return select_layers(load_recipe(recipe), {"unet": precision}, {"unet": recorded})["unet"]
 
 

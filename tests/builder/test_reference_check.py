@@ -10,8 +10,8 @@ from tests.support.fake_cuda import fake_cuda
 from tests.support.products import products
 from trtcmp import StageError
 from trtcmp._build import checks, export
-from trtcmp._graph.editing import add_constant, operand
-from trtcmp._graph.files import save_graph
+from trtcmp._core.graph.editing import add_constant, operand
+from trtcmp._core.graph.files import save_graph
 
 STOCK = {"precision": "int8", "recipe": "stock"}
 

@@ -12,10 +12,10 @@ from harness.building import build, stages_in_process
 from miniatures import unets
 from trtcmp import InputError
 from trtcmp._build import source_model
-from trtcmp._bundle.store import open_bundle
-from trtcmp._compiler.plans import compile_bundle
-from trtcmp._compiler.targets import choose_toolchain
-from trtcmp._core import files, hardware
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._core.compiler.plans import compile_bundle
+from trtcmp._core.compiler.targets import choose_toolchain
+from trtcmp._util import files, hardware
 
 BASE = {"precision": "int8", "recipe": "stock", "target": "sm89"}
 REFERENCE = {"Exporting reference", "Checking reference", "Compiling reference"}

@@ -14,8 +14,8 @@ import trtcmp
 from harness.building import build, stages_in_process
 from miniatures import unets
 from tests.support.operators import unchecked_operators
-from trtcmp._bundle.store import open_bundle
-from trtcmp._quantize import simulation, speedups
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._core.quantization import simulation, speedups
 
 pytestmark = pytest.mark.slow
 

@@ -6,12 +6,12 @@ import trtcmp
 from miniatures import unets
 from tests.support.stock import real_plan
 from trtcmp import InputError
-from trtcmp._bundle.store import open_bundle
-from trtcmp._compiler import compiler
-from trtcmp._compiler.plans import timing_cache_for
-from trtcmp._compiler.targets import choose_toolchain, gpu_needs_classic
-from trtcmp._core import hardware
-from trtcmp._core.hardware import CLASSIC, RTX, Gpu
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._core.compiler import compiler
+from trtcmp._core.compiler.plans import timing_cache_for
+from trtcmp._core.compiler.targets import choose_toolchain, gpu_needs_classic
+from trtcmp._util import hardware
+from trtcmp._util.hardware import CLASSIC, RTX, Gpu
 
 ONLY_RTX, BOTH = {RTX: "1.7.1.116"}, {RTX: "1.7.1.116", CLASSIC: "10.16.1.11"}
 

@@ -10,10 +10,10 @@ from torch import nn
 import trtcmp
 from harness.building import build, stages_in_process
 from miniatures import image_transformers, unets
-from trtcmp._bundle.store import open_bundle
-from trtcmp._core.errors import InputError
-from trtcmp._engines.runtimes import open_engine
-from trtcmp._graph.files import load_graph
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._core.graph.files import load_graph
+from trtcmp._runtime.backends import open_engine
+from trtcmp._util.errors import InputError
 
 TOKENS, WIDTH = 16, 64
 

@@ -8,8 +8,8 @@ import pytest
 import trtcmp
 from miniatures import unets
 from trtcmp import InputError
-from trtcmp._bundle.store import open_bundle
-from trtcmp._graph.files import load_graph
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._core.graph.files import load_graph
 
 
 @pytest.fixture

@@ -13,10 +13,10 @@ import trtcmp
 from tests.support.flags import config_of
 from trtcmp import InputError
 from trtcmp._cli.commands import COMMANDS
-from trtcmp._inputs.commands import CONFIGS, BuildConfig, CompareConfig, LoadConfig, ScoreConfig
-from trtcmp._inputs.config import SAMPLING
-from trtcmp._inputs.options import Text
-from trtcmp._inputs.sampling import FILE_FIELDS
+from trtcmp._config.base import SAMPLING
+from trtcmp._config.commands import CONFIGS, BuildConfig, CompareConfig, LoadConfig, ScoreConfig
+from trtcmp._config.options import Text
+from trtcmp._config.sampling import FILE_FIELDS
 
 
 def parsed(line):

@@ -9,8 +9,8 @@ import trtcmp
 from miniatures import unets
 from tests.support.stock import command, saved_image
 from trtcmp import InputError
-from trtcmp._core import hardware
-from trtcmp._report.wording import size
+from trtcmp._leaves.report.wording import size
+from trtcmp._util import hardware
 
 FEW = {"samples": 1, "gate": "none"}
 

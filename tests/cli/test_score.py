@@ -9,7 +9,7 @@ from PIL import Image
 
 from harness.reports import noisy, picture
 from trtcmp._cli.main import main
-from trtcmp._inputs.media import save_output
+from trtcmp._core.inputs.media import save_output
 
 CLIP = np.stack([picture(seed) for seed in range(4)])
 

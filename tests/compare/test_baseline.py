@@ -10,8 +10,8 @@ from harness.reports import judge, on_gpu, picture, report_of, save
 from tests.support.scaling import smallest
 from tests.support.stock import command
 from trtcmp import InputError
-from trtcmp._judge.regression import Baseline, regression_gate
-from trtcmp._report.files import read_report
+from trtcmp._compare.regression import Baseline, regression_gate
+from trtcmp._compare.run_folder import read_report
 
 OPTIONS = {"samples": 4, "gate": "none"}
 

@@ -10,11 +10,11 @@ from PIL import Image
 import trtcmp
 from miniatures import unets
 from trtcmp import InputError
+from trtcmp._bundle.bundle import open_bundle
 from trtcmp._bundle.manifest import File
-from trtcmp._bundle.store import open_bundle
-from trtcmp._core.files import sha256
-from trtcmp._engines.onnx_engine import OnnxEngine
-from trtcmp._graph.files import load_graph
+from trtcmp._core.graph.files import load_graph
+from trtcmp._runtime.onnx_engine import OnnxEngine
+from trtcmp._util.files import sha256
 
 STOCK = {"precision": "int8", "recipe": "stock"}
 

@@ -21,12 +21,11 @@ from trtcmp import InputError
 from trtcmp._compare import compare as comparing
 from trtcmp._compare import provenance
 from trtcmp._compare.reference_cache import ReferenceCache
-from trtcmp._compare.run_folder import Slot, claim_extras, clear_other_slots, writing_run
+from trtcmp._compare.run_folder import Slot, claim_extras, clear_other_slots, read_report, writing_run
 from trtcmp._compare.sample_files import Encoded, Outcome, encode
-from trtcmp._inputs.sampling import CALIBRATION_SEED
-from trtcmp._pipelines.running import Generated
-from trtcmp._report.files import read_report
-from trtcmp._runner.runner import Runner
+from trtcmp._config.sampling import CALIBRATION_SEED
+from trtcmp._core.pipelines.generation import Generated
+from trtcmp._runtime.runner import Runner
 
 VIDEO = Encoded(
     Outcome(endings=(".mp4", "/0000.png", "/0001.png")), {".mp4": b"m", "/0000.png": b"a", "/0001.png": b"b"}

@@ -6,11 +6,11 @@ import trtcmp
 from harness.building import build
 from miniatures import unets
 from tests.support.fake_tensorrt import FakePlan, fake_tensorrt
-from trtcmp._bundle.store import open_bundle
+from trtcmp._bundle.bundle import open_bundle
 from trtcmp._compare import timing
-from trtcmp._core.errors import InputError
-from trtcmp._engines.runtimes import open_engine
-from trtcmp._judge.schema import Performance
+from trtcmp._core.metrics.schema import Performance
+from trtcmp._runtime.backends import open_engine
+from trtcmp._util.errors import InputError
 
 GIB = 1 << 30
 QUICK = {"samples": 2, "runtime": "tensorrt", "warmup_runs": 1, "measure_runs": 2}

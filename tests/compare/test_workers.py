@@ -16,9 +16,9 @@ import trtcmp
 from miniatures import unets
 from tests.support.scaling import images, smallest
 from trtcmp import InputError, StageError
-from trtcmp._compare import workers
 from trtcmp._compare.outputs import Outputs
-from trtcmp._inputs.sampling import Sample
+from trtcmp._config.sampling import Sample
+from trtcmp._leaves.cluster import workers
 
 ray = pytest.importorskip("ray")
 

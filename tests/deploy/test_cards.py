@@ -9,10 +9,10 @@ from tests.support.deploying import gpu_for, unet
 from tests.support.fake_tensorrt import fake_tensorrt
 from tests.support.stock import command
 from trtcmp import InputError
-from trtcmp._compiler.compatibility import fitting_plan
-from trtcmp._compiler.plans import timing_cache_for
-from trtcmp._compiler.targets import choose_toolchain
-from trtcmp._core.files import digest
+from trtcmp._core.compiler.compatibility import fitting_plan
+from trtcmp._core.compiler.plans import timing_cache_for
+from trtcmp._core.compiler.targets import choose_toolchain
+from trtcmp._util.files import digest
 
 L40S, L4, RTX_4090 = "NVIDIA L40S", "NVIDIA L4", "NVIDIA GeForce RTX 4090"
 CLASSIC = {"compiler": "tensorrt", "version": "11.4.0.106"}

@@ -15,15 +15,15 @@ from miniatures.adapters import random_lora
 from tests.support.deploying import gpu_for
 from tests.support.stock import PROMPT, saved_image, stock_image
 from trtcmp._compare import timing
-from trtcmp._deploy.choices import serving_spec
-from trtcmp._engines.onnx_engine import OnnxEngine
-from trtcmp._inputs.commands import ServeConfig
-from trtcmp._inputs.sampling import Sample
-from trtcmp._runner.runner import open_runner
-from trtcmp._runner.weights import EngineWeights
-from trtcmp._serve.fields import Settings
-from trtcmp._serve.waiting import Wanted
-from trtcmp._serve.worker import Worker
+from trtcmp._config.commands import ServeConfig
+from trtcmp._config.sampling import Sample
+from trtcmp._leaves.deployment.choices import serving_config
+from trtcmp._leaves.lora_swap import EngineWeights
+from trtcmp._leaves.server.queue import ImageRequest
+from trtcmp._leaves.server.requests import Settings
+from trtcmp._leaves.server.worker import BatchWorker
+from trtcmp._runtime.onnx_engine import OnnxEngine
+from trtcmp._runtime.runner import open_runner
 
 pytestmark = pytest.mark.slow
 
@@ -67,10 +67,10 @@ def test_a_loaded_pipeline(sdxl, stage):
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_server(sdxl, stage):
     pipeline = unets.sdxl().to(torch.float16)
-    spec = serving_spec(ServeConfig.read(bundle=sdxl, model=pipeline))
-    requests = [Wanted(Settings(spec.sampling, None, False), Sample(0, 0, PROMPT)) for _ in range(3)]
+    spec = serving_config(ServeConfig.read(bundle=sdxl, model=pipeline))
+    requests = [ImageRequest(Settings(spec.sampling, None, False), Sample(0, 0, PROMPT)) for _ in range(3)]
     with open_runner(spec, pipeline) as runner:
-        worker = Worker(runner, spec, Sample(0, 0, PROMPT))
+        worker = BatchWorker(runner, spec, Sample(0, 0, PROMPT))
         worker.answer(requests[:1])
         with failing(*STAGES[stage](pipeline), at=(1, 2)):  # the worker's own check runs out too
             worker.answer(requests[1:2])

@@ -7,7 +7,7 @@ import trtcmp
 from miniatures import unets, video_transformers
 from tests.support.deploying import files_in, gpu_for
 from tests.support.stock import PROMPT, build_reference, command, same, saved_image, stock_image
-from trtcmp._engines.onnx_engine import OnnxEngine
+from trtcmp._runtime.onnx_engine import OnnxEngine
 
 
 def test_the_images_are_those_that_compare_judges(shared, tmp_path, capsys):

@@ -18,8 +18,8 @@ from miniatures import image_transformers, unets
 from tests.support.deploying import flip_a_byte, gpu_for
 from tests.support.stock import PROMPT, STEPS, build_reference, command, same, saved_image, stock_image
 from trtcmp import InputError
-from trtcmp._engines import cuda
-from trtcmp._engines.onnx_engine import OnnxEngine
+from trtcmp._core.device import cuda
+from trtcmp._runtime.onnx_engine import OnnxEngine
 
 BUILT_WITH = {"guidance_scale": 4.0, "negative_prompt": "blur", "height": 8, "width": 8}
 

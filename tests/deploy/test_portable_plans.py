@@ -10,8 +10,8 @@ from tests.support.deploying import gpu_for, unet
 from tests.support.fake_tensorrt import fake_tensorrt
 from tests.support.stock import command
 from trtcmp import InputError
-from trtcmp._compiler.plans import compile_bundle
-from trtcmp._compiler.targets import choose_toolchain
+from trtcmp._core.compiler.plans import compile_bundle
+from trtcmp._core.compiler.targets import choose_toolchain
 
 # Runs compile_plan up to the build. TensorRT-RTX's real builder config stands in for classic TensorRT's.
 CONFIGURE = """
@@ -35,7 +35,7 @@ for toolchain in (plain, plain.portable(True, "same"), plain.portable(False, "am
     print("=", flag, getattr(level, "name", None))
 rtx = Toolchain(target="sm89", compiler="tensorrt_rtx", compiler_version="1.7", optimization_level=3)
 portable = rtx.portable(False, "ampere-plus").for_precision("fp8")
-with unittest.mock.patch("trtcmp._compiler.compiler._stream_plan") as build:
+with unittest.mock.patch("trtcmp._core.compiler.compiler._stream_plan") as build:
     compile_plan(bundle.root / unet.onnx, pathlib.Path(sys.argv[2]), unet.signature, portable, None)
 config = build.call_args.args[3]
 print("=", *(config.get_compute_capability(i).name for i in range(config.num_compute_capabilities)))

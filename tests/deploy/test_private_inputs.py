@@ -17,7 +17,7 @@ from miniatures.adapters import random_lora
 from tests.support.deploying import files_in
 from tests.support.stock import PROMPT, command, picture, saved_image
 from trtcmp import InputError
-from trtcmp._bundle.store import open_bundle
+from trtcmp._bundle.bundle import open_bundle
 
 EDIT = {"precision": "int8", "recipe": "stock", "num_inference_steps": 4, "pipeline_args": {"strength": 0.5}}
 

@@ -16,8 +16,8 @@ from tests.support import hub
 from tests.support.deploying import flip_a_byte, gpu_for, unet
 from tests.support.stock import PROMPT, STEPS, command, saved_image, stock_image
 from trtcmp import InputError
-from trtcmp._bundle.store import open_bundle
-from trtcmp._core.files import sha256
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._util.files import sha256
 
 BOTH = ("unet", "text_encoder")
 

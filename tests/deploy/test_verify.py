@@ -5,7 +5,7 @@ import pytest
 import trtcmp
 from tests.support.deploying import flip_a_byte, gpu_for
 from tests.support.stock import command
-from trtcmp._report.files import read_report
+from trtcmp._compare.run_folder import read_report
 
 ANY_SPEED = {"warmup_runs": 1, "measure_runs": 1, "max_memory_ratio": 9.0, "samples": 1}
 

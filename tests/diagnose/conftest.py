@@ -5,14 +5,14 @@ from unittest import mock
 import pytest
 
 from tests.support.fake_tensorrt import FakePlan, bundle_plans, fake_tensorrt
-from trtcmp._compiler.plans import load_compiler
-from trtcmp._core import processes
-from trtcmp._engines.onnx_engine import OnnxEngine
+from trtcmp._core.compiler.plans import load_compiler
+from trtcmp._runtime.onnx_engine import OnnxEngine
+from trtcmp._util import stages
 
 # These tests import Polygraphy here, where it fixes its choice of compiler for every later test.
 os.environ.setdefault("POLYGRAPHY_USE_TENSORRT_RTX", "1")
 
-_REAL_CHILD = processes.child
+_REAL_CHILD = stages.child
 
 
 @contextmanager
@@ -40,10 +40,10 @@ def _stand_in(bundle=None, *, really_compile=False, alter=lambda onnx, function:
             yield call
 
     def child(target, *arguments):
-        return compiler() if target is load_compiler else processes.in_process(target, *arguments)
+        return compiler() if target is load_compiler else stages.in_process(target, *arguments)
 
     plans = bundle_plans(bundle, lambda c: computes(bundle / c.onnx, c.signature)) if bundle else {}
-    with fake_tensorrt(plans, **options) as gpu, mock.patch.object(processes, "child", child):
+    with fake_tensorrt(plans, **options) as gpu, mock.patch.object(stages, "child", child):
         gpu.compiled = []
         yield gpu
 

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from tests.support.fake_driver import Card, fake_driver
 from tests.support.fake_graph import FakeGraph
 from trtcmp._cli.main import app
-from trtcmp._engines import cuda
+from trtcmp._core.device import cuda
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 

@@ -13,9 +13,9 @@ import trtcmp
 from miniatures import planted
 from trtcmp._bundle.manifest import Layer
 from trtcmp._cli.main import app
-from trtcmp._diagnose.anatomy import shares, slow_layers
-from trtcmp._graph.files import load_graph
-from trtcmp._graph.layers import LAYER, tagged
+from trtcmp._core.graph.files import load_graph
+from trtcmp._core.graph.layers import LAYER, tagged
+from trtcmp._leaves.inspection.inspection import shares, slow_layers
 
 FAST, FELL_BACK = "mid_block.resnets.0.conv1", "mid_block.resnets.0.conv2"
 

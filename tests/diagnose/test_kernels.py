@@ -11,12 +11,12 @@ from miniatures import unets
 from tests.support.fake_tensorrt import FakePlan, fake_tensorrt
 from tests.support.stock import command
 from trtcmp._bundle.manifest import Layer, Signature, TensorSpec
-from trtcmp._compiler import compiler
-from trtcmp._compiler.estimate import BEST, WORST, find_card, module_times_ms
-from trtcmp._compiler.kernels import Kernel, Listing
-from trtcmp._compiler.plans import compile_bundle
-from trtcmp._compiler.targets import choose_toolchain
-from trtcmp._compiler.tensorrt_layers import read_log
+from trtcmp._core.compiler import compiler
+from trtcmp._core.compiler.estimate import BEST, WORST, find_card, module_times_ms
+from trtcmp._core.compiler.kernels import Kernel, Listing
+from trtcmp._core.compiler.plans import compile_bundle
+from trtcmp._core.compiler.targets import choose_toolchain
+from trtcmp._core.compiler.tensorrt_layers import read_log
 
 pytestmark = pytest.mark.slow
 

@@ -19,17 +19,17 @@ from harness.building import build, stages_in_process
 from miniatures import planted, unets
 from tests.support.fake_cuda import fake_cuda
 from tests.support.products import products
+from trtcmp._bundle.bundle import open_bundle
 from trtcmp._bundle.calls import control_calls, load_group, save_groups
-from trtcmp._bundle.store import open_bundle
-from trtcmp._diagnose import layers
-from trtcmp._diagnose.findings import GraphFile, Pair, ranked, rows, suggestion
-from trtcmp._diagnose.spans import Graph
-from trtcmp._engines.onnx_engine import OnnxEngine
-from trtcmp._graph import evaluation
-from trtcmp._graph.evaluation import Evaluator, Walk
-from trtcmp._graph.files import load_graph, save_graph
-from trtcmp._graph.layers import LAYER
-from trtcmp._judge.schema import LayerDiff
+from trtcmp._core.graph import evaluation
+from trtcmp._core.graph.evaluation import Evaluator, Walk
+from trtcmp._core.graph.files import load_graph, save_graph
+from trtcmp._core.graph.layers import LAYER
+from trtcmp._core.metrics.schema import LayerDiff
+from trtcmp._leaves.diagnosis import layers
+from trtcmp._leaves.diagnosis.findings import GraphFile, GraphPair, ranked, rows, suggestion
+from trtcmp._leaves.diagnosis.spans import SpannedGraph
+from trtcmp._runtime.onnx_engine import OnnxEngine
 
 ROOMY = 1 << 30
 CPU = torch.device("cpu")
@@ -108,7 +108,7 @@ def diff(bundle, folder, *, budget_bytes=ROOMY, candidate=None, gain=1, variant=
     inputs = control_calls(opened, "unet")[0].inputs
     call = save_groups(folder / "call.safetensors", {"input": inputs | {"sample": inputs["sample"] * gain}})
     sides = GraphFile(bundle / ours.onnx, ours), GraphFile(candidate or bundle / theirs.onnx, theirs)
-    pair = Pair(*sides, opened.manifest.recorded["unet"].layers, budget_bytes)
+    pair = GraphPair(*sides, opened.manifest.recorded["unet"].layers, budget_bytes)
     findings = layers.diff_layers(pair, {7: call}, folder / "own.json", folder / "reaching.json")
     return findings, ranked(rows("unet", theirs, findings))
 
@@ -268,7 +268,7 @@ def test_nvfp4_layers_are_computed_as_modelopt_rounds_them(bundle, saved, tmp_pa
     x = torch.randn(1, 16, 32, generator=torch.Generator().manual_seed(0))
     weight = rounded(module.weight.detach(), scales[f"{name}.weight_scale"])
     wanted = rounded(x, scales[f"{name}.input_scale"]) @ weight.T + module.bias.detach()
-    graph = Graph.load(bundle / "nvfp4/unet.onnx")
+    graph = SpannedGraph.load(bundle / "nvfp4/unet.onnx")
     span = graph.spans[LAYER, name, 0]
     (found,) = Walk(Evaluator(graph.model, CPU), {span.inputs[0]: x}, [span.output]).take([span.output])
     np.testing.assert_allclose(found, wanted.numpy(), atol=1e-3)

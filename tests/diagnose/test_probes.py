@@ -5,10 +5,10 @@ import pytest
 import trtcmp
 from miniatures import planted
 from tests.support.products import products
-from trtcmp._diagnose import probes
-from trtcmp._diagnose.spans import Graph
-from trtcmp._graph.editing import operand
-from trtcmp._graph.layers import ATTENTION, BLOCK, Span
+from trtcmp._core.graph.editing import operand
+from trtcmp._core.graph.layers import ATTENTION, BLOCK, Span
+from trtcmp._leaves.diagnosis import probes
+from trtcmp._leaves.diagnosis.spans import SpannedGraph
 
 QUICK = {"samples": 1, "layers": True, "warmup_runs": 0, "measure_runs": 1, "loop": "pipeline"}
 
@@ -97,7 +97,7 @@ def test_a_probe_that_fails_costs_only_its_own_figures(bundle, stand_in, tmp_pat
 
 
 def test_boundaries_avoid_quantizers_and_attention_and_fit_the_budget(bundle):
-    graph = Graph.load(bundle / "int8/unet.onnx")
+    graph = SpannedGraph.load(bundle / "int8/unet.onnx")
     shapes = {(name, run): (256,) for tag, name, run in graph.spans if tag == BLOCK}
     assert probes.choose_boundaries([graph], shapes, 1 << 30) == shapes
     thinned = list(probes.choose_boundaries([graph], shapes, 3 << 10))

@@ -9,13 +9,13 @@ import trtcmp
 from harness.building import build
 from miniatures import image_transformers as images
 from miniatures import video_transformers as videos
-from trtcmp._bundle.store import open_bundle
-from trtcmp._core.errors import InputError
-from trtcmp._inputs.sampling import Sample, Sampling
-from trtcmp._pipelines.family import family_of, run_module
-from trtcmp._pipelines.parts import find_parts
-from trtcmp._pipelines.probing import probe
-from trtcmp._pipelines.running import generate
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._config.sampling import Sample, Sampling
+from trtcmp._core.pipelines.components import find_components
+from trtcmp._core.pipelines.family import family_of, run_module
+from trtcmp._core.pipelines.generation import generate
+from trtcmp._core.pipelines.probing import probe
+from trtcmp._util.errors import InputError
 
 SMALL = Sampling(num_inference_steps=2, **images.SIZE)
 SAMPLE = Sample(0, 0, "a fox")
@@ -28,7 +28,7 @@ def stock(pipeline, prompt, seed, **options):
 
 
 def first_call(pipeline, sampling=SMALL):
-    return probe(pipeline, find_parts(pipeline), sampling, SAMPLE, for_shapes=True)["transformer"]
+    return probe(pipeline, find_components(pipeline), sampling, SAMPLE, for_shapes=True)["transformer"]
 
 
 @pytest.mark.parametrize("tokens", [512, 1024])

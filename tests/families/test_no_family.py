@@ -9,10 +9,10 @@ from harness.building import build
 from miniatures import image_transformers as images
 from miniatures import video_transformers as videos
 from miniatures.unets import TEXT_WIDTH, image_vae
-from trtcmp._core.errors import StageError
-from trtcmp._inputs.sampling import Sample
-from trtcmp._pipelines.family import Family, family_of
-from trtcmp._pipelines.prompting import fitted_samples
+from trtcmp._config.sampling import Sample
+from trtcmp._core.pipelines.family import Family, family_of
+from trtcmp._core.pipelines.prompts import prepare_prompts
+from trtcmp._util.errors import StageError
 
 QUICK = {"precision": "int8", "recipe": "stock", "calibration_size": 1, **images.SIZE}
 
@@ -61,7 +61,7 @@ def test_prompts_are_measured_where_the_tokenizer_is_a_processor(capsys):
     pipeline = images.qwen_image_edit()
     pipeline.tokenizer.model_max_length = 4
     pipeline.register_modules(tokenizer=pipeline.processor)
-    fitted_samples(pipeline, [Sample(index=0, seed=0, prompt="a red boat")], given=True)
+    prepare_prompts(pipeline, [Sample(index=0, seed=0, prompt="a red boat")], given=True)
     assert "truncates 1 of the prompts to 4 tokens" in capsys.readouterr().err
 
 

@@ -11,9 +11,9 @@ from harness.building import build
 from miniatures import image_transformers as images
 from miniatures import video_transformers as videos
 from tests.support.stock import picture
-from trtcmp._bundle.store import open_bundle
-from trtcmp._compiler.kernels import stored_listing
-from trtcmp._diagnose.inspection import inspect_component
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._core.compiler.kernels import stored_listing
+from trtcmp._leaves.inspection.inspection import inspect_component
 
 pytestmark = pytest.mark.slow
 

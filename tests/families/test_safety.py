@@ -11,10 +11,10 @@ import trtcmp
 from harness.building import build
 from miniatures import unets
 from miniatures import video_transformers as videos
-from trtcmp._core.errors import InputError
-from trtcmp._inputs.commands import TuneConfig
-from trtcmp._tune.request import Request
-from trtcmp._tune.scoring import scores_by_seed
+from trtcmp._config.commands import TuneConfig
+from trtcmp._leaves.tuning.request import TuneRequest
+from trtcmp._leaves.tuning.scoring import scores_by_seed
+from trtcmp._util.errors import InputError
 
 INT8 = {"precision": "int8", "recipe": "stock", "calibration_size": 1}
 
@@ -74,7 +74,7 @@ def test_a_candidate_fails_if_it_is_blanked_far_more_than_its_reference(
 
 @pytest.mark.parametrize("count", [1, 15])
 def test_tune_scores_no_black_image(built, blanking, tmp_path, count):
-    asked = Request(
+    asked = TuneRequest(
         TuneConfig.read(bundle=built(sd15_that_flags_everything, **INT8), variant="int8", min_psnr=30)
     )
     blanking(count)

@@ -16,14 +16,14 @@ from harness.building import build
 from miniatures.families import MINIATURES, PICTURED
 from tests.support.operators import unchecked_operators
 from tests.support.stock import picture
-from trtcmp._bundle.store import open_bundle
-from trtcmp._compiler.compiler import compile_plan
-from trtcmp._compiler.targets import choose_toolchain
-from trtcmp._deploy.pipeline_copy import save_host_pipeline
-from trtcmp._deploy.private import remove_paths_from_configs
-from trtcmp._pipelines.parts import DENOISERS, Part
-from trtcmp._sources.loading import load_pipeline
-from trtcmp._sources.source import resolve
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._core.compiler.compiler import compile_plan
+from trtcmp._core.compiler.targets import choose_toolchain
+from trtcmp._core.loaders.loading import load_pipeline
+from trtcmp._core.loaders.source import resolve
+from trtcmp._core.pipelines.components import DENOISERS, PipelineComponent
+from trtcmp._leaves.deployment.pack import remove_paths_from_configs
+from trtcmp._leaves.deployment.pipeline_copy import save_host_pipeline
 
 ALWAYS = ("FLUX.1", "Qwen-Image", "Wan 2.2 A14B", "Cosmos")
 
@@ -106,7 +106,7 @@ def test_the_rest_of_each_pipeline_is_saved_for_a_pack_and_loads_from_it(family,
     remove_paths_from_configs(tmp_path)
     files = (file for file in tmp_path.rglob("*") if file.is_file())
     assert not [file for file in files if str(saved(make)).encode() in file.read_bytes()]
-    packed = load_pipeline(resolve(tmp_path), torch.float32, [*map(Part, engines)])
+    packed = load_pipeline(resolve(tmp_path), torch.float32, [*map(PipelineComponent, engines)])
     for name, module in stock.components.items():
         if isinstance(module, torch.nn.Module) and name not in engines:
             torch.testing.assert_close(getattr(packed, name).state_dict(), module.state_dict())

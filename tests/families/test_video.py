@@ -6,8 +6,8 @@ from PIL import Image
 import trtcmp
 from harness.building import build
 from miniatures import video_transformers as videos
-from trtcmp._bundle.store import open_bundle
-from trtcmp._core.errors import InputError
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._util.errors import InputError
 
 INT8 = {"precision": "int8", "recipe": "stock", "calibration_size": 1, **videos.SIZE}
 

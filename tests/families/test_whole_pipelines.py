@@ -6,9 +6,9 @@ import torch
 import trtcmp
 from harness.building import build
 from miniatures import image_transformers as images
-from trtcmp._bundle.store import open_bundle
-from trtcmp._core.errors import StageError
-from trtcmp._engines import cuda
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._core.device import cuda
+from trtcmp._util.errors import StageError
 
 QUICK = {"precision": "fp8", "recipe": "stock", "calibration_size": 1, "num_inference_steps": 2}
 

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from tests.support.fake_cuda import fake_cuda
-from trtcmp._engines import cuda
-from trtcmp._graph import evaluation, session
-from trtcmp._graph.editing import add_constant
-from trtcmp._graph.evaluation import Evaluator
-from trtcmp._graph.layers import ATTENTION
-from trtcmp._graph.qdq import quantize_attention
-from trtcmp._graph.session import open_session
+from trtcmp._core.device import cuda
+from trtcmp._core.graph import evaluation, session
+from trtcmp._core.graph.editing import add_constant
+from trtcmp._core.graph.evaluation import Evaluator
+from trtcmp._core.graph.layers import ATTENTION
+from trtcmp._core.graph.qdq import quantize_attention
+from trtcmp._core.graph.session import open_session
 
 CPU = torch.device("cpu")
 FLOAT = ir.DataType.FLOAT

@@ -6,19 +6,19 @@ import torch
 from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.resnet import ResnetBlock2D
 
-from trtcmp._build.tracing import trace
 from trtcmp._bundle.manifest import Signature, TensorSpec
-from trtcmp._engines.weights import by_initializer
-from trtcmp._graph.editing import readers
-from trtcmp._graph.files import load_graph, save_graph
-from trtcmp._graph.layers import ATTENTION, LAYER, tagged
-from trtcmp._graph.norms import open_group_norms_before
-from trtcmp._graph.qdq import quantize_attention
-from trtcmp._graph.session import open_session
-from trtcmp._graph.weight_inputs import lift, weight_inputs
-from trtcmp._pipelines.calls import Call
-from trtcmp._pipelines.parts import Part
-from trtcmp._pipelines.probing import Probe, counted_layers
+from trtcmp._core.exporter.tracing import trace
+from trtcmp._core.graph.editing import readers
+from trtcmp._core.graph.files import load_graph, save_graph
+from trtcmp._core.graph.layers import ATTENTION, LAYER, tagged
+from trtcmp._core.graph.qdq import quantize_attention
+from trtcmp._core.graph.session import open_session
+from trtcmp._core.graph.tidy import open_group_norms_before
+from trtcmp._core.graph.weight_inputs import lift, weight_inputs
+from trtcmp._core.pipelines.calls import Call
+from trtcmp._core.pipelines.components import PipelineComponent
+from trtcmp._core.pipelines.probing import Probe, counted_layers
+from trtcmp._runtime.engine_weights import by_initializer
 
 
 def exported(module, inputs, folder, dtype="float32", ranged=()):
@@ -36,7 +36,12 @@ def exported(module, inputs, folder, dtype="float32", ranged=()):
     signature = Signature(inputs=tuple(specs), outputs=(result,), constants={}, result="output")
     free = {name: list(range(t.ndim)) for name, t in inputs.items()}
     model = trace(
-        module, Part("unet"), Probe(Call.of(inputs), {}, None, layers, shapes), signature, dtype, free
+        module,
+        PipelineComponent("unet"),
+        Probe(Call.of(inputs), {}, None, layers, shapes),
+        signature,
+        dtype,
+        free,
     )
     save_graph(model, folder / "graph.onnx")
     return load_graph(folder / "graph.onnx")

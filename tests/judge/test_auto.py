@@ -12,14 +12,13 @@ from skimage import data
 
 from harness import alterations
 from harness.alterations import altered
-from trtcmp._judge import perceptual
-from trtcmp._judge.damage import damage_gate
-from trtcmp._judge.gates import thresholds
-from trtcmp._judge.quality import judge_quality
-from trtcmp._judge.ruin import find_ruin, ruin_gate
-from trtcmp._judge.samples import Scoring, score_frames
-from trtcmp._judge.schema import SampleResult
-from trtcmp._judge.traits import trait_changes
+from trtcmp._compare.gates import thresholds
+from trtcmp._compare.judge import judge_quality
+from trtcmp._compare.scoring import Scoring, score_frames
+from trtcmp._core.metrics import perceptual
+from trtcmp._core.metrics.damage import damage_gate, trait_changes
+from trtcmp._core.metrics.ruin import find_ruin, ruin_gate
+from trtcmp._core.metrics.schema import SampleResult
 
 EMPTY = SampleResult(index=0, seed=0, prompt=None, file=None, reference_file=None, metrics=None)
 

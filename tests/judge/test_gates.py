@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from harness.reports import NO_GPU, judge, noisy, on_gpu, picture, reference, save
-from trtcmp._core.errors import InputError
-from trtcmp._inputs.sampling import Sampling
-from trtcmp._judge.gates import control_gate, parse_require, thresholds, verdict
-from trtcmp._judge.samples import Scoring, check_scoring
-from trtcmp._judge.schema import Control
+from trtcmp._compare.gates import control_gate, parse_require, thresholds, verdict
+from trtcmp._compare.scoring import Scoring, check_scoring
+from trtcmp._config.sampling import Sampling
+from trtcmp._core.metrics.schema import Control
+from trtcmp._util.errors import InputError
 
 PICTURES = [picture(seed) for seed in range(3)]
 BLACK = np.zeros((32, 32, 3))

@@ -9,9 +9,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy import stats
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
-from trtcmp._core.errors import StageError
-from trtcmp._judge.metrics import measure
-from trtcmp._judge.stats import speedup_interval, summarize, timing
+from trtcmp._core.metrics.pixels import measure
+from trtcmp._core.metrics.stats import speedup_interval, summarize, timing
+from trtcmp._util.errors import StageError
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 pairs = st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(1, 9)).flatmap(
@@ -121,7 +121,7 @@ def test_an_interval_stays_within_its_metrics_range(shares):
 def test_a_large_picture_is_measured_in_strips_to_the_same_figures(monkeypatch):
     a, b = np.random.default_rng(0).integers(0, 256, (2, 1, 101, 20, 3), np.uint8)
     b = a // 2 + b // 2
-    monkeypatch.setattr("trtcmp._judge.metrics._STRIP_PIXELS", 1)
+    monkeypatch.setattr("trtcmp._core.metrics.pixels._STRIP_PIXELS", 1)
     metrics, _ = measure(a, b)
     assert metrics["ssim"] == pytest.approx(structural_similarity(a[0], b[0], channel_axis=-1))
     assert metrics["psnr_db"] == pytest.approx(peak_signal_noise_ratio(a, b))

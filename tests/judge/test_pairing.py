@@ -5,10 +5,10 @@ import pytest
 from PIL import Image
 
 from harness.reports import picture
-from trtcmp._core.errors import InputError
-from trtcmp._judge.gates import thresholds
-from trtcmp._judge.samples import Scoring
-from trtcmp._judge.score import score
+from trtcmp._compare.gates import thresholds
+from trtcmp._compare.scoring import Scoring
+from trtcmp._leaves.score import score
+from trtcmp._util.errors import InputError
 
 
 def write(folder, names, kind="PNG", clip=False):

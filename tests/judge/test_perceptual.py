@@ -6,13 +6,13 @@ import pytest
 from PIL import Image
 from skimage import data
 
-from trtcmp._core.errors import InputError
-from trtcmp._inputs.sampling import Sampling
-from trtcmp._judge import perceptual
-from trtcmp._judge.gates import thresholds
-from trtcmp._judge.samples import Scoring, check_scoring, score_frames
-from trtcmp._judge.schema import SampleResult
-from trtcmp._judge.score import score
+from trtcmp._compare.gates import thresholds
+from trtcmp._compare.scoring import Scoring, check_scoring, score_frames
+from trtcmp._config.sampling import Sampling
+from trtcmp._core.metrics import perceptual
+from trtcmp._core.metrics.schema import SampleResult
+from trtcmp._leaves.score import score
+from trtcmp._util.errors import InputError
 
 EMPTY = SampleResult(index=0, seed=0, prompt=None, file=None, reference_file=None, metrics=None)
 

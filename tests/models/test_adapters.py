@@ -13,9 +13,9 @@ from miniatures import video_transformers as videos
 from tests.support import hub
 from tests.support.checkpoints import assert_same_weights, loaded, original, written
 from trtcmp import InputError
-from trtcmp._pipelines.parts import Part
-from trtcmp._sources.loading import load_pipeline
-from trtcmp._sources.source import resolve
+from trtcmp._core.loaders.loading import load_pipeline
+from trtcmp._core.loaders.source import resolve
+from trtcmp._core.pipelines.components import PipelineComponent
 
 LINEAR = "mid_block.attentions.0.transformer_blocks.0.attn2.to_v"
 CONV = "mid_block.resnets.0.conv1"
@@ -201,7 +201,7 @@ def test_a_bundle_opens_though_its_adapter_would_no_longer_build(saved, tmp_path
     weight += change
     odd = kohya(LINEAR, lora(torch.ones(32, 32))[0] | {"gain": 2.0, "diff_b": torch.ones(32)})
     file = written(tmp_path / "a.safetensors", odd | kohya(f"text_model.{layer}", own, "lora_te_"))
-    found = load_pipeline(resolve(saved(unets.sd15), lora=[file]), torch.float32, [Part("unet")])
+    found = load_pipeline(resolve(saved(unets.sd15), lora=[file]), torch.float32, [PipelineComponent("unet")])
     torch.testing.assert_close(found.text_encoder.state_dict(), pipeline.text_encoder.state_dict())
 
 

@@ -14,12 +14,12 @@ from tests.support.checkpoints import assert_same_weights, loaded, original, tun
 from tests.support.stock import build_reference, reference_image, same, stock_image
 from trtcmp import InputError
 from trtcmp._build import start
-from trtcmp._core import files
-from trtcmp._pipelines.family import family_of
-from trtcmp._pipelines.parts import Part
-from trtcmp._pipelines.schedulers import make_scheduler
-from trtcmp._sources.loading import load_pipeline
-from trtcmp._sources.source import resolve
+from trtcmp._core.loaders.loading import load_pipeline
+from trtcmp._core.loaders.source import resolve
+from trtcmp._core.pipelines.components import PipelineComponent
+from trtcmp._core.pipelines.family import family_of
+from trtcmp._core.pipelines.schedulers import make_scheduler
+from trtcmp._util import files
 
 COMFY = "model.diffusion_model."
 QKV = "double_blocks.0.img_attn.qkv"
@@ -197,6 +197,6 @@ def test_clip_skip(make, saved, tmp_path):
 
 @pytest.mark.slow
 def test_clip_skip_is_refused_where_the_text_encoder_is_an_engine(saved):
-    pipeline = load_pipeline(resolve(saved(unets.sd15)), torch.float32, [Part("text_encoder")])
+    pipeline = load_pipeline(resolve(saved(unets.sd15)), torch.float32, [PipelineComponent("text_encoder")])
     with pytest.raises(InputError, match="text_encoder left out of --components"):
         family_of(pipeline).calling(pipeline, {"clip_skip": 1}).__enter__()

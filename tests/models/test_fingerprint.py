@@ -14,9 +14,9 @@ from miniatures import unets
 from tests.support.deploying import flip_a_byte
 from tests.support.stock import command
 from trtcmp import InputError
-from trtcmp._bundle.store import open_bundle
-from trtcmp._core.files import cache_dir
-from trtcmp._sources.fingerprint import fingerprint
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._core.loaders.identity import fingerprint
+from trtcmp._util.files import cache_dir
 
 ONE = {"samples": 1, "gate": "none"}
 CHANGED = "text_encoder weights, vae weights"
@@ -76,7 +76,7 @@ def test_a_packs_own_copy_is_the_same_model(bundle, run, tmp_path, verify):
     status, text = verify(packed, run)
     assert status == 0 and "the rest of the model: is the one judged" in text
     assert trtcmp.compare(packed, tmp_path / "run", baseline=run, **ONE).verdict == "pass"
-    code = "import sys; from trtcmp._deploy.verify import verify; b, p, r = sys.argv[1:]; "
+    code = "import sys; from trtcmp._leaves.deployment.verify import verify; b, p, r = sys.argv[1:]; "
     code += "[verify(each, [r], None, True) for each in (b, p)]; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, bundle, packed, run], check=True)
 

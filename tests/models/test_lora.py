@@ -8,9 +8,9 @@ from safetensors.torch import save_file
 from miniatures import image_transformers, unets
 from tests.support.stock import QUICK_FLAGS, build_reference, command, reference_image, same, stock_image
 from trtcmp import InputError
-from trtcmp._pipelines.parts import Part
-from trtcmp._sources.loading import load_pipeline
-from trtcmp._sources.source import as_arguments, resolve
+from trtcmp._core.loaders.loading import load_pipeline
+from trtcmp._core.loaders.source import as_arguments, resolve
+from trtcmp._core.pipelines.components import PipelineComponent
 
 UNET_LAYER = "unet.mid_block.attentions.0.transformer_blocks.0.attn2.to_v"
 TEXT_LAYER = "text_encoder.encoder.layers.0.self_attn.out_proj"
@@ -78,11 +78,12 @@ def test_fusing_changes_those_weights_and_nothing_else(saved, tmp_path, make, de
     name = denoiser.partition(".")[0]
     fused = load_pipeline(source, torch.float32)
     torch.testing.assert_close(getattr(fused, name).state_dict(), getattr(wanted, name).state_dict())
-    hosting = load_pipeline(source, torch.float32, [Part(name)])
+    hosting = load_pipeline(source, torch.float32, [PipelineComponent(name)])
     for pipeline in (fused, hosting):
         torch.testing.assert_close(pipeline.text_encoder.state_dict(), wanted.text_encoder.state_dict())
     assert layer(
-        load_pipeline(source, torch.float32, [Part(name), Part("text_encoder")]), TEXT_LAYER
+        load_pipeline(source, torch.float32, [PipelineComponent(name), PipelineComponent("text_encoder")]),
+        TEXT_LAYER,
     ).weight.is_meta
 
 

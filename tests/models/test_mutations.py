@@ -11,8 +11,8 @@ from miniatures import unets
 from tests.support.checkpoints import loaded, original, tuned, written
 from tests.support.stock import QUICK_FLAGS, command, stock_image
 from trtcmp import InputError
-from trtcmp._sources.loading import check_files
-from trtcmp._sources.source import resolve
+from trtcmp._core.loaders.loading import check_files
+from trtcmp._core.loaders.source import resolve
 
 SEEDS = range(12)
 LAYER = "transformer_blocks.0.attn.{}"

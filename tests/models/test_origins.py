@@ -13,7 +13,7 @@ import trtcmp
 from miniatures import unets
 from tests.support.checkpoints import original, tuned, written
 from tests.support.stock import QUICK_FLAGS, build_reference, command
-from trtcmp._compare import end_to_end
+from trtcmp._compare import reference_checks
 
 ONE = ("--samples", 1)
 TUNE = ("tune", "--variant", "int8", "--min-psnr", 30)
@@ -54,8 +54,8 @@ def test_the_reference_is_held_to_a_whole_sample_of_its_pipeline(built, tmp_path
     assert (
         psnr_db > 45 and f"{psnr_db:.1f} dB from the pipeline" in (tmp_path / "right/report.html").read_text()
     )
-    stock = end_to_end.stock_frames
-    monkeypatch.setattr(end_to_end, "stock_frames", lambda bundle: 255 - stock(bundle))
+    stock = reference_checks.stock_frames
+    monkeypatch.setattr(reference_checks, "stock_frames", lambda bundle: 255 - stock(bundle))
     wrong = compared("wrong")
     assert wrong.verdict == "fail" and "whole sample" in wrong.reference.gates[0].detail
 

@@ -11,9 +11,9 @@ from harness import building
 from miniatures import unets
 from tests.support.stock import build_reference, reference_image, same
 from trtcmp import InputError, Model
-from trtcmp._bundle.store import open_bundle
-from trtcmp._inputs.media import read_frames
-from trtcmp._sources.source import resolve
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._core.inputs.media import read_frames
+from trtcmp._core.loaders.source import resolve
 
 
 @pytest.mark.slow

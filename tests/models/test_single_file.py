@@ -10,8 +10,8 @@ from miniatures import unets
 from tests.support import hub
 from tests.support.stock import QUICK_FLAGS, build_reference, command, reference_image, same, stock_image
 from trtcmp import InputError
-from trtcmp._sources.loading import load_pipeline, natural_dtype
-from trtcmp._sources.source import resolve
+from trtcmp._core.loaders.loading import load_pipeline, natural_dtype
+from trtcmp._core.loaders.source import resolve
 
 # From diffusers' names to the original ones, for a UNet of two levels with one layer in each.
 _UNET_NAMES = {

@@ -13,9 +13,9 @@ from tests.support import hub
 from tests.support.checkpoints import assert_same_weights, loaded
 from tests.support.stock import QUICK_FLAGS, command, reference_image, same, stock_image
 from trtcmp import InputError
-from trtcmp._bundle.store import open_bundle
-from trtcmp._sources.loading import load_pipeline
-from trtcmp._sources.source import resolve
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._core.loaders.loading import load_pipeline
+from trtcmp._core.loaders.source import resolve
 
 
 @pytest.fixture
@@ -136,7 +136,7 @@ def test_resolving_imports_no_torch(saved, tmp_path):
     (tmp_path / "net/config.json").write_text('{"_class_name": "ControlNetModel"}')
     (tmp_path / "a.safetensors").touch()
     script = (
-        "import sys; from trtcmp._sources.source import resolve;"
+        "import sys; from trtcmp._core.loaders.source import resolve;"
         "resolve('a.safetensors', config=sys.argv[1], lora=['a.safetensors:2'], controlnet=['net']);"
         "print(sorted({'torch', 'diffusers', 'transformers'} & sys.modules.keys()))"
     )

@@ -18,7 +18,7 @@ from skimage import data
 import trtcmp
 from miniatures import unets
 from tests.support.stock import command
-from trtcmp._core.extras import install_command
+from trtcmp._util.errors import install_command
 
 DOCKER = Path(__file__).parents[2] / "docker"
 NVIDIAS_TORCH = "2.13.0a0+9186a08b2c.nv26.7.59513937"  # below 2.13, as pip sorts versions

@@ -7,7 +7,7 @@ import pytest
 
 import trtcmp
 from miniatures import unets
-from trtcmp._inputs.prompts import builtin_prompts
+from trtcmp._core.inputs.prompts import builtin_prompts
 
 pytestmark = pytest.mark.slow
 

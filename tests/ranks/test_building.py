@@ -16,18 +16,18 @@ from miniatures import split_models, unets
 from miniatures import video_transformers as videos
 from tests.support.fake_cuda import fake_cuda
 from tests.support.stock import command
-from trtcmp._build import splitting
-from trtcmp._bundle.store import open_bundle
-from trtcmp._compiler.kernels import stored_listing
-from trtcmp._compiler.targets import Toolchain
-from trtcmp._core.errors import InputError, StageError
-from trtcmp._diagnose import exchanges
-from trtcmp._diagnose.inspection import inspect_bundle
-from trtcmp._diagnose.terminal import render
-from trtcmp._engines.ranks.group import Team
-from trtcmp._graph.collectives import results
-from trtcmp._graph.files import load_graph
-from trtcmp._graph.layers import attentions
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._core.compiler.kernels import stored_listing
+from trtcmp._core.compiler.targets import Toolchain
+from trtcmp._core.graph.collectives import results
+from trtcmp._core.graph.files import load_graph
+from trtcmp._core.graph.layers import attentions
+from trtcmp._leaves import context_parallel
+from trtcmp._leaves.doctor import collectives
+from trtcmp._leaves.inspection.inspection import inspect_bundle
+from trtcmp._leaves.inspection.terminal import render
+from trtcmp._leaves.ranks.process_group import Subgroup
+from trtcmp._util.errors import InputError, StageError
 
 SPLIT = {"precision": "none", "context_parallel": 2, "calibration_size": 1}
 
@@ -68,13 +68,13 @@ def test_attention_has_a_mask_only_where_tokens_are_padded(saved, tmp_path, widt
 @pytest.mark.parametrize("fault", ["heads", "padding"])
 @pytest.mark.slow
 def test_the_export_check_finds_a_wrong_split(saved, tmp_path, fault):
-    back, padding = splitting.OneRank._own_tokens, splitting.OneRank._padding
+    back, padding = context_parallel.OneRank._own_tokens, context_parallel.OneRank._padding
     planted = {
         "heads": ("_own_tokens", lambda *given: back(*given).flip(1)),
         "padding": ("_padding", lambda *given: ~padding(*given)),
     }
     with (
-        mock.patch.object(splitting.OneRank, *planted[fault]),
+        mock.patch.object(context_parallel.OneRank, *planted[fault]),
         pytest.raises(StageError, match="differs from PyTorch"),
     ):
         build(
@@ -199,13 +199,13 @@ def test_at_real_widths_attention_is_fused_and_each_rank_has_its_share(tmp_path)
 @pytest.mark.parametrize("operation", ["all_to_all", "all_gather"])
 def test_the_doctors_plans_compile(tmp_path, operation):
     with stages_in_process():
-        path, _, signature = exchanges.compiled(tmp_path, operation, 4, "bfloat16")
+        path, _, signature = collectives.compiled(tmp_path, operation, 4, "bfloat16")
     assert path.stat().st_size and signature.outputs[0].shape[0] == (16 if operation == "all_gather" else 4)
 
 
 def test_tensorrt_is_given_the_communicator_in_a_named_capsule():
     group = SimpleNamespace(_get_backend=lambda device: SimpleNamespace(_comm_ptr=lambda: 0xABC0))
-    with fake_cuda(), mock.patch("torch.distributed.get_rank"), mock.patch.object(Team, "collective"):
-        capsule = Team(group, None).communicator()
+    with fake_cuda(), mock.patch("torch.distributed.get_rank"), mock.patch.object(Subgroup, "collective"):
+        capsule = Subgroup(group, None).communicator()
     read = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     assert read(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"ncclComm_t") == 0xABC0

@@ -9,8 +9,8 @@ import pytest
 from harness import torchrun
 from miniatures import split_models
 from tests.support import on_ranks
-from trtcmp._core import launch
-from trtcmp._core.errors import InputError
+from trtcmp._util import torchrun as launch
+from trtcmp._util.errors import InputError
 
 LIMIT_S = 15
 KILLED_AFTER_S = 30  # by torchrun, which is how a frozen process ends

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from trtcmp._core.errors import InputError
-from trtcmp._runner.branches import Branches
+from trtcmp._leaves.ranks.guidance import Branches
+from trtcmp._util.errors import InputError
 
 
 class Teams:

@@ -7,7 +7,7 @@ import pytest
 from harness.building import build
 from miniatures import split_models
 from tests.support import on_ranks
-from trtcmp._bundle.store import open_bundle
+from trtcmp._bundle.bundle import open_bundle
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from harness.browser import find_chromium, open_browser
 from harness.reports import HOSTILE, judge, make_report, picture, report_of, save, with_diagnosis
-from trtcmp._report.files import write_reports
+from trtcmp._compare.run_folder import write_reports
 
 
 @pytest.fixture(scope="module")

@@ -18,13 +18,13 @@ from harness.reports import (
     save,
     with_diagnosis,
 )
-from trtcmp._core.errors import InputError
-from trtcmp._inputs.media import read_image
-from trtcmp._judge.schema import NextStep
-from trtcmp._report import files, pictures
-from trtcmp._report.charts import BOTTOM, LEFT, RIGHT, TOP, line_chart
-from trtcmp._report.files import read_report, write_reports
-from trtcmp._report.terminal import print_summary
+from trtcmp._compare.run_folder import read_report, write_reports
+from trtcmp._core.inputs.media import read_image
+from trtcmp._core.metrics.schema import NextStep
+from trtcmp._leaves.report import files, pictures
+from trtcmp._leaves.report.charts import BOTTOM, LEFT, RIGHT, TOP, line_chart
+from trtcmp._leaves.report.terminal import print_summary
+from trtcmp._util.errors import InputError
 
 
 def hostile_report(run):

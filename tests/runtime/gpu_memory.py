@@ -23,7 +23,10 @@ QUICK = {"samples": 2, "warmup_runs": 1, "measure_runs": 1, "gate": "none"}
 
 def tune(bundle, out, offload):
     """Without TensorRT's profile, which the stand-in does not have for these layers."""
-    with stages_in_process(real_plans=False), mock.patch("trtcmp._tune.ranking._profiled_ms", lambda *_: {}):
+    with (
+        stages_in_process(real_plans=False),
+        mock.patch("trtcmp._leaves.tuning.ranking._profiled_ms", lambda *_: {}),
+    ):
         trtcmp.tune(bundle, "fp8", min_quantized=0.5, groups=4, confirm_samples=1, out=out, offload=offload)
 
 

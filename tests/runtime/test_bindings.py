@@ -11,9 +11,9 @@ import pytest
 
 import trtcmp
 from tests.support import fake_tensorrt_api, real_bindings
-from trtcmp._engines.tensorrt_engine import TensorRTEngine
-from trtcmp._engines.tensorrt_plan import _FLOAT_NAMES
-from trtcmp._graph.editing import DTYPES
+from trtcmp._core.graph.editing import DTYPES
+from trtcmp._runtime.tensorrt_engine import TensorRTEngine
+from trtcmp._runtime.tensorrt_plan import _FLOAT_NAMES
 
 # In a file that uses `trt.`, a variable or attribute with one of these names holds such an object.
 RECEIVERS = {

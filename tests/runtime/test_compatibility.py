@@ -4,9 +4,9 @@ import sys
 import pytest
 
 from trtcmp._bundle.manifest import Plan
-from trtcmp._compiler.compatibility import plan_mismatch
-from trtcmp._compiler.targets import choose_toolchain
-from trtcmp._core.hardware import Gpu
+from trtcmp._core.compiler.compatibility import plan_mismatch
+from trtcmp._core.compiler.targets import choose_toolchain
+from trtcmp._util.hardware import Gpu
 
 PLAN = Plan(
     path="p", key="k", target="sm90", compiler="tensorrt", compiler_version="10.16.1.11", optimization_level=3

@@ -11,7 +11,7 @@ import torch
 
 import trtcmp
 from tests.support.fake_cuda import fake_cuda
-from trtcmp._engines import cuda
+from trtcmp._core.device import cuda
 
 
 @pytest.fixture
@@ -190,7 +190,9 @@ def test_the_stand_in_has_only_names_that_torch_has(gpu):
 
 def test_no_other_runtime_module_touches_torch_cuda():
     sources = [
-        p for each in ("_engines", "_runner") for p in (Path(trtcmp.__file__).parent / each).rglob("*.py")
+        p
+        for each in ("_core/device", "_leaves/fused_loop", "_leaves/ranks", "_runtime")
+        for p in (Path(trtcmp.__file__).parent / each).rglob("*.py")
     ]
     uses = re.compile(r"torch\.cuda\.\w|torch import cuda")
     assert [path.name for path in sources if uses.search(path.read_text())] == ["cuda.py"]

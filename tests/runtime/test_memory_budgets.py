@@ -14,9 +14,9 @@ from tests.support.fake_tensorrt import bundle_plans, fake_tensorrt
 from tests.support.flux_sizes import CONTEXT_BYTES, GIB, build_flux, flux_on_a_gpu, miniature
 from tests.support.stock import command, saved_image
 from trtcmp import InputError
-from trtcmp._bundle.store import open_bundle
-from trtcmp._engines import cuda, memory
-from trtcmp._engines.runtimes import open_engines
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._core.device import cuda, memory
+from trtcmp._runtime.backends import open_engines
 
 pytestmark = pytest.mark.slow
 

@@ -11,13 +11,13 @@ from miniatures.video_transformers import stand_in_guardrail
 from tests.support.fake_cuda import fake_cuda
 from tests.support.fake_tensorrt import fake_tensorrt
 from tests.support.stock import build_reference
-from trtcmp._bundle.store import open_bundle
-from trtcmp._engines import cuda
-from trtcmp._engines.memory import modules_of
-from trtcmp._inputs.sampling import Sample, Sampling
-from trtcmp._pipelines.running import generate
-from trtcmp._runner import offload
-from trtcmp._runner.offload import enable_offload, encoded_first
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._config.sampling import Sample, Sampling
+from trtcmp._core.device import cuda
+from trtcmp._core.pipelines import offload
+from trtcmp._core.pipelines.generation import generate
+from trtcmp._core.pipelines.offload import enable_offload, encoded_first
+from trtcmp._core.pipelines.protocol import modules_of
 
 ALL = 1 << 40  # as the room to leave free, it makes every layer stream that can
 SAMPLES = [Sample(index, index, prompt, None) for index, prompt in enumerate(["a cat", "a dog", "a cat"])]

@@ -11,12 +11,12 @@ from tests.support.fake_cuda import fake_cuda
 from tests.support.fake_tensorrt import FakePlan, fake_tensorrt
 from tests.support.fake_tensorrt_api import SCRATCH_BYTES
 from trtcmp._bundle.manifest import Plan, Signature, TensorSpec
-from trtcmp._core.errors import InputError, StageError
-from trtcmp._core.files import cache_dir
-from trtcmp._core.hardware import CLASSIC, RTX, find_gpu, installed_compilers
-from trtcmp._engines import cuda
-from trtcmp._engines.tensorrt_engine import MAX_SHAPES, TensorRTEngine
-from trtcmp._engines.tensorrt_profile import profile
+from trtcmp._core.device import cuda
+from trtcmp._runtime.tensorrt_engine import MAX_SHAPES, TensorRTEngine
+from trtcmp._runtime.tensorrt_profile import profile
+from trtcmp._util.errors import InputError, StageError
+from trtcmp._util.files import cache_dir
+from trtcmp._util.hardware import CLASSIC, RTX, find_gpu, installed_compilers
 
 RANGE = {"shape": (2, 4), "min_shape": (1, 4), "max_shape": (32, 4)}
 SIGNATURE = Signature(

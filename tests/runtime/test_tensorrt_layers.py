@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from trtcmp._compiler.tensorrt_layers import read_profile
+from trtcmp._core.compiler.tensorrt_layers import read_profile
 
 
 def layer(name, kind="kgen", inputs=("Half",), nodes=(), tactic="", version=10):

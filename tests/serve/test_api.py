@@ -16,8 +16,8 @@ import trtcmp
 from harness.serving import KEY, serving, until
 from miniatures import unets
 from tests.support.stock import PROMPT, command, picture, saved_image
-from trtcmp._serve import uploads
-from trtcmp._serve.errors import Refusal
+from trtcmp._leaves.server import uploads
+from trtcmp._leaves.server.requests import Refusal
 
 QUEUE = 3
 GENERATIONS, EDITS = "/v1/images/generations", "/v1/images/edits"

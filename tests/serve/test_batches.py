@@ -10,16 +10,16 @@ import pytest
 from harness.serving import serving, until
 from miniatures import unets
 from tests.support.stock import PROMPT, same, stock_image
-from trtcmp._inputs.sampling import Sample, Sampling
-from trtcmp._pipelines.running import Generated
-from trtcmp._runner.fused.serving import MAX_LOOPS
-from trtcmp._serve.fields import Settings
-from trtcmp._serve.waiting import Waiting, Wanted, batch_sizes
-from trtcmp._serve.worker import Worker
+from trtcmp._config.sampling import Sample, Sampling
+from trtcmp._core.pipelines.generation import Generated
+from trtcmp._leaves.fused_loop.serving import MAX_LOOPS
+from trtcmp._leaves.server.queue import ImageRequest, RequestQueue, batch_sizes
+from trtcmp._leaves.server.requests import Settings
+from trtcmp._leaves.server.worker import BatchWorker
 
 
 def wanted(seed, lora=None, **sampling):
-    return Wanted(Settings(Sampling(**sampling), None, False, lora), Sample(0, seed))
+    return ImageRequest(Settings(Sampling(**sampling), None, False, lora), Sample(0, seed))
 
 
 @pytest.mark.slow
@@ -51,7 +51,7 @@ def test_waiting_requests_share_batches_and_each_gets_what_diffusers_makes_alone
 
 def test_the_oldest_image_goes_first_in_a_batch_whose_loop_is_kept():
     assert all(len(batch_sizes(least, 64)) <= MAX_LOOPS for least in range(1, 65))
-    waiting = Waiting(batch_sizes(1, 8))
+    waiting = RequestQueue(batch_sizes(1, 8))
     images = [wanted(seed, num_inference_steps=1 + (seed == 1)) for seed in range(8)]
     waiting.add(images)
     images[2].pixels.cancel()
@@ -59,7 +59,7 @@ def test_the_oldest_image_goes_first_in_a_batch_whose_loop_is_kept():
 
 
 def test_the_adapter_that_is_in_place_goes_first_but_not_for_ever():
-    waiting = Waiting([1])
+    waiting = RequestQueue([1])
     waiting.add([wanted(seed, "ink" if seed in (1, 8) else "oil") for seed in range(9)])
     assert [waiting.take()[0].sample.seed for _ in range(9)] == [0, 2, 3, 4, 5, 1, 8, 6, 7]
 
@@ -74,7 +74,7 @@ def test_an_image_that_fails_harms_no_other_in_its_batch(capsys):
 
     batch = [wanted(seed) for seed in range(5)]
     runner = SimpleNamespace(generate=generate, sampling=Sampling(), batch_range=(1, 8))
-    Worker(runner, runner, Sample(0, 0)).answer(batch)
+    BatchWorker(runner, runner, Sample(0, 0)).answer(batch)
     assert [batch[seed].pixels.result().mean() for seed in (0, 4)] == [0, 4]
     crashed, broken, blanked = (each.pixels.exception() for each in batch[1:4])
     assert (crashed.status, broken.status, blanked.code) == (500, 500, "content_policy_violation")

@@ -3,10 +3,10 @@
 import torch
 from safetensors.torch import save_file
 
-from trtcmp._inputs.commands import BuildConfig
-from trtcmp._sources.layouts import layouts
-from trtcmp._sources.loading import load_pipeline
-from trtcmp._sources.source import resolve
+from trtcmp._config.commands import BuildConfig
+from trtcmp._core.loaders.key_maps import layouts
+from trtcmp._core.loaders.loading import load_pipeline
+from trtcmp._core.loaders.source import resolve
 
 
 def original(module, prefix="", state=None, spelling=0):

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from functools import partial
 
 from tests.support.fake_tensorrt import bundle_plans, fake_tensorrt
-from trtcmp._bundle.store import open_bundle
-from trtcmp._engines.onnx_engine import OnnxEngine
-from trtcmp._engines.weights import by_initializer
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._runtime.engine_weights import by_initializer
+from trtcmp._runtime.onnx_engine import OnnxEngine
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests.support.fake_driver import Card, fake_driver
 from tests.support.fake_graph import FakeGraph, on_device
-from trtcmp._engines import cuda
+from trtcmp._core.device import cuda
 
 DEVICE = torch.device("cpu", 1)
 

@@ -11,7 +11,7 @@ from uuid import UUID, uuid4
 
 import pynvml
 
-from trtcmp._core import hardware
+from trtcmp._util import hardware
 
 _NO_DEVICE, _UNKNOWN = 100, 999
 

@@ -23,7 +23,7 @@ from unittest import mock
 from tests.support import fake_tensorrt_api as api
 from tests.support.fake_cuda import fake_cuda
 from trtcmp._bundle.manifest import Manifest, Signature
-from trtcmp._core import hardware
+from trtcmp._util import hardware
 
 
 class FakePlan(NamedTuple):

@@ -3,8 +3,8 @@
 import torch
 
 from trtcmp._cli.main import main
-from trtcmp._engines.onnx_engine import OnnxEngine
-from trtcmp._runner.runner import Runner
+from trtcmp._runtime.onnx_engine import OnnxEngine
+from trtcmp._runtime.runner import Runner
 
 generate = Runner.generate
 

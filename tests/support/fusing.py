@@ -9,11 +9,11 @@ from torch.utils._pytree import tree_leaves
 from harness.torch_engine import torch_engines
 from tests.support.fake_cuda import fake_cuda
 from tests.support.fake_graph import plain_torch
-from trtcmp._engines import cuda
-from trtcmp._inputs.sampling import Sample
-from trtcmp._pipelines.parts import find_parts
-from trtcmp._runner.fused.serving import Loops
-from trtcmp._runner.runner import Runner
+from trtcmp._config.sampling import Sample
+from trtcmp._core.device import cuda
+from trtcmp._core.pipelines.components import find_components
+from trtcmp._leaves.fused_loop.serving import FusedLoops
+from trtcmp._runtime.runner import Runner
 
 
 def toy_prediction(inputs, channels):
@@ -53,7 +53,7 @@ def runners(pipeline, sampling, *, prompt="a", toy=True, device="cpu"):
     engines = torch_engines(pipeline, sampling, Sample(0, 0, prompt))
     if toy:
         engines = {name: ToyEngine(one.signature, torch.device(device)) for name, one in engines.items()}
-    return [Runner(pipeline, engines, sampling, Loops(each)) for each in ("fused", "pipeline")]
+    return [Runner(pipeline, engines, sampling, FusedLoops(each)) for each in ("fused", "pipeline")]
 
 
 def frames(runner, *samples, sampling=None):
@@ -80,7 +80,7 @@ def on_stand_in(make):
 
         return call
 
-    for part in find_parts(pipeline, ["all"]):
+    for part in find_components(pipeline, ["all"]):
         setattr(part.module(pipeline), part.method, unchecked(getattr(part.module(pipeline), part.method)))
     with fake_cuda() as gpu:
         yield pipeline.to(cuda.device()), gpu

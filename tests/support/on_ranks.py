@@ -30,15 +30,15 @@ def started(ranks, folder, wanted, **environment):
 
 
 def swapped_blocks():
-    from trtcmp._engines.ranks.group import Team
+    from trtcmp._leaves.ranks.process_group import Subgroup
 
-    real = Team.collective
+    real = Subgroup.collective
 
     def collective(team, operation, given):
         result = real(team, operation, given)
         return result.roll(1, 0) if operation == "all_to_all" else result
 
-    return mock.patch.object(Team, "collective", collective)
+    return mock.patch.object(Subgroup, "collective", collective)
 
 
 def guardrail():
@@ -49,7 +49,7 @@ def guardrail():
 
 def in_call(rank, number, fault):
     """In that call of an engine on that rank."""
-    from trtcmp._engines.ranks.shared import _Member
+    from trtcmp._leaves.ranks.engine import _Member
 
     real, calls = _Member.run, []
 

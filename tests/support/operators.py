@@ -7,9 +7,9 @@ pyproject.toml allows. A type is that of the data operand, or of the result wher
 import onnx
 import onnx_ir
 
-from trtcmp._bundle.store import open_bundle
-from trtcmp._graph.files import load_graph
-from trtcmp._graph.weight_inputs import lift
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._core.graph.files import load_graph
+from trtcmp._core.graph.weight_inputs import lift
 
 _FLOATS = {"FLOAT", "FLOAT16", "BFLOAT16"}
 _NUMBERS = _FLOATS | {"INT32", "INT64"}

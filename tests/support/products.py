@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from unittest import mock
 
 from tests.support.fake_graph import on_device
-from trtcmp._graph import evaluation
-from trtcmp._graph.layers import COMPUTE_OPS
+from trtcmp._core.graph import evaluation
+from trtcmp._core.graph.layers import COMPUTE_OPS
 
 
 @contextmanager

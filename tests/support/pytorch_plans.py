@@ -17,11 +17,12 @@ import torch
 
 from harness.torch_engine import TorchEngine
 from trtcmp._compare import compare
-from trtcmp._core import hardware
-from trtcmp._engines import cuda, tensorrt_engine
-from trtcmp._pipelines.parts import Part
-from trtcmp._sources.loading import load_pipeline
-from trtcmp._sources.source import resolve
+from trtcmp._core.device import cuda
+from trtcmp._core.loaders.loading import load_pipeline
+from trtcmp._core.loaders.source import resolve
+from trtcmp._core.pipelines.components import PipelineComponent
+from trtcmp._runtime import tensorrt_engine
+from trtcmp._util import hardware
 
 
 class Context:
@@ -71,7 +72,7 @@ def pytorch_plans(model):
         trt = SimpleNamespace(ProfilingVerbosity=SimpleNamespace(NONE=None))
 
         def __init__(self, path, plan, signature, leave_bytes):
-            module = Part(path.stem).module(pipeline(signature.outputs[0].dtype))
+            module = PipelineComponent(path.stem).module(pipeline(signature.outputs[0].dtype))
             self.weights_bytes = sum(weight.nbytes for weight in module.parameters())
             self.new_context = lambda: Context(TorchEngine(module, signature), signature)
 

@@ -7,8 +7,8 @@ from functools import lru_cache
 from unittest import mock
 
 from trtcmp._build.source_model import SourceModel
-from trtcmp._core.files import digest, sha256
-from trtcmp._engines.onnx_engine import OnnxEngine
+from trtcmp._runtime.onnx_engine import OnnxEngine
+from trtcmp._util.files import digest, sha256
 
 _KEPT_SESSIONS = 16
 _SMALL_BYTES = 16 << 20

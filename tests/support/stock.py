@@ -11,8 +11,8 @@ from PIL import Image
 import trtcmp
 from harness import building
 from trtcmp._cli.main import main
-from trtcmp._compiler.compiler import compile_plan
-from trtcmp._compiler.targets import choose_toolchain
+from trtcmp._core.compiler.compiler import compile_plan
+from trtcmp._core.compiler.targets import choose_toolchain
 
 PROMPT = "a red boat"
 STEPS = building.QUICK["num_inference_steps"]

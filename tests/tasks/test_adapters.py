@@ -26,7 +26,7 @@ from tests.support.stock import (
     stock_image,
 )
 from trtcmp import InputError
-from trtcmp._bundle.store import open_bundle
+from trtcmp._bundle.bundle import open_bundle
 
 
 def write_ip_adapter(folder, pipeline):

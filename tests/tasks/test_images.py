@@ -20,10 +20,10 @@ from tests.support.stock import (
     stock_image,
 )
 from trtcmp import InputError
-from trtcmp._bundle.store import open_bundle
-from trtcmp._inputs.sampling import Sampling
-from trtcmp._pipelines.conditioning import read_mask
-from trtcmp._pipelines.tasks import for_task
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._config.sampling import Sampling
+from trtcmp._core.pipelines.conditioning import read_mask
+from trtcmp._core.pipelines.tasks import for_task
 
 HOLE = np.zeros((16, 16), np.uint8)
 HOLE[4:12, 8:] = 255

@@ -16,9 +16,9 @@ from tests.support.stock import (
     stock_image,
 )
 from trtcmp import InputError
-from trtcmp._inputs.sampling import Sample, Sampling
-from trtcmp._pipelines.running import generate
-from trtcmp._pipelines.tasks import for_task
+from trtcmp._config.sampling import Sample, Sampling
+from trtcmp._core.pipelines.generation import generate
+from trtcmp._core.pipelines.tasks import for_task
 
 
 def noise(*shape, seed=7):

@@ -18,7 +18,7 @@ from tests.support.stock import (
     stock_image,
 )
 from trtcmp import InputError
-from trtcmp._bundle.store import open_bundle
+from trtcmp._bundle.bundle import open_bundle
 
 RANGES = {"batch_range": (1, 2), "height_range": "8:32", "width_range": "16:24", "height": 16, "width": 16}
 

@@ -9,9 +9,9 @@ import pytest
 import trtcmp
 from harness.building import stages_in_process
 from miniatures import unets
-from trtcmp._bundle.store import open_bundle
-from trtcmp._compiler import estimate
-from trtcmp._compiler.kernels import Kernel, Listing
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._core.compiler import estimate
+from trtcmp._core.compiler.kernels import Kernel, Listing
 
 RECIPE = '{"base": "stock", "ignored_layers": ["down_blocks", "up_blocks", "attentions"]}'
 SLOWER, BEST = "mid_block.resnets.0.conv2", "mid_block.resnets.1.conv1"

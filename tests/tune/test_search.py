@@ -7,15 +7,22 @@ from unittest.mock import Mock
 
 import pytest
 
-from trtcmp._tune.groups import Group, make_groups, ranked, share_without, timed_savings
-from trtcmp._tune.ranking import typical_errors
-from trtcmp._tune.search import fewest_returned, within_budget
+from trtcmp._leaves.tuning.groups import (
+    LayerGroup,
+    fewest_returned,
+    make_groups,
+    ranked,
+    share_without,
+    timed_savings,
+    within_budget,
+)
+from trtcmp._leaves.tuning.ranking import typical_errors
 
 
 def ranking_of(errors, shares=None):
     shares = shares or [1 / len(errors)] * len(errors)
     groups = [
-        Group(component="unet", layers=(str(at),), macs_share=share, mse=mse)
+        LayerGroup(component="unet", layers=(str(at),), macs_share=share, mse=mse)
         for at, (mse, share) in enumerate(zip(errors, shares, strict=True))
     ]
     return ranked([group.with_(saving=group.macs_share) for group in groups])

@@ -19,12 +19,12 @@ from tests.deploy.test_triton import compile_classic
 from tests.support.deploying import flip_a_byte
 from tests.support.stock import command
 from tests.tasks.test_images import controlnet
-from trtcmp._bundle.store import open_bundle
-from trtcmp._core.errors import InputError
-from trtcmp._engines.onnx_engine import OnnxEngine
-from trtcmp._inputs.commands import TuneConfig
-from trtcmp._inputs.media import read_image
-from trtcmp._tune.skipping import fitting, recording, search
+from trtcmp._bundle.bundle import open_bundle
+from trtcmp._config.commands import TuneConfig
+from trtcmp._core.inputs.media import read_image
+from trtcmp._leaves.tuning import step_fitting, step_recording, step_search
+from trtcmp._runtime.onnx_engine import OnnxEngine
+from trtcmp._util.errors import InputError
 
 FEW = {"fit_samples": 2, "search_samples": 1, "confirm_samples": 2}
 # With strong guidance, FP8's own error would hide what the fit gains.
@@ -61,7 +61,7 @@ def judged(tuned, tmp_path_factory):
     run, seeds = tmp_path_factory.mktemp("run"), tuned.result.psnr_db_by_seed
     prompts = [
         each.prompt
-        for each in search.Request(
+        for each in step_search.Request(
             TuneConfig.read(bundle=tuned.bundle, variant="fp8", computed_steps=4)
         ).samples("confirmation")
     ]
@@ -203,13 +203,13 @@ def test_a_target_gets_the_fewest_steps_and_an_unreachable_one_the_best(bundle, 
 
 
 def test_a_variant_that_does_not_beat_plain_sampling_is_not_added(bundle, monkeypatch):
-    fit = fitting.fit
+    fit = step_fitting.fit
 
     def useless(runs, computed):
         steps, cost = fit(runs, computed)
         return tuple(step.with_(terms=(step.terms[0].with_(weight=-100.0),)) for step in steps), cost
 
-    monkeypatch.setattr(fitting, "fit", useless)
+    monkeypatch.setattr(step_fitting, "fit", useless)
     tuning = trtcmp.tune(bundle, "fp8", computed_steps=5, **FEW | {"confirm_samples": 6})
     assert (tuning.verdict, tuning.added) == ("fail", False)
     assert tuning.variant not in open_bundle(bundle).manifest.variants
@@ -217,15 +217,15 @@ def test_a_variant_that_does_not_beat_plain_sampling_is_not_added(bundle, monkey
 
 @pytest.mark.slow
 def test_an_interrupted_search_resumes(bundle):
-    options, run = {"computed_steps": 4, "guidance_scale": 2.0, **FEW}, recording._one_run
+    options, run = {"computed_steps": 4, "guidance_scale": 2.0, **FEW}, step_recording._one_run
     with (
         mock.patch.object(
-            recording, "_one_run", side_effect=[mock.DEFAULT] * 3 + [KeyboardInterrupt], wraps=run
+            step_recording, "_one_run", side_effect=[mock.DEFAULT] * 3 + [KeyboardInterrupt], wraps=run
         ),
         pytest.raises(KeyboardInterrupt),
     ):
         trtcmp.tune(bundle, "fp8", **options)
-    with mock.patch.object(recording, "_one_run", wraps=run) as recorded:
+    with mock.patch.object(step_recording, "_one_run", wraps=run) as recorded:
         first = trtcmp.tune(bundle, "fp8", **options)
     with mock.patch.object(OnnxEngine, "run", side_effect=AssertionError):
         assert trtcmp.tune(bundle, "fp8", **options).result == first.result
@@ -278,8 +278,8 @@ def test_a_fit_recovers_a_run_that_few_calls_determine():
     outputs = np.array([level + at * trend for at in range(count)])
     latents = start + np.cumsum([0 * start, *outputs[:-1]], axis=0)
     values = np.concatenate([latents, outputs] * 2)
-    runs = fitting.Runs(values @ values.T / 500, np.tril(np.ones((count, count))), (0,), 0)
-    steps, cost = fitting.fit(runs, [0, 1])
+    runs = step_fitting.Runs(values @ values.T / 500, np.tril(np.ones((count, count))), (0,), 0)
+    steps, cost = step_fitting.fit(runs, [0, 1])
     held = {
         (kind, at): each[at]
         for kind, each in (("latents", latents), ("output", outputs))
@@ -289,4 +289,4 @@ def test_a_fit_recovers_a_run_that_few_calls_determine():
         np.testing.assert_allclose(
             sum(t.weight * held[t.kind, t.step] for t in step.terms), wanted, atol=1e-3
         )
-    assert cost < 1e-6 < fitting.fit(runs, [0])[1]
+    assert cost < 1e-6 < step_fitting.fit(runs, [0])[1]

@@ -16,21 +16,21 @@ from typer.testing import CliRunner
 import trtcmp
 from harness.building import build, stages_in_process
 from miniatures import unets
+from trtcmp._bundle.bundle import open_bundle
 from trtcmp._bundle.calls import control_calls
-from trtcmp._bundle.store import open_bundle
 from trtcmp._cli.main import app
-from trtcmp._diagnose.profiling import Ran
-from trtcmp._engines.runtimes import open_engine
-from trtcmp._graph.editing import subgraph
-from trtcmp._graph.files import load_graph
-from trtcmp._graph.layers import LAYER, layer_span, quantized_nodes, tagged
-from trtcmp._graph.session import open_session
-from trtcmp._inputs.commands import TuneConfig
-from trtcmp._inputs.prompts import builtin_prompts
-from trtcmp._quantize.recipes import load_recipe, select_layers
-from trtcmp._tune import ranking, rebuilding, scoring
-from trtcmp._tune.request import Request
-from trtcmp._tune.simulation import only_quantized
+from trtcmp._config.commands import TuneConfig
+from trtcmp._core.graph.editing import subgraph
+from trtcmp._core.graph.files import load_graph
+from trtcmp._core.graph.layers import LAYER, layer_span, quantized_nodes, tagged
+from trtcmp._core.graph.session import open_session
+from trtcmp._core.inputs.prompts import builtin_prompts
+from trtcmp._core.quantization.recipes import load_recipe, select_layers
+from trtcmp._leaves.inspection.profiling import Ran
+from trtcmp._leaves.tuning import ranking, rebuilding, scoring
+from trtcmp._leaves.tuning.ranking import only_quantized
+from trtcmp._leaves.tuning.request import TuneRequest
+from trtcmp._runtime.backends import open_engine
 
 PLANTED = {"up_blocks.1.resnets.0.conv2", "down_blocks.0.resnets.0.conv2"}
 FEW = {"search_samples": 2, "confirm_samples": 3}
@@ -228,11 +228,11 @@ def test_with_tensorrt_a_layer_that_saves_no_time_ranks_above_its_error(tuned, o
         times_ms = {name: 2.0 if variant == "reference" or name == useless else 1.0 for name in names}
         return None, {name: Ran(precision="int8", time_ms=ms) for name, ms in times_ms.items()}
 
-    asked = Request(TuneConfig.read(bundle=original, variant="int8", min_psnr=TARGET_DB))
+    asked = TuneRequest(TuneConfig.read(bundle=original, variant="int8", min_psnr=TARGET_DB))
     setting = rebuilding.Rebuilder(asked, tmp_path).setting
     with (
         mock.patch.multiple(ranking, profile_component=profile, files_to_run=lambda *_: {}),
-        mock.patch("trtcmp._runner.pipelines.runtime_device", lambda _: torch.device("cpu")),
+        mock.patch("trtcmp._runtime.host_pipeline.runtime_device", lambda _: torch.device("cpu")),
     ):
         asked.runtime = "tensorrt"
         found = ranking.rank(asked, setting)
@@ -249,14 +249,14 @@ def prompted(saved, tmp_path_factory):
     recipe = {"fp8_attention": True, "corrections": ["bias", "rounding"], "ignored_layers": ["*_blocks.?.*s"]}
     options = {"precision": "fp8", "recipe": recipe, "num_inference_steps": 2, "calibration_steps": 3}
     # On so little calibration, chance would decide whether a correction is kept.
-    with mock.patch("trtcmp._quantize.corrections._size", side_effect=cycle([2.0, 1.0])):
+    with mock.patch("trtcmp._core.quantization.corrections._size", side_effect=cycle([2.0, 1.0])):
         bundle = build(saved(unets.sd21), folder / "bundle", calibration_prompts=prompts, **options)
     prompts.unlink()
     return bundle
 
 
 def test_seeds_and_prompts_stay_apart(prompted):
-    asked = Request(TuneConfig.read(bundle=prompted, variant="fp8", min_psnr=30))
+    asked = TuneRequest(TuneConfig.read(bundle=prompted, variant="fp8", min_psnr=30))
     searching = [*asked.samples("ranking"), *asked.samples("search")]
     confirming = [*asked.samples("confirmation"), *asked.samples("confirmation", 1)]
     seeds = [sample.seed for sample in [*searching, *confirming, *asked.variant.calibration.samples]]

@@ -9,9 +9,9 @@ from modelopt.torch.quantization.nn import TensorQuantizer
 from modelopt.torch.quantization.qtensor import MXFP8QTensor, NVFP4QTensor
 from safetensors.torch import save_file
 
-from trtcmp._weights import layers
-from trtcmp._weights.formats import FORMATS, round_e2m1, round_e4m3
-from trtcmp._weights.measure import measure_weights
+from trtcmp._leaves.weights import layers
+from trtcmp._leaves.weights.formats import FORMATS, round_e2m1, round_e4m3
+from trtcmp._leaves.weights.measure import measure_weights
 
 
 def modelopt_round_trip(name, weight):

@@ -10,9 +10,8 @@ from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 from trtcmp._cli.main import app
-from trtcmp._core.errors import InputError
-from trtcmp._weights.measure import measure_weights
-from trtcmp._weights.tally import Tally
+from trtcmp._leaves.weights.measure import Tally, measure_weights
+from trtcmp._util.errors import InputError
 
 
 def normal(*shape):

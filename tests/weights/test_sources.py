@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from trtcmp._core.errors import InputError
-from trtcmp._weights.measure import measure_weights
+from trtcmp._leaves.weights.measure import measure_weights
+from trtcmp._util.errors import InputError
 
 STEM = "diffusion_pytorch_model"
 UNET = {

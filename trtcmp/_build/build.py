@@ -10,33 +10,32 @@ from pathlib import Path
 from typing import Any
 
 from trtcmp._build import prequantized, swapping
-from trtcmp._build.request import UNQUANTIZED, Options, Wanted, job_for, plan_job
+from trtcmp._build.request import UNQUANTIZED, Options, VariantConfig, job_for, plan_job
 from trtcmp._build.resources import prune_calibrations, streaming_only_if_needed, warn_if_short
-from trtcmp._build.stages import MODEL_PACKAGES, RECORDING, Job, Recording
+from trtcmp._build.stages import MODEL_PACKAGES, RECORDING, CalibrationConfig, CalibrationResult
+from trtcmp._bundle.bundle import Bundle
 from trtcmp._bundle.manifest import (
     MAIN_DENOISERS,
     REFERENCE,
     WITHHELD,
     Calibration,
     Component,
+    ComponentInfo,
     Manifest,
-    Recorded,
-    Source,
+    ModelRef,
     Variant,
 )
-from trtcmp._bundle.store import Bundle
 from trtcmp._bundle.update import Update, updating
-from trtcmp._compiler.plans import with_plans
-from trtcmp._compiler.targets import Toolchain
-from trtcmp._core import processes
-from trtcmp._core.console import announced, say, warn
-from trtcmp._core.errors import InputError, StageError, suggest
-from trtcmp._core.files import digest, versions
-from trtcmp._formats.precisions import FLOAT_DTYPES, FP16_MAX, NAMES, PRECISIONS
-from trtcmp._graph.tidy import REVISION
-from trtcmp._quantize.recipes import Order, select_layers
-from trtcmp._sources.fingerprint import fingerprint_of
-from trtcmp._sources.origins import origins
+from trtcmp._config.precisions import FLOAT_DTYPES, FP16_MAX, NAMES, PRECISIONS
+from trtcmp._core.compiler.plans import with_plans
+from trtcmp._core.compiler.targets import Toolchain
+from trtcmp._core.graph.tidy import REVISION
+from trtcmp._core.loaders.identity import fingerprint_of, origins
+from trtcmp._core.quantization.recipes import QuantizeArgs, select_layers
+from trtcmp._util import stages
+from trtcmp._util.console import announced, say, warn
+from trtcmp._util.errors import InputError, StageError, suggest
+from trtcmp._util.files import digest, versions
 
 _GRAPH_PACKAGES = (*MODEL_PACKAGES, "onnx", "onnx-ir")
 # A graph's key has these by their result, so that a change that picks the same layers is free.
@@ -50,11 +49,11 @@ _CHOOSING_LAYERS = {
 
 
 def build_bundle(
-    source: Source,
+    source: ModelRef,
     pipeline: Any,
     out: Path,
     options: Options,
-    wanted: dict[str, Wanted],
+    wanted: dict[str, VariantConfig],
     toolchain: Toolchain,
     timing_cache: Path | None,
     force: bool,
@@ -80,7 +79,7 @@ def build_bundle(
         swapping.refuse_fixed_weights(job, wanted, previous)
         own = (FLOAT_DTYPES.get(each, each) for each in job.layout.precisions.values())
         toolchain.require(filter(None, [job.layout.dtype, *own]))
-        with ExitStack() as hosting, processes.child(_checks) as checker:
+        with ExitStack() as hosting, stages.child(_checks) as checker:
             graphs = _Graphs(update, previous, pipeline, hosting, checker, toolchain, options.keep_reference)
             variants, chosen = graphs.make(job, wanted)
         manifest = Manifest(
@@ -107,12 +106,14 @@ class _Graphs:
     _previous: Manifest | None
     _pipeline: Any
     _hosting: ExitStack  # holds the model's process
-    _checker: processes.Caller
+    _checker: stages.Caller
     _toolchain: Toolchain
     _keep_reference: bool
     _fresh: set[str] = field(default_factory=set)  # the calibrations that this build has run
 
-    def make(self, job: Job, wanted: dict[str, Wanted]) -> tuple[dict[str, Variant], dict[str, Toolchain]]:
+    def make(
+        self, job: CalibrationConfig, wanted: dict[str, VariantConfig]
+    ) -> tuple[dict[str, Variant], dict[str, Toolchain]]:
         """All of the bundle's variants, and the toolchains of those that this build is to compile."""
         self._turn_to(job)
         before = self._previous.variants if self._previous else {}
@@ -148,25 +149,27 @@ class _Graphs:
         data = [self._update.locate(component.data) for component in variant.components.values()]
         return streaming_only_if_needed(self._toolchain, name, data, self.recording.served)
 
-    def _turn_to(self, job: Job) -> None:
+    def _turn_to(self, job: CalibrationConfig) -> None:
         """A process serves one calibration, and only one holds the model at a time."""
         self._hosting.close()
-        host = processes.child if self._pipeline is None else processes.in_process
+        host = stages.child if self._pipeline is None else stages.in_process
         self._job, self._model = job, self._hosting.enter_context(host(_source_model, job, self._pipeline))
 
-    def _as_built(self, name: str) -> Wanted:
+    def _as_built(self, name: str) -> VariantConfig:
         """It follows its plan for this build's target, which is the one that the new reference has."""
         assert self._previous is not None
         plan = next(filter(self._toolchain.replaces, self._previous.variants[name].own_plans()), None)
-        return Wanted.as_built(self._previous, name, Toolchain.of(plan).installed() if plan else None)
+        return VariantConfig.as_built(self._previous, name, Toolchain.of(plan).installed() if plan else None)
 
-    def _record(self, wanted: dict[str, Wanted]) -> Recording:
+    def _record(self, wanted: dict[str, VariantConfig]) -> CalibrationResult:
         job, previous, update = self._job, self._previous, self._update
         parts = previous.recorded.values() if previous and not update.force else ()
         if previous and parts and all(part.key == job.key and update.intact(part.controls) for part in parts):
             say("Reusing the calibration")
             self._refuse_mistakes(previous.recorded, wanted)
-            return Recording(**{name: getattr(previous, name) for name in Recording.model_fields})
+            return CalibrationResult(
+                **{name: getattr(previous, name) for name in CalibrationResult.model_fields}
+            )
         if self._calibrated():
             say("Reusing the calibration")
         else:
@@ -175,7 +178,7 @@ class _Graphs:
             self._refuse_mistakes(surveyed, wanted)
             warn_if_short(surveyed, len(wanted), job, update.root)
         self._calibrate()
-        recording = Recording.model_validate_json((job.cache / RECORDING).read_text())
+        recording = CalibrationResult.model_validate_json((job.cache / RECORDING).read_text())
         self._refuse_mistakes(recording.recorded, wanted)
         for name, part in recording.recorded.items():
             copy = partial(shutil.copy, job.cache / f"{name}.controls.safetensors")
@@ -194,7 +197,7 @@ class _Graphs:
             self._fresh.add(self._job.key)
         os.utime(self._job.cache)  # for pruning
 
-    def _refuse_mistakes(self, recorded: dict[str, Recorded], wanted: dict[str, Wanted]) -> None:
+    def _refuse_mistakes(self, recorded: dict[str, ComponentInfo], wanted: dict[str, VariantConfig]) -> None:
         for name, precision in self._job.layout.precisions.items():
             if name not in recorded:
                 raise InputError(
@@ -206,7 +209,9 @@ class _Graphs:
         for each in wanted.values():
             self._selection(each, recorded)
 
-    def _selection(self, wanted: Wanted, recorded: dict[str, Recorded]) -> dict[str, tuple[str, list[str]]]:
+    def _selection(
+        self, wanted: VariantConfig, recorded: dict[str, ComponentInfo]
+    ) -> dict[str, tuple[str, list[str]]]:
         """The precision and the layers of each component that a variant quantizes."""
         if self._job.prequantized and wanted.precision in PRECISIONS:
             return prequantized.selection(self._job.prequantized, recorded)
@@ -215,7 +220,7 @@ class _Graphs:
         layers = select_layers(wanted.recipe, quantized, recorded)
         return {name: (precision, layers[name]) for name, precision in quantized.items()}
 
-    def _quantized(self, recorded: dict[str, Recorded], of_denoisers: str) -> dict[str, str]:
+    def _quantized(self, recorded: dict[str, ComponentInfo], of_denoisers: str) -> dict[str, str]:
         if of_denoisers not in PRECISIONS:
             return {}
         denoisers = {name: of_denoisers for name, part in recorded.items() if part.role == "denoiser"}
@@ -227,7 +232,7 @@ class _Graphs:
         wanted = {name: (c.basis, quantized.get(name)) for name, c in reference.items()}
         return wanted == {name: (c.basis, c.precision) for name, c in old.components.items()}
 
-    def _dtype(self, name: str, recorded: Recorded) -> str:
+    def _dtype(self, name: str, recorded: ComponentInfo) -> str:
         layout = self._job.layout
         usual = layout.dtype if recorded.role == "denoiser" else None
         asked = FLOAT_DTYPES.get(layout.precisions.get(name, ""), usual)
@@ -242,7 +247,7 @@ class _Graphs:
         self._toolchain.require([dtype])
         return dtype
 
-    def _reference(self, name: str, recorded: Recorded) -> Component:
+    def _reference(self, name: str, recorded: ComponentInfo) -> Component:
         job, dtype = self._job, self._dtype(name, recorded)
         graph = (job.source.digest, name, recorded.shapes, job.layout.ranges, dtype)
         swappable = ["swappable"] * swapping.swappable(job, name)
@@ -275,7 +280,7 @@ class _Graphs:
         return folder / f"{part}.onnx", fields
 
     def _variant(
-        self, name: str, wanted: Wanted, reference: dict[str, Component], calibration: Calibration
+        self, name: str, wanted: VariantConfig, reference: dict[str, Component], calibration: Calibration
     ) -> Variant:
         components, wanted = dict(reference), swapping.fitted(self._job, name, wanted)
         method = wanted.recipe.model_dump(exclude=_CHOOSING_LAYERS)
@@ -286,7 +291,7 @@ class _Graphs:
                 components[part] = self._graph(name, part, digest(name, whole.key, wanted.ranks), export)
             return Variant(precision=NAMES[components[split[0]].dtype], components=components)
 
-        def quantize(part: str, order: Order, doing: str, folder: Path) -> dict[str, Any]:
+        def quantize(part: str, order: QuantizeArgs, doing: str, folder: Path) -> dict[str, Any]:
             self._calibrate()  # the bundle may have outlived the cache
             kept = reference[part].model_dump(include={"signature", "dtype", "basis"})
             if part in split:
@@ -298,7 +303,7 @@ class _Graphs:
             key = digest("quantized", name, reference[part].key, self._job.key, precision, method, layers)
             key = digest(key, wanted.ranks) if part in split else key
             onnx, swappable = self._update.locate(reference[part].onnx), swapping.swappable(self._job, part)
-            order = Order(onnx, wanted.recipe, precision, layers, swappable)
+            order = QuantizeArgs(onnx, wanted.recipe, precision, layers, swappable)
             components[part] = self._graph(name, part, key, partial(quantize, part, order))
         variant = Variant(precision=wanted.precision, components=components)
         if self._job.prequantized:  # neither a recipe nor a calibration of ours is behind it
@@ -344,7 +349,7 @@ class _Graphs:
 
 
 def _with_skipping_variants(
-    before: dict[str, Variant], variants: dict[str, Variant], wanted: dict[str, Wanted]
+    before: dict[str, Variant], variants: dict[str, Variant], wanted: dict[str, VariantConfig]
 ) -> dict[str, Variant]:
     """Each follows the variant whose files it shares, and keeps its schedule."""
     for name, old in before.items():
@@ -358,7 +363,7 @@ def _with_skipping_variants(
     return variants
 
 
-def _source_model(job: Job, pipeline: Any) -> Any:
+def _source_model(job: CalibrationConfig, pipeline: Any) -> Any:
     from trtcmp._build.source_model import SourceModel
 
     return SourceModel(job, pipeline)

@@ -10,26 +10,27 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from trtcmp._build.stages import Job, Recording
-from trtcmp._bundle.calls import STOCK, Tensors, key_frames, storable
-from trtcmp._bundle.manifest import Recorded, StockSample
-from trtcmp._core.console import progress
-from trtcmp._core.errors import InputError
-from trtcmp._core.files import sha256
-from trtcmp._inputs.sampling import Sample, Sampling, batches
-from trtcmp._pipelines.calls import Call, first_difference, join_result, split_result
-from trtcmp._pipelines.family import has_own_sampler
-from trtcmp._pipelines.parts import Part, intercepted
-from trtcmp._pipelines.running import Generated, generate
-from trtcmp._pipelines.shapes_only import shapes_only
-from trtcmp._quantize.kept_calls import CALLS, Keeper, is_held_out
-from trtcmp._quantize.statistics import Statistics
-from trtcmp._runner.offload import encoded_first
+from trtcmp._build.stages import CalibrationConfig, CalibrationResult
+from trtcmp._bundle.calls import STOCK, Tensors, storable
+from trtcmp._bundle.manifest import ComponentInfo, StockSample
+from trtcmp._config.sampling import Sample, Sampling, batches
+from trtcmp._core.inputs.media import key_frames
+from trtcmp._core.pipelines.calls import Call, first_difference, join_result, split_result
+from trtcmp._core.pipelines.components import PipelineComponent, intercepted
+from trtcmp._core.pipelines.family import has_own_sampler
+from trtcmp._core.pipelines.generation import Generated, generate
+from trtcmp._core.pipelines.offload import encoded_first
+from trtcmp._core.pipelines.probing import shapes_only
+from trtcmp._core.pipelines.protocol import Pipeline
+from trtcmp._core.quantization.statistics import CALLS, InputReservoir, Statistics, is_held_out
+from trtcmp._util.console import progress
+from trtcmp._util.errors import InputError
+from trtcmp._util.files import sha256
 
-_DECODER = Part("vae_decoder")
+_DECODER = PipelineComponent("vae_decoder")
 
 
-class Controls:
+class GoldenCallRecorder:
     """An early, a middle and a late call of each part with PyTorch's outputs, from one trajectory."""
 
     def __init__(self, folder: Path) -> None:
@@ -56,22 +57,26 @@ class Controls:
 
 
 def calibrate(
-    pipeline: Any, surveyed: dict[str, Recorded], job: Job, samples: Sequence[Sample], folder: Path
-) -> Recording:
+    pipeline: Pipeline,
+    surveyed: dict[str, ComponentInfo],
+    job: CalibrationConfig,
+    samples: Sequence[Sample],
+    folder: Path,
+) -> CalibrationResult:
     """Leave in `folder` each part's statistics and controls, and the kept calls."""
     statistics = {name: Statistics(name) for name in surveyed}
-    kept, controls = Keeper(folder / CALLS, job.calibration.budget_bytes), Controls(folder)
+    kept, controls = InputReservoir(folder / CALLS, job.calibration.budget_bytes), GoldenCallRecorder(folder)
     sampling = job.calibration.sampling
     # Controls must fit the engines, so calibration at another size cannot supply them.
     fitting = job.sampling.with_(num_inference_steps=sampling.num_inference_steps, latents=None)
     controlled = 0 if sampling == fitting else -1  # the trajectory that does
 
     def handle(trajectory: int, name: str, index: int, call: Call, proceed: Callable[[], Any]) -> Any:
-        module = Part(name).module(pipeline)
+        module = PipelineComponent(name).module(pipeline)
         with statistics[name].watching(module, call=index, counting=not is_held_out(trajectory)):
             result = proceed()
         outputs, _ = split_result(result)
-        if trajectory >= 0 and Part(name).role == "denoiser":
+        if trajectory >= 0 and PipelineComponent(name).role == "denoiser":
             kept.offer(name, trajectory, call.tensors, outputs)
         if trajectory == controlled:
             controls.offer(name, index, call.tensors, outputs)
@@ -122,7 +127,7 @@ def calibrate(
     sizes |= {"num_frames": frames[0]} if frames else {}
     asked = {name: getattr(job.sampling, name) or size for name, size in sizes.items()}
     served = {name: job.layout.ranges.get(name, (size, size)) for name, size in asked.items()}
-    return Recording(
+    return CalibrationResult(
         recorded=recorded,
         served=served,
         prompted=samples[0].prompt is not None,
@@ -146,7 +151,7 @@ def _for_its_shape(known: dict[str, Any], call: Call, proceed: Callable[[], Any]
 
 @contextmanager
 def _numbered_calls(
-    pipeline: Any, parts: Collection[str], handle: Callable[..., Any], decode: Callable[..., Any]
+    pipeline: Pipeline, parts: Collection[str], handle: Callable[..., Any], decode: Callable[..., Any]
 ) -> Iterator[None]:
     counts: Counter[str] = Counter()
     firsts: dict[str, dict[str, Any]] = {}
@@ -163,7 +168,7 @@ def _numbered_calls(
 
     with ExitStack() as stack:
         for name in parts:
-            stack.enter_context(intercepted(pipeline, Part(name), partial(numbered, name)))
+            stack.enter_context(intercepted(pipeline, PipelineComponent(name), partial(numbered, name)))
         if hasattr(getattr(pipeline, "vae", None), "decode") and _DECODER.name not in parts:
             stack.enter_context(intercepted(pipeline, _DECODER, decode))
         yield

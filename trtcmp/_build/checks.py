@@ -11,16 +11,15 @@ from safetensors.numpy import load_file
 
 from trtcmp._bundle.calls import EXPECTED
 from trtcmp._bundle.manifest import RANK, Signature
-from trtcmp._core.errors import StageError
-from trtcmp._engines.exact import on_best_device
-from trtcmp._formats.precisions import TOLERANCES
-from trtcmp._graph.editing import DTYPES, operand, producer, subgraph
-from trtcmp._graph.evaluation import Evaluator
-from trtcmp._graph.files import load_graph
-from trtcmp._graph.layers import BLOCK, QUANTIZING_OPS, quantized_nodes, spans_of
-from trtcmp._graph.segments import SplitSession
-from trtcmp._graph.session import open_session
-from trtcmp._pipelines.calls import first_difference
+from trtcmp._config.precisions import TOLERANCES
+from trtcmp._core.device.memory import on_best_device
+from trtcmp._core.graph.editing import DTYPES, operand, producer, subgraph
+from trtcmp._core.graph.evaluation import Evaluator
+from trtcmp._core.graph.files import load_graph
+from trtcmp._core.graph.layers import BLOCK, QUANTIZING_OPS, quantized_nodes, spans_of
+from trtcmp._core.graph.session import SplitSession, open_session
+from trtcmp._core.pipelines.calls import first_difference
+from trtcmp._util.errors import StageError
 
 # A right layer differs from ModelOpt's only where a stray value is rounded the other way. One that was left
 # unquantized, or has a wrong scale, differs by about as much as quantization itself changes it.

@@ -9,28 +9,27 @@ from typing import Any
 
 import torch
 
-from trtcmp._build.split_plan import Forward, survey
-from trtcmp._build.splitting import OneRank, with_rank
-from trtcmp._build.tracing import trace
 from trtcmp._bundle.calls import EXPECTED, Tensors, save_groups
 from trtcmp._bundle.manifest import Signature, Split, TensorSpec
-from trtcmp._core.errors import InputError
-from trtcmp._graph.files import save_graph
-from trtcmp._pipelines.calls import AS_REAL, TIMESTEP
-from trtcmp._pipelines.family import family_of, run_module
-from trtcmp._pipelines.parts import Part, run_call
-from trtcmp._pipelines.patching import replaced
-from trtcmp._pipelines.probing import Probe, counted_layers
-from trtcmp._pipelines.shapes_only import shapes_only
-from trtcmp._runner.offload import kept_on_host
+from trtcmp._core.exporter.tracing import trace
+from trtcmp._core.graph.files import save_graph
+from trtcmp._core.pipelines.calls import AS_REAL, TIMESTEP
+from trtcmp._core.pipelines.components import PipelineComponent, run_call
+from trtcmp._core.pipelines.family import family_of, run_module
+from trtcmp._core.pipelines.offload import kept_on_host
+from trtcmp._core.pipelines.patching import replaced
+from trtcmp._core.pipelines.probing import Probe, counted_layers, shapes_only
+from trtcmp._core.pipelines.protocol import Pipeline
+from trtcmp._leaves.context_parallel import Forward, OneRank, survey, with_rank
+from trtcmp._util.errors import InputError
 
 
 @dataclass(frozen=True)
 class Export:
     """Traces at the bundle's own shapes. `whole` and `split` return what the manifest says of the graph."""
 
-    pipeline: Any
-    part: Part
+    pipeline: Pipeline
+    part: PipelineComponent
     dtype: str
     own: Probe
     others: Mapping[str, Probe]  # real calls at other shapes: "small", or "least" and "most" of the ranges
@@ -98,6 +97,11 @@ class Export:
             expected |= {f"{label}/input": other.call.tensors, f"{label}/output": other.outputs}
         save_groups(self.folder / EXPECTED, expected)
         return signature
+
+
+def check_split(pipeline: Pipeline, part: PipelineComponent, probe: Probe, ranks: int) -> None:
+    """Refuse a denoiser whose tokens cannot be split over this many ranks."""
+    survey(pipeline, part, [probe.call], ranks)
 
 
 def _same_but_for_shapes(own: Probe, other: Probe) -> bool:

@@ -4,23 +4,23 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from trtcmp._build.request import UNQUANTIZED, Options
-from trtcmp._build.stages import Job
-from trtcmp._bundle.manifest import Recorded, Source
-from trtcmp._bundle.store import Bundle
-from trtcmp._core import processes
-from trtcmp._core.console import say, warn
-from trtcmp._core.errors import InputError, some
-from trtcmp._formats.precisions import PRECISIONS
-from trtcmp._sources.modelopt_files import UNCALIBRATED, Found, by_denoiser, saved_files
+from trtcmp._build.stages import CalibrationConfig
+from trtcmp._bundle.bundle import Bundle
+from trtcmp._bundle.manifest import ComponentInfo, ModelRef
+from trtcmp._config.precisions import PRECISIONS
+from trtcmp._core.loaders.modelopt_files import UNCALIBRATED, Found, by_denoiser, saved_files
+from trtcmp._util import stages
+from trtcmp._util.console import say, warn
+from trtcmp._util.errors import InputError, some
 
 
-def adopt(source: Source, given: Any, options: Options) -> Options:
+def adopt(source: ModelRef, given: Any, options: Options) -> Options:
     """`options`, completed from ModelOpt's quantizers in the `given` object or in `source`'s files."""
     if given is None and not saved_files(source):
         return options
     if given is None:
         _refuse_idle(options)  # before seconds of imports
-    host = processes.child if given is None else processes.in_process
+    host = stages.child if given is None else stages.in_process
     with host(_reader) as call:
         found: Found = call("Reading ModelOpt's quantizers", "survey", source, given)
     if not found:
@@ -49,7 +49,7 @@ def narrowest(precisions: Collection[str]) -> str | None:
     return max(PRECISIONS.keys() & precisions, key=lambda each: PRECISIONS[each].oldest_gpu, default=None)
 
 
-def selection(found: Found, recorded: Mapping[str, Recorded]) -> dict[str, tuple[str, list[str]]]:
+def selection(found: Found, recorded: Mapping[str, ComponentInfo]) -> dict[str, tuple[str, list[str]]]:
     """The precision and the layers of each quantized component: those of its modules that really run."""
     selected = {}
     denoisers = [name for name, part in recorded.items() if part.role == "denoiser"]
@@ -67,7 +67,7 @@ def selection(found: Found, recorded: Mapping[str, Recorded]) -> dict[str, tuple
     return selected
 
 
-def warn_of_the_rest(found: Found, recorded: Mapping[str, Recorded]) -> None:
+def warn_of_the_rest(found: Found, recorded: Mapping[str, ComponentInfo]) -> None:
     denoisers = [name for name, part in recorded.items() if part.role == "denoiser"]
     for part, modules in by_denoiser(found, denoisers).items():
         idle = (name for name in modules if name not in recorded[part].layers)
@@ -78,7 +78,7 @@ def warn_of_the_rest(found: Found, recorded: Mapping[str, Recorded]) -> None:
             )
 
 
-def refuse_mixing(previous: Bundle | None, job: Job, wanted: Collection[str]) -> None:
+def refuse_mixing(previous: Bundle | None, job: CalibrationConfig, wanted: Collection[str]) -> None:
     """A bundle's variants share one reference, and one of these kinds cannot be remade from the other's."""
     if previous is None or previous.manifest.source.digest == job.source.digest:
         return
@@ -110,6 +110,6 @@ def _refuse_idle(options: Options) -> None:
 
 
 def _reader() -> Any:
-    from trtcmp._quantize import modelopt_scales
+    from trtcmp._core.quantization import modelopt_scales
 
     return modelopt_scales

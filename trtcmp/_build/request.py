@@ -6,19 +6,27 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trtcmp._build.stages import Job, samples_of, seeded
-from trtcmp._bundle.manifest import REFERENCE, VARIANT_NAME, WITHHELD, Calibration, Layout, Manifest, Source
-from trtcmp._compiler.targets import Toolchain
-from trtcmp._core import hardware
-from trtcmp._core.console import say, warn
-from trtcmp._core.errors import InputError, choose
-from trtcmp._core.files import digest, versions
-from trtcmp._engines.runtimes import RUNTIMES, TENSORRT
-from trtcmp._formats.precisions import FLOAT_DTYPES, FP8, INT8, PRECISIONS
-from trtcmp._inputs.commands import RUNTIME_VARIABLE, BuildConfig
-from trtcmp._inputs.prompts import read_prompts
-from trtcmp._inputs.sampling import CALIBRATION_SEED, MAX_SEED, Sampling, flag, warn_of_large_seeds
-from trtcmp._quantize.recipes import Recipe, check_recipe, load_recipe, recipe_for
+from trtcmp._build.stages import CalibrationConfig, samples_of, seeded
+from trtcmp._bundle.manifest import (
+    REFERENCE,
+    VARIANT_NAME,
+    WITHHELD,
+    Calibration,
+    ExportConfig,
+    Manifest,
+    ModelRef,
+)
+from trtcmp._config.commands import RUNTIME_VARIABLE, BuildConfig
+from trtcmp._config.precisions import FLOAT_DTYPES, FP8, INT8, PRECISIONS
+from trtcmp._config.sampling import CALIBRATION_SEED, MAX_SEED, Sampling, flag, warn_of_large_seeds
+from trtcmp._core.compiler.targets import Toolchain
+from trtcmp._core.inputs.prompts import read_prompts
+from trtcmp._core.quantization.recipes import Recipe, check_recipe, load_recipe, recipe_for
+from trtcmp._runtime.backends import RUNTIMES, TENSORRT
+from trtcmp._util import hardware
+from trtcmp._util.console import say, warn
+from trtcmp._util.errors import InputError, choose
+from trtcmp._util.files import digest, versions
 
 UNQUANTIZED = "none"
 _PROMPTED_SIZE, _UNPROMPTED_SIZE = 32, 8
@@ -37,7 +45,7 @@ class Options(BuildConfig):
 
 
 @dataclass(frozen=True)
-class Wanted:
+class VariantConfig:
     """How a variant is built. What is None is as the build's options say."""
 
     precision: str
@@ -47,7 +55,7 @@ class Wanted:
     ranks: int = 1  # that share a sample's tokens
 
     @classmethod
-    def as_built(cls, manifest: Manifest, name: str, toolchain: Toolchain | None) -> "Wanted":
+    def as_built(cls, manifest: Manifest, name: str, toolchain: Toolchain | None) -> "VariantConfig":
         """What a rebuild and `tune` start from. `toolchain` is that of one of the variant's plans."""
         variant = manifest.variants[name]
         if calibration := variant.calibration:
@@ -64,7 +72,7 @@ class Wanted:
         return cls(precision, recipe, calibration, toolchain, variant.ranks)
 
 
-def wanted_variants(options: Options, toolchain: Toolchain) -> dict[str, Wanted]:
+def variant_configs(options: Options, toolchain: Toolchain) -> dict[str, VariantConfig]:
     usual = filter(toolchain.supports, (FP8.name, INT8.name))
     given = usual if options.precision is None else options.precision
     precisions = list(dict.fromkeys(choose("precision", each, [*PRECISIONS, UNQUANTIZED]) for each in given))
@@ -83,9 +91,9 @@ def wanted_variants(options: Options, toolchain: Toolchain) -> dict[str, Wanted]
         check_recipe(recipe, precision)
     ranks = options.context_parallel or 1
     toolchain.require_ranks(ranks)
-    wanted = {each: Wanted(each, recipe_for(recipe, each), ranks=ranks) for each in precisions}
+    wanted = {each: VariantConfig(each, recipe_for(recipe, each), ranks=ranks) for each in precisions}
     if ranks > 1 and not wanted:
-        wanted = {"split": Wanted(UNQUANTIZED, Recipe(), ranks=ranks)}
+        wanted = {"split": VariantConfig(UNQUANTIZED, Recipe(), ranks=ranks)}
     if options.name is None:
         return wanted
     if len(wanted) != 1:
@@ -117,8 +125,8 @@ def _calibration_gpu(pipeline: Any) -> hardware.Gpu | None:
     """None for the CPU. `pipeline` is the user's own object, which stays where it is, or None."""
     if (gpu := hardware.find_gpu()) is None:
         return None
-    from trtcmp._engines import cuda
-    from trtcmp._pipelines.own_sampler import as_pipeline
+    from trtcmp._core.device import cuda
+    from trtcmp._core.pipelines.own_sampler import as_pipeline
 
     if not cuda.available():
         driver = f" with driver {gpu.driver}" if gpu.driver else ""
@@ -135,10 +143,10 @@ def _calibration_gpu(pipeline: Any) -> hardware.Gpu | None:
 
 
 def plan_job(
-    source: Source, options: Options, previous: Manifest | None, pipeline: Any, toolchain: Toolchain
-) -> Job:
+    source: ModelRef, options: Options, previous: Manifest | None, pipeline: Any, toolchain: Toolchain
+) -> CalibrationConfig:
     """Sampling and layout that are not given stay as the bundle has them, if it is of the same model."""
-    stored, layout = Sampling(), Layout()
+    stored, layout = Sampling(), ExportConfig()
     if previous and (previous.source.model == source.model or previous.source.digest == source.digest):
         stored, layout = previous.sampling, previous.layout
         if previous.source.controlnet and not source.controlnet:
@@ -160,10 +168,10 @@ def plan_job(
         raise InputError("--ip-adapter needs --ip-adapter-image.")
     calibration = _calibration(source, options, gpu.name if gpu else "cpu")
     how = (options.offload, toolchain.weight_streaming, options.prequantized, options.stand_in)
-    return Job(source, sampling, layout, _fitted(calibration, sampling), *how)
+    return CalibrationConfig(source, sampling, layout, _fitted(calibration, sampling), *how)
 
 
-def job_for(job: Job, wanted: Wanted) -> Job:
+def job_for(job: CalibrationConfig, wanted: VariantConfig) -> CalibrationConfig:
     """`job`, with the variant's own calibration if it has one."""
     if wanted.calibration is None:
         return job
@@ -178,7 +186,7 @@ def _fitted(calibration: Calibration, sampling: Sampling) -> Calibration:
     return calibration.with_(sampling=sampling.with_(latents=None).updated(own), prompts_digest=digest(rows))
 
 
-def _calibration(source: Source, options: Options, device: str) -> Calibration:
+def _calibration(source: ModelRef, options: Options, device: str) -> Calibration:
     file, size, first = options.calibration_prompts, options.calibration_size, options.calibration_seed
     prompts = [] if file is None else read_prompts(file)
     if size is None:
@@ -201,7 +209,7 @@ def _calibration(source: Source, options: Options, device: str) -> Calibration:
     )
 
 
-def _layout(layout: Layout, options: Options, sampling: Sampling) -> Layout:
+def _layout(layout: ExportConfig, options: Options, sampling: Sampling) -> ExportConfig:
     if options.components is not None:
         layout = layout.with_(
             components=tuple(sorted({name.lower() for name in options.components})), precisions={}

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import psutil
 
-from trtcmp._build.stages import Job
-from trtcmp._bundle.manifest import Recorded
-from trtcmp._compiler.targets import Toolchain
-from trtcmp._core import hardware
-from trtcmp._core.console import say, warn
+from trtcmp._build.stages import CalibrationConfig
+from trtcmp._bundle.manifest import ComponentInfo
+from trtcmp._core.compiler.targets import Toolchain
+from trtcmp._util import hardware
+from trtcmp._util.console import say, warn
 
 _GIB = 2**30
 _COMPILER_PEAK = 3  # times the largest graph's 16-bit weights
@@ -20,7 +20,9 @@ _KEPT_CALIBRATIONS = 8
 _IN_USE_S = 24 * 3600
 
 
-def warn_if_short(recorded: Mapping[str, Recorded], variants: int, job: Job, out: Path) -> None:
+def warn_if_short(
+    recorded: Mapping[str, ComponentInfo], variants: int, job: CalibrationConfig, out: Path
+) -> None:
     weights = {name: 2 * part.parameters for name, part in recorded.items()}
     denoisers = sum(weights[name] for name, part in recorded.items() if part.role == "denoiser")
     # A graph and a plan each: 16-bit for the reference, and a little over half that for a variant.
@@ -51,7 +53,7 @@ def streaming_only_if_needed(
     gpu = hardware.find_gpu() if toolchain.weight_streaming and toolchain.compiler == hardware.RTX else None
     if gpu is None or gpu.target != toolchain.target or gpu.memory_bytes is None:
         return toolchain
-    from trtcmp._engines.memory import working_bytes
+    from trtcmp._core.device.memory import working_bytes
 
     if (
         sum(file.stat().st_size for file in weights) + working_bytes(served)

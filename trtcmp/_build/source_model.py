@@ -13,35 +13,38 @@ from typing import Any
 import torch
 
 from trtcmp._build.calibration import calibrate
-from trtcmp._build.export import Export
-from trtcmp._build.split_plan import survey
-from trtcmp._build.stages import RECORDING, Job, samples_of
+from trtcmp._build.export import Export, check_split
+from trtcmp._build.stages import RECORDING, CalibrationConfig, samples_of
 from trtcmp._bundle.calls import load_group
-from trtcmp._bundle.manifest import MAIN_DENOISERS, Recorded
-from trtcmp._core.console import say, warn
-from trtcmp._core.errors import InputError
-from trtcmp._core.files import digest, write_text
-from trtcmp._engines import cuda, memory
-from trtcmp._inputs.sampling import Sample, Sampling
-from trtcmp._pipelines.calls import split_result
-from trtcmp._pipelines.family import family_of, small_call
-from trtcmp._pipelines.lengths import Lengths, prompt_lengths, quiet_libraries
-from trtcmp._pipelines.mixed_dtypes import widen_components
-from trtcmp._pipelines.own_sampler import as_pipeline
-from trtcmp._pipelines.parts import Part, find_parts, run_call, unbuilt_denoisers
-from trtcmp._pipelines.placement import check_vae_options, default_size
-from trtcmp._pipelines.probing import Probe, probe
-from trtcmp._pipelines.prompting import fitted_samples
-from trtcmp._pipelines.running import guided
-from trtcmp._pipelines.tasks import for_task
-from trtcmp._quantize.corrections import Denoiser
-from trtcmp._quantize.kept_calls import CALLS, kept_calls
-from trtcmp._quantize.quantize import quantize
-from trtcmp._quantize.recipes import Order
-from trtcmp._runner.offload import enable_offload, place
-from trtcmp._sources.loading import check_files, load_pipeline, natural_dtype, weightless
-from trtcmp._sources.modelopt_files import by_denoiser
-from trtcmp._sources.modelopt_state import checkpoints, without_quantizers
+from trtcmp._bundle.manifest import MAIN_DENOISERS, ComponentInfo
+from trtcmp._config.sampling import Sample, Sampling
+from trtcmp._core.device import cuda, memory
+from trtcmp._core.loaders.loading import check_files, load_pipeline, natural_dtype, weightless
+from trtcmp._core.loaders.modelopt_files import by_denoiser
+from trtcmp._core.loaders.modelopt_state import checkpoints, without_quantizers
+from trtcmp._core.pipelines.calls import split_result
+from trtcmp._core.pipelines.components import (
+    PipelineComponent,
+    find_components,
+    run_call,
+    unbuilt_denoisers,
+    widen_components,
+)
+from trtcmp._core.pipelines.family import family_of, small_call
+from trtcmp._core.pipelines.generation import check_vae_options, default_size, guided
+from trtcmp._core.pipelines.offload import enable_offload, place
+from trtcmp._core.pipelines.own_sampler import as_pipeline
+from trtcmp._core.pipelines.probing import Probe, probe
+from trtcmp._core.pipelines.prompts import Lengths, prepare_prompts, prompt_lengths, quiet_libraries
+from trtcmp._core.pipelines.protocol import Pipeline, modules_of
+from trtcmp._core.pipelines.tasks import for_task
+from trtcmp._core.quantization.corrections import Denoiser
+from trtcmp._core.quantization.quantize import quantize
+from trtcmp._core.quantization.recipes import QuantizeArgs
+from trtcmp._core.quantization.statistics import CALLS, kept_calls
+from trtcmp._util.console import say, warn
+from trtcmp._util.errors import InputError
+from trtcmp._util.files import digest, write_text
 
 Served = dict[str, tuple[int, int]]
 
@@ -49,7 +52,7 @@ _SMALL_CALL = {"height": 128, "width": 128, "num_frames": 9}
 _USUAL_SIDE = 1024
 
 
-def _working_bytes(pipeline: Any, job: Job) -> int:
+def _working_bytes(pipeline: Pipeline, job: CalibrationConfig) -> int:
     """Before the pipeline has run, so a size that is left to it is a guess."""
     side = default_size(pipeline) or _USUAL_SIDE
     frames = getattr(inspect.signature(pipeline.__call__).parameters.get("num_frames"), "default", None)
@@ -60,9 +63,12 @@ def _working_bytes(pipeline: Any, job: Job) -> int:
     return memory.working_bytes({name: (size, size) for name, size in sizes.items()} | job.layout.ranges)
 
 
-def _check_room(pipeline: Any, built: Sequence[str], working_bytes: int, job: Job) -> None:
+def _check_room(pipeline: Pipeline, built: Sequence[str], working_bytes: int, job: CalibrationConfig) -> None:
     memory.release_memory()
-    weights, free = sum(memory.weight_bytes(Part(name).module(pipeline)) for name in built), cuda.free_bytes()
+    weights, free = (
+        sum(memory.weight_bytes(PipelineComponent(name).module(pipeline)) for name in built),
+        cuda.free_bytes(),
+    )
     flags = ["--no-swap-lora"] * job.layout.swap_lora + ["--weight-streaming"] * (not job.weight_streaming)
     advice = ""
     if weights + working_bytes > free and flags:
@@ -70,14 +76,14 @@ def _check_room(pipeline: Any, built: Sequence[str], working_bytes: int, job: Jo
             f"The {memory.gib(weights)} of {', '.join(built)} leave too little of the GPU's free "
             f"{memory.gib(free)} to work in. To run here, the reference needs {' '.join(flags)}."
         )
-    modules = {} if job.offload else memory.modules_of(pipeline)
+    modules = {} if job.offload else modules_of(pipeline)
     memory.check_room(modules, working_bytes, whole=True, advice=advice)
     if advice:
         say(advice)
 
 
 class SourceModel:
-    def __init__(self, job: Job, pipeline: Any = None) -> None:
+    def __init__(self, job: CalibrationConfig, pipeline: Any = None) -> None:
         """`pipeline` is the user's own object, which is used as it is and left as it was."""
         self._job, self._given = job, pipeline
         self._small: dict[str, dict[str, Probe]] | None = None
@@ -88,7 +94,7 @@ class SourceModel:
             dtype = job.layout.dtype or self._dtype if on_gpu else "float32"
             pipeline = for_task(load_pipeline(job.source, getattr(torch, dtype)), job.sampling)
             self._working_bytes = _working_bytes(pipeline, job)
-            built = [part.name for part in find_parts(pipeline, job.layout.components)]
+            built = [part.name for part in find_components(pipeline, job.layout.components)]
             if on_gpu:
                 widen_components(pipeline, built, job.layout.precisions)
             device = cuda.device() if on_gpu else torch.device("cpu")
@@ -97,23 +103,23 @@ class SourceModel:
             place(pipeline, device, self._working_bytes, offload=job.offload)
         else:
             pipeline = for_task(as_pipeline(without_quantizers(pipeline)), job.sampling)
-            weight = next(find_parts(pipeline)[0].module(pipeline).parameters())
+            weight = next(find_components(pipeline)[0].module(pipeline).parameters())
             own = str(weight.dtype).removeprefix("torch.")
             self._dtype = own if own in ("float16", "bfloat16") else family_of(pipeline).dtype
         self._pipeline = pipeline
-        self._parts = {part.name: part for part in find_parts(pipeline, job.layout.components)}
+        self._parts = {part.name: part for part in find_components(pipeline, job.layout.components)}
         check_vae_options(pipeline, job.sampling, job.layout.ranges, self._parts)
-        self._samples = fitted_samples(
+        self._samples = prepare_prompts(
             pipeline, samples_of(job.calibration), given=bool(job.calibration.samples)
         )
 
-    def survey(self) -> dict[str, Recorded]:
+    def survey(self) -> dict[str, ComponentInfo]:
         """All that can be known before calibrating, so that mistakes are refused first."""
         recorded = {}
         for name, found in self._own_probes.items():
             part, module = self._parts[name], self._parts[name].module(self._pipeline)
             skip_list = family_of(self._pipeline).skip_list(module) if part.role == "denoiser" else ()
-            recorded[name] = Recorded(
+            recorded[name] = ComponentInfo(
                 key=self._job.key,
                 role=part.role,
                 dtype=self._dtype,
@@ -132,7 +138,7 @@ class SourceModel:
 
     def _check_calibration_steps(self) -> None:
         """Where denoisers take turns, too few steps would leave one of them uncalibrated."""
-        sampling, denoisers = self._job.calibration.sampling, find_parts(self._pipeline)
+        sampling, denoisers = self._job.calibration.sampling, find_components(self._pipeline)
         if len(denoisers) > 1 and sampling.num_inference_steps != self._job.sampling.num_inference_steps:
             first = self._samples[0]
             probe(
@@ -165,7 +171,7 @@ class SourceModel:
 
     def check_split(self, ranks: int) -> None:
         for name in filter(self._parts.get, MAIN_DENOISERS):
-            survey(self._pipeline, self._parts[name], [self._own_probes[name].call], ranks)
+            check_split(self._pipeline, self._parts[name], self._own_probes[name], ranks)
 
     def export(
         self, name: str, dtype: str, controls: Path, served: Served, folder: Path, ranks: int
@@ -178,7 +184,7 @@ class SourceModel:
         )
         return graph.split(ranks) if ranks > 1 else graph.whole()
 
-    def quantize(self, name: str, order: Order, folder: Path) -> dict[str, Any]:
+    def quantize(self, name: str, order: QuantizeArgs, folder: Path) -> dict[str, Any]:
         statistics = self._job.cache / f"{name}.statistics.safetensors"
         denoisers = [part.name for part in self._parts.values() if part.role == "denoiser"]
         checkpoint = by_denoiser(checkpoints(self._job.source, self._given), denoisers).get(name)

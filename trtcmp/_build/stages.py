@@ -7,21 +7,21 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from trtcmp._bundle.manifest import Calibration, Layout, LoraFit, Recorded, Source, StockSample
-from trtcmp._core.files import cache_dir, digest, sha256, versions
-from trtcmp._core.records import Record
-from trtcmp._inputs.prompt_fields import Prompt
-from trtcmp._inputs.prompts import builtin_prompts
-from trtcmp._inputs.sampling import Sample, Sampling
+from trtcmp._bundle.manifest import Calibration, ComponentInfo, ExportConfig, LoraMatch, ModelRef, StockSample
+from trtcmp._config.sampling import Sample, Sampling
+from trtcmp._core.inputs.prompt_fields import Prompt
+from trtcmp._core.inputs.prompts import builtin_prompts
+from trtcmp._util.files import cache_dir, digest, sha256, versions
+from trtcmp._util.records import Record
 
 MODEL_PACKAGES = ("torch", "diffusers", "transformers")
 
 
 @dataclass(frozen=True)
-class Job:
-    source: Source
+class CalibrationConfig:
+    source: ModelRef
     sampling: Sampling
-    layout: Layout
+    layout: ExportConfig
     calibration: Calibration
     offload: bool
     weight_streaming: bool
@@ -66,11 +66,11 @@ def _by_content(sampling: Sampling) -> dict[str, Any]:
     return fields | {name: sha256(path) for name, path in sampling.files().items()}
 
 
-class Recording(Record):
-    recorded: dict[str, Recorded]
+class CalibrationResult(Record):
+    recorded: dict[str, ComponentInfo]
     served: dict[str, tuple[int, int]]
     prompted: bool
-    lora_fits: tuple[LoraFit, ...] = ()
+    lora_fits: tuple[LoraMatch, ...] = ()
     stock_sample: StockSample | None = None
     public_calls: bool = False
 

@@ -7,17 +7,17 @@ from typing import Any
 
 from trtcmp._build.build import build_bundle
 from trtcmp._build.prequantized import adopt
-from trtcmp._build.request import Options, check_gpu, wanted_variants
-from trtcmp._bundle.manifest import Source
-from trtcmp._compiler.plans import timing_cache_for
-from trtcmp._compiler.targets import Toolchain, choose_toolchain, default_target
-from trtcmp._core import processes
-from trtcmp._core.console import announced
-from trtcmp._core.files import cache_dir, remembered_sha256, require_writable
-from trtcmp._inputs.commands import BuildConfig, CompilerOptions
-from trtcmp._sources.modelopt_files import may_be_quantized, with_checkpoint
-from trtcmp._sources.source import resolve
-from trtcmp._sources.trust import remember_permissions
+from trtcmp._build.request import Options, check_gpu, variant_configs
+from trtcmp._bundle.manifest import ModelRef
+from trtcmp._config.commands import BuildConfig, CompilerOptions
+from trtcmp._core.compiler.plans import timing_cache_for
+from trtcmp._core.compiler.targets import Toolchain, choose_toolchain, default_target
+from trtcmp._core.loaders.modelopt_files import may_be_quantized, with_checkpoint
+from trtcmp._core.loaders.source import resolve
+from trtcmp._core.loaders.trust import remember_permissions
+from trtcmp._util import stages
+from trtcmp._util.console import announced
+from trtcmp._util.files import cache_dir, remembered_sha256, require_writable
 
 _SOURCE = (
     "revision",
@@ -36,7 +36,7 @@ def start_build(config: BuildConfig) -> Path:
     options = Options.model_construct(**dict(config))
     toolchain, cache = compiling(config, options.precision or ())
     deferred = may_be_quantized(config.model, config.modelopt_checkpoint)
-    wanted = None if deferred else wanted_variants(options, toolchain)
+    wanted = None if deferred else variant_configs(options, toolchain)
     check_gpu()
     cache_dir("calibration", to_write=True)
     require_writable(Path(config.out or "engines").expanduser(), "--out")
@@ -46,7 +46,7 @@ def start_build(config: BuildConfig) -> Path:
         source = with_checkpoint(source, config.modelopt_checkpoint)
         options = adopt(source, pipeline, options)
         toolchain, cache = compiling(config, options.precision or ())
-        wanted = wanted_variants(options, toolchain)
+        wanted = variant_configs(options, toolchain)
     called = Path(source.model or source.pipeline_class)
     folder = Path(
         config.out or f"engines/{called.stem if source.kind == 'file' else called.name}"
@@ -56,7 +56,7 @@ def start_build(config: BuildConfig) -> Path:
     return bundle.root
 
 
-def _found(config: BuildConfig) -> Source:
+def _found(config: BuildConfig) -> ModelRef:
     """Large files are checked by their headers before they are hashed. Loading checks the others."""
     find = partial(
         resolve,
@@ -73,13 +73,13 @@ def _found(config: BuildConfig) -> Source:
 
     draft = find(hashed=put_off)
     if sum(unread) > _QUICKLY_HASHED_BYTES:
-        with announced(doing := f"Checking {draft.model}"), processes.child(_loading) as call:
+        with announced(doing := f"Checking {draft.model}"), stages.child(_loading) as call:
             call(doing, "check_files", draft)
     return find() if unread else draft
 
 
 def _loading() -> Any:
-    from trtcmp._sources import loading
+    from trtcmp._core.loaders import loading
 
     return loading
 

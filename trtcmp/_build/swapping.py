@@ -4,24 +4,26 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from trtcmp._build.request import Wanted
-from trtcmp._build.stages import Job
+from trtcmp._build.request import VariantConfig
+from trtcmp._build.stages import CalibrationConfig
 from trtcmp._bundle.manifest import Component, Manifest
-from trtcmp._core.console import say
-from trtcmp._core.errors import InputError
-from trtcmp._formats.precisions import PRECISIONS
-from trtcmp._graph.files import load_graph
-from trtcmp._graph.weight_inputs import weight_inputs
+from trtcmp._config.precisions import PRECISIONS
+from trtcmp._core.graph.files import load_graph
+from trtcmp._core.graph.weight_inputs import weight_inputs
+from trtcmp._util.console import say
+from trtcmp._util.errors import InputError
 
 _NEVER_ADAPTED = ("controlnet", "vae_decoder")
 _OF_ONE_ROUNDING = "bias"  # a constant of the plan, which would be wrong once the weight is rounded anew
 
 
-def swappable(job: Job, part: str) -> bool:
+def swappable(job: CalibrationConfig, part: str) -> bool:
     return job.layout.swap_lora and part not in _NEVER_ADAPTED
 
 
-def refuse_fixed_weights(job: Job, wanted: Mapping[str, Wanted], previous: Manifest | None) -> None:
+def refuse_fixed_weights(
+    job: CalibrationConfig, wanted: Mapping[str, VariantConfig], previous: Manifest | None
+) -> None:
     if not job.layout.swap_lora:
         return
     if job.prequantized:
@@ -36,7 +38,7 @@ def refuse_fixed_weights(job: Job, wanted: Mapping[str, Wanted], previous: Manif
             raise InputError(f"--swap-lora cannot change weights in {name}. Give that a bundle of its own.")
 
 
-def fitted(job: Job, name: str, wanted: Wanted) -> Wanted:
+def fitted(job: CalibrationConfig, name: str, wanted: VariantConfig) -> VariantConfig:
     corrections = wanted.recipe.corrections
     if not job.layout.swap_lora or _OF_ONE_ROUNDING not in corrections:
         return wanted

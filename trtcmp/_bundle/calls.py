@@ -9,15 +9,13 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from trtcmp._bundle.store import Bundle
-from trtcmp._inputs.media import to_uint8
+from trtcmp._bundle.bundle import Bundle
 
 Tensors = dict[str, torch.Tensor]
 
 # PyTorch's answers, which a stage leaves beside its graph for the check that follows. Not shipped.
 EXPECTED = "expected.safetensors"
 STOCK = "stock"  # the group that holds a whole sample, beside the first component's controls
-_KEY_FRAMES = 5
 
 
 def storable(groups: Mapping[str, Mapping[str, torch.Tensor]], *, wide: bool = False) -> Tensors:
@@ -43,19 +41,12 @@ def load_group(path: Path, group: str) -> Tensors:
 
 
 @dataclass(frozen=True)
-class ControlCall:
+class GoldenCall:
     """One that a bundle stores, with PyTorch's outputs."""
 
     index: int  # among the component's calls in one sample
     inputs: Tensors
     outputs: Tensors
-
-
-def key_frames(output: np.ndarray) -> np.ndarray:
-    """FxHxWx3 uint8: an image, or some of a video's frames from its first to its last."""
-    frames = output[None] if output.ndim == 3 else output
-    places = np.linspace(0, len(frames) - 1, min(len(frames), _KEY_FRAMES)).round().astype(int)
-    return np.stack([to_uint8(frames[place]) for place in places])
 
 
 def stock_frames(bundle: Bundle) -> np.ndarray:
@@ -64,12 +55,12 @@ def stock_frames(bundle: Bundle) -> np.ndarray:
     return load_group(bundle.file(controls), STOCK)["frames"].numpy()
 
 
-def control_calls(bundle: Bundle, component: str) -> list[ControlCall]:
+def control_calls(bundle: Bundle, component: str) -> list[GoldenCall]:
     """A pack may have none."""
     if bundle.manifest.packed.withheld_calls:
         return []
     recorded = bundle.manifest.recorded[component]
     path, calls = bundle.file(recorded.controls), enumerate(recorded.control_calls)
     return [
-        ControlCall(at, load_group(path, f"{i}/input"), load_group(path, f"{i}/output")) for i, at in calls
+        GoldenCall(at, load_group(path, f"{i}/input"), load_group(path, f"{i}/output")) for i, at in calls
     ]

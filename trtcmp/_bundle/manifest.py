@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from trtcmp._core.errors import some
-from trtcmp._core.records import Record
-from trtcmp._inputs.sampling import MAX_SIDE, Sample, Sampling
+from trtcmp._config.sampling import MAX_SIDE, Sample, Sampling
+from trtcmp._util.errors import some
+from trtcmp._util.records import Record
 
 FORMAT_VERSION = 1
 REFERENCE = "reference"
@@ -210,7 +210,7 @@ class Layer(Record):
     head_size: int | None = None
 
 
-class Recorded(Record):
+class ComponentInfo(Record):
     """What running the source model showed of one component."""
 
     key: str
@@ -244,7 +244,7 @@ class Lora(Record):
     into: tuple[str, ...] = ()  # the components for keys that name none; by default every denoiser
 
 
-class LoraFit(Record):
+class LoraMatch(Record):
     """What a LoRA matched in the model."""
 
     components: tuple[str, ...]
@@ -260,7 +260,7 @@ class StockSample(Record):
     inputs: dict[str, str]  # hashes of sampling's pictures
 
 
-class Stored(Record):
+class ModelLocation(Record):
     """Where some weights came from. `model` is None for an object handed over in Python."""
 
     model: str | None
@@ -269,17 +269,17 @@ class Stored(Record):
     digest: str
 
 
-class Source(Stored):
+class ModelRef(ModelLocation):
     """The model, and what was added to it. Its digest covers all of them."""
 
     weight_variant: str | None = None
-    config: Stored | None = None  # the pipeline that describes a single-file checkpoint
+    config: ModelLocation | None = None  # the pipeline that describes a single-file checkpoint
     denoiser: str | None = None  # which of that pipeline's two the file holds
     loras: tuple[Lora, ...] = ()
-    controlnet: Stored | None = None
-    more_controlnets: tuple[Stored, ...] = ()  # which share its engine
-    ip_adapter: Stored | None = None
-    image_encoder: Stored | None = None  # the IP-Adapter's, if it is not the pipeline's own
+    controlnet: ModelLocation | None = None
+    more_controlnets: tuple[ModelLocation, ...] = ()  # which share its engine
+    ip_adapter: ModelLocation | None = None
+    image_encoder: ModelLocation | None = None  # the IP-Adapter's, if it is not the pipeline's own
     modelopt_checkpoint: str | None = None
     # What the user of this process allows. A manifest can grant neither: see _sources/trust.py.
     allow_pickle: bool = Field(default=False, exclude=True)
@@ -287,7 +287,7 @@ class Source(Stored):
     pipeline_class: str  # the checkpoint's own, whichever task it is put to
 
     @property
-    def controlnets(self) -> dict[str, Stored]:
+    def controlnets(self) -> dict[str, ModelLocation]:
         nets = enumerate(filter(None, (self.controlnet, *self.more_controlnets)), 1)
         return {"controlnet" + f"_{number}" * (number > 1): net for number, net in nets}
 
@@ -315,7 +315,7 @@ class File(Record):
     bytes: int
 
 
-class Layout(Record):
+class ExportConfig(Record):
     """Which graphs a bundle has, and their types and shapes."""
 
     components: tuple[str, ...] = ()  # beside the denoisers; or "all"
@@ -338,13 +338,13 @@ class Packed(Record):
 
 class Manifest(Record):
     format_version: int = FORMAT_VERSION
-    source: Source
+    source: ModelRef
     sampling: Sampling
-    layout: Layout = Layout()
+    layout: ExportConfig = ExportConfig()
     # What the engines serve, as (least, most), for each of batch_size, height, width and num_frames.
     served: dict[str, tuple[int, int]]
     prompted: bool  # whether the model takes prompts
-    recorded: dict[str, Recorded]
+    recorded: dict[str, ComponentInfo]
     variants: dict[str, Variant]
     files: dict[str, File]
     versions: dict[str, str]
@@ -352,13 +352,13 @@ class Manifest(Record):
     fingerprint: Fingerprint | None = None  # of `source`, or of the model that a pack has a copy of
     # Each component's files, with the hashes of those that are not on the Hub.
     origins: dict[str, dict[str, str | None]] = Field(default_factory=dict)
-    lora_fits: tuple[LoraFit, ...] = ()  # one for each of the source's LoRAs
+    lora_fits: tuple[LoraMatch, ...] = ()  # one for each of the source's LoRAs
     stock_sample: StockSample | None = None
     public_calls: bool = False  # the stored calls come from no prompt, picture or sampler of the user's
 
     @field_validator("source")
     @classmethod
-    def _without_permissions(cls, source: Source) -> Source:
+    def _without_permissions(cls, source: ModelRef) -> ModelRef:
         return source.with_(allow_pickle=False, trust_remote_code=False)
 
     @model_validator(mode="after")

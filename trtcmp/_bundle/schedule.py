@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from trtcmp._core.records import Record
+from trtcmp._util.records import Record
 
 FORMAT_VERSION = 1
 SCHEDULE = "schedule.json"
@@ -20,18 +20,18 @@ class Term(Record):
     weight: float
 
 
-class Step(Record):
+class ScheduledStep(Record):
     """The scheduler gets the sum of its terms in place of the denoiser's output."""
 
     computed: bool
     terms: tuple[Term, ...]
 
 
-class Schedule(Record):
+class SkipSchedule(Record):
     format_version: int = FORMAT_VERSION
     # What it holds for, as JSON: the scheduler's class and "scheduler.<config>", and the loop's arguments.
     settings: dict[str, str]
-    steps: tuple[Step, ...]  # one for each call of the scheduler
+    steps: tuple[ScheduledStep, ...]  # one for each call of the scheduler
 
     @model_validator(mode="after")
     def _causal(self) -> Self:

@@ -13,10 +13,10 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from trtcmp._bundle.bundle import JOURNAL, MANIFEST, WORK, Bundle, inside, open_bundle
 from trtcmp._bundle.manifest import File, Manifest
-from trtcmp._bundle.store import JOURNAL, MANIFEST, WORK, Bundle, inside, open_bundle
-from trtcmp._core.errors import InputError
-from trtcmp._core.files import locked, remember_sha256, require_writable, sha256, write_text
+from trtcmp._util.errors import InputError
+from trtcmp._util.files import locked, remember_sha256, require_writable, sha256, write_text
 
 
 class Update:

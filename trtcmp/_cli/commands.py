@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from typer import Exit
 
-from trtcmp._core import launch
-from trtcmp._core.console import say, table, warn
-from trtcmp._core.errors import InputError
+from trtcmp._util import torchrun
+from trtcmp._util.console import say, table, warn
+from trtcmp._util.errors import InputError
 
 if TYPE_CHECKING:
-    from trtcmp._inputs import commands as configs
+    from trtcmp._config import commands as configs
 
 _Config = TypeVar("_Config", bound="configs.RunOptions")
 
@@ -25,7 +25,7 @@ _Config = TypeVar("_Config", bound="configs.RunOptions")
 def _led_by_rank_0(command: Callable[[_Config], None]) -> Callable[[_Config], None]:
     @wraps(command)
     def led(config: _Config) -> None:
-        from trtcmp._runner.launching import on_ranks
+        from trtcmp._leaves.ranks.launching import on_ranks
 
         on_ranks(command, config, quiet=True)
 
@@ -42,15 +42,15 @@ def build(config: "configs.BuildConfig") -> None:
 def compile(config: "configs.CompileConfig") -> None:
     """Compile a bundle's graphs for another GPU. Needs no source model."""
     from trtcmp._build.start import compiling
-    from trtcmp._compiler.plans import compile_bundle
+    from trtcmp._core.compiler.plans import compile_bundle
 
     toolchain, cache = compiling(config, ())
     _print_bundle(compile_bundle(config.bundle, toolchain, cache, config.variant, config.force).root)
 
 
 def _print_bundle(folder: Path) -> None:
-    from trtcmp._bundle.store import open_bundle
-    from trtcmp._report.wording import size
+    from trtcmp._bundle.bundle import open_bundle
+    from trtcmp._leaves.report.wording import size
 
     manifest = open_bundle(folder).manifest
     rows = [["variant", "component", "type", "quantized", "target", "plan"]]
@@ -74,7 +74,7 @@ def _print_bundle(folder: Path) -> None:
 def compare(config: "configs.CompareConfig") -> None:
     """Run a bundle's variants against its reference, and give a verdict."""
     from trtcmp._compare.start import start_comparison
-    from trtcmp._report.terminal import print_summary
+    from trtcmp._leaves.report.terminal import print_summary
 
     report = start_comparison(config)
     print_summary(report)
@@ -84,9 +84,9 @@ def compare(config: "configs.CompareConfig") -> None:
 @_led_by_rank_0
 def tune(config: "configs.TuneConfig") -> None:
     """Add a variant that returns layers to more bits, or skips steps, within a quality or a budget."""
-    from trtcmp._tune import report as layers
-    from trtcmp._tune.skipping import report as steps
-    from trtcmp._tune.start import start_tuning
+    from trtcmp._leaves.tuning import report as layers
+    from trtcmp._leaves.tuning import step_report as steps
+    from trtcmp._leaves.tuning.start import start_tuning
 
     tuning = start_tuning(config)
     print(layers.summary(tuning) if isinstance(tuning, layers.Tuning) else steps.summary(tuning))
@@ -96,7 +96,7 @@ def tune(config: "configs.TuneConfig") -> None:
 @_led_by_rank_0
 def generate(config: "configs.GenerateConfig") -> None:
     """Make images or video with one variant's engines."""
-    from trtcmp._deploy.generation import generate_files
+    from trtcmp._leaves.deployment.generation import generate_files
 
     run = generate_files(config)
     for sample in run.samples:
@@ -117,16 +117,16 @@ def generate(config: "configs.GenerateConfig") -> None:
 @_led_by_rank_0
 def serve(config: "configs.ServeConfig") -> None:
     """Answer OpenAI's image API with one variant's engines."""
-    from trtcmp._serve.start import serve
+    from trtcmp._leaves.server.start import serve
 
     serve(config)
 
 
 def pack(config: "configs.PackConfig") -> None:
     """Copy a bundle for shipping: self-contained, and slim if asked."""
-    from trtcmp._bundle.store import open_bundle
-    from trtcmp._deploy.pack import pack_bundle
-    from trtcmp._report.wording import size
+    from trtcmp._bundle.bundle import open_bundle
+    from trtcmp._leaves.deployment.pack import pack_bundle
+    from trtcmp._leaves.report.wording import size
 
     packed = open_bundle(pack_bundle(config))
     files = packed.manifest.files.values()
@@ -135,7 +135,7 @@ def pack(config: "configs.PackConfig") -> None:
 
 def verify(config: "configs.VerifyConfig") -> None:
     """Check a bundle's hashes, and that deployed plans are those that passed."""
-    from trtcmp._deploy.verify import verify
+    from trtcmp._leaves.deployment.verify import verify
 
     findings = verify(config.deployed, [*map(str, config.report)], config.variant, config.graphs)
     for finding in findings:
@@ -146,8 +146,8 @@ def verify(config: "configs.VerifyConfig") -> None:
 def export_triton(config: "configs.ExportTritonConfig") -> None:
     """Write a Triton model repository for a variant's classic plans."""
     from trtcmp._bundle.schedule import SCHEDULE
-    from trtcmp._compiler.compatibility import served_gpus
-    from trtcmp._deploy.triton import export_repository
+    from trtcmp._core.compiler.compatibility import served_gpus
+    from trtcmp._leaves.deployment.triton import export_repository
 
     models = export_repository(config.bundle, config.out, config.variant, config.target, config.name)
     if schedule := next((model.folder / SCHEDULE for model in models if model.schedule), None):
@@ -173,10 +173,10 @@ def score(config: "configs.ScoreConfig") -> None:
 
     Two folders are paired by file name. The exit status is 1 if a gate fails.
     """
-    from trtcmp._judge.gates import Thresholds, thresholds
-    from trtcmp._judge.samples import Scoring
-    from trtcmp._judge.score import score
-    from trtcmp._report.terminal import print_score
+    from trtcmp._compare.gates import Thresholds, thresholds
+    from trtcmp._compare.scoring import Scoring
+    from trtcmp._leaves.report.terminal import print_score
+    from trtcmp._leaves.score import score
 
     limits = thresholds(**config.model_dump(include={*Thresholds.model_fields}))
     scoring = Scoring.parse(config.model_dump(include={*Scoring.model_fields}), "Scoring")
@@ -190,10 +190,10 @@ def score(config: "configs.ScoreConfig") -> None:
 
 def weights(config: "configs.WeightsConfig") -> None:
     """Measure the weights' round-trip error in each format, with no calibration and no GPU."""
-    from trtcmp._inputs.commands import WORST_LAYERS_SHOWN
-    from trtcmp._weights.formats import FORMATS
-    from trtcmp._weights.measure import measure_weights
-    from trtcmp._weights.terminal import render
+    from trtcmp._config.commands import WORST_LAYERS_SHOWN
+    from trtcmp._leaves.weights.formats import FORMATS
+    from trtcmp._leaves.weights.measure import measure_weights
+    from trtcmp._leaves.weights.terminal import render
 
     if config.as_json and config.top is not None:
         raise InputError("--top shortens the table, but --json always lists every layer. Drop one.")
@@ -213,9 +213,9 @@ def weights(config: "configs.WeightsConfig") -> None:
 
 def inspect(config: "configs.InspectConfig") -> None:
     """Show what each variant quantizes, its scales, I/O and kernels, and what will not run fast."""
-    from trtcmp._bundle.store import open_bundle
-    from trtcmp._diagnose.inspection import inspect_bundle
-    from trtcmp._diagnose.terminal import render
+    from trtcmp._bundle.bundle import open_bundle
+    from trtcmp._leaves.inspection.inspection import inspect_bundle
+    from trtcmp._leaves.inspection.terminal import render
 
     found = inspect_bundle(open_bundle(config.bundle), config.variant, config.gpu)
     print(found.model_dump_json(indent=1) if config.as_json else render(found))
@@ -223,13 +223,13 @@ def inspect(config: "configs.InspectConfig") -> None:
 
 def doctor(config: "configs.DoctorConfig") -> None:
     """Check the driver, GPU and compilers, by building and running a miniature model."""
-    from trtcmp._diagnose.doctor import Check, examine
+    from trtcmp._leaves.doctor.doctor import Check, examine
 
     checks: list[Check] = []
     across: list[Check] | None = []
-    if launch.world_size() > 1:
-        launch.take_own_gpu()
-        from trtcmp._diagnose.exchanges import examine_ranks
+    if torchrun.world_size() > 1:
+        torchrun.take_own_gpu()
+        from trtcmp._leaves.doctor.collectives import examine_ranks
 
         if (across := examine_ranks()) is None:
             return

@@ -8,10 +8,10 @@ from typing import Any
 
 import typer
 
-from trtcmp._core.errors import InputError
-from trtcmp._inputs.commands import PROJECT_CONFIGS, PROJECT_FILE
-from trtcmp._inputs.config import Config
-from trtcmp._inputs.options import Option, Text
+from trtcmp._config.base import Config
+from trtcmp._config.commands import PROJECT_CONFIGS, PROJECT_FILE
+from trtcmp._config.options import Option, Text
+from trtcmp._util.errors import InputError
 
 _UNDECODED = re.compile("[\ud800-\udfff]")  # how Python hands over bytes that are not text
 _NAMING_FILES = (Text.PATH, Text.SOURCE, Text.LORA, Text.VARIANT)  # whose names may be any bytes
@@ -78,7 +78,7 @@ def _check_text(option: Option, value: Any) -> None:
 
 
 def _json_pairs(option: str, given: list[str] | None) -> dict[str, Any] | None:
-    from trtcmp._inputs.text import parse_json
+    from trtcmp._core.inputs.text import parse_json
 
     found = {}
     for item in given or ():

@@ -14,8 +14,8 @@ from typer.core import TyperCommand
 
 from trtcmp import __version__
 from trtcmp._cli.commands import COMMANDS
-from trtcmp._core.console import quiet_libraries
-from trtcmp._core.errors import UNWRITABLE, InputError, StageError, TrtcmpError
+from trtcmp._util.console import quiet_libraries
+from trtcmp._util.errors import UNWRITABLE, InputError, StageError, TrtcmpError
 
 
 class _Command(TyperCommand):
@@ -28,13 +28,13 @@ class _Command(TyperCommand):
     @cached_property
     def params(self) -> list[Any]:  # type: ignore[override]
         from trtcmp._cli.flags import parameters_of
-        from trtcmp._inputs.commands import CONFIGS
+        from trtcmp._config.commands import CONFIGS
 
         return parameters_of(CONFIGS[str(self.name)])
 
     def invoke(self, ctx: Any) -> None:
         from trtcmp._cli.flags import read_flags
-        from trtcmp._inputs.commands import CONFIGS
+        from trtcmp._config.commands import CONFIGS
 
         typed = {
             name: v for name, v in ctx.params.items() if ctx.get_parameter_source(name).name == "COMMANDLINE"

@@ -9,12 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trtcmp._core.errors import InputError, suggest
-from trtcmp._inputs.commands import PROJECT_CONFIGS, GateOptions
-from trtcmp._inputs.config import SAMPLING
-from trtcmp._inputs.options import Option, Text, flag
-from trtcmp._inputs.text import read_text
-from trtcmp._judge.gates import GATES, Thresholds
+from trtcmp._compare.gates import GATES, Thresholds
+from trtcmp._config.base import SAMPLING
+from trtcmp._config.commands import PROJECT_CONFIGS, GateOptions
+from trtcmp._config.options import Option, Text, flag
+from trtcmp._core.inputs.text import read_text
+from trtcmp._util.errors import InputError, suggest
 
 _MAX_BYTES = 1 << 20
 _COMMANDS = {config.command: config.options() for config in PROJECT_CONFIGS}

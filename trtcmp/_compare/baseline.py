@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from trtcmp._compare.provenance import report_inputs
+from trtcmp._compare.regression import DEFAULT_TOLERANCE_DB, Baseline, psnr_by_sample
 from trtcmp._compare.request import Comparison
-from trtcmp._core.console import warn
-from trtcmp._core.errors import InputError
-from trtcmp._inputs.sampling import FILE_FIELDS, Sampling, flag
-from trtcmp._judge.regression import DEFAULT_TOLERANCE_DB, Baseline, psnr_by_sample
-from trtcmp._judge.schema import Report
-from trtcmp._report.files import read_report
-from trtcmp._sources.fingerprint import fingerprint
+from trtcmp._compare.run_folder import read_report
+from trtcmp._config.sampling import FILE_FIELDS, Sampling, flag
+from trtcmp._core.loaders.identity import fingerprint
+from trtcmp._core.metrics.schema import Report
+from trtcmp._util.console import warn
+from trtcmp._util.errors import InputError
 
 _FREE = ("batch_size",)  # a sample has its own seed in any batch
 _REMEDY = "Give both runs the same, or make a new baseline."

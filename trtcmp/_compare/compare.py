@@ -1,31 +1,25 @@
 """A comparison from start to finish: run each side in turn, then judge what is on disk."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
-from trtcmp._compare.controls import replay_controls
-from trtcmp._compare.end_to_end import end_to_end
+from trtcmp._compare.gates import control_gate, thresholds, verdict
+from trtcmp._compare.judge import judge_candidate
 from trtcmp._compare.next_step import next_step
 from trtcmp._compare.outputs import PYTORCH, Outputs, open_outputs
 from trtcmp._compare.provenance import report_inputs
-from trtcmp._compare.ranks import ranks_of
+from trtcmp._compare.reference_checks import end_to_end, replay_golden_calls
 from trtcmp._compare.request import Comparison
-from trtcmp._compare.run_folder import claim_extras
+from trtcmp._compare.run_folder import claim_extras, write_reports
 from trtcmp._compare.timing import fit_together, time_variants
-from trtcmp._compare.workers import make_on_workers
-from trtcmp._compiler.kernels import summaries
-from trtcmp._core import hardware
-from trtcmp._core.console import say
-from trtcmp._core.files import versions
-from trtcmp._diagnose.causes import slow_causes
-from trtcmp._engines.memory import gib
-from trtcmp._inputs.sampling import Sample, Sampling
-from trtcmp._judge.candidate import judge_candidate
-from trtcmp._judge.gates import control_gate, thresholds, verdict
-from trtcmp._judge.likeness import mean_dinov2
-from trtcmp._judge.schema import (
+from trtcmp._config.sampling import Sample, Sampling
+from trtcmp._core.compiler.kernels import summaries
+from trtcmp._core.device.memory import gib
+from trtcmp._core.loaders.identity import fingerprint
+from trtcmp._core.metrics.likeness import mean_dinov2
+from trtcmp._core.metrics.schema import (
     Candidate,
     Control,
     Output,
@@ -36,14 +30,17 @@ from trtcmp._judge.schema import (
     Side,
     Summary,
 )
-from trtcmp._report.files import write_reports
-from trtcmp._runner.pipelines import Pipelines
-from trtcmp._runner.runner import open_runner
-from trtcmp._runner.spec import Spec
-from trtcmp._sources.fingerprint import fingerprint
+from trtcmp._leaves.inspection.causes import slow_causes
+from trtcmp._leaves.ranks.engine import ranks_of
+from trtcmp._runtime.config import RunConfig
+from trtcmp._runtime.host_pipeline import Pipelines
+from trtcmp._runtime.runner import open_runner
+from trtcmp._util import hardware
+from trtcmp._util.console import say
+from trtcmp._util.files import versions
 
 if TYPE_CHECKING:
-    from trtcmp._diagnose.diagnosis import Diagnosis
+    from trtcmp._leaves.diagnosis.diagnosis import Diagnosis
 
 _ON_THE_CPU = (
     "ONNX Runtime ran the same graphs on the CPU, with their stored weights and scales, computing in FP32. "
@@ -60,7 +57,9 @@ class _Ran:
     idle_bytes: int | None = None  # what the device held before its engines were opened
 
 
-def run_comparison(asked: Comparison) -> Report:
+def run_comparison(
+    asked: Comparison, make_on_workers: Callable[[Comparison, Mapping[str, Outputs], Pipelines], None]
+) -> Report:
     first, on_gpu = asked.sides[0], asked.sides[0].on_gpu
     if not on_gpu:
         why = "" if hardware.find_gpu() else "No GPU was found. "
@@ -137,7 +136,7 @@ def run_comparison(asked: Comparison) -> Report:
 
 
 def _run_side(
-    asked: Comparison, side: Spec, pipelines: Pipelines, samples: Sequence[Sample], stored: Outputs
+    asked: Comparison, side: RunConfig, pipelines: Pipelines, samples: Sequence[Sample], stored: Outputs
 ) -> _Ran:
     manifest, files, gpu = side.bundle.manifest, side.files(), hardware.find_gpu() if side.on_gpu else None
     schedule = side.variant.skipping and side.variant.skipping.path
@@ -149,7 +148,7 @@ def _run_side(
     due = stored.due() or samples[: side.sampling.batch_size]
     with open_runner(side, pipelines.of(side), due, watch_memory=side.on_gpu) as runner:
         with runner.adapters.suspended() if runner.adapters and side is asked.sides[0] else nullcontext():
-            controls = replay_controls(side, runner.engines) if side is asked.sides[0] else ()
+            controls = replay_golden_calls(side, runner.engines) if side is asked.sides[0] else ()
         # Peaks of memory and exchanged bytes are this run's own, and never reused.
         if (gpu or side.ranks > 1) and not stored.missing():
             runner.generate(due)
@@ -197,7 +196,7 @@ def diagnose_layers(
     asked: Comparison, ran: list[_Ran], pipelines: Pipelines, samples: Sequence[Sample]
 ) -> dict[str, "Diagnosis"]:
     """On the first sample that failed on any side, or else on the first."""
-    from trtcmp._diagnose.diagnosis import diagnose
+    from trtcmp._leaves.diagnosis.diagnosis import diagnose
 
     failed = {output.index for each in ran for output in each.outputs if output.failure}
     sample = next((sample for sample in samples if sample.index in failed), samples[0])
@@ -213,7 +212,12 @@ def diagnose_layers(
 
 
 def _judged(
-    asked: Comparison, side: Spec, ran: _Ran, reference: _Ran, found: "Diagnosis | None", floor: float | None
+    asked: Comparison,
+    side: RunConfig,
+    ran: _Ran,
+    reference: _Ran,
+    found: "Diagnosis | None",
+    floor: float | None,
 ) -> Candidate:
     candidate = judge_candidate(
         asked.run,
@@ -245,10 +249,10 @@ def _with_control(asked: Comparison, candidate: Candidate, plain: _Ran, referenc
 
 
 def _noise_floor(
-    asked: Comparison, reference: _Ran, stock: Spec, pipelines: Pipelines, stored: Outputs
+    asked: Comparison, reference: _Ran, stock: RunConfig, pipelines: Pipelines, stored: Outputs
 ) -> tuple[dict[str, Summary], float | None]:
     """The reference's outputs against the stock pipeline's in PyTorch: metrics, and the perceptual floor."""
-    with open_runner(stock, pipelines.of(stock) if stored.due() else None, stored.due()) as runner:
+    with open_runner(stock, pipelines.of(stock) if stored.due() else cast(Any, None), stored.due()) as runner:
         outputs = stored.complete(runner)
     side, limits = reference.side, thresholds("auto" if asked.limits.is_auto else "none")
     judged = judge_candidate(asked.run, side, outputs, side, reference.outputs, limits, asked.scoring)

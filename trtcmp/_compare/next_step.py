@@ -3,12 +3,12 @@
 import math
 
 from trtcmp._compare.request import Comparison
-from trtcmp._core.errors import InputError
-from trtcmp._diagnose.matching import diffed_components
-from trtcmp._inputs.commands import InspectConfig, TuneConfig
-from trtcmp._judge import perceptual
-from trtcmp._judge.schema import Candidate, NextStep, Report
-from trtcmp._runner.spec import Spec
+from trtcmp._config.commands import InspectConfig, TuneConfig
+from trtcmp._core.metrics import perceptual
+from trtcmp._core.metrics.schema import Candidate, NextStep, Report
+from trtcmp._leaves.diagnosis.matching import diffed_components
+from trtcmp._runtime.config import RunConfig
+from trtcmp._util.errors import InputError
 
 _COST_GATES = {"latency", "memory", "baseline_speedup", "baseline_memory"}
 _LEAST_TARGET_DB, _TARGET_GAIN_DB = 30, 3  # for tune, where no gate names a PSNR
@@ -40,7 +40,7 @@ def next_step(comparison: Comparison, report: Report) -> NextStep | None:
     return NextStep(purpose="To see what this machine can measure", command="trtcmp doctor")
 
 
-def _for_quality(comparison: Comparison, side: Spec, candidate: Candidate) -> NextStep:
+def _for_quality(comparison: Comparison, side: RunConfig, candidate: Candidate) -> NextStep:
     variant, psnr = side.variant, candidate.metrics.get("psnr_db")
     if not (comparison.config.layers or variant.skipping) and _layers_can_be_ranked(comparison):
         command = comparison.command(layers=True, workers=None, ray_address=None)
@@ -70,6 +70,6 @@ def _layers_can_be_ranked(comparison: Comparison) -> bool:
         return False
 
 
-def _inspect(side: Spec, what: str) -> NextStep:
+def _inspect(side: RunConfig, what: str) -> NextStep:
     command = InspectConfig.command_line(side.bundle.root, values={"variant": side.name})
     return NextStep(purpose=f"To see {what} {side.name}", command=command)

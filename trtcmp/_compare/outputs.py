@@ -12,11 +12,11 @@ from trtcmp._compare.reference_cache import ReferenceCache
 from trtcmp._compare.request import Comparison
 from trtcmp._compare.run_folder import Slot, clear_other_slots, writing_run
 from trtcmp._compare.sample_files import Encoded, Outcome, encode
-from trtcmp._core.console import progress, say
-from trtcmp._core.files import digest
-from trtcmp._inputs.sampling import Sample, batches
-from trtcmp._judge.schema import Output
-from trtcmp._runner.runner import Runner
+from trtcmp._config.sampling import Sample, batches
+from trtcmp._core.metrics.schema import Output
+from trtcmp._runtime.runner import Runner
+from trtcmp._util.console import progress, say
+from trtcmp._util.files import digest
 
 PYTORCH = "pytorch"  # the label of the stock pipeline's outputs, for the noise floor
 

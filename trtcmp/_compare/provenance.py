@@ -7,18 +7,18 @@ from typing import Any
 
 from trtcmp._bundle.manifest import REFERENCE
 from trtcmp._compare.request import Comparison
-from trtcmp._core import hardware
-from trtcmp._core.errors import InputError
-from trtcmp._core.files import digest, sha256, versions
-from trtcmp._engines.runtimes import TENSORRT, files_to_run
-from trtcmp._inputs.sampling import FILE_FIELDS
-from trtcmp._runner.spec import Spec
-from trtcmp._sources.fingerprint import fingerprint
+from trtcmp._config.sampling import FILE_FIELDS
+from trtcmp._core.loaders.identity import fingerprint
+from trtcmp._runtime.backends import TENSORRT, files_to_run
+from trtcmp._runtime.config import RunConfig
+from trtcmp._util import hardware
+from trtcmp._util.errors import InputError
+from trtcmp._util.files import digest, sha256, versions
 
 _LIBRARIES = ("torch", "diffusers", "transformers", "tokenizers", "accelerate", "peft", "numpy", "pillow")
 
 
-def provenance(asked: Comparison, side: Spec, *, whole: bool = False) -> dict[str, Any]:
+def provenance(asked: Comparison, side: RunConfig, *, whole: bool = False) -> dict[str, Any]:
     """By content and not by path, so that a bundle, a model or an input image may move.
 
     `whole` is for the stock pipeline in PyTorch, in place of the side's engines.
@@ -52,7 +52,7 @@ def report_inputs(asked: Comparison) -> dict[str, str]:
     return {"model": asked.sides[0].bundle.manifest.source.digest, **files, **_loras(asked.sides[0])}
 
 
-def _loras(side: Spec) -> dict[str, str]:
+def _loras(side: RunConfig) -> dict[str, str]:
     by_content = [lora.model_dump(exclude={"path", "revision"}) for lora in side.loras]
     return {"lora": digest(by_content)} if by_content else {}
 

@@ -8,9 +8,9 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from trtcmp._compare.sample_files import Encoded, Sealed, is_ending
-from trtcmp._core.errors import InputError
-from trtcmp._core.files import atomic, cache_dir
+from trtcmp._compare.sample_files import ChecksummedRecord, Encoded, is_ending
+from trtcmp._util.errors import InputError
+from trtcmp._util.files import atomic, cache_dir
 
 _LIMIT_VARIABLE = "TRTCMP_REFERENCE_CACHE_GIB"
 _DEFAULT_GIB = 20
@@ -38,7 +38,7 @@ class ReferenceCache:
             return None
         try:
             with zipfile.ZipFile(path := _entry(key)) as archive:
-                stored = Sealed.model_validate_json(archive.read(_RECORD))
+                stored = ChecksummedRecord.model_validate_json(archive.read(_RECORD))
                 endings = filter(is_ending, stored.outcome.endings)
                 encoded = Encoded(
                     stored.outcome, {ending: archive.read(f"sample{ending}") for ending in endings}

@@ -4,26 +4,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from trtcmp._bundle.bundle import open_bundle
 from trtcmp._bundle.manifest import REFERENCE
-from trtcmp._bundle.store import open_bundle
-from trtcmp._core import launch
-from trtcmp._core.console import warn
-from trtcmp._core.errors import InputError
-from trtcmp._inputs.commands import MAX_SAMPLES, CompareConfig, SampleOptions
-from trtcmp._inputs.prompt_fields import Prompt
-from trtcmp._inputs.prompts import builtin_prompts, read_prompts
-from trtcmp._inputs.sampling import MAX_SEED, Sample, Sampling, warn_of_large_seeds
-from trtcmp._judge.gates import Thresholds
-from trtcmp._judge.regression import Baseline
-from trtcmp._judge.samples import Scoring
-from trtcmp._runner.spec import Spec
-from trtcmp._sources.trust import for_running
+from trtcmp._compare.gates import Thresholds
+from trtcmp._compare.regression import Baseline
+from trtcmp._compare.scoring import Scoring
+from trtcmp._config.commands import MAX_SAMPLES, CompareConfig, SampleOptions
+from trtcmp._config.sampling import MAX_SEED, Sample, Sampling, warn_of_large_seeds
+from trtcmp._core.inputs.prompt_fields import Prompt
+from trtcmp._core.inputs.prompts import builtin_prompts, read_prompts
+from trtcmp._core.loaders.trust import for_running
+from trtcmp._runtime.config import RunConfig
+from trtcmp._util import torchrun
+from trtcmp._util.console import warn
+from trtcmp._util.errors import InputError
 
 
 @dataclass(frozen=True)
 class Comparison:
     config: CompareConfig  # every option; the fields hold those that had to be worked out
-    sides: list[Spec]  # the reference first
+    sides: list[RunConfig]  # the reference first
     run: Path
     sampling: Sampling
     samples: list[Sample]
@@ -41,10 +41,10 @@ class Comparison:
     def command(self, **changes: object) -> str:
         """The command line of this comparison, with some options changed."""
         line = CompareConfig.command_line(self.config.bundle, values={**self.flags, **changes})
-        return launch.under_torchrun(line, max(side.ranks for side in self.sides))
+        return torchrun.under_torchrun(line, max(side.ranks for side in self.sides))
 
     @property
-    def sampled(self) -> list[Spec]:
+    def sampled(self) -> list[RunConfig]:
         """The sides, and the controls of the candidates that skip steps."""
         return [*self.sides, *filter(None, (side.control for side in self.sides[1:]))]
 
@@ -53,12 +53,12 @@ class Comparison:
         return self.config.ray_address is not None or (self.config.workers or 1) > 1
 
 
-def contenders(own: Spec, config: CompareConfig) -> list[Spec]:
+def variants_to_compare(own: RunConfig, config: CompareConfig) -> list[RunConfig]:
     """The reference, and then the candidates: by default, the bundle's quantized variants."""
     bundle, reference, candidates = own.bundle, config.reference, config.candidate
     stored = open_bundle(bundle.root).manifest.source
 
-    def find(given: str) -> Spec:
+    def find(given: str) -> RunConfig:
         folder, _, name = given.rpartition(":")
         same = not folder or Path(folder).expanduser().resolve() == bundle.root.resolve()
         home = bundle if same else open_bundle(folder)
@@ -109,7 +109,7 @@ def choose_samples(sampling: Sampling, config: SampleOptions, usual_count: int) 
     return samples
 
 
-def warn_if_calibrated_on(sides: Sequence[Spec], samples: Sequence[Sample]) -> None:
+def warn_if_calibrated_on(sides: Sequence[RunConfig], samples: Sequence[Sample]) -> None:
     for side in sides:
         seen = side.variant.calibration
         if seen and any((sample.seed - seen.first_seed) & MAX_SEED < seen.size for sample in samples):

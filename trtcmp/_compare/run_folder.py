@@ -16,15 +16,35 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from trtcmp._compare.sample_files import FILE_ENDINGS, Encoded, Outcome, Sealed, is_ending
-from trtcmp._core.errors import InputError
-from trtcmp._core.files import digest, require_writable, write_text
-from trtcmp._report.files import REPORT, REPORT_FILES, mark_unfinished, read_report
+from trtcmp._compare.sample_files import FILE_ENDINGS, ChecksummedRecord, Encoded, Outcome, is_ending
+from trtcmp._core.metrics.schema import FORMAT_VERSION, Report
+from trtcmp._leaves.report.files import mark_unfinished, write_presentations
+from trtcmp._util.errors import InputError
+from trtcmp._util.files import digest, require_writable, write_text
+from trtcmp._util.records import read_stored
 
+REPORT = "report.json"
+REPORT_FILES = (REPORT, "junit.xml", "report.html", "summary.md", "contact-sheet.png")
+MAX_REPORT_BYTES = 2**30
 _WORK = ".trtcmp-run"
 _RECORDS, _SCRATCH, _EXTRAS, _DRAFT = (
     f"{_WORK}/{name}" for name in ("samples", "scratch", "extras.txt", "draft")
 )
+
+
+def read_report(run: Path | str) -> Report:
+    """From a run's folder, or from its report.json."""
+    run = Path(run).expanduser()
+    path = run if run.is_file() else run / REPORT
+    if not path.is_file():
+        raise InputError(f"{run} holds no report.json. Give the --out folder of a finished `trtcmp compare`.")
+    return read_stored(Report, path, FORMAT_VERSION, MAX_REPORT_BYTES)
+
+
+def write_reports(report: Report, run: Path) -> None:
+    """Write report.json first, so that a failure to draw the other files from it does not lose it."""
+    write_text(run / REPORT, report.model_dump_json(indent=1) + "\n")
+    write_presentations(report, run)
 
 
 def run_folder(bundle: str | Path, out: str | Path | None) -> Path:
@@ -152,7 +172,7 @@ class Slot:
     def read(self, key: str) -> Encoded | None:
         """The sample, if it was made under this key and is whole and unaltered."""
         try:
-            stored = Sealed.model_validate_json(self._record.read_bytes())
+            stored = ChecksummedRecord.model_validate_json(self._record.read_bytes())
             files = {ending: self._path(ending).read_bytes() for ending in self._present()}
         except (OSError, ValueError):
             return None
@@ -197,7 +217,7 @@ class Slot:
 
     def _claimed(self) -> set[str]:
         try:
-            return set(Sealed.model_validate_json(self._record.read_bytes()).outcome.endings)
+            return set(ChecksummedRecord.model_validate_json(self._record.read_bytes()).outcome.endings)
         except FileNotFoundError:
             return set()
         except ValueError:  # a damaged record still shows that the sample was the run's

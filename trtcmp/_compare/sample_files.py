@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trtcmp._core.files import digest
-from trtcmp._core.records import Record
-from trtcmp._inputs.media import KEY_FRAMES_SUFFIX, save_output
+from trtcmp._core.inputs.media import KEY_FRAMES_SUFFIX, save_output
+from trtcmp._util.files import digest
+from trtcmp._util.records import Record
 
 if TYPE_CHECKING:
-    from trtcmp._pipelines.running import Generated
+    from trtcmp._core.pipelines.generation import Generated
 
 # A sample's files are named by what follows its number: one of these, or a video's "/0000.png".
 FILE_ENDINGS = (".png", ".mp4", KEY_FRAMES_SUFFIX)
@@ -30,7 +30,7 @@ class Outcome(Record):
     engine_calls: int | None = None
 
 
-class Sealed(Record):
+class ChecksummedRecord(Record):
     """An outcome as it is stored. The seal breaks if it, its key or any of its files changes."""
 
     outcome: Outcome
@@ -42,9 +42,9 @@ class Encoded:
     outcome: Outcome
     files: Mapping[str, bytes]  # by ending
 
-    def sealed(self, key: str) -> Sealed:
+    def sealed(self, key: str) -> ChecksummedRecord:
         hashes = {ending: hashlib.sha256(data).hexdigest() for ending, data in self.files.items()}
-        return Sealed(outcome=self.outcome, seal=digest(key, self.outcome, hashes))
+        return ChecksummedRecord(outcome=self.outcome, seal=digest(key, self.outcome, hashes))
 
 
 def is_ending(text: str) -> bool:

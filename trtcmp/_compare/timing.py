@@ -9,17 +9,18 @@ from typing import Any, TypeVar
 import torch
 
 from trtcmp._compare.request import Comparison
-from trtcmp._core.console import progress, warn
-from trtcmp._core.errors import StageError
-from trtcmp._engines import cuda
-from trtcmp._inputs.sampling import Sample
-from trtcmp._judge.schema import Performance
-from trtcmp._judge.stats import timing
-from trtcmp._pipelines.running import generate
-from trtcmp._runner.loop_span import around_loops
-from trtcmp._runner.pipelines import Pipelines
-from trtcmp._runner.runner import Runner, open_runner
-from trtcmp._runner.spec import Spec
+from trtcmp._config.sampling import Sample
+from trtcmp._core.device import cuda
+from trtcmp._core.metrics.schema import Performance
+from trtcmp._core.metrics.stats import timing
+from trtcmp._core.pipelines.generation import generate
+from trtcmp._core.pipelines.protocol import Pipeline
+from trtcmp._runtime.config import RunConfig
+from trtcmp._runtime.host_pipeline import Pipelines
+from trtcmp._runtime.runner import Runner, open_runner
+from trtcmp._runtime.steps import around_loops
+from trtcmp._util.console import progress, warn
+from trtcmp._util.errors import StageError
 
 _HEADROOM = 1.1
 
@@ -28,7 +29,7 @@ Result = TypeVar("Result")
 
 
 def time_stages(
-    pipeline: object, make_batch: Callable[[], Result], on_gpu: bool = True
+    pipeline: Pipeline, make_batch: Callable[[], Result], on_gpu: bool = True
 ) -> tuple[Result, Stages]:
     """The host waits only once the batch is done. A pipeline whose loop cannot be seen has only a total."""
     mark: Callable[[], Any] = cuda.mark if on_gpu else time.perf_counter
@@ -107,7 +108,7 @@ def time_variants(
         with runner.serving():  # not `generate`, whose watch for NaN would be timed too
             return time_stages(runner.pipeline, lambda: generate(runner.pipeline, runner.sampling, batch))[1]
 
-    def time_group(sides: Sequence[Spec]) -> dict[str, Performance]:
+    def time_group(sides: Sequence[RunConfig]) -> dict[str, Performance]:
         with ExitStack() as stack:
             runners = {
                 side.label: stack.enter_context(open_runner(side, pipelines.of(side))) for side in sides

@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of models: errors, files, processes and the machine."""
+"""Libraries that the spine calls. None of them imports the spine's build, runtime or compare."""

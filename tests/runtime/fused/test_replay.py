@@ -8,13 +8,13 @@ import torch
 from miniatures import image_transformers as transformers
 from miniatures import unets
 from tests.support.fusing import frames, on_stand_in, runners
-from trtcmp._core.errors import InputError
-from trtcmp._engines import cuda
-from trtcmp._inputs.sampling import Sample, Sampling
-from trtcmp._pipelines.running import generate
-from trtcmp._runner.fused import loop as fused_loop
-from trtcmp._runner.fused import serving
-from trtcmp._runner.loop_span import around_loops
+from trtcmp._config.sampling import Sample, Sampling
+from trtcmp._core.device import cuda
+from trtcmp._core.pipelines.generation import generate
+from trtcmp._leaves.fused_loop import loop as fused_loop
+from trtcmp._leaves.fused_loop import serving
+from trtcmp._runtime.steps import around_loops
+from trtcmp._util.errors import InputError
 
 FIRST, SECOND = Sample(0, 0, "a cat"), Sample(1, 7, "two dogs in the snow")
 STEPS = Sampling(num_inference_steps=4, height=16, width=16)

@@ -11,10 +11,10 @@ from PIL import Image
 from miniatures import image_transformers as transformers
 from miniatures import unets, video_transformers
 from tests.support.fusing import frames, runners
-from trtcmp._core.errors import InputError
-from trtcmp._inputs.sampling import Sample, Sampling
-from trtcmp._pipelines.running import generate
-from trtcmp._runner.fused import serving
+from trtcmp._config.sampling import Sample, Sampling
+from trtcmp._core.pipelines.generation import generate
+from trtcmp._leaves.fused_loop import serving
+from trtcmp._util.errors import InputError
 
 CAT, DOG = Sample(0, 0, "a cat"), Sample(1, 1, "a dog")
 STEPS = Sampling(num_inference_steps=4)

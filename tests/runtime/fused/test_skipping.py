@@ -7,18 +7,18 @@ import pytest
 
 from tests.runtime.fused.test_replay import CASES, FIRST, SECOND, STEPS
 from tests.support.fusing import frames, on_stand_in, runners
-from trtcmp._bundle.schedule import Schedule
-from trtcmp._engines import cuda
-from trtcmp._runner.fused.serving import Loops
-from trtcmp._tune.skipping import fitting, recording
+from trtcmp._bundle.schedule import SkipSchedule
+from trtcmp._core.device import cuda
+from trtcmp._leaves.fused_loop.serving import FusedLoops
+from trtcmp._leaves.tuning import step_fitting, step_recording
 
 
 def schedule_for(runner):
     """Fitted to one run, with every other step skipped."""
-    run = recording._one_run(runner, [FIRST])
+    run = step_recording._one_run(runner, [FIRST])
     values = np.concatenate([run["values"]] * 2, dtype=float)
-    runs = fitting.Runs(values @ values.T, run["response"], tuple(run["starts"]), 1e-3)
-    return Schedule(settings={}, steps=fitting.fit(runs, range(0, len(runs), 2))[0])
+    runs = step_fitting.Runs(values @ values.T, run["response"], tuple(run["starts"]), 1e-3)
+    return SkipSchedule(settings={}, steps=step_fitting.fit(runs, range(0, len(runs), 2))[0])
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if not case.endswith(" v")])
@@ -28,7 +28,7 @@ def test_both_loops_skip_alike_and_the_fused_one_is_one_launch(case):
     schedule = schedule_for(runners(make(), sampling)[1])
     with on_stand_in(make) as (pipeline, gpu):
         _, full = runners(pipeline, sampling, device=cuda.device())
-        fused, own = (replace(full, loops=Loops(mode, schedule)) for mode in ("fused", "pipeline"))
+        fused, own = (replace(full, loops=FusedLoops(mode, schedule)) for mode in ("fused", "pipeline"))
         (engine,) = full.engines.values()
         frames(fused, FIRST)
         calls, replays = engine.calls, gpu.replays

@@ -1,0 +1,261 @@
+"""Limits, the gates that hold figures to them, and the verdict."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Literal
+
+from pydantic import Field
+
+from trtcmp._compare.scoring import choose_all
+from trtcmp._config.options import flag
+from trtcmp._core.metrics.perceptual import NETWORKS
+from trtcmp._core.metrics.pixels import PSNR_CAP_DB
+from trtcmp._core.metrics.schema import (
+    NOTHING_COMPARED,
+    Candidate,
+    Control,
+    Gate,
+    Performance,
+    Ratios,
+    Reference,
+    SampleResult,
+    Summary,
+)
+from trtcmp._util.errors import choose
+from trtcmp._util.records import Record
+
+REQUIREMENTS = ("plan", "latency", "memory", "baseline")
+_NAMED_SAMPLES = 5
+_SAME_PICTURE_DB = 15.0  # low, since 16-bit rounding alone can move a single sample far
+_STRAY_BLANKS = 0.1  # of the samples: near its threshold, any rounding tips a safety checker either way
+
+
+class Thresholds(Record):
+    """None turns a gate off."""
+
+    gate: str = "none"  # the named set that these started from
+    min_psnr: float | None = Field(default=None, ge=0, le=PSNR_CAP_DB)
+    max_mae: float | None = Field(default=None, ge=0)
+    min_cosine: float | None = Field(default=None, ge=-1, le=1)
+    max_relative_l2: float | None = Field(default=None, ge=0)
+    min_worst_psnr: float | None = Field(default=None, ge=0, le=PSNR_CAP_DB)
+    min_ssim: float | None = Field(default=None, ge=-1, le=1)
+    max_lpips: float | None = Field(default=None, ge=0)
+    max_dinov2: float | None = Field(default=None, ge=0, le=2)
+    max_latency_ratio: float | None = Field(default=None, gt=0)
+    max_memory_ratio: float | None = Field(default=None, gt=0)
+    has_baseline: bool = False
+
+    @property
+    def is_auto(self) -> bool:
+        return self.gate == "auto"
+
+    @property
+    def checks_ruin(self) -> bool:
+        return self.gate != "none" or self.has_baseline
+
+    @property
+    def networks(self) -> tuple[str, ...]:
+        """The perceptual metrics that these limits need."""
+        return tuple(name for name in NETWORKS if getattr(self, f"max_{name}") is not None)
+
+    @property
+    def name(self) -> str:
+        """The name that a verdict may claim. A gate with a loosened limit has lost its own."""
+        loosened = [
+            f"{flag(field)} {limit:g}"
+            for field, named in GATES[self.gate].items()
+            if (limit := getattr(self, field)) != named and (limit < named) == field.startswith("min_")
+        ]
+        return f"custom ({', '.join(loosened)})" if loosened else self.gate
+
+
+_COST = {"max_latency_ratio": 1.10, "max_memory_ratio": 1.00}
+GATES: dict[str, dict[str, float]] = {
+    "auto": _COST,
+    "recommended": {"min_psnr": 20, "max_mae": 12, "min_cosine": 0.98, "max_relative_l2": 0.20, **_COST},
+    "good": {"min_psnr": 25, "max_mae": 6, "min_cosine": 0.98, "max_relative_l2": 0.20, **_COST},
+    "strict": {"min_psnr": 30, "max_mae": 3, "min_cosine": 0.995, "max_relative_l2": 0.08, **_COST},
+    "none": {},
+}
+
+
+def thresholds(gate: str = "auto", **overrides: float | None) -> Thresholds:
+    """A named gate's limits, with the overrides that are not None laid over them."""
+    name = choose("gate", gate, GATES)
+    explicit = {key: value for key, value in overrides.items() if value is not None}
+    return Thresholds.parse({**GATES[name], **explicit, "gate": name}, "Thresholds")
+
+
+def threshold_gates(metrics: Mapping[str, Summary | None], limits: Thresholds) -> list[Gate]:
+    """A gate for each limit on a metric. A limit on a metric that these samples do not have fails."""
+    means = {name: summary.mean for name, summary in metrics.items() if summary}
+    psnr = metrics["psnr_db"]
+    worst = f"PSNR of the worst sample ({psnr.worst_sample})" if psnr else ""
+    checks = [
+        ("psnr_db", "mean PSNR", means.get("psnr_db"), "at least", limits.min_psnr),
+        ("mae", "mean MAE", means.get("mae"), "at most", limits.max_mae),
+        ("cosine_similarity", "mean cosine", means.get("cosine_similarity"), "at least", limits.min_cosine),
+        ("relative_l2", "mean relative L2", means.get("relative_l2"), "at most", limits.max_relative_l2),
+        ("worst_psnr_db", worst, psnr.min if psnr else None, "at least", limits.min_worst_psnr),
+        ("ssim", "mean SSIM", means.get("ssim"), "at least", limits.min_ssim),
+        ("lpips", "mean LPIPS", means.get("lpips"), "at most", limits.max_lpips),
+        ("dinov2", "mean DINOv2 distance", means.get("dinov2"), "at most", limits.max_dinov2),
+    ]
+    if views := [name for name in means if name.startswith("view_") and name.endswith(".psnr_db")]:
+        view = min(views, key=means.__getitem__)  # good cameras must not cover for a broken one
+        what = f"mean PSNR of {view.partition('.')[0].replace('_', ' ')}"
+        checks.append(("worst_view_psnr_db", what, means[view], "at least", limits.min_psnr))
+    gates = [
+        _hold(name, what, value, bound, limit, f"these samples have no {what}" if psnr else NOTHING_COMPARED)
+        for name, what, value, bound, limit in checks
+        if limit is not None
+    ]
+    return [gate.with_(status="fail") if psnr and gate.value is None else gate for gate in gates]
+
+
+def cost_gates(
+    reference: Performance, candidate: Performance, ratios: Ratios, limits: Thresholds
+) -> list[Gate]:
+    checks = [
+        ("latency", "latency over the reference's", ratios.latency, limits.max_latency_ratio),
+        ("memory", "engine memory over the reference's", ratios.engine_memory, limits.max_memory_ratio),
+    ]
+    return [
+        _hold(name, what, value, "at most", limit, why_unmeasured(reference, candidate))
+        for name, what, value, limit in checks
+        if limit is not None
+    ]
+
+
+def why_unmeasured(reference: Performance, candidate: Performance) -> str:
+    if reason := candidate.reason or reference.reason:
+        return reason
+    if candidate.gpu is None or reference.gpu is None:
+        return "it did not run on a GPU"
+    if candidate.gpu != reference.gpu:
+        return f"the reference ran on {reference.gpu} and the candidate on {candidate.gpu}"
+    if _streams(reference, candidate):
+        return "memory was not compared, since a plan that streams its weights takes whatever is free"
+    return "the run gave no figure"
+
+
+def _streams(reference: Performance, candidate: Performance) -> bool:
+    on_one_gpu = candidate.gpu is not None and candidate.gpu == reference.gpu
+    return on_one_gpu and bool(reference.streamed_bytes or candidate.streamed_bytes)
+
+
+def control_gate(controls: Sequence[Control], end_to_end_db: float | None = None) -> Gate:
+    """The reference against PyTorch. A wrong reference must not vouch for a candidate."""
+    name = "reference_vs_pytorch"
+    if not controls:
+        return Gate(name=name, status="not measured", detail="there are no stored PyTorch calls to replay")
+    for control in controls:
+        if control.relative_l2 is None:
+            detail = f"{control.component}'s output is not finite on call {control.call}"
+            return Gate(name=name, status="fail", limit=control.tolerance, detail=detail)
+    worst = max(controls, key=lambda control: (control.relative_l2 or 0) / (control.tolerance or 1e-30))
+    what = f"{worst.component}'s relative L2 from PyTorch (call {worst.call}, the worst of {len(controls)})"
+    calls = _hold(name, what, worst.relative_l2, "at most", worst.tolerance, "")
+    whole = _hold(
+        name, "a whole sample's PSNR from PyTorch's", end_to_end_db, "at least", _SAME_PICTURE_DB, ""
+    )
+    return whole if whole.status == "fail" and calls.status == "pass" else calls
+
+
+def parse_require(names: str | Iterable[str] | None) -> tuple[str, ...]:
+    return choose_all("--require item", names, REQUIREMENTS)
+
+
+def verdict(
+    reference: Reference,
+    candidates: Mapping[str, Candidate],
+    judged: str,
+    require: Iterable[str] = (),
+    unscored: Iterable[str] = (),
+) -> tuple[Literal["pass", "fail"], str]:
+    """Fail if a gate failed, a variant was not scored, or something required was not measured.
+
+    A pass names what it leaves open.
+    """
+    require = parse_require(require)
+    gates = [(reference.variant, gate) for gate in reference.gates or [control_gate(reference.controls)]]
+    gates += [(name, gate) for name, candidate in candidates.items() for gate in candidate.gates]
+    failed: dict[str, list[str]] = {}
+    for name, gate in gates:
+        if gate.status == "fail":
+            failed.setdefault(name, []).append(gate.detail)
+    problems = [
+        f"{name}: {first}" + (f" (and {len(rest)} more of its gates failed)" if rest else "")
+        for name, (first, *rest) in failed.items()
+    ]
+    problems += [f"{name} was not scored, and --candidate did not leave it out" for name in unscored]
+    if not candidates:
+        problems.append("No candidate was judged")
+    if "plan" in require and judged != "plan":
+        problems.append("Required but not measured: plan (the ONNX graph was judged in its place)")
+    unmet: dict[str, list[str]] = {}  # reason -> what it kept from being measured
+    for name, candidate in candidates.items():
+        for item, reason in _unmeasured(reference, candidate):
+            if item in require:
+                unmet.setdefault(reason, []).append(f"{name} {item}")
+    problems += [f"Required but not measured: {', '.join(items)} ({why})" for why, items in unmet.items()]
+    if problems:
+        return "fail", " ".join(f"{problem.rstrip('.')}." for problem in problems)
+    passed = f"{', '.join(candidates)} passed every measured gate."
+    return "pass", passed + left_open(gate for _, gate in gates)
+
+
+def left_open(gates: Iterable[Gate]) -> str:
+    """The sentence that follows a pass, if some gates were not measured."""
+    names = ", ".join(dict.fromkeys(gate.name for gate in gates if gate.status == "not measured"))
+    return f" Not measured: {names}." if names else ""
+
+
+def _unmeasured(reference: Reference, candidate: Candidate) -> Iterator[tuple[str, str]]:
+    """What --require can ask for and this candidate lacks, each with the reason."""
+    sides = reference.performance, candidate.performance
+    if candidate.ratios.latency is None:
+        yield "latency", why_unmeasured(*sides)
+    if candidate.ratios.engine_memory is None and not _streams(*sides):  # streamed plans have no such figure
+        yield "memory", why_unmeasured(*sides)
+    baseline = next((gate for gate in candidate.gates if gate.name == "baseline"), None)
+    if baseline is None or baseline.status == "not measured":
+        yield "baseline", baseline.detail if baseline else "no --baseline was given"
+
+
+def too_often_blanked(extra_blanks: int, samples: int) -> bool:
+    """`extra_blanks` is how many more of a candidate's samples than of its reference's were blanked."""
+    return extra_blanks > _STRAY_BLANKS * samples
+
+
+def outputs_gate(samples: Sequence[SampleResult], extra_blanks: int) -> Gate:
+    """Never off: every output exists, is finite and shows something."""
+    failed = [sample for sample in samples if sample.failure]
+    blanked = [sample for sample in samples if sample.blanked and not sample.failure]
+    compared = len(samples) - len(failed) - len(blanked)
+    detail = f"{compared} of {len(samples)} samples compared"
+    if failed:
+        detail += f"; {len(failed)} failed ({_name(failed)}){', the first' * (len(failed) > 1)}: "
+        detail += (failed[0].failure or "").rstrip(".")
+    if blanked:
+        detail += f"; {len(blanked)} not comparable, blanked by the safety checker ({_name(blanked)})"
+    if withheld := too_often_blanked(extra_blanks, len(samples)):
+        detail += f", {extra_blanks} more than the reference, but at most {_STRAY_BLANKS:.0%} of all may be"
+    status: Literal["pass", "fail"] = "pass" if compared and not failed and not withheld else "fail"
+    return Gate(name="outputs", status=status, value=len(failed), limit=0, detail=detail)
+
+
+def _name(samples: Sequence[SampleResult]) -> str:
+    shown = ", ".join(str(sample.index) for sample in samples[:_NAMED_SAMPLES])
+    return f"sample{'s' * (len(samples) > 1)} {shown}{', ...' * (len(samples) > _NAMED_SAMPLES)}"
+
+
+def _hold(name: str, what: str, value: float | None, bound: str, limit: float, why_none: str) -> Gate:
+    if value is None:
+        return Gate(name=name, status="not measured", limit=limit, detail=why_none)
+    holds = value >= limit if bound == "at least" else value <= limit
+    # Enough digits that a near miss does not print as the limit itself.
+    digits = next((n for n in range(4, 17) if f"{value:.{n}g}" != f"{limit:.{n}g}"), 4)
+    detail = f"{what} is {value:.{digits}g}{',' if holds else ', but must be'} {bound} {limit:g}"
+    detail += " as required" if holds else ""
+    return Gate(name=name, status="pass" if holds else "fail", value=value, limit=limit, detail=detail)

@@ -1,1 +1,0 @@
-"""Targets, choosing a plan, compiling one, and its kernels."""

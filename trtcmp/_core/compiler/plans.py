@@ -1,0 +1,130 @@
+"""Giving a bundle's graphs their plans: the last stage of `build`, and all of `compile`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from trtcmp._bundle.bundle import Bundle, open_bundle
+from trtcmp._bundle.manifest import REFERENCE, Component, Plan, Variant
+from trtcmp._bundle.update import Update, updating
+from trtcmp._core.compiler.kernels import Listing, fallbacks
+from trtcmp._core.compiler.targets import Toolchain
+from trtcmp._util import hardware, stages
+from trtcmp._util.console import announced, say, warn
+from trtcmp._util.errors import InputError, some
+from trtcmp._util.files import cache_dir, digest, write_text
+from trtcmp._util.hardware import RTX, card_label
+
+_LISTING = "kernels.json"
+
+
+def timing_cache_for(toolchain: Toolchain, given: str | Path | None) -> Path | None:
+    """Timings are those of the GPU present, even for a hardware-compatible plan."""
+    if toolchain.compiler == RTX:
+        if given:
+            raise InputError(
+                "--timing-cache would have no effect: TensorRT-RTX times no kernels. Leave it out."
+            )
+        return None
+    gpu = hardware.find_gpu()
+    assert gpu is not None
+    if not given:
+        return cache_dir("timing") / f"{card_label(gpu.name)}-{toolchain.compiler_version}.cache"
+    # Polygraphy merges the file into the one that it saves, whichever GPU its timings came from.
+    path = Path(given).expanduser()
+    note = path.parent / f"{path.name}.gpu"
+    if path.exists() and note.exists() and (timed_on := note.read_text().strip()) != gpu.name:
+        raise InputError(
+            f"--timing-cache {path} was timed on the {timed_on}, and this is the {gpu.name}. "
+            "Give each GPU model a file of its own, or leave the option out."
+        )
+    write_text(note, gpu.name)
+    return path
+
+
+def compile_bundle(
+    folder: str | Path, toolchain: Toolchain, timing_cache: Path | None, names: Sequence[str], force: bool
+) -> Bundle:
+    """Plans for the named variants, or for all, from the bundle alone."""
+    with updating(open_bundle(folder).root, force) as update:
+        bundle = update.previous
+        assert bundle is not None
+        variants = bundle.manifest.variants
+        chosen = {REFERENCE, *(bundle.variant(name)[0] for name in names or variants)}
+        for name in sorted(chosen):
+            for component in variants[name].components.values():
+                if component.precision and not toolchain.supports(component.precision):
+                    raise InputError(
+                        f"{toolchain.target} has no {component.precision.upper()}, which {name} needs. "
+                        "Name the other variants with --variant, or choose another --target."
+                    )
+                toolchain.require([component.dtype])
+                toolchain.require_ranks(component.ranks)
+                bundle.file(component.onnx)
+                bundle.file(component.data)
+        compiled = with_plans(update, variants, dict.fromkeys(chosen, toolchain), timing_cache)
+        return update.commit(bundle.manifest.with_(variants=compiled))
+
+
+def with_plans(
+    update: Update,
+    variants: Mapping[str, Variant],
+    chosen: Mapping[str, Toolchain],
+    timing_cache: Path | None,
+) -> dict[str, Variant]:
+    """`variants`, with plans for the chosen ones. A graph that they share takes the first one's toolchain."""
+    compiled: dict[str, Component] = {}
+    for name in filter(chosen.get, variants):
+        for component in variants[name].components.values():
+            if component.onnx not in compiled:
+                compiled[component.onnx] = _with_plan(update, component, chosen[name], timing_cache)
+    return {
+        name: variant.with_(
+            components={part: compiled.get(c.onnx, c) for part, c in variant.components.items()}
+        )
+        for name, variant in variants.items()
+    }
+
+
+def _with_plan(
+    update: Update, component: Component, toolchain: Toolchain, timing_cache: Path | None
+) -> Component:
+    """Plans for other targets and cards are kept. The first is NAME.plan, later ones NAME.TARGET.plan."""
+    toolchain = toolchain.for_precision(component.precision)
+    key = digest("listed plan", component.key, toolchain)
+    others = tuple(plan for plan in component.plans if not toolchain.replaces(plan))
+    old = next(filter(toolchain.replaces, component.plans), None)
+    if old and old.key == key and not update.force and update.intact(*old.paths()):
+        say(f"Reusing {old.path}")
+        return component.with_(plan=old.path)
+    kind = card_label(toolchain.card) if toolchain.card else toolchain.compiler
+    endings = (".plan", f".{toolchain.target}.plan", f".{toolchain.target}.{kind}.plan")
+    names = (str(PurePosixPath(component.onnx).with_suffix(ending)) for ending in endings)
+    path = old.path if old else next(name for name in names if all(name != plan.path for plan in others))
+
+    def make(folder: Path) -> None:
+        doing = f"Compiling {component.onnx} for {toolchain.target} with {toolchain.compiler}"
+        onnx = update.locate(component.onnx)
+        with announced(doing), stages.child(load_compiler) as call:
+            arguments = (onnx, folder / "plan", component.signature, toolchain, timing_cache)
+            if listing := call(doing, "compile_plan", *arguments):
+                (folder / _LISTING).write_text(listing.model_dump_json())
+
+    folder, _ = update.stage(key, make)
+    plan = Plan(path=update.add(path, folder / "plan"), key=key, **dict(toolchain))
+    if (folder / _LISTING).exists():
+        listing = Listing.model_validate_json((folder / _LISTING).read_bytes())
+        if fell_back := fallbacks(listing, component.quantized):
+            warn(
+                f"{toolchain.compiler} left {len(fell_back)} quantized layers of {component.onnx} in 16 or "
+                f"32 bits, where rounding costs quality and saves no time: {some(fell_back)}. "
+                "`trtcmp inspect` lists them, and --ignored-layers leaves them out."
+            )
+        plan = plan.with_(listing=update.add(f"{path}.{_LISTING}", folder / _LISTING))
+    return component.with_(plan=path, plans=(*others, plan))
+
+
+def load_compiler() -> Any:
+    from trtcmp._core.compiler import compiler
+
+    return compiler

@@ -1,0 +1,194 @@
+"""What the engine inspector, or TensorRT-RTX's build log, says of each layer. Most of it is undocumented."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from itertools import filterfalse
+from math import ceil, prod
+from typing import Any, Literal
+
+from trtcmp._bundle.manifest import WeightInput
+from trtcmp._config.precisions import FORMATS, UNKNOWN
+from trtcmp._util.records import Record
+
+Role = Literal["fused attention", "softmax", "reformat", "other"]
+Attention = Literal["fused", "partly fused", "not fused", "none", "unknown"]
+
+_OTHER_BITS = {"int64": 64, "bool": 8, "uint8": 8}
+_ANY = "|".join(each.spellings for each in FORMATS.values())
+# The first type in a kernel's name is that of its input: sm89_xmma_gemm_e4m3f16_e4m3f32_f32_tn_...
+_KERNEL = re.compile(rf"xmma_\w*?_({_ANY})(?:{_ANY})_")
+_ONNX_NODE = re.compile(r"\[ONNX Layer: (.+?)\](?=[\s\x1e\x1f\[]|$)")
+_FUSED_ATTENTION = re.compile(r"_gem[mv]_mha|(?<![a-z])fmha")
+_SOFTMAX = re.compile(r"softmax[^/]*$", re.IGNORECASE)
+_MATMUL = re.compile(r"matmul[^/]*$", re.IGNORECASE)
+# Generated kernels are named after their operations: __myl_TranReshMove_myl3_4 only moves data.
+_ONLY_MOVES = re.compile(r"__myl_(Tran?|Resh?|Move?|Cast?)+_")
+# __myl_CastMulFc_myl0_2 may read 8 bits, but it dequantizes them before it multiplies.
+_WIDENS_FIRST = re.compile(r"__myl_[A-Za-z]*Cast[A-Za-z]*(Fc|Corr|MulSum)")
+
+_SIDES = ("Inputs", "Constants", "Outputs")
+_LOGGED_LAYER = re.compile(
+    r"^Name: (?P<Name>.*?), LayerType: (?P<LayerType>\w+), Inputs: (?P<Inputs>.*?), "
+    r"(?:Constants: (?P<Constants>.*?), )?Outputs: (?P<Outputs>.*?), TacticName: (?P<TacticName>.*?), "
+    r".*?Metadata: ?(?P<Metadata>.*)$",
+    re.MULTILINE,
+)
+_LOGGED_TENSOR = re.compile(r"Name: (.*?), .*?Dimensions: (\[.*?\]).*?Datatype: (\w+)")
+_LOGGED_SCRATCH = re.compile(r"Max Scratch Memory: (\d+) bytes")
+
+
+class EngineLayer(Record):
+    """One kernel, or a few, that TensorRT made of some ONNX nodes."""
+
+    name: str
+    type: str  # TensorRT's own word: "CaskConvolution", "gemm", "kgen", "Reformat"
+    precision: str  # of its operands: a format's name, or UNKNOWN
+    time_ms: float | None  # per call; None where the profiler did not report it
+    onnx_nodes: tuple[str, ...]
+    role: Role
+    activation_bytes: int | None = None  # its inputs and outputs but weights; None if a size is not fixed
+    weight_bytes: int | None = None
+
+
+class EngineProfile(Record):
+    layers: tuple[EngineLayer, ...]  # in the order in which they run
+    total_ms: float  # the layers timed one by one, which is more than the engine's latency
+    reformat_ms: float
+    attention: Attention
+    unfused_softmaxes: tuple[str, ...]  # ONNX nodes
+    scratch_bytes: int | None = None
+
+
+def _narrowest(texts: list[str]) -> str:
+    """Each is spelled several ways: "Half", "Row major linear FP16 format", "f16"."""
+    for precision, each in FORMATS.items():
+        if any(re.search(rf"\b({each.spellings})\b", text, re.IGNORECASE) for text in texts):
+            return precision
+    return UNKNOWN
+
+
+def _precision(layer: dict[str, Any]) -> str:
+    """Never from the outputs: an FP8 kernel often writes FP16, and an FP16 one may end by quantizing."""
+    if kernel := _KERNEL.search(layer.get("TacticName", "")):
+        return _narrowest([kernel[1]])
+    if _WIDENS_FIRST.match(layer["Name"]):
+        found = {_narrowest([_type(tensor)]) for side in _SIDES for tensor in layer.get(side, [])}
+        return next((wide for wide in ("fp16", "bf16") if wide in found), "fp32")
+    return _narrowest(list(map(_type, layer.get("Inputs", []))))
+
+
+def _type(tensor: dict[str, Any]) -> str:
+    return tensor.get("Datatype") or tensor.get("Format/Datatype", "")  # TensorRT 11 split that in two
+
+
+def _bytes(tensors: list[dict[str, Any]]) -> int | None:
+    total = 0
+    for tensor in tensors:
+        sizes, named = tensor.get("Dimensions", [-1]), _type(tensor)
+        if min(sizes, default=0) < 0:
+            return None
+        number = FORMATS.get(_narrowest([named]))
+        total += ceil(prod(sizes) * (number.width_bits if number else _OTHER_BITS.get(named.lower(), 32)) / 8)
+    return total
+
+
+def _weights(layer: dict[str, Any]) -> list[dict[str, Any]]:
+    """Classic TensorRT's own convolutions give a count and a type in place of constants."""
+    counted = [layer[field] for field in ("Weights", "Bias") if isinstance(layer.get(field), dict)]
+    own = [{"Dimensions": [each.get("Count", 0)], "Datatype": each.get("Type")} for each in counted]
+    return [*layer.get("Constants", []), *filter(_is_weight, layer.get("Inputs", [])), *own]
+
+
+def _is_weight(tensor: dict[str, Any]) -> bool:
+    return str(tensor.get("Name")).endswith(WeightInput.ENDING)
+
+
+def _layer(entry: dict[str, Any], time_ms: float | None) -> EngineLayer:
+    name, kind = entry["Name"], entry.get("LayerType", UNKNOWN)
+    nodes = tuple(dict.fromkeys(_ONNX_NODE.findall(entry.get("Metadata", ""))))
+    softmax = any(map(_SOFTMAX.search, nodes))
+    kernel = entry.get("TacticName") or name
+    role: Role = "other"
+    if name.startswith("{ForeignNode"):
+        pass  # a region of many kernels, whose inside is not shown
+    elif _FUSED_ATTENTION.search(kernel) or (softmax and len(list(filter(_MATMUL.search, nodes))) >= 2):
+        role = "fused attention"
+    elif kind == "Reformat" or name.startswith("Reformatting CopyNode") or _ONLY_MOVES.match(name):
+        role = "reformat"
+    elif softmax:
+        role = "softmax"
+    precision = UNKNOWN if name.startswith("{ForeignNode") else _precision(entry)
+    moved = [*filterfalse(_is_weight, entry.get("Inputs", [])), *entry.get("Outputs", [])]
+    return EngineLayer(
+        name=name,
+        type=kind,
+        precision=precision,
+        time_ms=time_ms,
+        onnx_nodes=nodes,
+        role=role,
+        activation_bytes=_bytes(moved) if "Inputs" in entry else None,
+        weight_bytes=_bytes(_weights(entry)),
+    )
+
+
+def read_log(messages: Iterable[str]) -> EngineProfile:
+    """TensorRT-RTX logs the inspector's fields as it compiles, which needs no GPU."""
+    text = "\n".join(messages)
+    entries: list[dict[str, Any]] = [each.groupdict("") for each in _LOGGED_LAYER.finditer(text)]
+    for entry in entries:
+        for side in _SIDES:
+            tensors = _LOGGED_TENSOR.findall(entry[side])
+            entry[side] = [
+                {"Name": name, "Dimensions": json.loads(sizes), "Datatype": kind}
+                for name, sizes, kind in tensors
+            ]
+    scratch_bytes = max(map(int, _LOGGED_SCRATCH.findall(text)), default=None)
+    return read_profile(json.dumps({"Layers": entries}), {}, scratch_bytes)
+
+
+def read_inspector(trt: Any, engine: Any, context: Any, times_ms: Mapping[str, float]) -> EngineProfile:
+    """At the shapes of `context`, if there is one. It has no layers if the inspector gives no answer."""
+    text = None
+    if inspector := engine.create_engine_inspector():  # it points into the context, so it must go first
+        inspector.execution_context = context
+        text = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
+    return read_profile(text or "{}", times_ms if text else {}, engine.device_memory_size_v2)
+
+
+def read_profile(
+    inspector_json: str, times_ms: Mapping[str, float], scratch_bytes: int | None = None
+) -> EngineProfile:
+    """Join the inspector's layers with the profiler's times, by name."""
+    # Not strict: the metadata separates its nodes with raw control characters.
+    listed = json.loads(inspector_json, strict=False).get("Layers", [])
+    # Without detailed verbosity, a layer is only its name.
+    entries = [{"Name": entry} if isinstance(entry, str) else entry for entry in listed]
+    known = {entry["Name"] for entry in entries}
+    entries += [{"Name": name} for name in times_ms if name not in known]
+    unclaimed = dict(times_ms)  # layers that share a name share one time, which counts once
+    layers = tuple(_layer(entry, unclaimed.pop(entry["Name"], None)) for entry in entries)
+
+    def softmaxes(role: str) -> list[str]:
+        nodes = (node for layer in layers if layer.role == role for node in layer.onnx_nodes)
+        return list(dict.fromkeys(filter(_SOFTMAX.search, nodes)))
+
+    # The kernels around a fused one can carry its softmax's name as well.
+    inside = set(softmaxes("fused attention"))
+    unfused = tuple(node for node in softmaxes("softmax") if node not in inside)
+    attention: Attention
+    if any(layer.role == "fused attention" for layer in layers):
+        attention = "partly fused" if unfused else "fused"
+    elif unfused:
+        attention = "not fused"
+    else:
+        hidden = any(layer.name.startswith("{ForeignNode") for layer in layers)
+        attention = "none" if any(layer.onnx_nodes for layer in layers) and not hidden else "unknown"
+    return EngineProfile(
+        layers=layers,
+        total_ms=sum(times_ms.values()),
+        reformat_ms=sum(layer.time_ms or 0 for layer in layers if layer.role == "reformat"),
+        attention=attention,
+        unfused_softmaxes=unfused,
+        scratch_bytes=scratch_bytes,
+    )

@@ -1,0 +1,1 @@
+"""Reading, editing and running ONNX graphs. This package imports torch only to evaluate one."""

@@ -1,0 +1,211 @@
+"""Rewriting the tracer's graph into one that TensorRT accepts, fuses well, and can name the layers of.
+
+The compiler ends a kernel after a reduction unless the layout stays as it is, and stores whatever both
+halves read. So a norm's statistics get a cast of their own, or the FP32 copy would be what is stored.
+"""
+
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+from onnx_ir.passes.common import (
+    CommonSubexpressionEliminationPass,
+    RemoveUnusedNodesPass,
+    ShapeInferencePass,
+)
+
+from trtcmp._bundle.manifest import Signature, TensorSpec
+from trtcmp._core.graph.attention_layout import put_tokens_first, tag_projections
+from trtcmp._core.graph.editing import (
+    DTYPES,
+    FP32,
+    compute_in_fp32,
+    dtype_of,
+    literal,
+    operand,
+    produced_by,
+    readers,
+    retype,
+    sole_reader,
+    writer,
+)
+from trtcmp._core.graph.layers import ATTENTION, COMPUTE_OPS, LAYER, Shapes
+
+MARK_DOMAIN = "trtcmp"  # of the Mark nodes, which carry a module's name through the exporter
+REVISION = 4  # of the rewrites. A change that should reach stored bundles at their next build raises it.
+_IR_VERSION = 10  # the first with metadata on nodes and values
+
+
+def narrow_rms_norms(graph: ir.Graph) -> None:
+    """Square the input's magnitude, which the compiler does not take for the input itself."""
+    for square in [node for node in graph if _is_square(node)]:
+        cast = produced_by(operand(square), "Cast")
+        if cast and operand(cast).dtype != ir.DataType.FLOAT and sole_reader(square.outputs[0], "ReduceMean"):
+            write = writer(square, str(square.name))
+            magnitude = write("Cast", write("Abs", operand(cast)), **cast.attributes)
+            for index, value in enumerate(square.inputs):
+                if value is cast.outputs[0]:
+                    square.replace_input_with(index, magnitude)
+
+
+def _is_square(node: ir.Node) -> bool:
+    if node.op_type == "Pow":
+        return literal(node.inputs[1]) == 2
+    return node.op_type == "Mul" and node.inputs[0] is node.inputs[1]
+
+
+@dataclass(frozen=True)
+class _GroupNorm:
+    """Of an image, as the exporter writes it: Reshape, InstanceNormalization, Reshape, Mul and Add."""
+
+    input: ir.Value
+    groups: int
+    epsilon: float
+    weight: ir.Value
+    bias: ir.Value
+    last: ir.Node
+
+
+def open_shifted_group_norms(graph: ir.Graph) -> None:
+    """A shift by sample and channel, as a time embedding is, would be a pass of its own over the image."""
+    for norm in list(filter(None, map(_group_norm, graph))):
+        add = produced_by(norm.input, "Add")
+        outer = produced_by(add.inputs[1], "Unsqueeze") if add and len(readers(norm.input)) == 1 else None
+        inner = produced_by(outer.inputs[0], "Unsqueeze") if outer else None
+        if add and outer and inner and (literal(inner.inputs[1]), literal(outer.inputs[1])) == ([2], [3]):
+            _write_out(norm, operand(add), operand(add, 1))
+
+
+def open_group_norms_before(graph: ir.Graph, products: Container[ir.Node]) -> None:
+    """The compiler's own GroupNorm takes in a quantize only after an activation."""
+    for norm in list(filter(None, map(_group_norm, graph))):
+        value = norm.last.outputs[0]
+        while moved := sole_reader(value, "Transpose", "Reshape"):
+            value = moved.outputs[0]
+        if all(node in products for node in readers(value)) and not value.is_graph_output():
+            _write_out(norm, norm.input, None)
+
+
+def _group_norm(node: ir.Node) -> _GroupNorm | None:
+    grouped = produced_by(operand(node), "Reshape") if node.op_type == "InstanceNormalization" else None
+    if not grouped or not (shape := literal(grouped.inputs[1])):
+        return None
+    last, affine = node, []
+    for op in ("Reshape", "Mul", "Add"):
+        if (following := sole_reader(last.outputs[0], op)) is None:
+            return None
+        last = following
+        if (spread := produced_by(last.inputs[1], "Unsqueeze")) and literal(spread.inputs[1]) == [1, 2]:
+            affine.append(operand(spread))
+    if len(affine) != 2 or last.outputs[0].dtype is None:
+        return None
+    weight, bias = affine
+    return _GroupNorm(operand(grouped), shape[1], node.attributes["epsilon"].as_float(), weight, bias, last)
+
+
+def _write_out(norm: _GroupNorm, x: ir.Value, shift: ir.Value | None) -> None:
+    """Moments by row, which leaves every multiprocessor some work; then a factor and an offset by channel."""
+    write, result = writer(norm.last, str(norm.last.name)), norm.last.outputs[0]
+
+    def wide(value: ir.Value) -> ir.Value:
+        return write("Cast", value, to=FP32)
+
+    def by_group(value: ir.Value) -> ir.Value:
+        return write("Reshape", value, [0, norm.groups, -1])
+
+    def by_channel(value: ir.Value) -> ir.Value:
+        return write("Reshape", value, [0, -1, 1, 1])
+
+    negated = wide(write("Neg", x))
+    row_means = write("Neg", write("ReduceMean", negated, [3]))
+    row_squares = write("ReduceMean", write("Mul", negated, negated), [3])
+    within = write("Relu", write("Sub", row_squares, write("Mul", row_means, row_means)))
+    row_means = by_group(write("Add", row_means, wide(shift)) if shift else row_means)
+    mean = write("ReduceMean", row_means, [2])
+    apart = write("Sub", row_means, mean)
+    variance = write("ReduceMean", write("Add", by_group(within), write("Mul", apart, apart)), [2])
+    mean, variance = (write("Unsqueeze", each, [3, 4]) for each in (mean, variance))
+    weight, bias = (write("Reshape", wide(v), [norm.groups, -1, 1, 1]) for v in (norm.weight, norm.bias))
+    factor = write("Div", weight, write("Sqrt", write("Add", variance, norm.epsilon)))
+    offset = by_channel(write("Sub", bias, write("Mul", mean, factor)))
+    shifted = write("Add", wide(x), wide(shift)) if shift else wide(x)
+    normed = write("Add", write("Mul", shifted, by_channel(factor)), offset)
+    narrow = write("Cast", normed, to=int(dtype_of(result)))
+    narrow.type = result.type
+    result.replace_all_uses_with(narrow, replace_graph_outputs=True)
+
+
+def tidy(
+    model: ir.Model,
+    signature: Signature,
+    weights: Mapping[str, ir.TensorProtocol],
+    layers: Iterable[str],
+    shapes: Shapes,
+) -> None:
+    """`weights` were traced as inputs of the same names."""
+    graph = model.graph
+    model.ir_version = max(model.ir_version, _IR_VERSION)
+    traced = {str(value.name): value for value in graph.inputs}
+    graph.inputs.clear()
+    # The exporter drops the inputs that nothing reads, but the pipeline still passes them.
+    graph.inputs.extend(traced.get(spec.name) or ir.Value(name=spec.name) for spec in signature.inputs)
+    for name in traced:
+        if name in weights:
+            traced[name].const_value = weights[name]
+            graph.register_initializer(traced[name])
+    _read_marks(graph)
+    model.opset_imports.pop(MARK_DOMAIN, None)
+    retype(graph, (ir.DataType.DOUBLE,), ir.DataType.FLOAT)  # TensorRT has no FP64
+    RemoveUnusedNodesPass()(model)
+    CommonSubexpressionEliminationPass()(model)  # repeated constants and sizes are most of a trace
+    # The exporter records no type between the inputs and the outputs, and later edits need them.
+    ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+    _tag_layers(graph, layers)
+    for resize in [node for node in graph if node.op_type == "Resize"]:
+        if operand(resize).dtype == ir.DataType.BFLOAT16:  # TensorRT has no such Resize
+            compute_in_fp32(resize, 1, ir.DataType.BFLOAT16)
+    narrow_rms_norms(graph)
+    inputs = zip(graph.inputs, signature.inputs, strict=True)
+    tag_projections(graph, shapes, (value for value, spec in inputs if _shape(spec).is_dynamic()))
+    put_tokens_first(graph, shapes)
+    if any(len(shape) == 4 and shape[0] > 1 for shape in shapes.values()):  # one sample's shift is a bias
+        open_shifted_group_norms(graph)
+    RemoveUnusedNodesPass()(model)
+    for node in graph.all_nodes():
+        for value in node.outputs:
+            value.shape = None  # traced sizes would bind the graph to them
+    for values, specs in ((graph.inputs, signature.inputs), (graph.outputs, signature.outputs)):
+        for value, spec in zip(values, specs, strict=True):
+            value.type, value.shape = ir.TensorType(DTYPES[spec.dtype]), _shape(spec)
+
+
+def _read_marks(graph: ir.Graph) -> None:
+    for node in [node for node in graph if node.domain == MARK_DOMAIN]:
+        value, marked = operand(node), node.outputs[0]
+        tag, name = node.attributes["tag"].as_string(), node.attributes["module"].as_string()
+        owner = value.producer() if tag == ATTENTION else value
+        assert owner is not None
+        owner.metadata_props.setdefault(tag, name)
+        value.type = value.type or marked.type
+        if marked.is_graph_output():
+            node.domain, node.op_type = "", "Identity"
+            node.attributes.clear()
+        else:
+            marked.replace_all_uses_with(value)
+            graph.remove(node, safe=True)
+
+
+def _tag_layers(graph: ir.Graph, layers: Iterable[str]) -> None:
+    for layer in layers:
+        weight = graph.initializers.get(f"{layer}.weight")
+        if weight is None:
+            continue
+        views = [weight, *(user.outputs[0] for user in weight.consumers() if user.op_type == "Transpose")]
+        for node, index in (use for view in views for use in view.uses()):
+            if node.op_type in COMPUTE_OPS and index == 1:
+                node.metadata_props[LAYER] = layer
+
+
+def _shape(spec: TensorSpec) -> ir.Shape:
+    ends = enumerate(zip(spec.min_shape or spec.shape, spec.max_shape or spec.shape, strict=True))
+    return ir.Shape([least if least == most else f"{spec.name}.{axis}" for axis, (least, most) in ends])

@@ -1,0 +1,1 @@
+"""Reading users' prompt, text, image and video files."""

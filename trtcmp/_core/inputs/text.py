@@ -1,0 +1,72 @@
+"""Text and JSON files as people save them."""
+
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import chardet
+import jiter
+
+from trtcmp._util.errors import InputError
+
+CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_REMEDY = "Save the file as plain text in UTF-8, not as a workbook, a document or an archive."
+_FENCE = re.compile(r"(\s*+)```\w* *(?=\n)")
+
+
+def read_text(path: Path, what: str, max_bytes: int) -> str:
+    """The file's text, without byte-order marks and with LF line ends.
+
+    Errors start with `what` and the path, as in "Prompt file p.csv, line 3: ...".
+    """
+    where = f"{what[:1].upper()}{what[1:]} {path}"
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(max_bytes + 1)  # a pipe has no size to ask for
+    except FileNotFoundError:
+        raise InputError(f"{where} does not exist. Check the path.") from None
+    except IsADirectoryError:
+        raise InputError(f"{where} is a folder. Name a file.") from None
+    except (OSError, RuntimeError) as error:  # RuntimeError: ~name is nobody's home
+        raise InputError(f"{where} cannot be read: {getattr(error, 'strerror', error)}") from None
+    if len(data) > max_bytes:
+        raise InputError(f"{where} is larger than the limit of {max_bytes:,} bytes. Use a smaller file.")
+    encoding = chardet.detect(data, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"]
+    try:
+        text = _tidy(data.decode(encoding or "utf-8"))  # it has none for binary data
+    except UnicodeDecodeError as error:  # code pages cannot be told apart, so none is guessed
+        line = _tidy(error.object[: error.start].decode(error.encoding)).count("\n") + 1
+        raise InputError(
+            f"{where}, line {line}: byte 0x{error.object[error.start]:02x} is not {error.encoding.upper()}. "
+            f"{_REMEDY}"
+        ) from None
+    if control := CONTROL_CHARACTER.search(text):
+        line = text.count("\n", 0, control.start()) + 1
+        raise InputError(f"{where}, line {line}: {control[0]!r} is a control character. {_REMEDY}")
+    # Text copied from a chat or a page keeps its Markdown fence. Line numbers stay as they were.
+    if (opening := _FENCE.match(text)) and (body := text[opening.end() :].rstrip()).endswith("\n```"):
+        return opening[1] + body.removesuffix("```")
+    return text
+
+
+def _tidy(text: str) -> str:
+    """Joined files keep their marks at line starts; DOS tools end a file with Ctrl-Z."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
+    return text.lstrip("\ufeff").removesuffix("\x1a")
+
+
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers."""
+    return ((number, line) for number, line in enumerate(io.StringIO(text), 1) if line.strip())
+
+
+def parse_json(text: str, what: str, first_line: int = 1) -> Any:
+    """Strict JSON, with no key given twice. `first_line` is the place in its file of a text of one line."""
+    try:
+        return jiter.from_json(text.encode(), allow_inf_nan=False, catch_duplicate_keys=True)
+    except ValueError as error:
+        problem = str(error).replace(" at line 1 ", f" at line {first_line} ").replace(" column", ", column")
+        raise InputError(f"{what} is not valid JSON: {problem:.200}.") from None

@@ -1,0 +1,80 @@
+"""Finding what ModelOpt saved of a model, without importing torch."""
+
+import glob
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypeVar
+
+from trtcmp._bundle.manifest import ModelRef
+from trtcmp._core.loaders.model_files import INDEX
+from trtcmp._util.errors import InputError, suggest
+from trtcmp._util.files import digest, sha256
+
+STATE = "modelopt_state.pth"  # beside a component's weights, from ModelOpt's Hugging Face checkpointing
+BACKBONE = "backbone"  # what ModelOpt's diffusers example calls the denoiser
+_SUFFIXES = (".pt", ".pth")
+_NAMED = ("unet", "transformer", "transformer_2", "controlnet")
+
+Found = dict[str, dict[str, str]]  # component -> module -> precision
+UNCALIBRATED = "uncalibrated"  # in place of a precision
+T = TypeVar("T")
+
+
+def may_be_quantized(model: object, checkpoint: str | Path | None) -> bool:
+    """Told at a glance, before any file is hashed."""
+    if checkpoint is not None or not isinstance(model, str | Path):
+        return True
+    return bool(glob.glob(f"*/{STATE}", root_dir=os.path.expanduser(str(model).removesuffix(INDEX))))  # noqa: PTH111, PTH207 (which survive any name)
+
+
+def with_checkpoint(source: ModelRef, given: str | Path | None) -> ModelRef:
+    """`source` with its --modelopt-checkpoint, and with a digest that covers what ModelOpt saved."""
+    if given is not None:
+        if source.kind == "object":
+            raise InputError(
+                "--modelopt-checkpoint is for a model that trtcmp loads. Call mto.restore on your own."
+            )
+        if saved_files(source):
+            raise InputError(f"{source.model} is quantized already. Leave out --modelopt-checkpoint.")
+        path = Path(given).expanduser()
+        source = source.with_(modelopt_checkpoint=str(path.parent.resolve() / path.name))
+    if not (files := saved_files(source)):
+        return source
+    if source.loras:
+        raise InputError(
+            "--lora would change weights that ModelOpt has calibrated. Fuse the LoRA before quantizing."
+        )
+    return source.with_(digest=digest(source.digest, {name: sha256(path) for name, path in files.items()}))
+
+
+def saved_files(source: ModelRef) -> dict[str, Path]:
+    """Each quantized component's file: one that mto.save wrote, or the state beside its weights."""
+    if source.modelopt_checkpoint is None:
+        states = Path(source.model or "").glob(f"*/{STATE}") if source.kind == "folder" else ()
+        return {state.parent.name: state for state in sorted(states)}
+    path = Path(source.modelopt_checkpoint)
+    if path.is_file():
+        return {path.stem if path.stem in _NAMED else BACKBONE: path}
+    if not path.is_dir():
+        raise InputError(f"The --modelopt-checkpoint {path} does not exist. Check the path.")
+    files = {file.stem: file for file in sorted(path.iterdir()) if file.suffix in _SUFFIXES}
+    if not (files := {name: file for name, file in files.items() if name in (BACKBONE, *_NAMED)}):
+        raise InputError(
+            f"The --modelopt-checkpoint {path} holds no {BACKBONE}.pt, and no file named after a denoiser "
+            f"(transformer.pt). Name the file itself. Give a pipeline with a {STATE} as MODEL."
+        )
+    return files
+
+
+def by_denoiser(found: Mapping[str, T], denoisers: list[str]) -> dict[str, T]:
+    """`found` under the model's own names, where the backbone is the first of its `denoisers`."""
+    named = {denoisers[0] if name == BACKBONE else name: each for name, each in found.items()}
+    if len(named) < len(found):
+        raise InputError(f"--modelopt-checkpoint has two files for {denoisers[0]}. Name one of them.")
+    for name in sorted(named.keys() - set(denoisers)):
+        raise InputError(
+            f"ModelOpt quantized {name}, but only a denoiser's quantizers can be taken over. "
+            f"{suggest(name, denoisers)}"
+        )
+    return named

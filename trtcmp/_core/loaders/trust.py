@@ -1,0 +1,142 @@
+"""Permission to run a model's own code, or to read its pickles.
+
+It is never part of a bundle, since whoever made the bundle also wrote its manifest. `build` notes in the
+user's own cache which files its flags covered, so that this user need not repeat them for the same bytes.
+"""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from trtcmp._bundle.bundle import Bundle
+from trtcmp._bundle.manifest import ModelRef
+from trtcmp._config.commands import SourceOptions
+from trtcmp._config.options import flag
+from trtcmp._core.loaders import model_files
+from trtcmp._core.loaders.hub import hub_folder, local_path
+from trtcmp._core.loaders.identity import changes, folder_of, named_files, reads_files, source_files
+from trtcmp._core.loaders.model_files import INDEX, PICKLES
+from trtcmp._core.loaders.modelopt_files import saved_files
+from trtcmp._core.loaders.source import relocated
+from trtcmp._util.console import warn
+from trtcmp._util.errors import InputError, some
+from trtcmp._util.files import cache_dir, digest, sha256, write_text
+
+_CODE, _PICKLE = "trust_remote_code", "allow_pickle"
+_ACTIONS = {_CODE: "run {}", _PICKLE: "load the pickled {}, which can run code"}
+
+Files = dict[str, Path]  # by the name that messages give each
+
+
+def remember_permissions(source: ModelRef) -> None:
+    """Note the files that the flags of a build have covered."""
+    for option in (option for option in _ACTIONS if getattr(source, option)):
+        files = _code(source) if option == _CODE else _pickles(source, ()) | _checkpoints(source)
+        for identity in _identities(source, files):
+            write_text(_grant(option, identity), f"{flag(option)} {identity}\n")
+
+
+def for_running(bundle: Bundle, config: SourceOptions, *, whole: bool = False) -> Bundle:
+    """Return the bundle with this user's permissions, and say which files will run or have changed.
+
+    `whole` is for a command that also reads the weights that engines replace.
+    """
+    manifest, model = bundle.manifest, config.model
+    flags = {_CODE: config.trust_remote_code, _PICKLE: config.allow_pickle}
+    allowed = {option: bool(value) for option, value in flags.items()}
+    if reads_files(bundle, model, whole):
+        moved = model if isinstance(model, str | Path) else None
+        source = manifest.source if moved is None else _located(manifest.source, moved, flags[_PICKLE])
+        engines = () if whole or model is not None else tuple(manifest.recorded)
+        try:
+            code, pickles = _code(source, fetch=allowed[_CODE]), _pickles(source, engines)
+            checkpoints = _checkpoints(source) if whole else {}
+        except InputError:  # files that are gone are refused when the model is loaded, on the flags alone
+            needed = {}
+        else:  # a ModelOpt checkpoint seldom needs the flag, so its own reader refuses the ones that do
+            needed = {_CODE: (code, code), _PICKLE: (pickles, pickles | checkpoints)}
+        for option, (required, covered) in needed.items():
+            if flags[option] is None:
+                identities = _identities(source, covered)
+                allowed[option] = bool(identities) and all(_is_granted(option, one) for one in identities)
+            _announce(bundle, option, required, flags[option], allowed[option])
+    permitted = replace(bundle, manifest=manifest.with_(source=manifest.source.with_(**allowed)))
+    if changed := changes(permitted, model, whole=whole):
+        warn(changed)
+    return permitted
+
+
+def _announce(bundle: Bundle, option: str, files: Files, flagged: bool | None, allowed: bool) -> None:
+    if not files:
+        return
+    action = _ACTIONS[option].format(some(sorted(files), 20))
+    if allowed:
+        reason = f"{flag(option)} allows it" if flagged else "You allowed these very files at build"
+        warn(f"About to {action}. {reason}.")
+        return
+    reason = "you have not allowed these files" if flagged is None else f"{flag('no_' + option)} forbids that"
+    raise InputError(f"{bundle.root} needs to {action}, and {reason}. Pass {flag(option)} if you trust them.")
+
+
+def _located(source: ModelRef, model: str | Path, allow_pickle: bool | None) -> ModelRef:
+    """The source at its new place. Finding its files opens none of them, except for a single checkpoint."""
+    path, may_open = local_path(model), True
+    if path and path.is_file() and _is_pickle(path):
+        may_open = _is_granted(_PICKLE, sha256(path)) if allow_pickle is None else allow_pickle
+    return relocated(source.with_(trust_remote_code=True, allow_pickle=may_open), model)
+
+
+def _code(source: ModelRef, *, fetch: bool = False) -> Files:
+    """The model's Python files, with those beside them, which they can import."""
+    stored = source.config or source
+    root = folder_of(stored, INDEX)
+    if fetch and stored.kind == "hub":
+        hub_folder(str(stored.model), stored.revision, "*.py")
+    places = model_files.component_folders(root)
+    folders = {
+        places[name]
+        for name, (library, _) in model_files.component_classes(root).items()
+        if (places[name] / f"{library}.py").is_file()
+    }
+    if not isinstance(model_files.read_index(root)["_class_name"], str):
+        folders.add(root)
+    return named_files(stored, root, [file for folder in folders for file in folder.glob("*.py")])
+
+
+def _pickles(source: ModelRef, engines: tuple[str, ...]) -> Files:
+    """The pickled weights that loading would read, found without opening any."""
+    files = {lora.path: Path(lora.path) for lora in source.loras}
+    if source.config and _is_pickle(checkpoint := Path(str(source.model))):
+        files[str(checkpoint)] = checkpoint
+        source = source.with_(**dict(source.config), config=None)
+    for component in source_files(source, engines).values():
+        files |= component
+    return {name: file for name, file in files.items() if _is_pickle(file)}
+
+
+def _checkpoints(source: ModelRef) -> Files:
+    return {str(file): file for file in saved_files(source).values()}
+
+
+def _is_pickle(file: Path) -> bool:
+    return file.suffix.lower() in PICKLES
+
+
+def _identities(source: ModelRef, files: Files) -> set[str]:
+    """The hash of each local file, and the commit of each repository, whose files may not be here yet."""
+    models = filter(None, (source, source.config, source.image_encoder, *source.controlnets.values()))
+    commits = {f"{stored.model}@{stored.revision}" for stored in models if stored.kind == "hub"}
+    commits |= {f"{lora.path}@{lora.revision}" for lora in source.loras if lora.revision}
+    return commits | {sha256(file) for name, file in files.items() if name == str(file) and file.is_file()}
+
+
+def _grant(option: str, identity: str) -> Path:
+    return cache_dir("trusted") / digest(option, identity)
+
+
+def _is_granted(option: str, identity: str) -> bool:
+    """In a cache that several users share, another user's note does not count."""
+    try:
+        return _grant(option, identity).stat().st_uid == os.getuid()
+    except OSError:
+        return False

@@ -1,0 +1,1 @@
+"""Measuring images and videos against their references. Needs neither TensorRT nor ModelOpt."""

@@ -1,0 +1,1 @@
+"""Calling, recording and adapting a diffusers pipeline."""

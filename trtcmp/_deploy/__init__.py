@@ -1,1 +1,0 @@
-"""Shipping the engines that were judged: loading, generating, packing, verifying, and Triton."""

@@ -1,1 +1,0 @@
-"""Why a variant is inexact or slow, and whether a machine works."""

@@ -1,1 +1,0 @@
-"""Reading, editing and running ONNX graphs. Imports no torch."""

@@ -1,1 +1,0 @@
-"""What users give: options, sampling, and prompt, text and image files."""

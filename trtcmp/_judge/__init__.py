@@ -1,1 +1,0 @@
-"""Metrics and gates over files on disk. Imports neither TensorRT nor ModelOpt."""

@@ -1,0 +1,1 @@
+"""Spreading a comparison's samples over the workers of a Ray cluster."""

@@ -1,0 +1,180 @@
+"""Spreading batches over Ray's workers. Only the driver writes the run, so no batch lands twice."""
+
+import os
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trtcmp._compare.outputs import Batch, Outputs, make_batch
+from trtcmp._compare.provenance import provenance
+from trtcmp._compare.request import Comparison
+from trtcmp._compare.sample_files import Encoded
+from trtcmp._core.device import cuda
+from trtcmp._leaves.cluster.connection import connected
+from trtcmp._runtime.backends import TENSORRT
+from trtcmp._runtime.config import RunConfig
+from trtcmp._runtime.host_pipeline import Pipelines
+from trtcmp._runtime.runner import Runner, open_runner
+from trtcmp._util.console import progress, quiet_libraries, say, warn
+from trtcmp._util.errors import InputError, StageError, TrtcmpError
+
+MAX_DEATHS = 3  # on one batch, or in a row while starting
+_PATIENCE_S = 120
+
+Origins = Mapping[str, Mapping[str, Any]]  # each side's provenance, by label
+
+
+@dataclass(frozen=True)
+class _Job:
+    label: str
+    batch: Batch
+
+    def __str__(self) -> str:
+        return f"sample {self.batch[0].index} of {self.label}"
+
+
+class SampleWorker:
+    """Holds one variant's engines at a time. Jobs come side by side in order, so it opens each once."""
+
+    def prepare(self, asked: Comparison, threads: int, omp_threads: str | None) -> Origins:
+        """Its own provenance, for the driver to check."""
+        quiet_libraries()
+        if asked.runtime != TENSORRT:  # sums on a CPU are split by thread, which moves their last bits
+            torch.set_num_threads(threads)
+            os.environ["OMP_NUM_THREADS"] = omp_threads or ""
+        self._asked, self._pipelines = asked, Pipelines(asked.sides)
+        self._open: dict[str, Runner] = {}
+        self._closing = ExitStack()
+        try:
+            return {side.label: provenance(asked, side) for side in asked.sampled}
+        except (InputError, OSError) as error:
+            raise InputError(
+                f"A worker lacks something: {error} Each machine needs the bundle, the model and any input "
+                "files, at the same paths as this one."
+            ) from None
+
+    def make(self, label: str, batch: Batch) -> list[Encoded]:
+        if label not in self._open:
+            self._open.clear()
+            self._closing.close()
+            side = next(side for side in self._asked.sampled if side.label == label)
+            self._open[label] = self._closing.enter_context(open_runner(side, self._pipelines.of(side)))
+        return make_batch(self._open[label], batch)
+
+
+def make_on_workers(asked: Comparison, outputs: Mapping[str, Outputs], pipelines: Pipelines) -> None:
+    """Make every missing sample. The workers are gone on return, so that timing has its device to itself."""
+    jobs = deque(_Job(side.label, batch) for side in asked.sampled for batch in outputs[side.label].missing())
+    if not jobs:
+        return
+    gpus = int(asked.runtime == TENSORRT)
+    if gpus:  # one worker may be given this process's GPU
+        pipelines.release()
+        cuda.release()
+    portable = replace(asked, sides=list(map(_portable, asked.sides)), samples=[], baseline=None)
+    setting = (portable, torch.get_num_threads(), os.environ.get("OMP_NUM_THREADS"))
+    with connected(asked.config.ray_address, asked.config.workers or 1) as ray, ExitStack() as stack:
+        nodes = sum(node["Alive"] for node in ray.nodes())
+        count = min(worker_count(asked.config.workers, ray.cluster_resources(), nodes, gpus), len(jobs))
+        kind = ray.remote(num_cpus=1, num_gpus=gpus)(SampleWorker)
+
+        def start() -> tuple[Any, Any]:
+            worker = kind.remote()
+            stack.callback(ray.kill, worker)
+            return worker, worker.prepare.remote(*setting)
+
+        with progress(f"Sampling on {count} workers", sum(len(job.batch) for job in jobs)) as advance:
+            _spread(ray, start, count, jobs, outputs, advance)
+
+
+def worker_count(asked: int | None, resources: Mapping[str, float], nodes: int, gpus_each: int) -> int:
+    """By default one for each GPU, or on the CPU one for each machine."""
+    cpus, gpus = (int(resources.get(name, 0)) for name in ("CPU", "GPU"))
+    most = min(cpus, gpus) if gpus_each else cpus
+    count = asked or max(1, most if gpus_each else min(nodes, most))
+    if count > most:
+        raise InputError(
+            f"{count} workers need a CPU{' and a GPU' * gpus_each} each, but Ray has {cpus} CPUs and "
+            f"{gpus} GPUs. Lower --workers, or add machines with --ray-address."
+        )
+    return count
+
+
+def check_alike(driver: Mapping[str, Any], worker: Mapping[str, Any]) -> None:
+    for name, value in driver.items():
+        if worker.get(name) != value:
+            remedy = (
+                "Mixed devices give different images. Keep to one type, with CUDA_VISIBLE_DEVICES if need be."
+                if name == "device"
+                else "Every machine needs the same versions and files."
+            )
+            raise InputError(
+                f"A worker's {name} is {worker.get(name)}, but this process has {value}. {remedy}"
+            )
+
+
+def _spread(
+    ray: Any,
+    start: Callable[[], tuple[Any, Any]],
+    count: int,
+    jobs: deque[_Job],
+    outputs: Mapping[str, Outputs],
+    advance: Callable[[int], None],
+) -> None:
+    """A worker gets its next job when it answers, so one that is slow or has no GPU yet holds up none."""
+    waiting: dict[Any, tuple[Any, _Job | None]] = {}  # by the awaited answer; no job while it prepares
+    idle: list[Any] = []
+    deaths: Counter[str] = Counter()
+    left = len(jobs)
+    while left:
+        while len(waiting) + len(idle) < count:
+            worker, answer = start()
+            waiting[answer] = worker, None
+        while jobs and idle:
+            worker, due = idle.pop(), jobs.popleft()
+            waiting[worker.make.remote(due.label, due.batch)] = worker, due
+        ready, _ = ray.wait(list(waiting), timeout=_PATIENCE_S)
+        if not ready:
+            if not any(job for _, job in waiting.values()):
+                say("No worker has started yet. Other jobs may hold the cluster's resources.")
+            continue
+        worker, job = waiting.pop(ready[0])
+        doing = f"making {job}" if job else "starting"
+        try:
+            result = ray.get(ready[0])
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, TrtcmpError):
+                raise error.cause from None
+            raise StageError(f"A worker failed while {doing}: {error.cause!r:.2000}") from error
+        except ray.exceptions.RayError as error:  # its process or its machine is gone
+            ray.kill(worker)
+            deaths[doing] += 1
+            if deaths[doing] >= MAX_DEATHS + (0 if job else count - 1):
+                raise StageError(
+                    f"{deaths[doing]} workers died while {doing}. Finished samples are kept, so running the "
+                    f"command again continues from here. Ray says: {error!s:.2000}"
+                ) from error
+            warn(f"A worker died while {doing}. Another takes its place.")
+            jobs.extendleft([job] if job else [])
+            continue
+        idle.append(worker)
+        if job is None:
+            del deaths[doing]
+            for label, origin in result.items():
+                check_alike(outputs[label].origin, origin)
+        else:
+            outputs[job.label].add(job.batch, result)
+            advance(len(job.batch))
+            left -= 1
+
+
+def _portable(side: RunConfig) -> RunConfig:
+    """With paths that hold in any working folder."""
+    if side.model is not None and (path := Path(side.model).expanduser()).exists():
+        side = replace(side, model=path.absolute())
+    return replace(side, bundle=replace(side.bundle, root=side.bundle.root.resolve()))

@@ -1,0 +1,1 @@
+"""Shipping the engines that were judged: loading, generating, packing and verifying."""

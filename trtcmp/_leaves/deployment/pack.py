@@ -1,0 +1,183 @@
+"""Making a copy of a bundle for shipping, without the prompts, pictures and paths of whoever built it."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from trtcmp._bundle.bundle import MANIFEST, Bundle, open_bundle
+from trtcmp._bundle.manifest import (
+    PIPELINE_FOLDER,
+    REFERENCE,
+    WITHHELD,
+    Calibration,
+    Component,
+    File,
+    Manifest,
+    ModelLocation,
+    ModelRef,
+    Packed,
+    Variant,
+)
+from trtcmp._config.commands import PackConfig
+from trtcmp._config.sampling import FILE_FIELDS, Sampling, flag
+from trtcmp._core.compiler.compatibility import plans_for
+from trtcmp._core.inputs.media import read_image
+from trtcmp._core.loaders.identity import fingerprint
+from trtcmp._core.loaders.trust import for_running
+from trtcmp._util.console import say
+from trtcmp._util.errors import InputError
+from trtcmp._util.files import atomic_folder, copy_file, sha256, write_text
+from trtcmp._util.records import read_json
+
+_ORIGIN_KEYS = ("_name_or_path", "name_or_path")  # where diffusers and transformers note a model's folder
+
+_Stored = TypeVar("_Stored", bound=ModelLocation)
+
+
+def without_build_inputs(manifest: Manifest, sampling: Sampling) -> Manifest:
+    """`sampling` is the bundle's, with its pictures where they are now. Only their sizes are kept.
+
+    The stored calls hold the first prompt's embedding and the picture made from it, so they stay only if
+    that prompt is a built-in one.
+    """
+    pictures = sampling.with_(latents=None).files()
+    sizes = {name: read_image(path).shape[1::-1] for name, path in pictures.items()}
+    variants = {
+        name: variant.with_(calibration=variant.calibration and _calibration(variant.calibration))
+        for name, variant in manifest.variants.items()
+    }
+    return manifest.with_(
+        sampling=_without_files(manifest.sampling),
+        variants=variants,
+        stock_sample=manifest.stock_sample if manifest.public_calls else None,
+        packed=manifest.packed.with_(withheld_pictures=sizes, withheld_calls=not manifest.public_calls),
+    )
+
+
+def without_source_paths(manifest: Manifest) -> Manifest:
+    """For a self-contained pack, which needs none of them. A Hub id is no path, and stays."""
+    origins = {
+        component: {name: sha256 for name, sha256 in files.items() if sha256 is None}
+        for component, files in manifest.origins.items()
+    }
+    return manifest.with_(source=_source(manifest.source), origins=origins)
+
+
+def remove_paths_from_configs(folder: Path) -> None:
+    for path in (*folder.rglob("*config.json"), *folder.rglob("model_index.json")):
+        if (plain := _without_origin(config := read_json(path))) != config:
+            write_text(path, json.dumps(plain, indent=2) + "\n")
+
+
+def _without_origin(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_origin(item) for key, item in value.items() if key not in _ORIGIN_KEYS}
+
+
+def _without_files(sampling: Sampling) -> Sampling:
+    return sampling.with_(**dict.fromkeys(FILE_FIELDS))
+
+
+def _calibration(calibration: Calibration) -> Calibration:
+    prompts = WITHHELD if calibration.samples else calibration.prompts
+    return calibration.with_(prompts=prompts, samples=(), sampling=_without_files(calibration.sampling))
+
+
+def _source(source: ModelRef) -> ModelRef:
+    added = ("config", "controlnet", "ip_adapter", "image_encoder")
+    return _placeless(source).with_(
+        **{name: _placeless(stored) for name in added if (stored := getattr(source, name))},
+        more_controlnets=tuple(map(_placeless, source.more_controlnets)),
+        loras=tuple(lora if lora.revision else lora.with_(path=WITHHELD) for lora in source.loras),
+        modelopt_checkpoint=source.modelopt_checkpoint and WITHHELD,
+    )
+
+
+def _placeless(stored: _Stored) -> _Stored:
+    return stored.with_(model=WITHHELD) if stored.kind in ("folder", "file") else stored
+
+
+def pack_bundle(config: PackConfig) -> Path:
+    bundle, root, model = open_bundle(config.bundle), Path(config.out).expanduser(), config.model
+    if model is not None and not config.self_contained:
+        raise InputError("--model would have no effect with --no-self-contained. Leave one of them out.")
+    slim = config.slim or bundle.manifest.packed.slim
+    variants = _kept_variants(bundle, config.variant, config.target, slim)
+    manifest = bundle.manifest.with_(variants=variants, packed=Packed(slim=slim))
+    if not config.with_build_inputs:
+        manifest = without_build_inputs(manifest, bundle.sampling)
+        _say_withheld(bundle.manifest, manifest)
+    else:  # what an earlier pack withheld cannot be put back
+        manifest = manifest.with_(packed=bundle.manifest.packed.with_(slim=slim, pipeline=(), inputs={}))
+    copies = {relative: bundle.file(relative) for relative in sorted(manifest.paths())}
+    with atomic_folder(root) as partial:
+        if config.self_contained:
+            bundle = for_running(bundle, config)
+            found = fingerprint(bundle, model)
+            if found.differences(manifest.fingerprint) != "":  # the sample is of another model, or may be
+                manifest = manifest.with_(stock_sample=None)
+            files_of_build = bundle.sampling.files() if config.with_build_inputs else {}
+            inputs = {
+                name: f"{PIPELINE_FOLDER}/inputs/{name}{path.suffix}"
+                for name, path in files_of_build.items()
+                if name not in manifest.packed.withheld_pictures
+            }
+            copies |= {relative: files_of_build[name] for name, relative in inputs.items()}
+            packed = manifest.packed.with_(pipeline=_add_pipeline(bundle, model, partial), inputs=inputs)
+            manifest = manifest.with_(packed=packed, fingerprint=found)
+            if not config.with_build_inputs:
+                manifest = without_source_paths(manifest)
+                remove_paths_from_configs(partial / PIPELINE_FOLDER)
+        for relative, source in copies.items():
+            copy_file(source, partial / relative)
+        paths = {relative: copies.get(relative, partial / relative) for relative in sorted(manifest.paths())}
+        files = {name: File(sha256=sha256(path), bytes=path.stat().st_size) for name, path in paths.items()}
+        write_text(partial / MANIFEST, manifest.with_(files=files).model_dump_json(indent=1))
+    return root
+
+
+def _say_withheld(original: Manifest, packed: Manifest) -> None:
+    """The ones that make a difference to how the pack is used."""
+    withheld = [flag(name) for name in FILE_FIELDS if getattr(original.sampling, name)]
+    withheld += ["PyTorch's stored calls"] * (packed.packed.withheld_calls > original.packed.withheld_calls)
+    if withheld:
+        say(f"Leaving out the build's {', '.join(withheld)}. Pass --with-build-inputs to include them.")
+
+
+def _kept_variants(
+    bundle: Bundle, names: Sequence[str], target: str | None, slim: bool
+) -> dict[str, Variant]:
+    """The reference always stays, since it describes the components. Slim and unnamed, it has no plans."""
+    variants = bundle.manifest.variants
+    if bundle.manifest.packed.slim:
+        names = names or [name for name, v in variants.items() if all(c.plans for c in v.components.values())]
+    chosen = {bundle.variant(name)[0] for name in names or variants} | (set() if slim else {REFERENCE})
+    shipped = {c.onnx for name in chosen for c in variants[name].components.values()}
+
+    def kept(component: Component) -> Component:
+        if component.onnx not in shipped:
+            return component.with_(plan=None, plans=())
+        if not slim and target is None:
+            return component
+        plans = plans_for(bundle, component, target)
+        return component.with_(plan=plans[0].path, plans=tuple(plans))
+
+    return {
+        name: each.with_(components={part: kept(c) for part, c in each.components.items()})
+        for name, each in variants.items()
+        if name in chosen or name == REFERENCE
+    }
+
+
+def _add_pipeline(bundle: Bundle, model: Any, root: Path) -> tuple[str, ...]:
+    if model is None and (own := bundle.manifest.packed.pipeline):
+        for relative in own:
+            copy_file(bundle.file(relative), root / relative)
+        return own
+    from trtcmp._leaves.deployment.pipeline_copy import save_host_pipeline
+
+    save_host_pipeline(bundle, model, root / PIPELINE_FOLDER)
+    files = (path for path in (root / PIPELINE_FOLDER).rglob("*") if path.is_file())
+    return tuple(sorted(path.relative_to(root).as_posix() for path in files))

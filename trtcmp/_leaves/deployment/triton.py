@@ -1,0 +1,140 @@
+"""A Triton model repository: one model for each of a variant's components."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import combinations
+from pathlib import Path
+
+from trtcmp._bundle.bundle import Bundle, open_bundle
+from trtcmp._bundle.manifest import Component, Plan, TensorSpec
+from trtcmp._bundle.schedule import SCHEDULE
+from trtcmp._config.precisions import NAMES
+from trtcmp._core.compiler.compatibility import plans_for
+from trtcmp._leaves.deployment.choices import choose_variant
+from trtcmp._util.errors import InputError
+from trtcmp._util.files import atomic_folder, copy_file, sha256
+from trtcmp._util.hardware import CLASSIC, card_label
+
+CONFIG = "config.pbtxt"
+_DEFAULT_FILE = "model.plan"
+_VERSION = "1"
+_DTYPES = ("float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8", "bool")
+_TYPES = {dtype: f"TYPE_{NAMES.get(dtype, dtype).upper()}" for dtype in _DTYPES}  # TYPE_BF16, TYPE_INT64
+
+
+@dataclass(frozen=True)
+class TritonModel:
+    folder: Path
+    plans: dict[str, Plan]  # by file name, the default first
+    hashes: dict[str, str]  # by file name
+    config: str
+    schedule: Path | None = None  # of skipped steps, which goes beside the config
+
+
+def export_repository(
+    folder: str | Path, out: str | Path, variant: str | None, target: str | None, name: str | None
+) -> list[TritonModel]:
+    """Other models in the repository are left alone, and so are ours if they are already there."""
+    bundle, repository = open_bundle(folder), Path(out).expanduser()
+    if bundle.manifest.layout.swap_lora:
+        raise InputError(f"The plans of {bundle.root} lack their weights. Build it with --no-swap-lora.")
+    variant = choose_variant(bundle, variant)
+    if (ranks := bundle.manifest.variants[variant].ranks) > 1:
+        raise InputError(
+            f"{variant} is split over {ranks} ranks, and a Triton model has one. Use `trtcmp serve`."
+        )
+    models = [
+        _model(bundle, component, target, repository, f"{name or variant}_{part}")
+        for part, component in bundle.manifest.variants[variant].components.items()
+    ]
+    if skipping := bundle.manifest.variants[variant].skipping:
+        models = [replace(model, schedule=bundle.file(skipping.path)) for model in models]
+    if repository.exists() and not repository.is_dir():
+        raise InputError(f"{repository} is a file. Give --out a folder.")
+    for model in [model for model in models if not _exported(model)]:
+        with atomic_folder(model.folder) as partial:
+            for file, plan in model.plans.items():
+                copy_file(bundle.file(plan.path), partial / _VERSION / file)
+            if model.schedule:
+                copy_file(model.schedule, partial / SCHEDULE)
+            (partial / CONFIG).write_text(model.config, encoding="utf-8")
+    return models
+
+
+def schedule_beside(plan: Path) -> str | None:
+    """The hash of the skipped steps that a repository has for this plan."""
+    path = plan.parent.parent / SCHEDULE
+    return sha256(path) if path.is_file() else None
+
+
+def _model(
+    bundle: Bundle, component: Component, target: str | None, repository: Path, name: str
+) -> TritonModel:
+    if not re.fullmatch(r"[A-Za-z0-9][\w.+-]{0,127}", name, re.ASCII):
+        raise InputError(f"{name!r} cannot name a Triton model. Give --name letters, digits, - and _.")
+    plans = plans_for(bundle, component, target)
+    classic = [plan for plan in plans if plan.compiler == CLASSIC]
+    if not classic:
+        raise InputError(
+            f"{plans[0].path} is a TensorRT-RTX plan, and Triton's TensorRT backend loads only those of "
+            "classic TensorRT. On the server's kind of GPU, with the server's release of TensorRT, run "
+            f"`trtcmp compile {bundle.root} --compiler tensorrt`, and judge those plans first."
+        )
+    default, *others = classic
+    # One server has one TensorRT, but may have GPUs of several kinds.
+    others = [plan for plan in others if plan.compiler_version == default.compiler_version]
+    for one, another in combinations([default, *others], 2):
+        if one.card and another.card and one.target == another.target:
+            raise InputError(
+                f"{component.onnx} has plans for the {one.card} and the {another.card}. Triton picks a plan "
+                f"by compute capability, and both are {one.target}. Give --target {card_label(one.card)} or "
+                f"{card_label(another.card)}, or compile one plan with --hardware-compatible same."
+            )
+    files = {_DEFAULT_FILE: default} | {f"model.{plan.target}.plan": plan for plan in others}
+    hashes = {file: sha256(bundle.file(plan.path)) for file, plan in files.items()}
+    return TritonModel(repository / name, files, hashes, _config(name, component, files, hashes))
+
+
+def _exported(model: TritonModel) -> bool:
+    """Whether this very model is there. Any other of its name is refused."""
+    if not model.folder.exists():
+        return False
+    config, plans = model.folder / CONFIG, model.folder / _VERSION
+    same_plans = model.hashes == {f: sha256(plans / f) for f in model.plans if (plans / f).is_file()}
+    same_steps = schedule_beside(plans / _DEFAULT_FILE) == (model.schedule and sha256(model.schedule))
+    if same_plans and same_steps and config.is_file() and config.read_bytes() == model.config.encode():
+        return True
+    raise InputError(f"{model.folder} holds another model, or was edited. Move it, or give another --name.")
+
+
+def _config(name: str, component: Component, files: dict[str, Plan], hashes: dict[str, str]) -> str:
+    signature = component.signature
+    lines = [
+        *(f"# {_VERSION}/{file}: sha256 {value}" for file, value in hashes.items()),
+        f"name: {json.dumps(name)}",
+        'platform: "tensorrt_plan"',
+        # Triton batches only if every tensor leads with the batch, and a timestep or position ids may not.
+        "max_batch_size: 0",
+        *_tensors("input", signature.inputs),
+        *_tensors("output", signature.outputs),
+        "instance_group { kind: KIND_GPU }",
+    ]
+    for file, plan in files.items() if len(files) > 1 else ():
+        major, minor = divmod(int(plan.target.removeprefix("sm")), 10)
+        lines.append(f'cc_model_filenames {{ key: "{major}.{minor}" value: "{file}" }}')
+    return "\n".join(lines) + "\n"
+
+
+def _tensors(side: str, specs: Iterable[TensorSpec]) -> list[str]:
+    lines = []
+    for spec in specs:
+        if spec.dtype not in _TYPES:
+            raise InputError(f"The {side} {spec.name} is {spec.dtype}, for which Triton has no type.")
+        ends = zip(spec.min_shape or spec.shape, spec.max_shape or spec.shape, strict=True)
+        dims = [least if least == most else -1 for least, most in ends]
+        lines.append(
+            f"{side} {{ name: {json.dumps(spec.name)} data_type: {_TYPES[spec.dtype]} dims: {dims} }}"
+        )
+    return lines

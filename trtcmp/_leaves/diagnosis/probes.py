@@ -1,0 +1,117 @@
+"""Probe engines: a variant's graph with outputs at block boundaries, compiled once. They are never timed."""
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+import onnx_ir as ir
+
+from trtcmp._build.resources import prune_calibrations
+from trtcmp._bundle.bundle import Bundle
+from trtcmp._bundle.manifest import Component, Plan, Signature, TensorSpec
+from trtcmp._core.compiler.compatibility import plan_for_this_machine
+from trtcmp._core.compiler.plans import load_compiler, timing_cache_for
+from trtcmp._core.compiler.targets import Toolchain
+from trtcmp._core.graph.editing import DTYPES, between
+from trtcmp._core.graph.files import save_graph
+from trtcmp._core.graph.layers import BLOCK
+from trtcmp._leaves.diagnosis.drift import Traced, answer
+from trtcmp._leaves.diagnosis.spans import SpannedGraph
+from trtcmp._runtime.tensorrt_engine import TensorRTEngine
+from trtcmp._util import stages
+from trtcmp._util.console import announced
+from trtcmp._util.files import atomic, cache_dir, digest
+
+Boundary = tuple[str, int]  # a block, and which of its outputs
+
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class ProbeEngine:
+    path: Path
+    plan: Plan
+    signature: Signature
+
+
+def output_name(boundary: Boundary) -> str:
+    return "probe/{}/{}".format(*boundary)
+
+
+def choose_boundaries(
+    graphs: Sequence[SpannedGraph], shapes: Mapping[Boundary, tuple[int, ...]], budget_bytes: int
+) -> dict[Boundary, tuple[int, ...]]:
+    """Block outputs outside every Q/DQ pattern and attention; evenly fewer if the budget has no room."""
+    safe = list(shapes)
+    for graph in graphs:
+        inside: set[ir.Value] = set()
+        for span in graph.spans.values():
+            if span.inputs:
+                nodes = between(set(span.inputs), [span.output])
+                inside |= {value for node in nodes for value in node.outputs} - {span.output}
+        safe = [boundary for boundary in safe if graph.spans[BLOCK, *boundary].output not in inside]
+    for stride in range(1, len(safe) + 1):
+        chosen = safe[stride - 1 :: stride]
+        if sum(4 * prod(shapes[boundary]) for boundary in chosen) <= budget_bytes:
+            return {boundary: shapes[boundary] for boundary in chosen}
+    return {}
+
+
+def boundary_before(graph: SpannedGraph, boundaries: Sequence[Boundary]) -> dict[str, Boundary]:
+    """For each layer, the last boundary that its input depends on. `boundaries` are in the graph's order."""
+    probed = {graph.spans[BLOCK, *boundary].output: place for place, boundary in enumerate(boundaries)}
+    last: dict[ir.Value | None, int] = {}
+    for node in graph.model.graph:
+        # A tensor's shape carries none of its error.
+        reached = -1 if node.op_type == "Shape" else max((last.get(v, -1) for v in node.inputs), default=-1)
+        last |= {value: probed.get(value, reached) for value in node.outputs}
+    places = {name: last.get(span.inputs[0], -1) for (_, name, _), span in graph.spans.items() if span.inputs}
+    return {name: boundaries[place] for name, place in places.items() if place >= 0}
+
+
+def probe_engine(
+    bundle: Bundle, component: Component, shapes: Mapping[Boundary, tuple[int, ...]]
+) -> ProbeEngine:
+    """Compiled as the shipped plan was, unless the cache has it."""
+    shipped = plan_for_this_machine(bundle, component)
+    toolchain = Toolchain.of(shipped)
+    onnx = bundle.file(component.onnx)
+    graph, specs = SpannedGraph.load(onnx), []
+    for boundary, shape in shapes.items():
+        value, name = graph.spans[BLOCK, *boundary].output, output_name(boundary)
+        dtype = value.dtype or DTYPES[component.dtype]
+        node = ir.node("Cast", [value], {"to": int(dtype)}, name=name)  # the export leaves some types unsaid
+        node.outputs[0].name, node.outputs[0].type = name, ir.TensorType(dtype)
+        graph.model.graph.append(node)
+        graph.model.graph.outputs.append(node.outputs[0])
+        specs.append(TensorSpec(name=name, dtype=_DTYPE_NAMES[dtype], shape=shape))
+    signature = component.signature.with_(outputs=(*component.signature.outputs, *specs), weights=())
+
+    hashes = [bundle.manifest.files[file].sha256 for file in (component.onnx, component.data)]
+    key = digest("probe", hashes, list(shapes), toolchain)
+    path = cache_dir("probes", key) / "probe.plan"
+    os.utime(path.parent)  # for pruning
+    if not path.exists():
+        prune_calibrations(path.parent.parent)
+        doing = f"Compiling a probe engine of {component.onnx}"
+        with (
+            tempfile.TemporaryDirectory(dir=path.parent) as folder,
+            atomic(path) as partial,
+            announced(doing),
+            stages.child(load_compiler) as call,
+        ):
+            copy = Path(folder, onnx.name)  # a parser reads weights only from beside the graph
+            save_graph(graph.model, copy)
+            call(
+                doing, "compile_plan", copy, partial, signature, toolchain, timing_cache_for(toolchain, None)
+            )
+    return ProbeEngine(path, shipped.with_(path=path.name, key=key), signature)
+
+
+def run_probe(probe: ProbeEngine, calls: Sequence[Traced], folder: Path) -> dict[Traced, Path]:
+    with closing(TensorRTEngine(probe.path, probe.plan, probe.signature)) as engine:
+        return answer({call.component: engine.enqueue for call in calls}, calls, folder)

@@ -1,0 +1,1 @@
+"""`trtcmp doctor`: whether this machine can build and run plans."""

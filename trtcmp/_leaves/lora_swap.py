@@ -1,0 +1,248 @@
+"""Merging LoRAs into the weights of a variant that is open, and taking them out again."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from typing import Protocol
+from weakref import WeakKeyDictionary
+
+import torch
+from safetensors.torch import load_file
+
+from trtcmp._bundle.bundle import Bundle
+from trtcmp._bundle.manifest import REFERENCE, Component, Lora
+from trtcmp._config.precisions import PRECISIONS
+from trtcmp._core.graph.weight_inputs import FACTORS, PACKED, ROW_SUMS
+from trtcmp._core.loaders.lora import Change, matched
+from trtcmp._core.pipelines.protocol import Pipeline, modules_of
+from trtcmp._runtime.config import RunConfig
+from trtcmp._runtime.engine import Engine, Engines
+from trtcmp._runtime.engine_weights import stored_weights
+from trtcmp._util.errors import InputError, some
+
+# By module, since the variants of a comparison share one pipeline.
+_originals: "WeakKeyDictionary[torch.nn.Module, dict[str, torch.Tensor]]" = WeakKeyDictionary()
+
+Weighted = tuple[Change, float]  # one layer of an adapter, and its strength
+_Place = tuple[str, str]  # a component, and a name in its state dict
+
+
+class Weights(Protocol):
+    """One component's, by the names of its state dict."""
+
+    def reads(self, name: str) -> bool:
+        """Whether any output depends on it."""
+
+    def can_change(self, name: str) -> bool: ...
+
+    def base(self, name: str) -> torch.Tensor:
+        """With no adapter, in FP32, and where the merging is best done."""
+
+    def write(self, name: str, value: torch.Tensor) -> None:
+        """In place, so that a captured graph reads it."""
+
+    def restore(self, name: str) -> None:
+        """To the very bytes that it had."""
+
+
+class ModuleWeights:
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._state, self._kept = module.state_dict(keep_vars=True), _originals.setdefault(module, {})
+
+    def reads(self, name: str) -> bool:
+        return True
+
+    can_change = reads
+
+    def base(self, name: str) -> torch.Tensor:
+        own = self._state[name].detach()
+        return self._kept.get(name, own).to(own.device, torch.float32)
+
+    def write(self, name: str, value: torch.Tensor) -> None:
+        own = self._state[name].data
+        if name not in self._kept:
+            self._kept[name] = own.to("cpu", copy=True)
+        own.copy_(_narrowed(name, value, own.dtype))
+
+    def restore(self, name: str) -> None:
+        if name in self._kept:
+            self._state[name].data.copy_(self._kept[name])
+            del self._kept[name]
+
+
+class EngineWeights:
+    """The base weights stay on disk, in the reference's graph.
+
+    Every file is opened now, so that a later build which replaces it changes nothing in this process.
+    """
+
+    def __init__(self, bundle: Bundle, part: str, component: Component, engine: Engine) -> None:
+        self._component, self._engine = component, engine
+        reference = bundle.manifest.variants[REFERENCE].components[part]
+        self._own = stored_weights(bundle, component)
+        self._reference = self._own if component == reference else stored_weights(bundle, reference)
+        self._scales = load_file(bundle.file(component.scales)) if component.scales else {}
+
+    def reads(self, name: str) -> bool:
+        return name in self._reference
+
+    def can_change(self, name: str) -> bool:
+        return name in self._engine.weights or _packed(name) in self._engine.weights
+
+    def base(self, name: str) -> torch.Tensor:
+        return self._reference[name].to(self._engine.device).float()
+
+    def write(self, name: str, value: torch.Tensor) -> None:
+        value = _narrowed(name, value, self._reference.dtype(name))
+        layer = name.removesuffix(".weight")
+        changed = {name: value} if name in self._engine.weights else self._quantized(layer, value.float())
+        for key, tensor in changed.items():
+            self._engine.weights[key].copy_(tensor)
+
+    def restore(self, name: str) -> None:
+        layer = name.removesuffix(".weight")
+        for key in {
+            name,
+            _packed(name),
+            f"{layer}.{FACTORS}",
+            f"{layer}.{ROW_SUMS}",
+        } & self._engine.weights.keys():
+            self._engine.weights[key].copy_(self._own[key])
+
+    def _quantized(self, layer: str, weight: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Q/DQ's scale is a constant of the plan. Factors by channel follow the product, and may change."""
+        number, constant = PRECISIONS[self._component.quantized[layer]], self._own[f"{layer}.weight_scale"]
+        if (smoothing := self._scales.get(f"{layer}.smoothing")) is not None:
+            weight = weight / smoothing.to(weight.device)
+        scale, rows, changed = constant.to(weight.device).float(), weight.flatten(1), {}
+        steps, peaks = rows / scale, rows.abs().amax(1, keepdim=True) / scale / number.largest
+        if (key := f"{layer}.{FACTORS}") in self._engine.weights:
+            # Rounded upwards, whatever the graph's type.
+            factors = torch.where(peaks > 0, peaks * (1 + torch.finfo(constant.dtype).eps), 1)
+            factors = _narrowed(layer, factors.clamp(min=torch.finfo(constant.dtype).tiny), constant.dtype)
+            steps, scale = steps / factors, scale * factors.float()
+            changed[key] = factors.reshape(self._engine.weights[key].shape)
+        elif (peak := float(peaks.max())) > 1:
+            raise InputError(
+                f"{layer} grows to {peak:.3g} times what its {number.name.upper()} scale can hold. Lower the "
+                "adapter's scale, or fuse it with `trtcmp build --lora`."
+            )
+        codes = (steps.round() if number.integer else steps).to(getattr(torch, number.dtype))
+        if (key := f"{layer}.{ROW_SUMS}") in self._engine.weights:
+            changed[key] = _narrowed(layer, (codes.float() * scale).sum(1), constant.dtype)
+        return changed | {f"{layer}.{PACKED}": codes.view(weight.shape)}
+
+
+def _packed(name: str) -> str:
+    return f"{name.removesuffix('.weight')}.{PACKED}"
+
+
+def _narrowed(name: str, value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if not (value := value.to(dtype)).isfinite().all():
+        raise InputError(f"{name} becomes NaN or infinite. Check the adapter and its scale.")
+    return value
+
+
+class Adapters:
+    def __init__(self, spec: RunConfig, pipeline: Pipeline) -> None:
+        self._spec, self._pipeline = spec, pipeline
+        self._engines = {} if spec.whole else spec.variant.components
+        self._weights: dict[str, Weights] = {}
+        self._merged: Sequence[Weighted] = ()
+        self._written: set[_Place] = set()  # the weights that may differ from the base
+        self._torn = False  # whether they hold part of one set of adapters and part of another
+
+    def read(self, loras: Iterable[Lora]) -> list[Weighted]:
+        """Their layers, held in memory."""
+        found = []
+        for lora in loras:
+            adapter = matched(lora, modules_of(self._pipeline), type(self._pipeline))
+            if adapter.left_out:
+                raise InputError(
+                    f"The LoRA {lora.path} has {some(adapter.left_out)}, which this model lacks."
+                )
+            for change in adapter.changes:  # the file is mapped, and may be replaced
+                change.layer.tensors = {role: t.clone() for role, t in change.layer.tensors.items()}
+            found += [(change, lora.scale) for change in adapter.changes]
+        return found
+
+    def attach(self, engines: Engines) -> None:
+        """Until now, only the components that run in PyTorch have changed."""
+        for part, engine in engines.items():
+            self._weights[part] = EngineWeights(self._spec.bundle, part, self._engines[part], engine)
+        self._write(self._merged)
+
+    def merge(self, layers: Sequence[Weighted]) -> None:
+        """These take the place of those merged before, which stay if these are refused."""
+        try:
+            self._write(layers)
+        except BaseException:
+            with suppress(Exception):  # the next call tries again, and does not run unless it succeeds
+                self.repair()
+            raise
+        self._merged = layers
+
+    def repair(self) -> None:
+        """Put back the adapters that were merged last, if a swap has stopped halfway."""
+        if self._torn:
+            self._write(self._merged)
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        merged = self._merged
+        self.merge(())
+        try:
+            yield
+        finally:
+            self.merge(merged)
+
+    def close(self) -> None:
+        """Leave the pipeline as it was. The engines are closed already."""
+        self._written = {place for place in self._written if place[0] not in self._engines}
+        self.merge(())
+
+    @torch.no_grad()
+    def _write(self, layers: Sequence[Weighted]) -> None:
+        changing = self._changing(layers)
+        self._torn = True
+        for component, name in self._written - changing.keys():
+            self._weights[component].restore(name)
+        self._written = set(changing)
+        difference = _differences(layers, self._weights)
+        for (component, name), indices in changing.items():
+            weights = self._weights[component]
+            weights.write(name, sum((difference(index)[name] for index in indices), weights.base(name)))
+        self._torn = False
+
+    def _changing(self, layers: Sequence[Weighted]) -> dict[_Place, list[int]]:
+        """Which of the layers change each weight."""
+        changing, fixed = defaultdict(list), []
+        for index, (change, strength) in enumerate(layers):
+            if (part := change.component) not in self._weights and part not in self._engines:
+                self._weights[part] = ModuleWeights(getattr(self._pipeline, part))
+            if (weights := self._weights.get(part)) and any(map(weights.reads, change.slot.parts)):
+                fixed += [f"{part}.{name}" for name in change.slot.parts if not weights.can_change(name)]
+                for name in change.slot.parts if strength else ():
+                    changing[part, name].append(index)
+        if fixed:
+            raise InputError(
+                f"The adapter changes {some(fixed)}, which cannot be swapped: only the weights of Linear "
+                "layers, and of 2-D convolutions over a multiple of 16 channels, can. "
+                "Fuse it with `trtcmp build --lora`."
+            )
+        return changing
+
+
+def _differences(
+    layers: Sequence[Weighted], weights: dict[str, Weights]
+) -> Callable[[int], dict[str, torch.Tensor]]:
+    """What a layer adds to the base, as in PEFT. It may span several weights, which come in a row."""
+
+    @lru_cache(maxsize=4)
+    def difference(index: int) -> dict[str, torch.Tensor]:
+        change, strength = layers[index]
+        old = change.slot.join({name: weights[change.component].base(name) for name in change.slot.parts})
+        return change.slot.split(change.layer.applied(change.target, old, strength) - old)
+
+    return difference

@@ -1,0 +1,1 @@
+"""A report as files and on the terminal. Needs neither TensorRT nor ModelOpt."""

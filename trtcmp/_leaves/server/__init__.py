@@ -1,0 +1,1 @@
+"""`trtcmp serve`: one variant behind OpenAI's image API."""

@@ -1,0 +1,1 @@
+"""`trtcmp weights`: what each number format does to a model's weights, read straight from safetensors."""

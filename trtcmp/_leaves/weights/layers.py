@@ -1,0 +1,136 @@
+"""The layers in safetensors files, and their values a tile at a time.
+
+Values are read, not mapped: mapped pages stay in the process's resident memory once touched.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from trtcmp._core.inputs.patterns import matching
+from trtcmp._core.loaders.model_files import read_header
+from trtcmp._util.errors import InputError, StageError
+
+# A tile and its temporaries fit a core's cache. A multiple of every block size.
+TILE_VALUES = 2**17
+
+_BYTES = {"F16": 2, "BF16": 2, "F32": 4, "F64": 8}
+_QUANTIZED_DTYPE = re.compile(r"F[468](_.*)?|I8")
+_QUANTIZED_NAME = re.compile(
+    r"(^|\.)(qweight|weight_packed|weight_scale\w*|scale_weight|weight\.(absmax|_data))$"
+)
+
+# diffusers renames the attention layers of old checkpoints as it loads them.
+_OLD_ATTENTION = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    component: str | None
+    path: Path
+    offset_bytes: int
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def columns(self) -> int:
+        """The values of one output channel."""
+        return self.size // self.shape[0]
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.component}.{self.name}" if self.component else self.name
+
+
+def list_layers(component: str | None, paths: Sequence[Path]) -> tuple[list[Layer], list[Layer]]:
+    """The weights that quantization applies to, and the other tensors (biases, norms, tables)."""
+    tensors: dict[str, Layer] = {}
+    for path in paths:
+        for name, entry in read_header(path).items():
+            if name in tensors:
+                raise InputError(
+                    f"{name} is in both {tensors[name].path} and {path}, so they are not "
+                    "shards of one checkpoint. Name one file."
+                )
+            shape = tuple(entry["shape"])
+            tensors[name] = Layer(name, component, path, entry["offset_bytes"], entry["dtype"], shape)
+
+    matrices = [tensor for tensor in tensors.values() if len(tensor.shape) >= 2 and tensor.size]
+    weights = [tensor for tensor in matrices if tensor.name.endswith("weight")]
+    weights = weights or [tensor for tensor in matrices if tensor.dtype not in ("I64", "BOOL")]
+    quantized = [tensor for tensor in weights if tensor.dtype not in _BYTES] + [
+        tensor
+        for tensor in tensors.values()
+        if _QUANTIZED_DTYPE.fullmatch(tensor.dtype) or _QUANTIZED_NAME.search(tensor.name)
+    ]
+    if quantized:
+        raise InputError(
+            f"{quantized[0].path} is already quantized: it holds {quantized[0].name} as "
+            f"{quantized[0].dtype}. Give the original 16- or 32-bit weights."
+        )
+    if not weights:
+        raise InputError(f"{paths[0]} holds no floating-point tensor with two or more dimensions.")
+
+    layers = []
+    for tensor in weights:
+        name = tensor.name.removesuffix(".weight")
+        block, _, leaf = name.rpartition(".")
+        if leaf in _OLD_ATTENTION and ".attentions." in name:
+            name = f"{block}.{_OLD_ATTENTION[leaf]}"
+        layers.append(replace(tensor, name=name))
+    taken = {tensor.name for tensor in weights}
+    return layers, [tensor for tensor in tensors.values() if tensor.name not in taken]
+
+
+def select(layers: Sequence[Layer], include: Sequence[str], exclude: Sequence[str]) -> list[Layer]:
+    """The layers that some `include` pattern matches, if any is given, and no `exclude` pattern does."""
+
+    names = dict.fromkeys(name for layer in layers for name in (layer.name, layer.full_name))
+
+    def named(option: str, patterns: Sequence[str]) -> set[Layer]:
+        found = {name for pattern in patterns for name in matching(pattern, names, option)}
+        return {layer for layer in layers if found & {layer.name, layer.full_name}}
+
+    kept = (named("--include", include) if include else set(layers)) - named("--exclude", exclude)
+    if not kept:
+        raise InputError(f"--exclude {','.join(exclude)!r} leaves no layer to measure. Narrow it.")
+    return [layer for layer in layers if layer in kept]
+
+
+def count_tiles(layer: Layer) -> int:
+    """A tile is some whole rows or, where a row is too long for one, a part of a row."""
+    if layer.columns > TILE_VALUES:
+        return layer.shape[0] * math.ceil(layer.columns / TILE_VALUES)
+    return math.ceil(layer.shape[0] / (TILE_VALUES // layer.columns))
+
+
+def read_tiles(layer: Layer, tiles: range) -> Iterator[tuple[int, np.ndarray]]:
+    """Each tile's first row and its magnitudes, as the stored bits in a (rows, columns) array."""
+    columns, item_bytes = layer.columns, _BYTES[layer.dtype]
+    parts, height = math.ceil(columns / TILE_VALUES), max(1, TILE_VALUES // columns)
+    with layer.path.open("rb") as file:
+        for tile in tiles:
+            row, column = tile // parts * height, tile % parts * TILE_VALUES
+            shape = min(height, layer.shape[0] - row), min(TILE_VALUES, columns - column)
+            bits = np.empty(shape, f"<u{item_bytes}")
+            file.seek(layer.offset_bytes + (row * columns + column) * item_bytes)
+            if file.readinto(bits.data) != bits.nbytes:
+                raise StageError(f"{layer.path} became shorter while {layer.name} was being read.")
+            bits &= (1 << (8 * item_bytes - 1)) - 1  # with no sign, bits sort as their values do, NaN last
+            yield row, bits
+
+
+def to_float32(bits: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == "BF16":
+        return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
+    with np.errstate(over="ignore"):  # the caller refuses infinity
+        return bits.view(f"<f{bits.itemsize}").astype(np.float32, copy=False)

@@ -1,1 +1,0 @@
-"""Calling, watching and adapting a stock pipeline."""

@@ -1,9 +1,0 @@
-"""LTX-Video."""
-
-from trtcmp._pipelines.family import Family
-
-FAMILY = Family(
-    denoisers=("LTXVideoTransformer3DModel",),
-    skip_list=lambda denoiser: ["proj_in", "caption_projection", "proj_out"],
-    dtype="bfloat16",
-)

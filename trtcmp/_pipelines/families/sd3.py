@@ -1,5 +1,0 @@
-"""Stable Diffusion 3 and 3.5."""
-
-from trtcmp._pipelines.family import Family
-
-FAMILY = Family(denoisers=("SD3Transformer2DModel",), skip_list=lambda denoiser: ["proj_out"])

@@ -1,1 +1,0 @@
-"""Running one variant: its engines inside the pipeline's loop, or the fused one."""

@@ -1,0 +1,1 @@
+"""Running one variant: its engines, placed inside the diffusers pipeline's own denoising loop."""

@@ -1,0 +1,131 @@
+"""Choosing a runtime, and opening a variant's engines on it. Imports no torch until they are opened."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import TYPE_CHECKING
+
+from trtcmp._bundle.bundle import Bundle
+from trtcmp._bundle.manifest import MAIN_DENOISERS, Component, Variant
+from trtcmp._config.precisions import NVFP4
+from trtcmp._core.compiler.compatibility import lacking_precision, plan_for_this_machine
+from trtcmp._util import hardware
+from trtcmp._util.errors import InputError, choose
+
+if TYPE_CHECKING:
+    import torch
+
+    from trtcmp._runtime.engine import Engine, Peers
+
+TENSORRT, ONNXRUNTIME = "tensorrt", "onnxruntime"
+RUNTIMES = ("auto", TENSORRT, ONNXRUNTIME)
+
+
+def choose_runtime(asked: str) -> str:
+    """TensorRT wherever there is a GPU. A GPU that cannot be used is an error, with no falling back."""
+    runtime, gpu = choose("runtime", asked, RUNTIMES), hardware.find_gpu()
+    if runtime == TENSORRT and gpu is None:
+        raise InputError(
+            "--runtime tensorrt needs an NVIDIA GPU, and none was found. Check the driver (and `--gpus all` "
+            "under Docker), or judge the ONNX graphs with --runtime onnxruntime."
+        )
+    return (TENSORRT if gpu else ONNXRUNTIME) if runtime == "auto" else runtime
+
+
+def runtime_device(runtime: str) -> "torch.device":
+    import torch
+
+    from trtcmp._core.device import cuda
+
+    if runtime == TENSORRT and not cuda.available():
+        raise InputError(
+            f"There is a GPU, but torch {torch.__version__} cannot use it. Install a CUDA build "
+            "of torch that suits the driver, or pass --runtime onnxruntime."
+        )
+    return cuda.device() if runtime == TENSORRT else torch.device("cpu")
+
+
+def why_unrunnable(variant: Variant, runtime: str) -> str | None:
+    """Why no file of this variant could run here, however it was compiled."""
+    if runtime == TENSORRT and (gpu := hardware.find_gpu()) and (lacking := lacking_precision(variant, gpu)):
+        return (
+            f"this GPU ({gpu.target}) has no {lacking.name.upper()}, which needs sm{lacking.oldest_gpu} "
+            "or later. Choose or build a variant in another precision."
+        )
+    return None
+
+
+def is_emulated(variant: Variant, runtime: str) -> bool:
+    """ONNX Runtime has no NVFP4, so it is given standard operators that round alike."""
+    return runtime == ONNXRUNTIME and any(
+        NVFP4.name in c.quantized.values() for c in variant.components.values()
+    )
+
+
+def files_to_run(bundle: Bundle, variant: str, runtime: str) -> dict[str, str]:
+    """The hash of each file that the runtime would run, after checking it."""
+    own = bundle.manifest.variants[variant]
+    paths = [own.skipping.path] if own.skipping else []
+    for component in own.components.values():
+        paths += (
+            [plan_for_this_machine(bundle, component).path, *component.weight_paths()]
+            if runtime == TENSORRT
+            else [component.onnx, component.data]
+        )
+    for path in paths:
+        bundle.file(path)
+    return {path: bundle.manifest.files[path].sha256 for path in paths}
+
+
+def open_engine(
+    bundle: Bundle,
+    component: Component,
+    runtime: str,
+    leave_bytes: int | None = None,
+    team: "Peers | None" = None,
+) -> "Engine":
+    """A split graph takes the `team` that runs it."""
+    engine = _bare_engine(bundle, component, runtime, leave_bytes, team)
+    if component.signature.weights:
+        from trtcmp._runtime.engine_weights import stored_weights
+
+        stored = stored_weights(bundle, component)
+        for name, buffer in engine.weights.items():
+            buffer.copy_(stored[name])
+    return engine
+
+
+def _bare_engine(
+    bundle: Bundle, component: Component, runtime: str, leave_bytes: int | None, team: "Peers | None"
+) -> "Engine":
+    if runtime == TENSORRT:
+        from trtcmp._runtime.tensorrt_engine import TensorRTEngine
+
+        plan = plan_for_this_machine(bundle, component)
+        return TensorRTEngine(
+            bundle.file(plan.path), plan, component.signature, leave_bytes, team and team.communicator()
+        )
+    from trtcmp._runtime.onnx_engine import OnnxEngine
+
+    bundle.file(component.data)
+    return OnnxEngine(bundle.file(component.onnx), component.signature, team.exchange if team else None)
+
+
+@contextmanager
+def open_engines(
+    bundle: Bundle, variant: str, runtime: str, open_denoiser: Callable[..., "Engine"] | None = None
+) -> Iterator[dict[str, "Engine"]]:
+    """`open_denoiser` stands in for `open_engine` with the main denoisers."""
+    from trtcmp._core.device.memory import sharing_the_gpu
+
+    with ExitStack() as stack:
+        components = bundle.manifest.variants[variant].components
+        order = (
+            sharing_the_gpu(bundle, variant) if runtime == TENSORRT else ((name, 0) for name in components)
+        )
+        engines = {}
+        for name, leave_bytes in order:
+            opener = open_denoiser if open_denoiser and name in MAIN_DENOISERS else open_engine
+            engines[name] = stack.enter_context(
+                closing(opener(bundle, components[name], runtime, leave_bytes))
+            )
+        yield {name: engines[name] for name in components}

@@ -1,1 +1,0 @@
-"""One variant behind OpenAI's image API."""

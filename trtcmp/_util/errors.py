@@ -1,0 +1,59 @@
+"""The errors that users see, each with its exit status, and helpers that word their advice."""
+
+import difflib
+import errno
+import shlex
+import sys
+from collections.abc import Iterable, Sequence
+from importlib import metadata
+
+from packaging.requirements import Requirement
+
+UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
+
+
+class TrtcmpError(Exception):
+    """A failure whose message is written for the user."""
+
+    exit_status = 3
+
+
+class InputError(TrtcmpError):
+    """Bad input, or an environment that cannot do what was asked."""
+
+    exit_status = 2
+
+
+class StageError(TrtcmpError):
+    """A stage started and failed."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or lists the choices."""
+    choices = list(known)
+    if near := difflib.get_close_matches(name, choices, n=1):
+        return f"Did you mean {near[0]!r}?"
+    return f"Choose from: {', '.join(choices[:20])}{', ...' if len(choices) > 20 else ''}."
+
+
+def choose(what: str, name: str, known: Iterable[str]) -> str:
+    """The known name that `name` spells in any letter case."""
+    by_case = {choice.lower(): choice for choice in known}
+    if (found := by_case.get(name.strip().lower())) is None:
+        raise InputError(f"Unknown {what} {name!r}. {suggest(name.lower(), by_case.values())}")
+    return found
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def install_command(extra: str) -> str:
+    """It names the extra's own packages. trtcmp is not on PyPI, and its user may have no checkout."""
+    requirements = map(Requirement, metadata.requires("trtcmp") or ())
+    packages = [
+        f"{requirement.name}{requirement.specifier}"
+        for requirement in requirements
+        if requirement.marker and requirement.marker.evaluate({"extra": extra})
+    ]
+    return f"`{shlex.join([sys.executable, '-m', 'pip', 'install', *packages])}`"

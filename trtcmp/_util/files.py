@@ -1,0 +1,162 @@
+"""Atomic writes, hashes, and the folders that trtcmp keeps."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from pydantic_core import to_jsonable_python
+
+from trtcmp._util.console import say
+from trtcmp._util.errors import InputError
+from trtcmp._util.version import __version__
+
+# File times tick coarsely, so a file this young could change again and keep its times.
+_SETTLED_NS = 50_000_000
+
+
+class Unwritable(InputError, OSError):
+    """An OSError too, for those who can do without the folder."""
+
+
+def cache_dir(*parts: str, to_write: bool = False) -> Path:
+    """A folder under $TRTCMP_CACHE, by default ~/.cache/trtcmp. All of it can be rebuilt."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "trtcmp"
+    folder = Path(os.environ.get("TRTCMP_CACHE") or default).expanduser().joinpath(*parts)
+    if to_write or not os.path.isdir(folder):  # noqa: PTH112 (which survives any name)
+        by_default = os.environ.get("XDG_CACHE_HOME") and not os.environ.get("TRTCMP_CACHE")
+        require_writable(folder, "XDG_CACHE_HOME or TRTCMP_CACHE" if by_default else "TRTCMP_CACHE")
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def require_writable(folder: Path, chosen_by: str) -> None:
+    """By trying, in the nearest folder that exists. `chosen_by` is an option or a variable."""
+    try:
+        nearest = next(
+            each for each in (folder, *folder.absolute().parents) if each.exists() or each.is_symlink()
+        )
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise Unwritable(
+            f"Cannot write in {folder}: {error.strerror}. Choose another place with {chosen_by}."
+        ) from None
+
+
+def data_dir(kind: str) -> Path:
+    """The shipped `prompts` or `recipes`: inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    installed = package / "_calibration"
+    return (installed if installed.is_dir() else package.parent / "calibration") / kind
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a temporary path with the same suffix, which becomes `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path, *, replace: bool = False) -> Iterator[Path]:
+    """Yield a folder whose contents are at `path` once the block succeeds."""
+    if not replace and is_taken(path):
+        raise InputError(f"{path} exists and is not an empty folder. Give --out a new or empty one.")
+    require_writable(path.parent if replace else path, "--out")
+    # An empty folder is filled and not replaced: it may be a mount, or the working directory.
+    filling = not replace and path.exists()
+    (parent := path if filling else path.parent).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=parent, ignore_cleanup_errors=True) as scratch:
+        (partial := Path(scratch, "new")).mkdir()
+        yield partial
+        if filling:
+            for item in sorted(partial.iterdir(), key=Path.is_file):  # a manifest or config comes last
+                item.rename(path / item.name)
+        else:
+            if replace and path.exists():
+                path.rename(Path(scratch, "old"))
+            partial.rename(path)
+
+
+def is_taken(path: Path) -> bool:
+    return path.exists() and (not path.is_dir() or any(path.iterdir()))
+
+
+def copy_file(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
+
+
+@contextmanager
+def locked(path: Path, waiting_for: str) -> Iterator[None]:
+    """Take turns with other processes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path)
+    try:
+        held = lock.acquire(timeout=0)
+    except Timeout:
+        say(f"Waiting for another trtcmp that is {waiting_for}")
+        held = lock.acquire()
+    with held:
+        yield
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def digest(*parts: Any) -> str:
+    """A key for JSON-like values and records."""
+    text = json.dumps(to_jsonable_python(parts), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def sha256(path: Path) -> str:
+    """The file's hash, remembered for as long as its size, times and inode stay the same."""
+    stat = path.stat()
+    if known := remembered_sha256(stat):
+        return known
+    settled = abs(time.time_ns() - stat.st_mtime_ns) > _SETTLED_NS
+    with path.open("rb") as file:
+        value = hashlib.file_digest(file, "sha256").hexdigest()
+    if settled:
+        remember_sha256(stat, value)
+    return value
+
+
+def remembered_sha256(stat: os.stat_result) -> str | None:
+    with suppress(OSError):
+        entry, state = _hash_entry(stat)
+        if (known := entry.read_text()).startswith(state):
+            return known.removeprefix(state)
+    return None
+
+
+def remember_sha256(stat: os.stat_result, value: str) -> None:
+    with suppress(OSError):  # a read-only cache only costs time
+        entry, state = _hash_entry(stat)
+        write_text(entry, state + value)
+
+
+def _hash_entry(stat: os.stat_result) -> tuple[Path, str]:
+    entry = cache_dir("hashes") / f"{stat.st_dev}-{stat.st_ino}"
+    return entry, f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} "
+
+
+def versions(*packages: str) -> dict[str, str]:
+    return {"trtcmp": __version__} | {package: metadata.version(package) for package in packages}

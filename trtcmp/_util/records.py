@@ -1,0 +1,71 @@
+"""The base of every record that is stored as JSON or typed by a user."""
+
+import json
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from trtcmp._util.errors import InputError, suggest
+
+Stored = TypeVar("Stored", bound="Record")
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, data: Any, what: str) -> Self:
+        """Validate `data`; an error names `what`, the field and its value."""
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            problems = []
+            for problem in error.errors()[:3]:
+                field = ".".join(map(str, problem["loc"]))
+                reason = problem["msg"].removeprefix("Value error, ")
+                if problem["type"] == "extra_forbidden":
+                    hint = suggest(field, cls.model_fields) if len(problem["loc"]) == 1 else ""
+                    problems.append(f"unknown key {field!r}. {hint}".strip())
+                elif problem["type"] == "missing":
+                    problems.append(f"{field} is missing")
+                else:
+                    problems.append(f"{field} is {problem['input']!r:.80}: {reason}" if field else reason)
+            raise InputError(f"{what}: {'; '.join(problems)}") from None
+
+    def with_(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+def require_finite(value: Any, what: str) -> None:
+    """A stored record would hold null in place of inf or nan."""
+    try:
+        json.dumps(value, allow_nan=False, default=str)
+    except ValueError:
+        raise InputError(f"{what} has inf or nan, or a number out of range. Give a finite one.") from None
+
+
+def read_json(path: Path, max_bytes: int = 64 * 2**20) -> dict[str, Any]:
+    """A file that a program wrote."""
+    if (size := path.stat().st_size) > max_bytes:
+        raise InputError(f"{path} is damaged: it has {size:,} bytes, and the limit is {max_bytes:,}.")
+    try:
+        data = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {error}.") from None
+    if not isinstance(data, dict):
+        raise InputError(f"{path} is damaged: it must hold a JSON object.")
+    return data
+
+
+def read_stored(kind: type[Stored], path: Path, newest: int, max_bytes: int) -> Stored:
+    """A file of ours, in the format `newest` or an older one."""
+    data = read_json(path, max_bytes)
+    version = data.get("format_version")
+    if not isinstance(version, int) or version < 1:
+        raise InputError(f"{path} is damaged, or is not trtcmp's: it has no valid format_version.")
+    if version > newest:
+        raise InputError(
+            f"{path} has the newer format {version}; this one reads up to {newest}. Upgrade trtcmp."
+        )
+    return kind.parse(data, f"{path} is damaged")

@@ -1,1 +1,0 @@
-"""What each number format does to a model's weights, read straight from safetensors files."""
