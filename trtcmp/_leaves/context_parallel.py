@@ -1,22 +1,28 @@
-"""Tracing a denoiser for one rank of several: its share of the tokens, and Ulysses attention.
+"""Traces a denoiser for one rank of several, with its share of the tokens and Ulysses attention.
 
-Each rank is given the whole inputs and its number, so one graph serves them all. An attention trades a
-rank's tokens of every head for every token of its own heads, and trades back.
+Every rank gets the unsharded inputs and its own rank number, so one graph serves them all. Before an
+attention, an all-to-all trades a rank's tokens of every head for every token of its heads. A second one
+trades them back.
+
+diffusers' `_cp_plan` says where tokens are split and gathered, and `_with_plan` applies it. `survey` runs
+the denoiser to learn what that plan leaves out. `OneRank` is then the forward function to trace.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import partial
-from itertools import chain, count
-from typing import Any
+from itertools import count
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.nn import functional
+from torch import Tensor
+from torch.nn import Module, functional
 
 from trtcmp._bundle.manifest import RANK
-from trtcmp._core.exporter.workarounds import additive
+from trtcmp._core.exporter.workarounds import additive_mask
 from trtcmp._core.graph.collectives import ALL_GATHER, ALL_TO_ALL, DOMAIN, OPERATOR, attributes
 from trtcmp._core.pipelines.calls import Call
 from trtcmp._core.pipelines.components import PipelineComponent, run_call
@@ -25,111 +31,30 @@ from trtcmp._core.pipelines.probing import Probe, Stop, shapes_only
 from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._util.errors import InputError
 
-Site = tuple[str, str | int]  # a module, and one of its arguments or outputs
-Tokens = tuple[Site, ...]  # the sequences that were joined, each by the first place at which it is split
-Forward = Callable[..., Any]
+if TYPE_CHECKING:
+    from diffusers.models._modeling_parallel import ContextParallelModelPlan
+    from torch.onnx._internal.torchscript_exporter.jit_utils import GraphContext
+
+# A place where tokens are split or gathered: a module's path, and an argument's name or an output's index.
+# A sequence of tokens, such as the image's or the text's, is named by the first site that splits it.
+Site = tuple[str, str | int]
+SiteHook = Callable[[Site, Tensor, int], Tensor]  # takes the site, its tensor and the axis of the tokens
+Forward = Callable[..., object]
 
 
-@dataclass
-class Survey:
-    """What the plan leaves unsaid: which sites share a sequence, and what each attention attends to."""
-
-    sequences: dict[Site, Site] = field(default_factory=dict)
-    lengths: dict[Site, tuple[int, ...]] = field(default_factory=dict)  # in each call that was surveyed
-    keys: list[Tokens] = field(default_factory=list)  # of each attention in turn; none if they are whole
-    gathered: dict[Site, Site] = field(default_factory=dict)
+def _plan(module: Module) -> "ContextParallelModelPlan":
+    """Return diffusers' rules for splitting and gathering, by glob of module paths. Many models have none."""
+    return getattr(module, "_cp_plan", None) or {}
 
 
-def survey(pipeline: Pipeline, part: PipelineComponent, served: Sequence[Call], ranks: int) -> Survey:
-    """From the bundle's own call, and any at the ends of its ranges. Refuses what cannot be split."""
-    name, module = part.name, part.module(pipeline)
-    calls = [partial(run_call, pipeline, part, call) for call in served]
-    if not getattr(module, "_cp_plan", None):
-        raise InputError(
-            f"--context-parallel needs diffusers' _cp_plan, and the {name}, a {type(module).__name__}, has "
-            "none. If it uses guidance, --cfg-parallel can put it on two GPUs."
-        )
-    found = Survey()
-    try:
-        measured = [_lengths(module, call) for call in calls]
-        found.lengths = {site: tuple(each[site] for each in measured) for site in measured[0]}
-        firsts = {lengths: site for site, lengths in reversed(found.lengths.items())}
-        found.sequences = {site: firsts[lengths] for site, lengths in found.lengths.items()}
-        _follow_tokens(name, module, calls[0], ranks, found)
-    except (RuntimeError, ValueError, LookupError) as error:
-        raise InputError(
-            f"--context-parallel cannot split the {name} with these options, since its _cp_plan leaves out "
-            "some input that has tokens, as it does a ControlNet's residuals."
-        ) from error
-    return found
+def _with_plan(root: Module, forward: Forward, split: SiteHook, gather: SiteHook) -> Forward:
+    """Wrap `forward` so that it calls `split` and `gather` wherever the plan of `root` says."""
 
-
-def _lengths(module: Any, call: Callable[[Forward], Any]) -> dict[Site, int]:
-    lengths: dict[Site, int] = {}
-
-    def measure(site: Site, x: Any, axis: int) -> Any:
-        lengths[site] = x.shape[axis]
-        return x
-
-    with shapes_only():
-        call(by_plan(module, module, measure, lambda site, x, axis: x))
-    return lengths
-
-
-def _follow_tokens(name: str, module: Any, call: Callable[[Forward], Any], ranks: int, found: Survey) -> None:
-    """Give each sequence a length that nothing else has, and see where those lengths turn up."""
-    taken = {size for each in found.lengths.values() for size in each}
-    odd = (length for power in count() if (length := 211 * 2**power + 2 * power) not in taken)
-    lengths = dict(zip(dict.fromkeys(found.sequences.values()), odd, strict=False))
-    known: dict[int, Tokens] = {length: (site,) for site, length in lengths.items()}
-    gathers = sum(not isinstance(rules, dict) for rules in module._cp_plan.values())
-
-    def split(site: Site, x: Any, axis: int) -> Any:
-        return x.index_select(axis, torch.zeros(lengths[found.sequences[site]], device=x.device).long())
-
-    def gather(site: Site, x: Any, axis: int) -> Any:
-        (found.gathered[site],) = known[x.shape[axis]]
-        if len({module for module, _ in found.gathered}) == gathers:
-            raise Stop
-        return x
-
-    def cat(original: Any, tensors: Any, dim: int = 0) -> Any:
-        joined = original(tensors, dim)
-        if all(each.shape[dim] in known for each in tensors):
-            known[joined.shape[dim]] = tuple(chain(*(known[each.shape[dim]] for each in tensors)))
-        return joined
-
-    def attention(
-        original: Any, query: Any, key: Any, value: Any, attn_mask: Any = None, **options: Any
-    ) -> Any:
-        found.keys.append(known.get(key.shape[-2], ()))
-        if found.keys[-1]:
-            if heads := next((each.shape[1] for each in (query, key) if each.shape[1] % ranks), None):
-                fitting = [str(n) for n in range(2, heads + 1) if heads % n == 0]
-                raise InputError(
-                    f"--context-parallel {ranks} does not divide the {name}'s {heads} attention heads. "
-                    f"These do: {', '.join(fitting) or 'none'}."
-                )
-            by_query = options.get("is_causal") or (attn_mask is not None and attn_mask.shape[-2] > 1)
-            if by_query or query.shape[-2] not in known:
-                raise InputError(f"--context-parallel cannot split the {name}'s kind of attention.")
-        return original(query, key, value, attn_mask, **options)
-
-    with shapes_only(), wrapped(torch, "cat", cat), attending(attention), suppress(Stop):
-        call(by_plan(module, module, split, gather))
-
-
-def attending(attention: Callable[..., Any]) -> Any:
-    return wrapped(functional, "scaled_dot_product_attention", attention)
-
-
-def by_plan(root: Any, forward: Forward, split: Callable[..., Any], gather: Callable[..., Any]) -> Forward:
-    """`forward`, with `split(site, tensor, axis)` and `gather` called wherever the plan says."""
-
-    def apply(site: Site, rule: Any, x: Any) -> Any:
+    def apply_rule(site: Site, rule: Any, x: Any) -> object:
+        """Split or gather a tensor. A list of rules applies to a list of tensors."""
         if isinstance(rule, list | tuple) and x is not None:
             items = enumerate(zip(rule, x, strict=True))
-            return type(x)(apply((site[0], f"{site[1]}.{index}"), *item) for index, item in items)
+            return type(x)(apply_rule((site[0], f"{site[1]}.{index}"), *item) for index, item in items)
         if x is None or rule is None or rule.expected_dims not in (None, x.ndim):
             return x
         return (
@@ -138,117 +63,253 @@ def by_plan(root: Any, forward: Forward, split: Callable[..., Any], gather: Call
             else split(site, x, rule.split_dim)
         )
 
-    def around(name: str, module: Any, rules: Any, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def call_module(
+        path: str, module: Module, rules: Any, original: Forward, /, *args: object, **kwargs: object
+    ) -> object:
+        """Call a module. Rules with a name apply to its arguments, and the others to its outputs."""
         if not isinstance(rules, dict):
             rules = dict(enumerate(rules if isinstance(rules, list | tuple) else [rules]))
         positional = zip(list(inspect.signature(type(module).forward).parameters)[1:], args, strict=False)
         result = original(
-            *(apply((name, key), rules.get(key), x) for key, x in positional),
-            **{key: apply((name, key), rules.get(key), x) for key, x in kwargs.items()},
+            *(apply_rule((path, name), rules.get(name), x) for name, x in positional),
+            **{name: apply_rule((path, name), rules.get(name), x) for name, x in kwargs.items()},
         )
         if not any(isinstance(key, int) for key in rules):
             return result
         if not isinstance(result, list | tuple):
-            return apply((name, 0), rules[0], result)
-        return tuple(apply((name, index), rules.get(index), item) for index, item in enumerate(result))
+            return apply_rule((path, 0), rules[0], result)
+        return tuple(apply_rule((path, index), rules.get(index), x) for index, x in enumerate(result))
 
-    def planned(**arguments: Any) -> Any:
-        with _wrapped_modules(root, around):
-            return around("", root, root._cp_plan.get("", {}), forward, **arguments)
+    def call_root(**arguments: object) -> object:
+        with ExitStack() as stack:
+            for glob, rules in _plan(root).items():
+                for path, module in root.named_modules():
+                    if path and path.count(".") == glob.count(".") and fnmatchcase(path, glob):
+                        stack.enter_context(
+                            wrapped(module, "forward", partial(call_module, path, module, rules))
+                        )
+            return call_module("", root, _plan(root).get("", {}), forward, **arguments)
 
-    return planned
+    return call_root
 
 
-@contextmanager
-def _wrapped_modules(root: Any, around: Callable[..., Any]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for pattern, rules in root._cp_plan.items():
-            for name, module in root.named_modules():
-                parts, wanted = name.split("."), pattern.split(".")
-                if (
-                    name
-                    and len(parts) == len(wanted)
-                    and all(b in (a, "*") for a, b in zip(parts, wanted, strict=True))
-                ):
-                    stack.enter_context(wrapped(module, "forward", partial(around, name, module, rules)))
-        yield
+def _wrapped_attention(wrapper: Callable[..., Tensor]) -> AbstractContextManager[None]:
+    return wrapped(functional, "scaled_dot_product_attention", wrapper)
+
+
+@dataclass
+class Survey:
+    """What the plan does not say: which sites share a sequence, and which sequences each attention reads."""
+
+    lengths: dict[Site, tuple[int, ...]]  # the token count at each split site, in each surveyed call
+    sequences: dict[Site, Site]  # the sequence at each site, whether it splits or gathers
+    # For each attention in the order of the calls, the sequences in its keys. It is empty for unsharded keys.
+    keys: list[tuple[Site, ...]] = field(default_factory=list)
+
+
+def survey(pipeline: Pipeline, component: PipelineComponent, calls: Sequence[Call], ranks: int) -> Survey:
+    """Run the denoiser on shapes only to see where its tokens go, and refuse it if they cannot be split.
+
+    `calls` holds the call at the bundle's shape, and then any at the two ends of its shape range.
+    """
+    name, module = component.name, component.module(pipeline)
+    if not _plan(module):
+        raise InputError(
+            f"--context-parallel needs diffusers' _cp_plan, and the {name}, a {type(module).__name__}, has "
+            "none. If it uses guidance, --cfg-parallel can put it on two GPUs."
+        )
+    runs = [partial(run_call, pipeline, component, call) for call in calls]
+    try:
+        measured = [_measure_lengths(module, run) for run in runs]
+        lengths = {site: tuple(by_site[site] for by_site in measured) for site in measured[0]}
+        # Sites that have the same length in every call are taken to hold the same sequence.
+        first_sites = {counts: site for site, counts in reversed(lengths.items())}
+        result = Survey(lengths, {site: first_sites[counts] for site, counts in lengths.items()})
+        _follow_tokens(name, module, runs[0], ranks, result)
+    except (RuntimeError, ValueError, LookupError) as error:
+        raise InputError(
+            f"--context-parallel cannot split the {name} with these options, because its _cp_plan leaves out "
+            "an input that has tokens, such as a ControlNet's residuals."
+        ) from error
+    return result
+
+
+def _measure_lengths(module: Module, run: Callable[[Forward], object]) -> dict[Site, int]:
+    """Count the tokens at each site that the plan splits."""
+    lengths: dict[Site, int] = {}
+
+    def measure(site: Site, x: Tensor, axis: int) -> Tensor:
+        lengths[site] = x.shape[axis]
+        return x
+
+    with shapes_only():
+        run(_with_plan(module, module, measure, lambda site, x, axis: x))
+    return lengths
+
+
+def _follow_tokens(
+    name: str, module: Module, run: Callable[[Forward], object], ranks: int, result: Survey
+) -> None:
+    """Add to `result` which sequences reach each attention and each site that gathers.
+
+    Each sequence is resized to a length that nothing else has, and is then recognized by that length.
+    """
+    real_lengths = {length for lengths in result.lengths.values() for length in lengths}
+    # Each is more than twice the last, so the length of a concatenation is unique too.
+    unusual = (length for power in count() if (length := 211 * 2**power + 2 * power) not in real_lengths)
+    lengths = dict(zip(dict.fromkeys(result.sequences.values()), unusual, strict=False))
+    by_length: dict[int, tuple[Site, ...]] = {length: (sequence,) for sequence, length in lengths.items()}
+    gather_count = sum(not isinstance(rules, dict) for rules in _plan(module).values())
+    gathered: set[str] = set()
+
+    def split(site: Site, x: Tensor, axis: int) -> Tensor:
+        return x.index_select(axis, torch.zeros(lengths[result.sequences[site]], device=x.device).long())
+
+    def gather(site: Site, x: Tensor, axis: int) -> Tensor:
+        (result.sequences[site],) = by_length[x.shape[axis]]
+        gathered.add(site[0])
+        if len(gathered) == gather_count:
+            raise Stop  # what follows the last gather expects the real lengths
+        return x
+
+    def cat(original: Callable[..., Tensor], tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+        joined = original(tensors, dim)
+        if all(x.shape[dim] in by_length for x in tensors):
+            by_length[joined.shape[dim]] = tuple(site for x in tensors for site in by_length[x.shape[dim]])
+        return joined
+
+    def attention(
+        original: Callable[..., Tensor],
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        **options: object,
+    ) -> Tensor:
+        result.keys.append(by_length.get(key.shape[-2], ()))
+        if result.keys[-1]:
+            if heads := next((x.shape[1] for x in (query, key) if x.shape[1] % ranks), None):
+                divisors = [str(n) for n in range(2, heads + 1) if heads % n == 0]
+                raise InputError(
+                    f"--context-parallel {ranks} does not divide the {name}'s {heads} attention heads. "
+                    f"These do: {', '.join(divisors) or 'none'}."
+                )
+            masked_by_query = options.get("is_causal") or (attn_mask is not None and attn_mask.shape[-2] > 1)
+            if masked_by_query or query.shape[-2] not in by_length:
+                raise InputError(
+                    f"--context-parallel cannot split the {name}'s kind of attention. Its queries must be "
+                    "split along with its keys, and any mask must be the same for every query."
+                )
+        return original(query, key, value, attn_mask, **options)
+
+    with shapes_only(), wrapped(torch, "cat", cat), _wrapped_attention(attention), suppress(Stop):
+        run(_with_plan(module, module, split, gather))
 
 
 class _Collective(torch.autograd.Function):
+    """Writes TensorRT's DistCollective node. In PyTorch it only returns a tensor of the right shape."""
+
     @staticmethod
-    def forward(context: Any, x: torch.Tensor, operation: str, ranks: int, dtype: Any, axes: int) -> Any:
+    def forward(
+        context: object, x: Tensor, operation: str, ranks: int, dtype: torch.dtype, ndim: int
+    ) -> Tensor:
         return torch.cat([x] * ranks) if operation == ALL_GATHER else x.clone()
 
     @staticmethod
-    def symbolic(g: Any, x: Any, operation: str, ranks: int, dtype: Any, axes: int) -> Any:
-        given = attributes(operation, ranks).items()
-        typed = {f"{name}_{'s' if isinstance(value, str) else 'i'}": value for name, value in given}
-        kind = x.type().with_dtype(dtype).with_sizes([None] * axes)
-        return g.op(f"{DOMAIN}::{OPERATOR}", x, **typed).setType(kind)
+    def symbolic(
+        g: "GraphContext", x: Any, operation: str, ranks: int, dtype: torch.dtype, ndim: int
+    ) -> torch._C.Value:
+        # The exporter reads an attribute's type from the suffix of its name.
+        suffixed: dict[str, Any] = {
+            f"{name}_{'s' if isinstance(value, str) else 'i'}": value
+            for name, value in attributes(operation, ranks).items()
+        }
+        output_type = x.type().with_dtype(dtype).with_sizes([None] * ndim)
+        return g.op(f"{DOMAIN}::{OPERATOR}", x, **suffixed).setType(output_type)
 
 
 def with_rank(probe: Probe) -> Probe:
+    """Add the rank number, which `OneRank` takes, to the inputs of the probed call."""
     return replace(probe, call=replace(probe.call, tensors=probe.call.tensors | {RANK: torch.tensor([0])}))
 
 
 class OneRank:
-    """The forward of one rank, which takes its number as RANK. Its collectives only give shapes."""
+    """The forward function of one rank, which takes its rank number as the argument RANK.
 
-    def __init__(self, module: Any, forward: Forward, found: Survey, ranks: int) -> None:
-        self._found, self._ranks = found, ranks
-        self._forward = by_plan(module, forward, self._split, self._gather)
-        self.sent_values = 0  # by the last call, to the other ranks
+    It is for tracing and counting only: its collectives exchange nothing, so only its shapes are right.
+    """
 
-    def __call__(self, **arguments: Any) -> Any:
-        self._rank, self._keys, self.sent_values = arguments.pop(RANK).long(), iter(self._found.keys), 0
-        self._lengths: dict[Site, Any] = {}  # under the exporter they are traced, and so follow the inputs
-        with attending(self._attention):
+    def __init__(self, module: Module, forward: Forward, survey: Survey, ranks: int) -> None:
+        self._survey, self._ranks = survey, ranks
+        self._forward = _with_plan(module, forward, self._split, self._gather)
+        self.sent_values = 0  # the number of elements that the last call sent to other ranks
+
+    def __call__(self, **arguments: Any) -> object:
+        self._rank, self._keys, self.sent_values = arguments.pop(RANK).long(), iter(self._survey.keys), 0
+        # The unsharded length of each sequence. The exporter traces these, so they follow the inputs' shapes.
+        self._lengths: dict[Site, int] = {}
+        with _wrapped_attention(self._attention):
             return self._forward(**arguments)
 
-    def _share(self, length: Any) -> Any:
+    def _shard_length(self, length: int) -> int:
         return (length + self._ranks - 1) // self._ranks
 
-    def _split(self, site: Site, x: Any, axis: int) -> Any:
-        """Padding repeats the last token, so it stays in the range that was calibrated."""
-        length = self._lengths.setdefault(self._found.sequences[site], x.shape[axis])
-        places = torch.arange(self._share(length), device=x.device) + self._rank * self._share(length)
-        return x.index_select(axis, torch.minimum(places, torch.as_tensor(length - 1)))
+    def _split(self, site: Site, x: Tensor, axis: int) -> Tensor:
+        """Take this rank's tokens. Padding repeats the last token, to stay in the activation range."""
+        length = self._lengths.setdefault(self._survey.sequences[site], x.shape[axis])
+        offsets = torch.arange(self._shard_length(length), device=x.device)
+        positions = offsets + self._rank * self._shard_length(length)
+        return x.index_select(axis, torch.minimum(positions, torch.as_tensor(length - 1)))
 
-    def _gather(self, site: Site, x: torch.Tensor, axis: int) -> torch.Tensor:
-        whole = self._collective(x.transpose(0, axis), ALL_GATHER)
-        return whole[: self._lengths[self._found.gathered[site]]].transpose(0, axis)
+    def _gather(self, site: Site, x: Tensor, axis: int) -> Tensor:
+        """Join the tokens of all ranks, and drop the padding."""
+        padded = self._collective(x.transpose(0, axis), ALL_GATHER)
+        return padded[: self._lengths[self._survey.sequences[site]]].transpose(0, axis)
 
-    def _collective(self, x: torch.Tensor, operation: str) -> torch.Tensor:
-        block = int(x.numel()) // (self._ranks if operation == ALL_TO_ALL else 1)
-        self.sent_values += block * (self._ranks - 1)
+    def _collective(self, x: Tensor, operation: str) -> Tensor:
+        sent_to_each_rank = int(x.numel()) // (self._ranks if operation == ALL_TO_ALL else 1)
+        self.sent_values += sent_to_each_rank * (self._ranks - 1)
         return _Collective.apply(x, operation, self._ranks, x.dtype, x.ndim)
 
-    def _own_heads(self, x: torch.Tensor) -> torch.Tensor:
-        """Batch, heads, tokens, size. Tokens go first on the way, so that they arrive already joined."""
+    def _attention(
+        self,
+        original: Callable[..., Tensor],
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        **options: object,
+    ) -> Tensor:
+        """Attend to the keys of all ranks, with this rank's share of the heads."""
+        if not (sequences := next(self._keys)):  # every rank already has all the keys
+            return original(query, key, value, attn_mask, **options)
+        if attn_mask is not None:  # it has an entry for each key, so it is exchanged as the keys are
+            by_head = additive_mask(attn_mask, query.dtype).expand(*query.shape[:2], 1, key.shape[2])
+            attn_mask = self._own_heads(by_head.transpose(2, 3)).transpose(2, 3)
+        surveyed = (self._survey.lengths[sequence] for sequence in sequences)
+        if any(len({*lengths}) > 1 or lengths[0] % self._ranks for lengths in surveyed):  # it may be padded
+            padding = additive_mask(~self._padding(sequences, query.device), query.dtype)
+            attn_mask = padding if attn_mask is None else torch.minimum(attn_mask, padding)
+        return self._own_tokens(original(*map(self._own_heads, (query, key, value)), attn_mask, **options))
+
+    def _own_heads(self, x: Tensor) -> Tensor:
+        """Exchange (batch, heads, tokens / ranks, size) for (batch, heads / ranks, tokens, size).
+
+        The tokens are moved to the front for the exchange, so that they arrive already joined.
+        """
         blocks = x.transpose(1, 2).unflatten(2, (self._ranks, -1)).permute(2, 1, 0, 3, 4)
         return self._collective(blocks, ALL_TO_ALL).flatten(0, 1).permute(1, 2, 0, 3)
 
-    def _own_tokens(self, x: torch.Tensor) -> torch.Tensor:
+    def _own_tokens(self, x: Tensor) -> Tensor:
+        """Exchange (batch, heads / ranks, tokens, size) for (batch, heads, tokens / ranks, size)."""
         blocks = self._collective(x.permute(2, 0, 1, 3).unflatten(0, (self._ranks, -1)), ALL_TO_ALL)
         return blocks.permute(2, 1, 0, 3, 4).flatten(2, 3).transpose(1, 2)
 
-    def _attention(
-        self, original: Any, query: Any, key: Any, value: Any, attn_mask: Any = None, **options: Any
-    ) -> Any:
-        if not (keys := next(self._keys)):
-            return original(query, key, value, attn_mask, **options)
-        if (mask := attn_mask) is not None:  # it goes the way of the keys
-            by_head = additive(mask, query.dtype).expand(*query.shape[:2], 1, key.shape[2])
-            mask = self._own_heads(by_head.transpose(2, 3)).transpose(2, 3)
-        served = (self._found.lengths[site] for site in keys)
-        if any(len({*lengths}) > 1 or lengths[0] % self._ranks for lengths in served):
-            padding = additive(~self._padding(keys, query.device), query.dtype)
-            mask = padding if mask is None else torch.minimum(mask, padding)
-        return self._own_tokens(original(*map(self._own_heads, (query, key, value)), mask, **options))
+    def _padding(self, sequences: Sequence[Site], device: torch.device) -> Tensor:
+        """Flag the exchanged keys that are padding. They come rank by rank, each with all its sequences."""
 
-    def _padding(self, keys: Tokens, device: torch.device) -> torch.Tensor:
-        """Which of the exchanged keys are padding. They come rank by rank, each with all its sequences."""
-        lengths = [self._lengths[site] for site in keys]
-        places = (torch.arange(self._share(each) * self._ranks, device=device) for each in lengths)
-        beyond = [(own >= each).reshape(self._ranks, -1) for own, each in zip(places, lengths, strict=True)]
-        return torch.cat(beyond, 1).reshape(1, 1, 1, -1)
+        def is_padding(length: int) -> Tensor:
+            positions = torch.arange(self._shard_length(length) * self._ranks, device=device)
+            return (positions >= length).reshape(self._ranks, -1)
+
+        return torch.cat([is_padding(self._lengths[site]) for site in sequences], 1).reshape(1, 1, 1, -1)

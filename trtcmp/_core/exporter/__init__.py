@@ -1,1 +1,1 @@
-"""Tracing a PyTorch module to ONNX."""
+"""Traces a PyTorch module to ONNX."""

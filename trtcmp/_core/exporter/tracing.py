@@ -1,8 +1,10 @@
-"""Tracing one component to ONNX. The choice of exporter lives here and nowhere else.
+"""Traces one component to ONNX. This is the only module that calls an exporter.
+
+The trace uses the shapes of the layers' weights and not their values, so it costs little time or memory
+for a model of any size. The source module is left as it was.
 
 The TorchScript exporter is deprecated, but the dynamo one emits an Attention op that TensorRT-RTX
-refuses at several shapes. The trace sees the weights' shapes and not their values, so
-it costs little time or memory at any size, and the source module is left as it was.
+refuses at several shapes.
 """
 
 import io
@@ -13,17 +15,20 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from traceback import walk_tb
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
+from torch import Tensor
+from torch.nn import Module, ModuleList
 
 from trtcmp._bundle.manifest import Signature
 from trtcmp._core.exporter.complex_numbers import RealPairs
 from trtcmp._core.exporter.selections import Selections
-from trtcmp._core.exporter.workarounds import OPSET, mark, workarounds
+from trtcmp._core.exporter.workarounds import mark, workarounds
 from trtcmp._core.graph.layers import BLOCK
 from trtcmp._core.graph.tidy import MARK_DOMAIN, tidy
 from trtcmp._core.pipelines.calls import split_result
@@ -32,54 +37,64 @@ from trtcmp._core.pipelines.patching import replaced
 from trtcmp._core.pipelines.probing import LAYER_TYPES, Probe, shapes_only
 from trtcmp._util.errors import StageError
 
+OPSET = 20
 
-class _Traced(torch.nn.Module):
-    """The exporter takes a module, and names nodes by the path to their own."""
 
-    def __init__(self, module: torch.nn.Module, forward: Callable[..., Any]) -> None:
+class _Root(Module):
+    """Wraps a function as a module. It holds the component, so that nodes are named by module path."""
+
+    def __init__(self, module: Module, forward: Callable[..., tuple[Tensor, ...]]) -> None:
         super().__init__()
         self.module, self.forward = module, forward
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
-        return {}  # the exporter would copy each parameter for every node that it visits
+    def state_dict(self, *args: object, **kwargs: object) -> dict[str, Tensor]:  # type: ignore[override]
+        """Hide the parameters, or the exporter would copy each of them for every node that it visits."""
+        return {}
 
 
 def trace(
-    module: torch.nn.Module,
-    part: PipelineComponent,
-    own: Probe,
+    module: Module,
+    component: PipelineComponent,
+    probe: Probe,
     signature: Signature,
     dtype: str,
     free_axes: dict[str, list[int]],
 ) -> ir.Model:
-    """The graph of the probed call. Its weights are read from `module` when it is saved."""
-    tensors: dict[str, torch.Tensor] = dict(module.named_parameters(remove_duplicate=False))
-    tensors |= module.named_buffers(remove_duplicate=False)
-    tensors = {name: t for name, t in tensors.items() if not t.is_complex()}  # those become constants
-    stored = module.state_dict().keys()
-    dtypes = {name: _export_dtype(module, name, t, dtype, name in stored) for name, t in tensors.items()}
-    modules = module.named_modules(remove_duplicate=False)
-    layers = [name for name, each in modules if isinstance(each, LAYER_TYPES)]
-    unread = {f"{layer}.weight" for layer in layers}
-    weights = {
-        # Untouched memory takes no room.
-        name: torch.empty(t.shape, dtype=dtypes[name])
-        if name in unread
-        else t.detach().to("cpu", dtypes[name], copy=True)
-        for name, t in tensors.items()
-    }
-    types = {spec.name: getattr(torch, spec.dtype) for spec in signature.inputs}
-    inputs = {name: own.call.tensors[name].to("cpu", kind, copy=True) for name, kind in types.items()}
+    """Export the probed call of `module`, with `free_axes` as the dynamic axes of each input.
 
-    def forward(*given: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        traced = replace(own.call, tensors=dict(zip(inputs, given, strict=False)))
-        own_weights = dict(zip(weights, given[len(inputs) :], strict=True))
-        with _swapped(module, own_weights), RealPairs(), Selections():
-            outputs, _ = split_result(getattr(module, part.method)(**traced.arguments()))
+    The weights are traced as inputs, and then become initializers that are read from `module` only when
+    the graph is saved.
+    """
+    named_tensors = [
+        *module.named_parameters(remove_duplicate=False),
+        *module.named_buffers(remove_duplicate=False),
+    ]
+    # RealPairs turns complex tensors into constants.
+    weights = {name: tensor for name, tensor in named_tensors if not tensor.is_complex()}
+    dtypes = _export_dtypes(module, weights, dtype)
+    submodules = module.named_modules(remove_duplicate=False)
+    layers = [name for name, submodule in submodules if isinstance(submodule, LAYER_TYPES)]
+    never_read = {f"{layer}.weight" for layer in layers}
+    traced_weights = {
+        name: torch.empty(weight.shape, dtype=dtypes[name])  # memory that is never touched takes no room
+        if name in never_read
+        else weight.detach().to("cpu", dtypes[name], copy=True)
+        for name, weight in weights.items()
+    }
+    inputs = {
+        spec.name: probe.call.tensors[spec.name].to("cpu", getattr(torch, spec.dtype), copy=True)
+        for spec in signature.inputs
+    }
+
+    def forward(*tensors: Tensor) -> tuple[Tensor, ...]:
+        call = replace(probe.call, tensors=dict(zip(inputs, tensors, strict=False)))
+        weight_inputs = dict(zip(weights, tensors[len(inputs) :], strict=True))
+        with _substituted_weights(module, weight_inputs), RealPairs(), Selections():
+            outputs, _ = split_result(getattr(module, component.method)(**call.arguments()))
         return tuple(outputs[spec.name].to(getattr(torch, spec.dtype)) for spec in signature.outputs)
 
     dynamic_axes = {name: {axis: f"{name}.{axis}" for axis in axes} for name, axes in free_axes.items()}
-    written = io.BytesIO()
+    serialized = io.BytesIO()
     with (
         torch.no_grad(),
         warnings.catch_warnings(),
@@ -87,14 +102,15 @@ def trace(
         narrowing_layers(),
         workarounds(module),
         _marked_blocks(module),
-        replaced(torch._C, "_jit_onnx_log", lambda *_: None),  # on a failure it prints the whole graph
+        replaced(torch._C, "_jit_onnx_log", lambda *_: None),  # or a failure would print the entire graph
     ):
-        warnings.simplefilter("ignore")  # the export check finds the traced constants that matter
+        # The tracer warns of every value that it freezes. The export check finds the ones that matter.
+        warnings.simplefilter("ignore")
         try:
             torch.onnx.export(
-                _Traced(module, forward).train(module.training),
-                (*inputs.values(), *weights.values()),
-                written,  # type: ignore[arg-type]
+                _Root(module, forward).train(module.training),
+                (*inputs.values(), *traced_weights.values()),
+                serialized,  # type: ignore[arg-type]
                 dynamo=False,
                 opset_version=OPSET,
                 custom_opsets={MARK_DOMAIN: 1},
@@ -105,75 +121,85 @@ def trace(
                 dynamic_axes=dynamic_axes,
             )
         except RuntimeError as error:
-            raise StageError(f"{part.name} cannot be exported to ONNX: {_explain(error)}") from error
-    model = ir.from_proto(onnx.load_from_string(written.getvalue()))
-    tidy(model, signature, {name: _lazy(t, dtypes[name]) for name, t in tensors.items()}, layers, own.shapes)
+            raise StageError(f"{component.name} cannot be exported to ONNX: {_explain(error)}") from error
+    model = ir.from_proto(onnx.load_from_string(serialized.getvalue()))
+    initializers = {name: _lazy_tensor(weight, dtypes[name]) for name, weight in weights.items()}
+    tidy(model, signature, initializers, layers, probe.shapes)
     return model
 
 
-def _export_dtype(
-    module: torch.nn.Module, name: str, tensor: torch.Tensor, dtype: str, stored: bool
-) -> torch.dtype:
-    """The type that the library's own loader would give this tensor."""
-    if not tensor.is_floating_point():
-        return tensor.dtype
-    listed = "_keep_in_fp32_modules"
-    if dtype == "bfloat16" and hasattr(module, f"{listed}_strict"):  # transformers' plain list is for FP16
-        listed = f"{listed}_strict"
-    kept_wide = set(getattr(module, listed, None) or ()) & set(name.split("."))
-    return torch.float32 if kept_wide or not stored else getattr(torch, dtype)
+def _export_dtypes(module: Module, weights: Mapping[str, Tensor], dtype: str) -> dict[str, torch.dtype]:
+    """Give each weight the dtype that it gets when diffusers or transformers loads the model in `dtype`."""
+    attribute = "_keep_in_fp32_modules"
+    if dtype == "bfloat16" and hasattr(module, f"{attribute}_strict"):
+        attribute = f"{attribute}_strict"  # in transformers, the plain list applies only to FP16
+    fp32_modules = set(getattr(module, attribute, None) or ())
+    # A buffer that is not in the checkpoint is not converted either.
+    converted = {name for name in module.state_dict() if fp32_modules.isdisjoint(name.split("."))}
+    return {
+        name: getattr(torch, dtype if name in converted else "float32")
+        if weight.is_floating_point()
+        else weight.dtype
+        for name, weight in weights.items()
+    }
 
 
-def _lazy(tensor: torch.Tensor, dtype: torch.dtype) -> ir.LazyTensor:
-    def read() -> TorchTensor:
-        return TorchTensor(tensor.detach().to("cpu", dtype).contiguous())
-
-    return ir.LazyTensor(read, from_torch_dtype(dtype), ir.Shape(tensor.shape))
+def _lazy_tensor(tensor: Tensor, dtype: torch.dtype) -> ir.LazyTensor:
+    """Wrap `tensor` so that it is moved to the CPU and converted only when it is read."""
+    return ir.LazyTensor(
+        lambda: TorchTensor(tensor.detach().to("cpu", dtype).contiguous()),
+        from_torch_dtype(dtype),
+        ir.Shape(tensor.shape),
+    )
 
 
 @contextmanager
-def _swapped(root: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
+def _substituted_weights(root: Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    """Put `tensors` in place of the parameters and buffers of the same names.
+
+    torch.func.functional_call does this too, but refuses to run under the TorchScript tracer.
+    """
     with ExitStack() as stack:
         for name, tensor in tensors.items():
             owner, _, field = name.rpartition(".")
             module = root.get_submodule(owner)
-            table: Any = module._parameters if field in module._parameters else module._buffers
+            table: dict[str, Any] = module._parameters if field in module._parameters else module._buffers
             stack.callback(table.__setitem__, field, table[field])
             table[field] = tensor
         yield
 
 
 @contextmanager
-def _marked_blocks(root: torch.nn.Module) -> Iterator[None]:
-    """A block is an item of a ModuleList with several layers of its own."""
+def _marked_blocks(root: Module) -> Iterator[None]:
+    """Mark the outputs of each block, which is an item of a ModuleList that has more than one layer."""
 
-    def marked(name: str, module: torch.nn.Module, inputs: Any, output: Any) -> Any:
+    def mark_outputs(name: str, module: Module, inputs: object, output: object) -> object:
         if type(output) is tuple:
-            return tuple(marked(name, module, inputs, item) for item in output)
-        floating = isinstance(output, torch.Tensor) and output.is_floating_point()
-        return mark(output, BLOCK, name) if floating else output
+            return tuple(mark_outputs(name, module, inputs, item) for item in output)
+        return (
+            mark(output, BLOCK, name) if isinstance(output, Tensor) and output.is_floating_point() else output
+        )
 
     with ExitStack() as stack:
-        for parent, modules in root.named_modules():
-            for index, block in enumerate(modules if isinstance(modules, torch.nn.ModuleList) else ()):
-                if block is not None and sum(isinstance(each, LAYER_TYPES) for each in block.modules()) > 1:
-                    stack.enter_context(block.register_forward_hook(partial(marked, f"{parent}.{index}")))
+        for path, parent in root.named_modules():
+            for index, block in enumerate(parent if isinstance(parent, ModuleList) else ()):
+                if block is not None and sum(isinstance(child, LAYER_TYPES) for child in block.modules()) > 1:
+                    stack.enter_context(block.register_forward_hook(partial(mark_outputs, f"{path}.{index}")))
         yield
 
 
 def _explain(error: BaseException) -> str:
-    """The exporter's first sentence, and the module of the node that it was working on."""
+    """Return the first sentence of the exporter's error, and name the module that it was converting."""
     message = re.split(r"(?<=\.)\s|\n", str(error).strip())[0]
-    trail, scope = error.__traceback__, ""
-    while trail is not None:
-        if isinstance(node := trail.tb_frame.f_locals.get("node"), torch._C.Node):
-            scope = node.scopeName()
-        trail = trail.tb_next
-    levels = [level.rpartition("::") for level in scope.split("/")[1:]]
+    # The error does not say which node failed, but the exporter's frames hold it in a local variable.
+    nodes = (frame.f_locals.get("node") for frame, _ in walk_tb(error.__traceback__))
+    scopes = [node.scopeName() for node in nodes if isinstance(node, torch._C.Node)]
+    # A scope reads "Root::/package.Class::name/package.Class::name".
+    levels = [level.rpartition("::") for level in scopes[-1].split("/")[1:]] if scopes else []
     if not levels:
         return message
-    # An item of a container is scoped as "container.0", within "container" if that is called too.
+    # An item of a container is named "container.0", and follows "container" if that is called too.
     names = [name for *_, name in levels]
     path = [name for name, inner in pairwise([*names, ""]) if inner.rpartition(".")[0] != name]
-    kind = levels[-1][0].rpartition(".")[2]
-    return f"{message.rstrip('.')}. It is in the module {'.'.join(path)} ({kind})."
+    class_name = levels[-1][0].rpartition(".")[2]
+    return f"{message.rstrip('.')}. It is in the module {'.'.join(path)} ({class_name})."
