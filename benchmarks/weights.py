@@ -3,7 +3,7 @@
     python benchmarks/weights.py speed [--model FILE] [--precision int8,fp8] [--threads 1]
     python benchmarks/weights.py memory [--gib 1.25]
 
-Each side runs in a fresh process. Imports are left out of both time and memory. Linux only.
+Each tool runs in a fresh process. Imports are left out of both time and memory. Linux only.
 """
 
 import argparse
@@ -23,7 +23,7 @@ BLOCK_SHAPES = [(1536, 1536)] * 4 + [(6144, 1536), (1536, 6144)]  # one transfor
 
 
 def write_checkpoint(path, shapes):
-    """Heavy-tailed BF16 weights. Values repeat after 16M, so that a huge file is quick to write."""
+    """Write heavy-tailed BF16 weights. Values repeat after 16M, so that a huge file is quick to write."""
     values = (np.random.default_rng(0).standard_t(5, 2**24) * 0.02).astype(np.float32)
     bits = (values.view(np.uint32) >> 16).astype("<u2")
     header, end = {}, 0
@@ -85,7 +85,7 @@ def memory_mib(key):
 
 
 def clocks_s():
-    """User CPU time leaves out the kernel's page faults, whose cost differs widely between machines."""
+    """Read the wall, CPU and user CPU clocks. The last leaves out page faults, whose cost varies widely."""
     return time.perf_counter(), time.process_time(), os.times().user
 
 
@@ -101,10 +101,10 @@ def run_here(args):
     print(json.dumps({"times_s": times_s, "peak_mib": peak_mib, "formats": formats}))
 
 
-def run_in_child(side, label, path, args):
+def run_in_child(tool, label, path, args):
     options = ["--model", path, "--precision", args.precision, "--threads", args.threads, "--runs", args.runs]
     child = subprocess.run(
-        [sys.executable, __file__, side, *map(str, options)], capture_output=True, text=True
+        [sys.executable, __file__, tool, *map(str, options)], capture_output=True, text=True
     )
     if child.returncode:
         sys.exit(child.stderr)
@@ -120,13 +120,15 @@ def run_in_child(side, label, path, args):
 def speed(args, scratch):
     if not args.model:
         write_checkpoint(scratch, BLOCK_SHAPES * args.blocks)
-    ours, theirs = (run_in_child(side, side, args.model or scratch, args) for side in ("trtcmp", "modelopt"))
-    for clock, times in theirs["times_s"].items():
-        ratio = statistics.median(times) / statistics.median(ours["times_s"][clock])
+    trtcmp, modelopt = (
+        run_in_child(tool, tool, args.model or scratch, args) for tool in ("trtcmp", "modelopt")
+    )
+    for clock, times in modelopt["times_s"].items():
+        ratio = statistics.median(times) / statistics.median(trtcmp["times_s"][clock])
         print(f"ModelOpt over trtcmp, {clock}: {ratio:.1f}x")
     for key in ("rmse", "max_abs", "median", "p95"):
         gap = max(
-            abs(ours["formats"][name][key] / exact[key] - 1) for name, exact in theirs["formats"].items()
+            abs(trtcmp["formats"][name][key] / exact[key] - 1) for name, exact in modelopt["formats"].items()
         )
         print(f"{key:<8} differs by at most {gap:.4%}")
 
@@ -140,12 +142,12 @@ def memory(args, scratch):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("mode", choices=["speed", "memory", "trtcmp", "modelopt"], help="or one side alone")
+    parser.add_argument("mode", choices=["speed", "memory", "trtcmp", "modelopt"], help="or one tool alone")
     parser.add_argument("--model", help="speed: a safetensors file, instead of random weights")
     parser.add_argument("--blocks", type=int, default=1, help="speed: transformer blocks of random weights")
     parser.add_argument("--gib", type=float, default=1.25, help="memory: the size of the one tensor")
     parser.add_argument("--precision", default="int8,fp8", help="ModelOpt has int8, fp8 and int4 on a CPU")
-    parser.add_argument("--threads", type=int, default=1, help="for both sides")
+    parser.add_argument("--threads", type=int, default=1, help="for both tools")
     parser.add_argument("--runs", type=int, help="default: 3 for speed, else 1")
     args = parser.parse_args()
     args.runs = args.runs or (3 if args.mode == "speed" else 1)

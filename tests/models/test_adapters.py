@@ -27,7 +27,7 @@ def kohya(layer, tensors, prefix="lora_unet_"):
 
 
 def low_rank(weight, rank=4):
-    """The two factors, and their product."""
+    """Return two random factors for `weight`, and their product."""
     up, down = torch.randn(len(weight), rank) / 4, torch.randn(rank, *weight.shape[1:]) / 4
     return up, down, (up @ down.flatten(1)).view_as(weight)
 
@@ -52,7 +52,7 @@ def lokr(weight):
 
 
 def full_lokr(weight):
-    """With no low-rank factor, LyCORIS leaves the alpha out of it."""
+    """Make a LoKr with no low-rank factor, for which LyCORIS ignores the alpha."""
     small, large = torch.randn(4, 8, *[1] * (weight.ndim - 2)), torch.randn(8, 4, *weight.shape[2:])
     return {"lokr_w1": small.view(4, 8), "lokr_w2": large, "alpha": 1e10}, torch.kron(small, large)
 
@@ -63,16 +63,16 @@ def test_lycoris(saved, tmp_path, kind, dora_axis):
     pipeline, tensors = unets.sd15(), {}
     for layer in (LINEAR, CONV):
         weight = pipeline.unet.get_submodule(layer).weight.data
-        own, change = kind(weight)
+        factors, change = kind(weight)
         if dora_axis is None:
             weight += STRENGTH * change
         else:
             weight += change
             others = [axis for axis in range(weight.ndim) if axis != dora_axis]
             norms = weight.square().sum(others, keepdim=True).sqrt()
-            own["dora_scale"] = 0.5 + torch.rand_like(norms)
-            weight *= 1 + STRENGTH * (own["dora_scale"] / norms - 1)
-        tensors |= kohya(layer, own)
+            factors["dora_scale"] = 0.5 + torch.rand_like(norms)
+            weight *= 1 + STRENGTH * (factors["dora_scale"] / norms - 1)
+        tensors |= kohya(layer, factors)
     file = written(tmp_path / "a.safetensors", tensors)
     assert_same_weights(loaded(saved(unets.sd15), lora=(file, STRENGTH)), pipeline)
 
@@ -85,9 +85,9 @@ def test_each_layer_has_its_own_alpha_and_rank_in_each_component(saved, tmp_path
         (pipeline.text_encoder, text, f"text_model.{text}", "lora_te1_", 8, 1.0),
         (pipeline.text_encoder_2, f"text_model.{text}", f"text_model.{text}", "lora_te2_", 1, 3.0),
     ]:
-        own, change = lora(weight := module.get_submodule(layer).weight.data, rank, alpha)
+        factors, change = lora(weight := module.get_submodule(layer).weight.data, rank, alpha)
         weight += change
-        tensors |= kohya(stored, own, prefix)
+        tensors |= kohya(stored, factors, prefix)
     file = written(tmp_path / "a.safetensors", tensors)
     assert_same_weights(loaded(saved(unets.sdxl), lora=file), pipeline)
 
@@ -103,15 +103,15 @@ def test_a_lora_on_every_layer_under_its_original_name(make, saved, tmp_path):
     weights, tensors = original(make().transformer), {}
     for key, weight in weights.items():
         if weight.ndim == 2 and key.endswith(".weight"):
-            own, change = lora(weight)
+            factors, change = lora(weight)
             weight += change
-            tensors |= kohya(key.removesuffix(".weight"), own)
-    found = loaded(saved(make), lora=written(tmp_path / "a.safetensors", tensors))
-    torch.testing.assert_close(original(found.transformer), weights)
+            tensors |= kohya(key.removesuffix(".weight"), factors)
+    actual = loaded(saved(make), lora=written(tmp_path / "a.safetensors", tensors))
+    torch.testing.assert_close(original(actual.transformer), weights)
 
 
 @pytest.mark.parametrize(
-    ("name", "into", "parts"),
+    ("name", "into", "components"),
     [
         ("a", "", ["transformer", "transformer_2"]),
         ("a_high_noise", "", ["transformer"]),
@@ -119,7 +119,7 @@ def test_a_lora_on_every_layer_under_its_original_name(make, saved, tmp_path):
         ("a_high_noise", "@transformer_2", ["transformer_2"]),
     ],
 )
-def test_differences_go_into_either_denoiser_of_wan_2_2(saved, tmp_path, name, into, parts):
+def test_differences_go_into_either_denoiser_of_wan_2_2(saved, tmp_path, name, into, components):
     pipeline, tensors = videos.wan22(), {}
     for stored, key in {
         "blocks.0.norm3.diff": "blocks.0.norm2.weight",
@@ -130,8 +130,8 @@ def test_differences_go_into_either_denoiser_of_wan_2_2(saved, tmp_path, name, i
         tensors[f"diffusion_model.{stored}"] = change = torch.randn_like(
             pipeline.transformer.get_parameter(key)
         )
-        for part in parts:
-            getattr(pipeline, part).get_parameter(key).data += STRENGTH * change
+        for component in components:
+            getattr(pipeline, component).get_parameter(key).data += STRENGTH * change
     file = written(tmp_path / f"{name}.safetensors", tensors)
     assert_same_weights(loaded(saved(videos.wan22), lora=f"{file}:{STRENGTH}{into}"), pipeline)
 
@@ -197,16 +197,18 @@ def test_what_cannot_be_fused_rightly_is_refused(saved, tmp_path, name, added, c
 
 def test_a_bundle_opens_though_its_adapter_would_no_longer_build(saved, tmp_path):
     pipeline, layer = unets.sd15(), "encoder.layers.0.mlp.fc1"
-    own, change = lora(weight := pipeline.text_encoder.get_submodule(layer).weight.data)
+    factors, change = lora(weight := pipeline.text_encoder.get_submodule(layer).weight.data)
     weight += change
     odd = kohya(LINEAR, lora(torch.ones(32, 32))[0] | {"gain": 2.0, "diff_b": torch.ones(32)})
-    file = written(tmp_path / "a.safetensors", odd | kohya(f"text_model.{layer}", own, "lora_te_"))
-    found = load_pipeline(resolve(saved(unets.sd15), lora=[file]), torch.float32, [PipelineComponent("unet")])
-    torch.testing.assert_close(found.text_encoder.state_dict(), pipeline.text_encoder.state_dict())
+    file = written(tmp_path / "a.safetensors", odd | kohya(f"text_model.{layer}", factors, "lora_te_"))
+    actual = load_pipeline(
+        resolve(saved(unets.sd15), lora=[file]), torch.float32, [PipelineComponent("unet")]
+    )
+    torch.testing.assert_close(actual.text_encoder.state_dict(), pipeline.text_encoder.state_dict())
 
 
 def test_names_that_only_diffusers_knows(saved, tmp_path):
-    """XLabs' for FLUX."""
+    """These are the names of XLabs' LoRAs for FLUX."""
     pipeline, name = images.flux(), "double_blocks.0.processor.proj_lora1"
     up, down, product = low_rank(weight := pipeline.transformer.transformer_blocks[0].attn.to_out[0].weight)
     weight.data += product

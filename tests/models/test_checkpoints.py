@@ -1,4 +1,4 @@
-"""A checkpoint is used whole or refused. The right weights come from each format's arithmetic."""
+"""A checkpoint is used in full or refused. The right weights come from each format's arithmetic."""
 
 import json
 import shutil
@@ -31,18 +31,18 @@ def note(name):
 
 
 def scaled(tensors, scale_name, dtype=E4M3, by_row=False):
-    """The file's tensors, and those that they stand for."""
-    stored, meant = dict(tensors), dict(tensors)
+    """Quantize to scaled FP8. Return the file's tensors, and the weights that they stand for."""
+    stored, expected = dict(tensors), dict(tensors)
     for key, weight in tensors.items():
         if weight.ndim == 2 and "blocks" in key:
             scale = (weight.abs().amax(1, keepdim=True) if by_row else weight.abs().max()) / 448
             stored |= {key: (weight / scale).to(dtype), key.removesuffix("weight") + scale_name: scale}
-            meant[key] = stored[key].float() * scale
-    return stored, meant
+            expected[key] = stored[key].float() * scale
+    return stored, expected
 
 
 @pytest.mark.parametrize(
-    ("scale_name", "options", "beside", "notes"),
+    ("scale_name", "options", "extras", "notes"),
     [
         (
             "scale_weight",
@@ -55,18 +55,18 @@ def scaled(tensors, scale_name, dtype=E4M3, by_row=False):
         ("weight_scale", {"by_row": True}, {f"{QKV}.input_scale": torch.tensor(0.3)}, {}),
     ],
 )
-def test_an_fp8_weight_is_its_code_times_its_scale(saved, tmp_path, scale_name, options, beside, notes):
-    stored, meant = scaled(original(tuned(images.flux().transformer)), scale_name, **options)
-    stored = {COMFY + key: tensor for key, tensor in (stored | beside).items()}
+def test_an_fp8_weight_is_its_code_times_its_scale(saved, tmp_path, scale_name, options, extras, notes):
+    stored, expected = scaled(original(tuned(images.flux().transformer)), scale_name, **options)
+    stored = {COMFY + key: tensor for key, tensor in (stored | extras).items()}
     file = written(tmp_path / "fp8.safetensors", stored, _quantization_metadata=json.dumps(notes))
-    torch.testing.assert_close(original(loaded(file, config=saved(images.flux)).transformer), meant)
+    torch.testing.assert_close(original(loaded(file, config=saved(images.flux)).transformer), expected)
 
 
 def test_fp8_in_a_folder_with_scales_and_without(saved, tmp_path):
     model, pipeline = shutil.copytree(saved(images.flux), tmp_path / "model"), images.flux()
-    stored, meant = scaled(pipeline.transformer.state_dict(), "weight_scale")
+    stored, expected = scaled(pipeline.transformer.state_dict(), "weight_scale")
     written(model / "transformer/diffusion_pytorch_model.safetensors", stored)
-    pipeline.transformer.load_state_dict(meant)
+    pipeline.transformer.load_state_dict(expected)
     written(model / "text_encoder/model.safetensors", pipeline.text_encoder.to(E4M3).state_dict())
     pipeline.text_encoder.float()
     assert_same_weights(loaded(model), pipeline)
@@ -115,10 +115,10 @@ ZERO_SNR = V | {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
 def test_a_file_is_sampled_as_it_asks(saved, tmp_path, markers, notes, settings):
     stock = unets.sdxl()
     tensors = original(stock.unet, COMFY) | dict.fromkeys(markers, torch.empty(0))
-    found = loaded(written(tmp_path / "a.safetensors", tensors, **notes), config=saved(unets.sdxl))
+    actual = loaded(written(tmp_path / "a.safetensors", tensors, **notes), config=saved(unets.sdxl))
     stock.scheduler = type(stock.scheduler).from_config(stock.scheduler.config, **settings)
-    assert same(stock_image(found), stock_image(stock))
-    other = make_scheduler(found, "ddim", {})
+    assert same(stock_image(actual), stock_image(stock))
+    other = make_scheduler(actual, "ddim", {})
     other.set_timesteps(3)
     assert other.config.prediction_type == settings.get("prediction_type", "epsilon")
     assert (other.timesteps[0] == 999 and other.alphas_cumprod[999] == 0) == (settings == ZERO_SNR)
@@ -162,11 +162,13 @@ def test_what_training_leaves_in_a_file_is_passed_over(saved, tmp_path):
     assert_same_weights(loaded(file, config=saved(unets.sd15)), pipeline)
 
 
-def test_a_folder_as_published_has_a_whole_t5_and_an_older_class(saved, tmp_path):
+def test_a_folder_as_published_has_a_t5_with_its_decoder_and_an_older_class(saved, tmp_path):
     model, pipeline = shutil.copytree(saved(images.pixart), tmp_path / "model"), images.pixart()
-    whole = images.t5_encoder(kind=transformers.T5ForConditionalGeneration).state_dict()
-    head = {"lm_head.weight": torch.randn_like(whole["shared.weight"])}
-    written(model / "text_encoder/model.safetensors", whole | head | pipeline.text_encoder.state_dict())
+    with_decoder = images.t5_encoder(kind=transformers.T5ForConditionalGeneration).state_dict()
+    head = {"lm_head.weight": torch.randn_like(with_decoder["shared.weight"])}
+    written(
+        model / "text_encoder/model.safetensors", with_decoder | head | pipeline.text_encoder.state_dict()
+    )
     for file in (model / "model_index.json", model / "transformer/config.json"):
         file.write_text(file.read_text().replace("PixArtTransformer2DModel", "Transformer2DModel"))
     assert_same_weights(loaded(model), pipeline)
@@ -187,12 +189,12 @@ def test_a_large_file_is_refused_before_it_is_hashed(saved, tmp_path, monkeypatc
 def test_clip_skip(make, saved, tmp_path):
     stock, arguments = make(), {"clip_skip": 1}
     bundle = build_reference(saved(make), tmp_path / "b", dtype="fp32")
-    found = reference_image(bundle, tmp_path / "run", pipeline_args=arguments)
+    actual = reference_image(bundle, tmp_path / "run", pipeline_args=arguments)
     if make is unets.sd15:  # whose stock pipeline fails on it
         tokens = stock.tokenizer("a red boat", padding="max_length", return_tensors="pt").input_ids
         hidden = stock.text_encoder(tokens, output_hidden_states=True).hidden_states[-2]
         arguments = {"prompt": None, "prompt_embeds": stock.text_encoder.final_layer_norm(hidden)}
-    assert abs(found - stock_image(stock, **arguments)).max() <= 1
+    assert abs(actual - stock_image(stock, **arguments)).max() <= 1
 
 
 @pytest.mark.slow

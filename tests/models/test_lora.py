@@ -1,3 +1,5 @@
+"""LoRAs that are fused at build time: what they change, what identifies them, and which are refused."""
+
 import re
 import shutil
 
@@ -22,7 +24,7 @@ def layer(pipeline, name):
 
 
 def write_lora(path, pipeline, names, seed=0, kohya_alpha=None):
-    """Saves a LoRA of rank 2, and returns what it adds to each layer's weight."""
+    """Save a LoRA whose LoRA rank is 2, and return what it adds to each layer's weight."""
     random, tensors, changes = torch.Generator().manual_seed(seed), {}, {}
     for name in names:
         rows, columns = layer(pipeline, name).weight.shape
@@ -53,13 +55,13 @@ def test_loras_reach_the_engine_and_the_text_encoder(saved, tmp_path):
     )
     loras = ("--lora", tmp_path / "style:v2.safetensors", "--lora", f"{tmp_path}/words.safetensors:-0.8")
     assert command("build", saved(unets.sd15), "--out", bundle, *loras, *QUICK_FLAGS) == 0
-    found = reference_image(bundle, tmp_path / "run")
+    actual = reference_image(bundle, tmp_path / "run")
     text = {TEXT_LAYER: words.pop(TEXT_LAYER)}
-    assert not same(found, stock_image(add(add(stock, style, 1), words, -0.8)))
-    assert same(found, stock_image(add(stock, text, -0.8)))
+    assert not same(actual, stock_image(add(add(stock, style, 1), words, -0.8)))
+    assert same(actual, stock_image(add(stock, text, -0.8)))
 
     moved = shutil.copytree(saved(unets.sd15), tmp_path / "moved")
-    assert same(reference_image(bundle, tmp_path / "run", model=moved), found)
+    assert same(reference_image(bundle, tmp_path / "run", model=moved), actual)
     write_lora(tmp_path / "words.safetensors", stock, [TEXT_LAYER], seed=2)
     with pytest.raises(InputError, match=r"words\.safetensors has changed since the build"):
         reference_image(bundle, tmp_path / "run")
@@ -74,13 +76,13 @@ def test_loras_reach_the_engine_and_the_text_encoder(saved, tmp_path):
 )
 def test_fusing_changes_those_weights_and_nothing_else(saved, tmp_path, make, denoiser):
     changes = write_lora(tmp_path / "a.safetensors", make(), [denoiser, TEXT_LAYER])
-    source, wanted = resolve(saved(make), lora=[(tmp_path, 0.5)]), add(make(), changes, 0.5)
+    source, expected = resolve(saved(make), lora=[(tmp_path, 0.5)]), add(make(), changes, 0.5)
     name = denoiser.partition(".")[0]
     fused = load_pipeline(source, torch.float32)
-    torch.testing.assert_close(getattr(fused, name).state_dict(), getattr(wanted, name).state_dict())
+    torch.testing.assert_close(getattr(fused, name).state_dict(), getattr(expected, name).state_dict())
     hosting = load_pipeline(source, torch.float32, [PipelineComponent(name)])
     for pipeline in (fused, hosting):
-        torch.testing.assert_close(pipeline.text_encoder.state_dict(), wanted.text_encoder.state_dict())
+        torch.testing.assert_close(pipeline.text_encoder.state_dict(), expected.text_encoder.state_dict())
     assert layer(
         load_pipeline(source, torch.float32, [PipelineComponent(name), PipelineComponent("text_encoder")]),
         TEXT_LAYER,
@@ -130,7 +132,7 @@ def test_what_a_lora_leaves_out_is_listed_by_the_build_and_the_report(saved, tmp
 
 
 @pytest.mark.parametrize(
-    ("given", "message"),
+    ("argument", "message"),
     [
         ("a.safetensors:strong", "scale must be a number"),
         ("a.safetensors:nan", "scale must be a number"),
@@ -139,8 +141,8 @@ def test_what_a_lora_leaves_out_is_listed_by_the_build_and_the_report(saved, tmp
         ("a.safetensors", "is damaged"),
     ],
 )
-def test_a_bad_lora_is_refused(saved, tmp_path, given, message):
+def test_a_bad_lora_is_refused(saved, tmp_path, argument, message):
     for name in ("a.safetensors", "a.bin"):
         (tmp_path / name).write_text("not weights")
     with pytest.raises(InputError, match=message):
-        build_reference(saved(unets.sd15), tmp_path / "b", lora=f"{tmp_path}/{given}")
+        build_reference(saved(unets.sd15), tmp_path / "b", lora=f"{tmp_path}/{argument}")

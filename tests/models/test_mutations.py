@@ -1,4 +1,4 @@
-"""Whatever is done to a file's tensors, the result is the right picture or exit status 2."""
+"""Whatever is done to a file's tensors, the result is the right image or exit status 2."""
 
 import functools
 import random
@@ -46,7 +46,7 @@ def mutated(tensors, seed):
     return tensors
 
 
-def picture_or_refusal(tmp_path, model, *, config=None, lora=None):
+def image_or_refusal(tmp_path, model, *, config=None, lora=None):
     try:
         return stock_image(loaded(model, config=config, lora=lora), num_inference_steps=1)
     except InputError:
@@ -68,30 +68,32 @@ def fine_tuned(make):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("make", [unets.sd15, images.sd3])
 def test_a_checkpoint(make, saved, tmp_path, seed):
-    tensors, right = fine_tuned(make)
+    tensors, expected = fine_tuned(make)
     file = written(tmp_path / "a.safetensors", mutated(tensors, seed))
-    found = picture_or_refusal(tmp_path, file, config=saved(make))
-    assert found is None or abs(found - right).max() <= 1
+    actual = image_or_refusal(tmp_path, file, config=saved(make))
+    assert actual is None or abs(actual - expected).max() <= 1
 
 
 @pytest.mark.parametrize("seed", range(2 * len(SEEDS)))
 def test_an_adapter(saved, tmp_path, seed):
-    """One with no alpha is whole too, and what is not fused must be listed."""
+    """An adapter with no alpha is valid too, and what is not fused must be listed."""
     pipeline, tensors = images.sd3(), {}
     layers = {f"transformer.{LAYER.format(name)}": LAYER.format(name) for name in ("to_v", "to_out.0")}
     for name in layers:
         factors = {"lora_up.weight": torch.randn(32, 4), "lora_down.weight": torch.randn(4, 32)}
-        tensors |= {f"{name}.{role}": each for role, each in (factors | {"alpha": torch.tensor(2.0)}).items()}
-    rest = mutated(tensors, seed)
-    file = written(tmp_path / "a.safetensors", rest)
-    if (found := picture_or_refusal(tmp_path, saved(images.sd3), lora=file)) is None:
+        tensors |= {
+            f"{name}.{role}": tensor for role, tensor in (factors | {"alpha": torch.tensor(2.0)}).items()
+        }
+    stored = mutated(tensors, seed)
+    file = written(tmp_path / "a.safetensors", stored)
+    if (actual := image_or_refusal(tmp_path, saved(images.sd3), lora=file)) is None:
         return
     for name, layer in layers.items():
-        scale = float(rest[f"{name}.alpha"]) / 4 if f"{name}.alpha" in rest else 1
+        scale = float(stored[f"{name}.alpha"]) / 4 if f"{name}.alpha" in stored else 1
         change = tensors[f"{name}.lora_up.weight"] @ tensors[f"{name}.lora_down.weight"]
         pipeline.transformer.get_submodule(layer).weight.data += scale * change
-    assert abs(found - stock_image(pipeline, num_inference_steps=1)).max() <= 1
-    (fit,) = check_files(resolve(saved(images.sd3), lora=[file]))
-    lost = tensors.keys() - rest.keys()
-    for key in rest.keys() - tensors.keys():
-        assert key.startswith(fit.left_out) or any("lora_" in each for each in lost)  # another spelling
+    assert abs(actual - stock_image(pipeline, num_inference_steps=1)).max() <= 1
+    (match,) = check_files(resolve(saved(images.sd3), lora=[file]))
+    lost = tensors.keys() - stored.keys()
+    for key in stored.keys() - tensors.keys():
+        assert key.startswith(match.left_out) or any("lora_" in name for name in lost)  # another spelling

@@ -1,4 +1,4 @@
-"""Our tables of names, held to diffusers' converters and then read back from files."""
+"""The tables of original names, checked against diffusers' converters and then read back from files."""
 
 import re
 
@@ -96,7 +96,7 @@ def encoder(name):
 # Each component's prefix in the file. One that ends in "model." has OpenCLIP's names.
 LDM = {"unet": COMFY, "vae": "first_stage_model."}
 DIT = {"transformer": COMFY, "vae": "vae."}
-WHOLE_FILES = {
+SINGLE_FILES = {
     unets.sd15: LDM | {"text_encoder": "cond_stage_model.transformer.text_model."},
     unets.sd21: LDM | {"text_encoder": "cond_stage_model.model."},
     unets.sdxl: LDM
@@ -123,22 +123,22 @@ WHOLE_FILES = {
 }
 
 
-@pytest.mark.parametrize("make", WHOLE_FILES)
+@pytest.mark.parametrize("make", SINGLE_FILES)
 def test_a_fine_tune_in_one_file_replaces_the_weights_of_its_config(make, saved, tmp_path):
     with videos.stand_in_guardrail():
         pipeline, tensors = make(), {}
-        for name, prefix in WHOLE_FILES[make].items():
+        for name, prefix in SINGLE_FILES[make].items():
             module = tuned(getattr(pipeline, name))
-            own = {prefix + key: tensor for key, tensor in module.state_dict().items()}
-            tensors |= own if "text" in name and ".transformer." in prefix else original(module, prefix)
-        found = loaded(written(tmp_path / "tuned.safetensors", tensors), config=saved(make))
-    assert_same_weights(found, pipeline)
+            prefixed = {prefix + key: tensor for key, tensor in module.state_dict().items()}
+            tensors |= prefixed if "text" in name and ".transformer." in prefix else original(module, prefix)
+        actual = loaded(written(tmp_path / "tuned.safetensors", tensors), config=saved(make))
+    assert_same_weights(actual, pipeline)
 
 
-@pytest.mark.parametrize(("name", "part"), [("high_noise", "transformer"), ("a-LOW", "transformer_2")])
-def test_a_file_of_wan_2_2_says_by_its_name_which_denoiser_it_is(saved, tmp_path, name, part):
+@pytest.mark.parametrize(("name", "component"), [("high_noise", "transformer"), ("a-LOW", "transformer_2")])
+def test_a_file_of_wan_2_2_says_by_its_name_which_denoiser_it_is(saved, tmp_path, name, component):
     pipeline = videos.wan22()
-    file = written(tmp_path / f"{name}.safetensors", original(tuned(getattr(pipeline, part))))
+    file = written(tmp_path / f"{name}.safetensors", original(tuned(getattr(pipeline, component))))
     assert_same_weights(loaded(file, config=saved(videos.wan22)), pipeline)
 
 
@@ -157,8 +157,8 @@ def test_a_converter_of_diffusers_is_held_to_the_same_rule(saved, tmp_path):
     pipeline = videos.ltx()
     tensors = original(pipeline.transformer, COMFY) | {"vae.per_channel_statistics.channel": torch.ones(8)}
     for key, tensor in tuned(pipeline.vae).state_dict().items():
-        for ours, theirs in LTX_VAE.items():
-            key = re.sub(ours, theirs, key)
+        for pattern, replacement in LTX_VAE.items():
+            key = re.sub(pattern, replacement, key)
         tensors[key] = tensor
     assert_same_weights(
         loaded(written(tmp_path / "a.safetensors", tensors), config=saved(videos.ltx)), pipeline

@@ -1,3 +1,5 @@
+"""Checkpoints in one file, whose other components come from --pipeline-config or from the Hub."""
+
 import json
 import re
 import shutil
@@ -38,7 +40,7 @@ _UNET_NAMES = {
 
 
 def fine_tuned():
-    """The same VAE as unets.sd15, with another UNet and text encoder."""
+    """Return unets.sd15 with the same VAE, and another UNet and text encoder."""
     pipeline = unets.sd15()
     pipeline.unet, pipeline.text_encoder = unets.conditional_unet(), unets.clip_encoder()
     return pipeline
@@ -115,7 +117,7 @@ def test_a_safety_checker_is_never_dropped(saved, checkpoint, tmp_path):
         load_pipeline(resolve(checkpoint, config=config), torch.float32)
 
 
-def test_a_file_that_does_not_fit_is_refused(saved, checkpoint, tmp_path):
+def test_a_file_that_does_not_match_is_refused(saved, checkpoint, tmp_path):
     with pytest.raises(InputError, match=r"does not hold the .* describes.*Check --pipeline-config"):
         build_reference(checkpoint, tmp_path / "b", pipeline_config=saved(unets.sdxl))
     tensors = original_layout(fine_tuned())

@@ -62,9 +62,9 @@ def test_every_figure_agrees_with_modelopt(tmp_path, monkeypatch, dtype, tile_va
     result = measure_weights(str(tmp_path / "m.safetensors"), threads=threads)
 
     matrices = {name: weight.flatten(1).float() for name, weight in weights.items()}
-    for form in FORMATS:
-        entry = result["formats"][form]
-        errors = {name: (modelopt_round_trip(form, w.clone()) - w).abs() for name, w in matrices.items()}
+    for precision in FORMATS:
+        entry = result["formats"][precision]
+        errors = {name: (modelopt_round_trip(precision, w.clone()) - w).abs() for name, w in matrices.items()}
         assert {row["name"] for row in entry["layers"]} == set(shapes)
         for row in entry["layers"]:
             assert_agrees(row, errors[row["name"]], matrices[row["name"]])

@@ -1,3 +1,5 @@
+"""The figures of `trtcmp weights`, which layers it measures, and what it prints."""
+
 import json
 import subprocess
 import sys

@@ -1,3 +1,5 @@
+"""Which files `trtcmp weights` reads, and which models it refuses."""
+
 import json
 
 import huggingface_hub
@@ -40,7 +42,7 @@ def shards(folder, variant=""):
     return {folder + name: content for name, content in files.items()}
 
 
-def found(model, **options):
+def measured_layers(model, **options):
     rows = measure_weights(str(model), ["int8"], **options)["formats"]["int8"]["layers"]
     return sorted(f"{row['component']}:{row['name']}".removeprefix("None:") for row in rows)
 
@@ -79,12 +81,12 @@ TWO = {"model_index.json": WAN} | shards("transformer/") | {f"transformer_2/{STE
     ],
 )
 def test_each_weight_is_found_once(tmp_path, files, options, expected):
-    assert found(write(tmp_path, files), **options) == expected
+    assert measured_layers(write(tmp_path, files), **options) == expected
 
 
 def test_an_index_under_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(write(tmp_path, shards("é b/") | shards("é b/", ".fp16"))))
-    assert found(f"~/é b/{STEM}.safetensors.index.fp16.json") == ["part1.fp16", "part2.fp16"]
+    assert measured_layers(f"~/é b/{STEM}.safetensors.index.fp16.json") == ["part1.fp16", "part2.fp16"]
 
 
 @pytest.mark.parametrize(
@@ -112,28 +114,28 @@ def test_an_index_under_the_home_folder(tmp_path, monkeypatch):
 )
 def test_what_cannot_be_measured_is_refused(tmp_path, files, name, message):
     with pytest.raises(InputError, match=message):
-        found(write(tmp_path, files) / name)
+        measured_layers(write(tmp_path, files) / name)
 
 
 def test_a_truncated_file_is_named(tmp_path):
     path = write(tmp_path, {"m.safetensors": "x"}) / "m.safetensors"
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(InputError, match=r"m\.safetensors is not a whole"):
-        found(path)
+        measured_layers(path)
 
 
 def test_only_the_denoiser_is_downloaded(tmp_path, monkeypatch):
     write(tmp_path, PIPELINE)
-    asked = []
+    downloads = []
 
     def download(repo, name, revision):
-        asked.append((name, revision))
+        downloads.append((name, revision))
         return tmp_path / name
 
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repo, revision: [*PIPELINE])
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert found("some/model", revision="v2") == ["unet:full"]
-    assert asked == [("model_index.json", "v2"), (f"unet/{STEM}.safetensors", "v2")]
+    assert measured_layers("some/model", revision="v2") == ["unet:full"]
+    assert downloads == [("model_index.json", "v2"), (f"unet/{STEM}.safetensors", "v2")]
 
 
 def test_offline_the_cache_is_used(tmp_path, monkeypatch):
@@ -142,9 +144,9 @@ def test_offline_the_cache_is_used(tmp_path, monkeypatch):
     write(cached / "snapshots" / commit, PIPELINE)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    assert found("some/model") == ["unet:full"]
+    assert measured_layers("some/model") == ["unet:full"]
     with pytest.raises(InputError, match="offline"):
-        found("some/other")
+        measured_layers("some/other")
 
 
 @pytest.mark.trained
@@ -154,4 +156,4 @@ def test_names_are_the_modules_of_the_loaded_model():
 
     modules = UNet2DModel.from_pretrained("google/ddpm-cifar10-32").named_modules()
     expected = [f"unet:{name}" for name, m in modules if isinstance(m, torch.nn.Linear | torch.nn.Conv2d)]
-    assert found("google/ddpm-cifar10-32") == sorted(expected)
+    assert measured_layers("google/ddpm-cifar10-32") == sorted(expected)

@@ -11,7 +11,7 @@ from trtcmp._util.errors import UNWRITABLE, InputError
 
 
 def hub_folder(repo: str, revision: str | None, *patterns: str) -> Path:
-    """The snapshot, with at least the files that match."""
+    """Fetch the files that match any of the patterns, and return the snapshot's folder."""
     from huggingface_hub import snapshot_download
 
     with hub_errors(repo):
@@ -19,6 +19,7 @@ def hub_folder(repo: str, revision: str | None, *patterns: str) -> Path:
 
 
 def hub_file(repo: str, name: str, revision: str | None) -> Path:
+    """Fetch one file of a repository, and return its place in the Hub's cache."""
     from huggingface_hub import hf_hub_download
 
     with hub_errors(repo):
@@ -27,7 +28,10 @@ def hub_file(repo: str, name: str, revision: str | None) -> Path:
 
 @contextmanager
 def hub_errors(repo: str) -> Iterator[None]:
-    """The libraries' own messages are left out, since some quote a request's headers."""
+    """Turn a failed request to the Hub into an InputError with a remedy.
+
+    The libraries' own messages are left out, because some quote a request's headers, which hold the token.
+    """
     from huggingface_hub import errors
 
     try:
@@ -62,15 +66,15 @@ def hub_errors(repo: str) -> Iterator[None]:
         ) from None
 
 
-def local_path(given: str | Path) -> Path | None:
-    """The file or folder that is meant, or None for a Hub id."""
-    text = str(given)
-    if re.match(r"[a-z]+:/", text):  # not quoted, since an address can carry a token
+def local_path(name: str | Path) -> Path | None:
+    """Return the file or folder that `name` stands for, or None if it is a Hub id."""
+    text = str(name)
+    if re.match(r"[a-z]+:/", text):  # the message does not quote it, since a URL can carry a token
         raise InputError("Addresses are not fetched. Give a Hub id (OWNER/NAME), or download the file first.")
     path = Path(text).expanduser()
-    if text and os.path.exists(path):  # noqa: PTH110 (which, unlike Path's, survives a name that is too long)
+    if text and os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         # A file keeps its name: in the Hub's cache it is a link to a blob that has no suffix.
         return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-    if isinstance(given, Path) or text.startswith(("/", ".", "~")) or path.suffix.lower() in WEIGHTS:
-        raise InputError(f"{given} does not exist. Check the path.")
+    if isinstance(name, Path) or text.startswith(("/", ".", "~")) or path.suffix.lower() in WEIGHTS:
+        raise InputError(f"{name} does not exist. Check the path.")
     return None

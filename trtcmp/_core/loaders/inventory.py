@@ -1,10 +1,8 @@
-"""Finding from their headers which files fill a pipeline's modules, and what its denoiser predicts."""
+"""Working out which files fill each of a pipeline's components, from configs and headers alone."""
 
-import inspect
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import diffusers
 from diffusers.utils import get_class_from_dynamic_module
@@ -13,155 +11,150 @@ from trtcmp._bundle.manifest import ModelLocation, ModelRef
 from trtcmp._core.loaders import model_files, single_file
 from trtcmp._core.loaders.hub import hub_errors, hub_folder
 from trtcmp._core.loaders.lora import matched
-from trtcmp._core.loaders.model_files import CONFIG, PLAIN_REMEDY, present, read_metadata
-from trtcmp._core.loaders.modelopt_files import STATE
-from trtcmp._core.loaders.modelopt_state import QUANTIZER, refuse_unreadable
-from trtcmp._core.loaders.weight_matching import WeightMismatch, Weights, empty_module, fitted, shapes_in
+from trtcmp._core.loaders.model_files import CONFIG, DIFFUSERS_STEM, PLAIN_REMEDY, present
+from trtcmp._core.loaders.modelopt_files import STATE_FILE
+from trtcmp._core.loaders.modelopt_state import QUANTIZER_KEY, refuse_unreadable
+from trtcmp._core.loaders.weight_matching import Weights, empty_module, match_weights, shapes_in
 from trtcmp._core.pipelines.components import DENOISERS
-from trtcmp._core.pipelines.protocol import Pipeline
-from trtcmp._core.pipelines.schedulers import ZERO_SNR, make_scheduler
-from trtcmp._util.console import say, warn
+from trtcmp._util.console import warn
 from trtcmp._util.errors import InputError, some
 from trtcmp._util.records import read_json
 
-# Empty tensors, but for Playground's statistics of its latents, which its VAE's config has too.
-MARKERS = r"^(v_pred|ztsnr|edm_mean|edm_std)$"
-_NOTES = ("modelspec.prediction_type", "modelspec.predict_key")
-_TYPES = {"v": "v_prediction", "v_prediction": "v_prediction", "epsilon": "epsilon", "eps": "epsilon"}
-
-CONTROLNET = "controlnet"
-
-
-def follow_markers(pipeline: Pipeline, path: Path, keys: Collection[str]) -> None:
-    """Marker tensors count before the header."""
-    own, notes = pipeline.scheduler, read_metadata(path)
-    is_edm = "EDM" in type(own).__name__
-    if "edm_mean" in keys and not is_edm:
-        raise _unfit(path, "edm_mean", own)
-    if is_edm or own.config.get("prediction_type") not in _TYPES.values():
-        for marker in {"v_pred", "ztsnr"}.intersection(keys):
-            raise _unfit(path, marker, own)
-        return  # trainers write "epsilon" into the headers of flow models too
-    stated = next((notes[name] for name in _NOTES if name in notes), "").lower()
-    kind = "v" if "v_pred" in keys else stated.removesuffix("-zsnr").replace("-", "_")
-    kind = kind or ("v" if notes.get("ss_v_parameterization") == "True" else "")
-    if kind and kind not in _TYPES:
-        raise InputError(f"{path} says in its header that it predicts {stated!r}. Expected epsilon or v.")
-    wanted: dict[str, Any] = {"prediction_type": _TYPES[kind]} if kind else {}
-    if "ztsnr" in keys or stated.endswith("-zsnr") or notes.get("ss_zero_terminal_snr") == "True":
-        wanted |= {ZERO_SNR: True, "timestep_spacing": "trailing"}
-    name = "euler" if wanted.keys() - inspect.signature(type(own).__init__).parameters.keys() else None
-    if name or any(own.config.get(key) != value for key, value in wanted.items()):
-        pipeline.register_modules(scheduler=make_scheduler(pipeline, name, wanted))
-        settings = ", ".join(f"{key}={value}" for key, value in wanted.items())
-        say(f"As {path.name} asks, {type(pipeline.scheduler).__name__} samples with {settings}")
-
-
-def _unfit(path: Path, marker: str, scheduler: Any) -> InputError:
-    return InputError(
-        f"{path} has the marker {marker}, which does not fit {type(scheduler).__name__}. "
-        "Check --pipeline-config."
-    )
-
 
 class Inventory:
+    """A model's components, each matched to its weight files, and its LoRAs, matched to their layers.
+
+    Making one downloads the files that are needed, and refuses any that do not match. It loads no weights.
+    `engines` names the components that engines replace, whose weights are not needed.
+    """
+
     def __init__(self, source: ModelRef, engines: Collection[str] = ()) -> None:
-        """The weights of `engines` are not needed."""
-        self._source, self._strict = source, not engines
+        self._source = source
+        self._strict = not engines  # a build is strict, but a bundle that was built must keep opening
         self.folder = config_folder(source)
         self.classes = model_files.component_classes(self.folder)
-        self.pipeline_class = _pipeline_class(self.folder, source)
+        self.pipeline_class = _pipeline_class(self.folder, source.trust_remote_code)
         folders = model_files.component_folders(self.folder)
-        trusted = source.trust_remote_code
-        modules = {name: empty_module(*kind, folders[name], trusted) for name, kind in self.classes.items()}
-        self.modules = {name: module for name, module in modules.items() if module is not None}
-        # Remote code loads in its own way.
-        stock = {name for name in self.modules if self.classes[name][0] in ("diffusers", "transformers")}
-        self.weightless = stock & set(engines)
+        self.modules = {  # on the meta device
+            name: module
+            for name, (library, class_name) in self.classes.items()
+            if (module := empty_module(library, class_name, folders[name], source.trust_remote_code))
+            is not None
+        }
+        self.weightless = {  # a component with remote code always loads its weights, in its own way
+            name
+            for name in self.modules
+            if name in engines and self.classes[name][0] in ("diffusers", "transformers")
+        }
         self.weights: dict[str, Weights] = {}
-        self.file_keys: Collection[str] = ()
+        self.single_file_keys: Collection[str] = ()
         if source.kind == "file":
-            self._add_file(present(source))
+            self._add_single_file(present(source))
         self.adapters = [
             matched(lora, self.modules, self.pipeline_class, self.weightless) for lora in source.loras
         ]
-        if source.kind == "file":
-            self.folder = _downloaded(source, self.pipeline_class, [*self.weightless, *self.weights])
-        rest = {n: folders[n] for n in self.modules if n not in self.weightless and n not in self.weights}
-        refuse_unreadable(source, {name: folder for name, folder in rest.items() if name in DENOISERS})
-        for name, folder in rest.items():
-            self._add_folder(name, folder, by_library=True)
-        for name, stored in source.controlnets.items():
-            self._add_controlnet(name, stored, CONTROLNET in engines)
+        covered = {*self.weightless, *self.weights}
+        if source.kind == "file":  # only now is it known which components the file lacks
+            self.folder = _download_pipeline(source, self.pipeline_class, without=covered)
+        remaining = {name: folders[name] for name in self.modules if name not in covered}
+        refuse_unreadable(source, {name: folder for name, folder in remaining.items() if name in DENOISERS})
+        for name, folder in remaining.items():
+            self._add_folder(name, folder)
+        for name, location in source.controlnets.items():
+            self._add_controlnet(name, location, is_engine="controlnet" in engines)
 
-    def _add_file(self, path: Path) -> None:
-        self.file_keys = shapes = shapes_in([path])
+    def _add_single_file(self, path: Path) -> None:
+        self.single_file_keys = shapes = shapes_in([path])
         classes = {name: type(module).__name__ for name, module in self.modules.items()}
         for name, keys in single_file.by_component(shapes, classes, self._source.denoiser).items():
             if name not in self.weightless:
-                own, prefix = {key: shapes[key] for key in keys}, single_file.prefix_of(keys, classes)
-                with _remedy("Check --pipeline-config, and that the file is whole."):
-                    found = fitted(name, self.modules[name], [path], own, prefix, [MARKERS], self._strict)
-                self.weights[name] = found.by_us()
+                weights = match_weights(
+                    name,
+                    self.modules[name],
+                    [path],
+                    {key: shapes[key] for key in keys},
+                    prefix=single_file.commonest_prefix(keys),
+                    ignored=[single_file.MARKER_KEYS],
+                    strict=self._strict,
+                    remedy="Check --pipeline-config, and that the file is complete.",
+                )
+                self.weights[name] = replace(weights, native=False)
 
-    def _add_folder(self, name: str, folder: Path, *, by_library: bool) -> None:
-        """A folder with no weights is left for the library to refuse."""
-        if packing := read_json(folder / CONFIG).get("quantization_config"):
+    def _add_folder(self, name: str, folder: Path) -> None:
+        """Match a component's folder. One that has no weights is left for diffusers to refuse."""
+        if quantization := read_json(folder / CONFIG).get("quantization_config"):
             if not self._strict:
                 return
-            method = str(packing.get("quant_method", "bitsandbytes")).replace("gguf", "GGUF")
+            method = str(quantization.get("quant_method", "bitsandbytes")).replace("gguf", "GGUF")
             raise InputError(f"{folder} is in the format {method}, which is not read. {PLAIN_REMEDY}")
         if not (files := model_files.weight_files(folder, self._source.weight_variant)):
             return
         for file in files:
             model_files.check_file(file, self._source.allow_pickle)
-        others = model_files.other_weight_files(folder)
-        if others and others != files:
-            warn(f"{folder} also holds {some([file.name for file in others])}, but {files[0].name} is read.")
-        shapes, ignored = shapes_in(files), [QUANTIZER] * (folder / STATE).is_file()
-        with _remedy("Download or save it again."):
-            prefix = single_file.prefix_of(shapes, {})
-            found = fitted(name, self.modules[name], files, shapes, prefix, ignored, self._strict)
-        self.weights[name] = found if by_library and others != files else found.by_us()
+        custom = model_files.custom_named_weights(folder)
+        if custom and custom != files:
+            warn(f"{folder} also holds {some([file.name for file in custom])}, but {files[0].name} is read.")
+        shapes = shapes_in(files)
+        weights = match_weights(
+            name,
+            self.modules[name],
+            files,
+            shapes,
+            prefix=single_file.commonest_prefix(shapes),
+            ignored=[QUANTIZER_KEY] if (folder / STATE_FILE).is_file() else [],
+            strict=self._strict,
+            remedy="Download or save it again.",
+        )
+        # The pipeline's from_pretrained looks neither for files of other names nor for added ControlNets.
+        overlooked = custom == files or name in self._source.controlnets
+        self.weights[name] = replace(weights, native=False) if overlooked else weights
 
-    def _add_controlnet(self, name: str, stored: ModelLocation, is_engine: bool) -> None:
-        assert stored.model is not None
-        variant, on_hub, folder = self._source.weight_variant, stored.kind == "hub", controlnet_folder(stored)
-        self.modules[name] = empty_module("diffusers", read_json(folder / CONFIG)["_class_name"], folder)
+    def _add_controlnet(self, name: str, location: ModelLocation, *, is_engine: bool) -> None:
+        folder = controlnet_folder(location)
+        module = empty_module("diffusers", read_json(folder / CONFIG)["_class_name"], folder)
+        assert module is not None
+        self.modules[name] = module
         if is_engine:
             self.weightless.add(name)
             return
-        # Few ControlNets have the variants that their base model has.
-        for suffix in (".safetensors", *[".bin"] * self._source.allow_pickle) if on_hub else ():
-            for tag in dict.fromkeys([f".{variant}" if variant else "", ""]):
-                if not model_files.weight_files(folder, variant):
-                    ends = (f"{tag}{suffix}", f"{tag}-*-of-?????{suffix}", f"{suffix}.index{tag}.json")
-                    hub_folder(
-                        stored.model, stored.revision, *(f"diffusion_pytorch_model{end}" for end in ends)
-                    )
-        self._add_folder(name, folder, by_library=False)
+        if location.kind == "hub":
+            self._download_controlnet(location, folder)
+        self._add_folder(name, folder)
         if name not in self.weights:
             raise InputError(
-                f"--controlnet: {stored.model} has no weights. Those named like *.fp16.* need "
+                f"--controlnet: {location.model} has no weights. Those named like *.fp16.* need "
                 "--weight-variant, and pickled ones (.bin) --allow-pickle."
             )
 
+    def _download_controlnet(self, location: ModelLocation, folder: Path) -> None:
+        """Fetch the best weights that the repository has. Few have the weight variant of their base model."""
+        variant = self._source.weight_variant
+        for suffix in (".safetensors", ".bin") if self._source.allow_pickle else (".safetensors",):
+            for tag in (f".{variant}", "") if variant else ("",):
+                if not model_files.weight_files(folder, variant):
+                    ends = (f"{tag}{suffix}", f"{tag}-*-of-?????{suffix}", f"{suffix}.index{tag}.json")
+                    hub_folder(
+                        str(location.model), location.revision, *(DIFFUSERS_STEM + end for end in ends)
+                    )
 
-def controlnet_folder(stored: ModelLocation) -> Path:
-    """With at least its config."""
-    if stored.kind == "hub" and stored.model:
-        return hub_folder(stored.model, stored.revision, CONFIG)
-    return present(stored, "--controlnet")
+
+def controlnet_folder(location: ModelLocation) -> Path:
+    """Return a ControlNet's folder. From the Hub, only its config is fetched."""
+    if location.kind == "hub" and location.model:
+        return hub_folder(location.model, location.revision, CONFIG)
+    return present(location, "--controlnet")
 
 
 def config_folder(source: ModelRef) -> Path:
-    """A folder with every component's config. For a single file, no weights are fetched yet."""
-    if (stored := source.config) and stored.kind == "hub" and stored.model:
-        return hub_folder(stored.model, stored.revision, "*.json", *["*.py"] * source.trust_remote_code)
-    return _downloaded(source, diffusers.DiffusionPipeline, ())
+    """Return a folder that has every component's config. For a single file, no weights are fetched yet."""
+    if (location := source.config) and location.kind == "hub" and location.model:
+        patterns = ("*.json", "*.py") if source.trust_remote_code else ("*.json",)
+        return hub_folder(location.model, location.revision, *patterns)
+    return _download_pipeline(source, diffusers.DiffusionPipeline)
 
 
-def weight_options(source: ModelRef) -> dict[str, Any]:
+def weight_options(source: ModelRef) -> dict[str, str | bool | None]:
+    """Return the arguments of diffusers' `download` and `from_pretrained` that choose which files to read."""
     return {
         "variant": source.weight_variant,
         "use_safetensors": None if source.allow_pickle else True,
@@ -169,26 +162,22 @@ def weight_options(source: ModelRef) -> dict[str, Any]:
     }
 
 
-def _downloaded(source: ModelRef, pipeline_class: Any, without: Collection[str]) -> Path:
-    stored = source.config or source
-    assert stored.model is not None
-    if stored.kind != "hub":
-        return present(stored, "--pipeline-config" if source.config else None)
-    with hub_errors(stored.model):
-        options = {"revision": stored.revision, **weight_options(source), **dict.fromkeys(without)}
-        return Path(pipeline_class.download(stored.model, **options))
+def _download_pipeline(
+    source: ModelRef, pipeline_class: type[diffusers.DiffusionPipeline], without: Collection[str] = ()
+) -> Path:
+    """Return the pipeline's folder. From the Hub, all components are fetched but those in `without`."""
+    location = source.config or source
+    if location.kind != "hub":
+        return present(location, "--pipeline-config" if source.config else None)
+    with hub_errors(str(location.model)):
+        options = {"revision": location.revision, **weight_options(source), **dict.fromkeys(without)}
+        return Path(pipeline_class.download(location.model, **options))
 
 
-def _pipeline_class(folder: Path, source: ModelRef) -> Any:
+def _pipeline_class(folder: Path, trust_remote_code: bool) -> type[diffusers.DiffusionPipeline]:
+    """Return the class that model_index.json names: one of diffusers', or one in the model's own code."""
     if isinstance(name := model_files.read_index(folder)["_class_name"], str):
         return getattr(diffusers, name.removeprefix("Flax"))
-    file, trusted = f"{name[0]}.py", source.trust_remote_code
-    return get_class_from_dynamic_module(str(folder), file, class_name=name[1], trust_remote_code=trusted)
-
-
-@contextmanager
-def _remedy(remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except WeightMismatch as error:
-        raise InputError(f"{error} {remedy}") from None
+    return get_class_from_dynamic_module(
+        str(folder), f"{name[0]}.py", class_name=name[1], trust_remote_code=trust_remote_code
+    )

@@ -1,13 +1,12 @@
-"""The ways in which a file may name and stack one module's tensors. Checkpoints and adapters share them."""
+"""The ways in which a file may name and stack a module's tensors. Checkpoints and LoRAs share them."""
 
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from trtcmp._core.loaders.original_names import EARLIER, ORIGINAL, TRANSPOSED, Table
+from trtcmp._core.loaders.original_names import LEGACY_NAMES, ORIGINAL_NAMES, TRANSPOSED_KEY, RenameTable
 
 Tensors = dict[str, torch.Tensor]
 
@@ -16,35 +15,39 @@ _ATTENTION_INPUT = re.compile(r"(?:\bto_|\badd_|\b)([qkv])(?:_proj)?\.\w+$")
 
 @dataclass(frozen=True)
 class KeyTarget:
-    """One tensor of a file."""
+    """Where one tensor of a file goes in a module. A fused QKV weight, for example, fills three tensors."""
 
-    parts: dict[str, tuple[int, ...]]  # the module's tensors that it stacks, with their shapes
-    swapped: bool = False  # it has shift and then scale, where the module has scale and then shift
+    parts: dict[str, tuple[int, ...]]  # the module's tensors that are stacked in it, with their shapes
+    swapped: bool = False  # the file has shift and then scale, where the module has scale and then shift
     transposed: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape that the tensor has in the file."""
         first, *others = self.parts.values()
-        shape = (first[0] + sum(each[0] for each in others), *first[1:]) if others else first
+        shape = (first[0] + sum(other[0] for other in others), *first[1:]) if others else first
         return shape[::-1] if self.transposed else shape
 
-    def takes(self, tensor: torch.Tensor) -> bool:
-        """A 1x1 convolution's weight is a Linear's too."""
+    def accepts(self, tensor: torch.Tensor) -> bool:
+        """Tell whether the tensor has this shape. A 1x1 convolution and a Linear are interchangeable."""
         short, long = sorted((self.shape, tuple(tensor.shape)), key=len)
         return long == short or (len(short) == 2 and long == (*short, *[1] * (len(long) - 2)))
 
     def split(self, stored: torch.Tensor) -> Tensors:
-        whole = self._turned(stored.reshape(self.shape)).contiguous()
+        """Convert the file's tensor to the module's tensors."""
+        stacked = self._reordered(stored.reshape(self.shape)).contiguous()
         if len(self.parts) == 1:
-            return dict.fromkeys(self.parts, whole)
-        pieces = whole.split([shape[0] for shape in self.parts.values()])
+            return dict.fromkeys(self.parts, stacked)
+        pieces = stacked.split([shape[0] for shape in self.parts.values()])
         return {name: piece.clone() for name, piece in zip(self.parts, pieces, strict=True)}
 
     def join(self, state: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """Build the file's tensor from the module's state dict. This is the inverse of `split`."""
         first, *others = (state[name] for name in self.parts)
-        return self._turned(torch.cat([first, *others]) if others else first)
+        return self._reordered(torch.cat([first, *others]) if others else first)
 
-    def _turned(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _reordered(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Swap the halves or transpose. Either is its own inverse, so this serves both directions."""
         if self.swapped:
             return tensor.roll(len(tensor) // 2, 0)
         return tensor.T if self.transposed else tensor
@@ -52,40 +55,44 @@ class KeyTarget:
 
 @dataclass(frozen=True)
 class KeyMap:
-    slots: dict[str, KeyTarget]
-    native: bool  # whether the module's own library loads it
+    """One naming scheme for all of a module's tensors."""
+
+    slots: dict[str, KeyTarget]  # by the key in the file
+    native: bool  # whether diffusers or transformers loads a file with these keys
 
 
-def layouts(module: Any) -> Iterator[KeyMap]:
-    """The module's own names come first."""
+def layouts(module: torch.nn.Module) -> Iterator[KeyMap]:
+    """Yield each known naming scheme of a module: its current one, its legacy one, and its authors'."""
     shapes = {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
-    yield KeyMap({name: KeyTarget({name: shape}) for name, shape in shapes.items()}, native=True)
-    kind = type(module).__name__
-    if kind in EARLIER:
-        yield KeyMap({_renamed(n, EARLIER[kind]): KeyTarget({n: shape}) for n, shape in shapes.items()}, True)
-    swapped = {
-        name for name, each in module.named_modules() if type(each).__name__ == "AdaLayerNormContinuous"
+    slots = {name: KeyTarget({name: shape}) for name, shape in shapes.items()}
+    yield KeyMap(slots, native=True)
+    class_name = type(module).__name__
+    if legacy := LEGACY_NAMES.get(class_name):
+        yield KeyMap({_renamed(name, legacy): slot for name, slot in slots.items()}, native=True)
+    swapped_norms = {
+        name for name, child in module.named_modules() if type(child).__name__ == "AdaLayerNormContinuous"
     }
-    for table in ORIGINAL[kind](module.config) if kind in ORIGINAL else ():
+    for table in ORIGINAL_NAMES[class_name](module.config) if class_name in ORIGINAL_NAMES else ():
         stacks: dict[str, list[str]] = {}
         for name in shapes:
             stacks.setdefault(_renamed(name, table), []).append(name)
         slots = {
-            stored: KeyTarget(
+            key: KeyTarget(
                 {name: shapes[name] for name in sorted(names, key=_place_in_stack)},
-                swapped=names[0].rpartition(".linear.")[0] in swapped,
-                transposed=stored == TRANSPOSED,
+                swapped=names[0].rpartition(".linear.")[0] in swapped_norms,
+                transposed=key == TRANSPOSED_KEY,
             )
-            for stored, names in stacks.items()
+            for key, names in stacks.items()
         }
         yield KeyMap(slots, native=False)
 
 
-def _renamed(name: str, table: Table) -> str:
-    for ours, theirs in table.items():
-        name = re.sub(ours, theirs, name)
+def _renamed(name: str, table: RenameTable) -> str:
+    for pattern, replacement in table.items():
+        name = re.sub(pattern, replacement, name)
     return name
 
 
 def _place_in_stack(name: str) -> int:
-    return "qkv".index(found[1]) if (found := _ATTENTION_INPUT.search(name)) else 3
+    """Order stacked tensors as query, key, value, and then the rest."""
+    return "qkv".index(match[1]) if (match := _ATTENTION_INPUT.search(name)) else 3

@@ -1,10 +1,11 @@
 """Loading a pipeline and its adapters, with or without the weights that engines replace."""
 
 import errno
+import inspect
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -16,135 +17,107 @@ from safetensors import SafetensorError
 
 from trtcmp._bundle.manifest import LoraMatch, ModelRef
 from trtcmp._core.loaders import model_files
-from trtcmp._core.loaders.inventory import (
-    CONTROLNET,
-    Inventory,
-    config_folder,
-    follow_markers,
-    weight_options,
-)
-from trtcmp._core.loaders.model_files import INDEX, PICKLES, present, read_header
+from trtcmp._core.loaders.inventory import Inventory, config_folder, weight_options
+from trtcmp._core.loaders.model_files import INDEX, present, read_header
 from trtcmp._core.loaders.modelopt_state import restore_weights
 from trtcmp._core.loaders.source import TRUST_REMEDY
 from trtcmp._core.pipelines.components import DENOISERS, PipelineComponent, find_components
 from trtcmp._core.pipelines.family import family_with
 from trtcmp._core.pipelines.patching import replaced
 from trtcmp._core.pipelines.protocol import Pipeline
+from trtcmp._core.pipelines.schedulers import ZERO_SNR, make_scheduler
 from trtcmp._core.pipelines.tasks import with_controlnet
 from trtcmp._util.console import say
 from trtcmp._util.errors import InputError
 from trtcmp._util.records import read_json
 
-_LOADERS = {"IPAdapterMixin", "FluxIPAdapterMixin"}
+_16_BIT_DTYPES = {"F16": "float16", "BF16": "bfloat16"}
+_IP_ADAPTER_MIXINS = {"IPAdapterMixin", "FluxIPAdapterMixin"}
+_LIBRARY_ERRORS = (OSError, ValueError, TypeError, KeyError, AttributeError, ImportError, RuntimeError)
 
-_STORED_16_BIT = {"F16": "float16", "BF16": "bfloat16"}
-_LOADERS_ERRORS = (OSError, ValueError, TypeError, KeyError, AttributeError, ImportError, RuntimeError)
-
-
-def add_ip_adapter(pipeline: Pipeline, source: ModelRef, dtype: torch.dtype) -> None:
-    """A weightless denoiser gets the adapter's modules too, since its pipeline reads them."""
-    assert source.ip_adapter is not None
-    path, denoiser = present(source.ip_adapter, "--ip-adapter"), find_components(pipeline)[0].module(pipeline)
-    if _LOADERS.isdisjoint(kind.__name__ for kind in type(pipeline).__mro__):
-        raise InputError(f"--ip-adapter is for UNets and FLUX.1, and not for a {type(pipeline).__name__}.")
-    if source.image_encoder:
-        encoder = transformers.CLIPVisionModelWithProjection.from_pretrained(
-            present(source.image_encoder, "--image-encoder"), dtype=dtype, use_safetensors=True
-        )
-        side = encoder.config.image_size  # a safety checker's processor, if there is one, stays
-        processor = pipeline.feature_extractor or transformers.CLIPImageProcessorPil(
-            size=side, crop_size=side
-        )
-        pipeline.register_modules(image_encoder=encoder, feature_extractor=processor)
-    weightless, before = next(denoiser.parameters()).is_meta, _values(denoiser)
-    header, misfit = read_header(path), f"{path} is not an IP-Adapter for this model"
-    if any("lora" in key for key in header):
-        raise InputError(f"{path} is a FaceID adapter, which needs a face's embedding and not a picture.")
-    try:
-        pipeline.load_ip_adapter(str(path.parent), subfolder="", weight_name=path.name)
-    except Exception as error:  # each kind's converter fails in its own way
-        raise InputError(f"{misfit}: {type(error).__name__}: {error!s:.200}") from None
-    stored, added = sum(prod(entry["shape"]) for entry in header.values()), _values(denoiser) - before
-    if stored != added:
-        raise InputError(f"{misfit}: it has {stored:,} values, and the model takes {added:,}.")
-    denoiser.eval()
-    if weightless:
-        torch.nn.Module.to(denoiser, "meta")
+# Where a checkpoint's metadata says what its denoiser predicts, and diffusers' name for each answer.
+_PREDICTION_FIELDS = ("modelspec.prediction_type", "modelspec.predict_key")
+_PREDICTION_TYPES = {
+    "v": "v_prediction",
+    "v_prediction": "v_prediction",
+    "epsilon": "epsilon",
+    "eps": "epsilon",
+}
 
 
-def _values(module: torch.nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())
+def load_pipeline(
+    source: ModelRef, dtype: torch.dtype, without: Sequence[PipelineComponent] = ()
+) -> Pipeline:
+    """Load the pipeline on the CPU, with its LoRAs fused and its IP-Adapter and ControlNets added.
 
-
-def natural_dtype(source: ModelRef) -> str:
-    """The 16-bit type that the denoiser is stored in, or else the one that its family runs in."""
-    with _refusals(source):
-        folder = config_folder(source)
-    classes = model_files.component_classes(folder)
-    if source.kind == "file":
-        files = [] if (path := present(source)).suffix.lower() in PICKLES else [path]
-    else:
-        folders = (each for name, each in model_files.component_folders(folder).items() if name in DENOISERS)
-        files = [
-            path for each in folders for path in model_files.safetensors_files(each, source.weight_variant)
-        ]
-    counts: Counter[str] = Counter()
-    for tensor in (tensor for path in files for tensor in model_files.read_header(path).values()):
-        counts[tensor["dtype"]] += prod(tensor["shape"])
-    stored = counts.most_common(1)[0][0] if counts else ""
-    return _STORED_16_BIT.get(stored) or family_with(*(kind for _, kind in classes.values())).dtype
-
-
-def check_files(source: ModelRef) -> tuple[LoraMatch, ...]:
-    """Refuse what `load_pipeline` would, from headers alone. Returns what each LoRA matches."""
-    with _refusals(source), no_progress_bars():
-        return tuple(adapter.fit for adapter in Inventory(source).adapters)
-
-
-def load_pipeline(source: ModelRef, dtype: torch.dtype, without: Sequence[PipelineComponent] = ()) -> Any:
-    """The pipeline on the CPU, with its LoRAs and ControlNet. The parts in `without` are weightless."""
-    engines = {part.name for part in without if part.method == "forward"}  # a VAE must still encode
-    with _refusals(source), no_progress_bars():
-        found = Inventory(source, engines)
-        given = {name: weightless(found.modules[name], dtype) for name in found.weightless}
-        given |= {name: weights.load(dtype) for name, weights in found.weights.items() if not weights.native}
-        nets = [given.pop(name) for name in source.controlnets]
+    The components in `without` are left weightless, since engines replace them.
+    """
+    # An engine that replaces only the VAE's decoder leaves its weights in use for encoding.
+    engines = {component.name for component in without if component.method == "forward"}
+    with _explained_errors(source), no_progress_bars():
+        inventory = Inventory(source, engines)
+        modules = {name: weightless(inventory.modules[name], dtype) for name in inventory.weightless}
+        modules |= {name: files.load(dtype) for name, files in inventory.weights.items() if not files.native}
+        controlnets = [modules.pop(name) for name in source.controlnets]
         if source.kind == "file":
-            rest = ", ".join(sorted(found.classes.keys() - given.keys()))
-            say(f"Taking {rest} from {(source.config or source).model}")
-        # By its own class, since DiffusionPipeline's loads an optional component even if it is given one.
-        pipeline = found.pipeline_class.from_pretrained(
-            found.folder, dtype=dtype, **weight_options(source), **given
+            lacking = ", ".join(sorted(inventory.classes.keys() - modules.keys()))
+            say(f"Taking {lacking} from {(source.config or source).model}")
+        # Not by DiffusionPipeline.from_pretrained, which loads an optional component even if it is given one.
+        pipeline = inventory.pipeline_class.from_pretrained(
+            inventory.folder, dtype=dtype, **weight_options(source), **modules
         )
         if source.kind == "file":
-            follow_markers(pipeline, present(source), found.file_keys)
-        for adapter in found.adapters:
+            _configure_scheduler(pipeline, present(source), inventory.single_file_keys)
+        for adapter in inventory.adapters:
             if not without:
-                say(f"Fusing {adapter.lora.path} into {', '.join(adapter.fit.components)}")
-            adapter.fuse(pipeline, found.weightless)
+                say(f"Fusing {adapter.lora.path} into {', '.join(adapter.summary.components)}")
+            adapter.fuse(pipeline, inventory.weightless)
         if source.ip_adapter:
-            add_ip_adapter(pipeline, source, dtype)
-        if len(nets) > 1:
-            nets = [weightless(_joined(nets), dtype) if CONTROLNET in engines else _joined(nets)]
-        if nets:
-            pipeline = with_controlnet(pipeline, *nets)
+            _add_ip_adapter(pipeline, source, present(source.ip_adapter, "--ip-adapter"), dtype)
+        if len(controlnets) > 1:
+            joined = _join_controlnets(controlnets)
+            controlnets = [weightless(joined, dtype) if "controlnet" in engines else joined]
+        if controlnets:
+            pipeline = with_controlnet(pipeline, *controlnets)
         restore_weights(pipeline, source, engines)
     return pipeline
 
 
-def _joined(nets: Sequence[Any]) -> Any:
-    """Several ControlNets as the one module that adds up their outputs."""
-    kind, *others = sorted({type(net).__name__ for net in nets})
-    joining = getattr(diffusers, kind.replace("ControlNet", "MultiControlNet"), None)
-    if others or joining is None:
-        raise InputError(f"--controlnet: diffusers cannot run a {kind} beside a {(others or [kind])[0]}.")
-    return joining(nets).eval()
+def check_files(source: ModelRef) -> tuple[LoraMatch, ...]:
+    """Refuse from headers alone the files that `load_pipeline` would. Return what each LoRA matches."""
+    with _explained_errors(source), no_progress_bars():
+        return tuple(adapter.summary for adapter in Inventory(source).adapters)
 
 
-def weightless(module: Any, dtype: torch.dtype) -> Any:
-    """Drop the module's weights. It keeps its class and config, and reports where it was last sent."""
+def natural_dtype(source: ModelRef) -> str:
+    """Return the 16-bit type that the denoiser is stored in, or else the one that its family runs in."""
+    with _explained_errors(source):
+        root = config_folder(source)
+    if source.kind == "file":
+        files = [] if model_files.is_pickle(path := present(source)) else [path]
+    else:
+        files = [
+            path
+            for name, folder in model_files.component_folders(root).items()
+            if name in DENOISERS
+            for path in model_files.safetensors_files(folder, source.weight_variant)
+        ]
+    value_counts: Counter[str] = Counter()
+    for entry in (entry for path in files for entry in read_header(path).values()):
+        value_counts[entry["dtype"]] += prod(entry["shape"])
+    commonest = max(value_counts, key=value_counts.__getitem__, default="")
+    class_names = [class_name for _, class_name in model_files.component_classes(root).values()]
+    return _16_BIT_DTYPES.get(commonest) or family_with(*class_names).dtype
 
-    def to(self: Any, *args: Any, **kwargs: Any) -> Any:
+
+def weightless(module: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
+    """Drop the module's weights in place.
+
+    Pipelines still read its class name, config, device and dtype. So it keeps the first two, and reports
+    the device and dtype that it was last sent to, which an empty tensor tracks.
+    """
+
+    def to(self: torch.nn.Module, *args: Any, **kwargs: Any) -> torch.nn.Module:
         self._placed = self._placed.to(*args, **kwargs)
         return self
 
@@ -160,22 +133,110 @@ def weightless(module: Any, dtype: torch.dtype) -> Any:
     return module
 
 
-def _configs_as_saved() -> AbstractContextManager[None]:
-    """Let diffusers read a config that was saved with a byte-order mark or in UTF-16, as trtcmp does."""
-    reader = staticmethod(lambda file: read_json(Path(file)))
-    return replaced(diffusers.ConfigMixin, "_dict_from_json_file", reader)
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    """Hide the bar that diffusers and transformers draw for each component that they load."""
+    with (
+        replaced(diffusers.utils.logging, "_tqdm_active", False),
+        replaced(transformers.utils.logging, "_tqdm_active", False),
+    ):
+        yield
+
+
+def _configure_scheduler(pipeline: Pipeline, path: Path, keys: Collection[str]) -> None:
+    """Set the prediction type and zero terminal SNR that a single-file checkpoint asks for.
+
+    A file says so by marker tensors or in its metadata. Where the two disagree, the markers win.
+    """
+    scheduler, metadata = pipeline.scheduler, model_files.read_metadata(path)
+    is_edm = "EDM" in type(scheduler).__name__
+    configurable = not is_edm and scheduler.config.get("prediction_type") in _PREDICTION_TYPES.values()
+    for marker, supported in {"edm_mean": is_edm, "v_pred": configurable, "ztsnr": configurable}.items():
+        if marker in keys and not supported:
+            raise InputError(
+                f"{path} has the marker {marker}, which {type(scheduler).__name__} cannot follow. "
+                "Check --pipeline-config."
+            )
+    if not configurable:
+        return  # trainers write "epsilon" into the metadata of flow models too
+    stated = next((metadata[name] for name in _PREDICTION_FIELDS if name in metadata), "").lower()
+    prediction = "v" if "v_pred" in keys else stated.removesuffix("-zsnr").replace("-", "_")
+    prediction = prediction or ("v" if metadata.get("ss_v_parameterization") == "True" else "")
+    if prediction and prediction not in _PREDICTION_TYPES:
+        raise InputError(f"{path} says in its header that it predicts {stated!r}. Expected epsilon or v.")
+    settings: dict[str, Any] = {"prediction_type": _PREDICTION_TYPES[prediction]} if prediction else {}
+    if "ztsnr" in keys or stated.endswith("-zsnr") or metadata.get("ss_zero_terminal_snr") == "True":
+        settings |= {ZERO_SNR: True, "timestep_spacing": "trailing"}
+    accepted = inspect.signature(type(scheduler).__init__).parameters
+    replacement = "euler" if settings.keys() - accepted.keys() else None
+    if replacement or any(scheduler.config.get(key) != value for key, value in settings.items()):
+        pipeline.register_modules(scheduler=make_scheduler(pipeline, replacement, settings))
+        listed = ", ".join(f"{key}={value}" for key, value in settings.items())
+        say(f"As {path.name} asks, {type(pipeline.scheduler).__name__} samples with {listed}")
+
+
+def _add_ip_adapter(pipeline: Pipeline, source: ModelRef, path: Path, dtype: torch.dtype) -> None:
+    """Load an IP-Adapter and its image encoder, and check that every value in its file was used.
+
+    A weightless denoiser gets the adapter's modules too, since its pipeline reads them.
+    """
+    denoiser = find_components(pipeline)[0].module(pipeline)
+    if _IP_ADAPTER_MIXINS.isdisjoint(base.__name__ for base in type(pipeline).__mro__):
+        raise InputError(f"--ip-adapter is for UNets and FLUX.1, and not for a {type(pipeline).__name__}.")
+    if source.image_encoder:
+        encoder = transformers.CLIPVisionModelWithProjection.from_pretrained(
+            present(source.image_encoder, "--image-encoder"), dtype=dtype, use_safetensors=True
+        )
+        # If a safety checker has brought an image processor, that one stays.
+        processor = pipeline.feature_extractor or transformers.CLIPImageProcessorPil(
+            size=encoder.config.image_size, crop_size=encoder.config.image_size
+        )
+        pipeline.register_modules(image_encoder=encoder, feature_extractor=processor)
+    was_weightless, count_before = next(denoiser.parameters()).is_meta, _parameter_count(denoiser)
+    header, mismatch = read_header(path), f"{path} is not an IP-Adapter for this model"
+    if any("lora" in key for key in header):
+        raise InputError(f"{path} is a FaceID adapter, which needs a face's embedding and not an image.")
+    try:
+        pipeline.load_ip_adapter(str(path.parent), subfolder="", weight_name=path.name)
+    except Exception as error:  # each kind's converter fails in its own way
+        raise InputError(f"{mismatch}: {type(error).__name__}: {error!s:.200}") from None
+    stored = sum(prod(entry["shape"]) for entry in header.values())
+    if stored != (added := _parameter_count(denoiser) - count_before):
+        raise InputError(f"{mismatch}: it has {stored:,} values, and the model takes {added:,}.")
+    denoiser.eval()
+    if was_weightless:
+        torch.nn.Module.to(denoiser, "meta")
+
+
+def _parameter_count(module: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _join_controlnets(controlnets: Sequence[torch.nn.Module]) -> torch.nn.Module:
+    """Wrap several ControlNets in diffusers' module that adds up their outputs."""
+    name, *other_names = sorted({type(controlnet).__name__ for controlnet in controlnets})
+    wrapper = getattr(diffusers, name.replace("ControlNet", "MultiControlNet"), None)
+    if other_names or wrapper is None:
+        raise InputError(
+            f"--controlnet: diffusers cannot run a {name} beside a {(other_names or [name])[0]}."
+        )
+    return wrapper(controlnets).eval()
 
 
 @contextmanager
-def _refusals(source: ModelRef) -> Iterator[None]:
-    """What goes wrong while loading is the files' fault, and the remedy is often one of our options."""
+def _explained_errors(source: ModelRef) -> Iterator[None]:
+    """Turn the libraries' loading errors into an InputError that names the option which may help.
+
+    Within the block diffusers also reads configs as trtcmp does, with a byte-order mark or in UTF-16.
+    """
+    read_config = staticmethod(lambda file: read_json(Path(file)))
     try:
-        with _configs_as_saved():
+        with replaced(diffusers.ConfigMixin, "_dict_from_json_file", read_config):
             yield
-    except (*_LOADERS_ERRORS, SafetensorError) as error:
+    except (*_LIBRARY_ERRORS, SafetensorError) as error:
         if isinstance(error, OSError) and error.errno == errno.ENOSPC:
             raise
-        text = re.sub(r"hf_[A-Za-z0-9]{16,}", "hf_...", str(error))[:1000]
+        text = re.sub(r"hf_[A-Za-z0-9]{16,}", "hf_...", str(error))[:1000]  # hides a Hub token
         hint = ""
         if "trust_remote_code" in text:
             text, hint = "it brings code of its own.", TRUST_REMEDY
@@ -191,12 +252,3 @@ def _refusals(source: ModelRef) -> Iterator[None]:
         elif "variant" in text:
             hint = "Check --weight-variant."
         raise InputError(f"Cannot load {source.model}: {text} {hint}".strip()) from None
-
-
-@contextmanager
-def no_progress_bars() -> Iterator[None]:
-    """The libraries draw one for each component that they load."""
-    with ExitStack() as stack:
-        for logging in (diffusers.utils.logging, transformers.utils.logging):
-            stack.enter_context(replaced(logging, "_tqdm_active", False))
-        yield

@@ -1,67 +1,79 @@
-"""Matching an adapter's layers to a pipeline's weights, and fusing them so that no trace of it is left."""
+"""Matching a LoRA's layers to a pipeline's weights, and fusing it into them."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import diffusers
 import torch
 
 from trtcmp._bundle.manifest import MAIN_DENOISERS, Lora, LoraMatch
 from trtcmp._core.loaders import scaled_fp8
 from trtcmp._core.loaders.key_maps import KeyTarget, Tensors, layouts
-from trtcmp._core.loaders.lora_files import unchanged_file
-from trtcmp._core.loaders.lora_layers import OTHER_KINDS, WHOLE, Layer, parse, read_config, scaling
-from trtcmp._core.loaders.single_file import other_component
+from trtcmp._core.loaders.lora_files import verified_file
+from trtcmp._core.loaders.lora_layers import (
+    REPLACING_ROLES,
+    Layer,
+    configured_scaling,
+    group_layers,
+    read_config,
+    refuse_other_kinds,
+)
+from trtcmp._core.loaders.single_file import vae_or_encoder
 from trtcmp._core.loaders.tensor_files import read_shapes, read_tensors
-from trtcmp._core.loaders.weight_matching import followed, keys_behind
+from trtcmp._core.loaders.weight_matching import source_keys, track_keys
 from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._util.errors import InputError, some
 
-# Kohya spells dots as underscores, so names are compared that way.
+# What trainers put before a layer's name. Every piece is optional, so this matches any name.
 _PREFIX = re.compile(
-    r"(?:base_model\.model\.)?(?:lora_te(?P<encoder>\d?)_|(?P<own>transformer(?:_2)?|unet)\."
+    r"(?:base_model\.model\.)?(?:lora_te(?P<encoder>\d?)_|(?P<denoiser>transformer(?:_2)?|unet)\."
     r"|lora_(?:unet|transformer)_+|lycoris_|(?:model\.)?diffusion_model\.|net\.|(?:pipe\.)?dit\.)?"
 )
-_OLD_DIFFUSERS = {
+# From the layer names in the LoRAs of early diffusers releases to today's.
+_OLD_DIFFUSERS_NAMES = {
     r"_processor_": "_",
     r"self_attn_to_([a-z]+)$": r"self_attn_\1_proj",
     r"(?<=\d_to_out)$": "_0",
 }
-_ENDINGS = {
+# What may follow a layer's name in the key of each tensor that a LoRA can change.
+_TARGET_SUFFIXES = {
     "weight": ("_weight", "_scale", ""),
     "bias": ("_bias",),
     "modulation": ("_modulation", "_scale_shift_table", ""),
 }
-_MISFITS = (ValueError, RuntimeError, IndexError, TypeError, re.error)
+_MISMATCH_ERRORS = (ValueError, RuntimeError, IndexError, TypeError, re.error)
 
 
 @dataclass(frozen=True)
 class Change:
+    """One layer of a LoRA, paired with a tensor of the model that it changes."""
+
     layer: Layer
-    target: str
+    target: str  # one of `layer.targets()`
     component: str
     slot: KeyTarget
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """One whose layers are known to fit."""
+    """A LoRA whose layers have been matched to a model."""
 
     lora: Lora
     changes: list[Change]
-    left_out: list[str]
+    left_out: list[str]  # the layers and keys that match nothing
 
     @property
-    def fit(self) -> LoraMatch:
+    def summary(self) -> LoraMatch:
+        """What the manifest records of the match."""
         components = tuple(sorted({change.component for change in self.changes}))
         fused = len({change.layer.name for change in self.changes})
         return LoraMatch(components=components, fused=fused, left_out=tuple(self.left_out))
 
     def fuse(self, pipeline: Pipeline, weightless: Collection[str]) -> None:
-        """The `weightless` components are passed over: their engines have it fused already."""
-        for component in set(self.fit.components) - set(weightless):
+        """Add the LoRA to the weights. The `weightless` components' engines have it fused already."""
+        for component in set(self.summary.components) - set(weightless):
             state = getattr(pipeline, component).state_dict(keep_vars=True)
             for change in (change for change in self.changes if change.component == component):
                 old = change.slot.join(state).detach().float()
@@ -76,158 +88,170 @@ class Adapter:
 
 
 def matched(
-    lora: Lora, modules: Mapping[str, Any], pipeline_class: Any, engines: Collection[str] = ()
+    lora: Lora, modules: Mapping[str, torch.nn.Module], pipeline_class: type, engines: Collection[str] = ()
 ) -> Adapter:
-    """`modules` are the pipeline's, and need no weights. What `engines` have fused is not judged again."""
-    path = unchanged_file(lora)
-    for kind, mark in OTHER_KINDS.items():
-        if key := next(filter(re.compile(mark).search, read_shapes(path)), None):
-            raise InputError(
-                f"{path} is an adapter of the kind {kind} ({key}). Expected LoRA, DoRA, LoHa or LoKr."
-            )
-    tensors, matcher = _plain_tensors(path), _Matcher(lora, modules, read_config(path), engines)
-    layers, unknown = _layers(tensors, path)
-    changes, left_out = matcher.match(layers)
-    if not any(change.component in MAIN_DENOISERS for change in changes):
-        rest = {key: tensors[key] for key in (*unknown, *(key for each in left_out for key in each.keys))}
-        if more := matcher.match(_layers(converted := _by_diffusers(rest, pipeline_class), path)[0])[0]:
-            used = keys_behind(converted[key] for change in more for key in change.layer.keys)
-            left_out = [each for each in left_out if used.isdisjoint(each.keys)]
-            for change in more:
-                change.layer.tensors = {
-                    r: t.as_subclass(torch.Tensor) for r, t in change.layer.tensors.items()
-                }
-            changes, unknown = changes + more, [key for key in unknown if key not in used]
-    if all(change.layer.tensors.keys() <= WHOLE for change in changes):
+    """Read a LoRA and match its layers to the pipeline's `modules`, which need no weights.
+
+    A LoRA that would be fused wrongly is refused. Its layers in `engines` were fused at build time, and are
+    not checked again.
+    """
+    path = verified_file(lora)
+    refuse_other_kinds(path, read_shapes(path))
+    tensors = _read_dequantized(path)
+    matcher = _Matcher(lora, modules, read_config(path), engines)
+    layers, unknown_keys = group_layers(tensors, path)
+    changes, unmatched = matcher.match(layers)
+    if not any(change.component in MAIN_DENOISERS for change in changes):  # diffusers may know the names
+        keys = [*unknown_keys, *(key for layer in unmatched for key in layer.keys.values())]
+        converted = _convert_with_diffusers({key: tensors[key] for key in keys}, pipeline_class, path)
+        recovered, _ = matcher.match(group_layers(converted, path)[0])
+        used_keys = source_keys(tensor for change in recovered for tensor in change.layer.tensors.values())
+        for layer in (change.layer for change in recovered):  # their keys need no more tracking
+            layer.tensors = {role: tensor.as_subclass(torch.Tensor) for role, tensor in layer.tensors.items()}
+        changes += recovered
+        unmatched = [layer for layer in unmatched if used_keys.isdisjoint(layer.keys.values())]
+        unknown_keys = [key for key in unknown_keys if key not in used_keys]
+    if all(change.layer.tensors.keys() <= REPLACING_ROLES for change in changes):
         raise InputError(
             f"The LoRA {path} matches no layer of this {pipeline_class.__name__}: it has "
             f"{some(sorted(tensors)) or 'no tensors'}. Is it for another model?"
         )
-    pending = [change for change in changes if change.component not in engines]
-    fused = tuple({f"{change.layer.name}." for change in pending})
-    if odd := [key for key in unknown if key.startswith(fused)]:
-        raise InputError(f"The LoRA {path} has {some(odd)}, of unknown meaning for a layer that it changes.")
-    for change in pending:
-        try:
-            change.layer.applied(change.target, torch.empty(change.slot.shape, device="meta"), lora.scale)
-        except _MISFITS as error:
-            raise InputError(
-                f"The LoRA {path} is damaged, or matches no layer of this model in {change.layer.name}: "
-                f"{error!s:.200}. Is it for another model?"
-            ) from None
-    return Adapter(lora, changes, sorted({*unknown, *(each.name for each in left_out)}))
+    _check_changes([change for change in changes if change.component not in engines], unknown_keys, path)
+    return Adapter(lora, changes, sorted({*unknown_keys, *(layer.name for layer in unmatched)}))
 
 
-def _plain_tensors(path: Path) -> Tensors:
+def _read_dequantized(path: Path) -> Tensors:
+    """Read a LoRA's tensors, with any FP8 scales multiplied in."""
     scaled_fp8.refuse_other_formats(path)
-    plain, scales = scaled_fp8.separated(stored := read_tensors(path), [path])
+    stored = read_tensors(path)
+    plain, scale_keys = scaled_fp8.split_scales(stored, path)
     return plain | {
-        key: scaled_fp8.decoded(plain[key], stored[s], torch.float32) for key, s in scales.items()
+        key: scaled_fp8.dequantize(plain[key], stored[scale_key], torch.float32)
+        for key, scale_key in scale_keys.items()
     }
 
 
-def _layers(tensors: Tensors, path: Path) -> tuple[list[Layer], list[str]]:
-    """And the keys that have no known role."""
-    layers: dict[str, Layer] = {}
-    unknown = []
-    for key, tensor in tensors.items():
-        name, role = parse(key)
-        if role is None:
-            unknown.append(key)
-            continue
-        layer = layers.setdefault(name, Layer(name))
-        if role in layer.tensors:
-            raise InputError(
-                f"The LoRA {path} has two {role} tensors for {name}. Save one adapter in a file."
-            )
-        layer.tensors[role] = tensor
-        layer.keys.append(key)
-    return list(layers.values()), unknown
+def _convert_with_diffusers(
+    tensors: Tensors, pipeline_class: type[diffusers.DiffusionPipeline], path: Path
+) -> Tensors:
+    """Rename the tensors with diffusers' converters, tracking the keys from which each result comes.
 
-
-def _by_diffusers(tensors: Tensors, pipeline_class: Any) -> Tensors:
-    """For the names that only its converters know. They get plain LoRAs, with each alpha applied already."""
-    given = dict(tensors)
-    for layer in _layers(tensors, Path())[0]:
-        keys = dict(zip(layer.tensors, layer.keys, strict=True))
-        if keys.keys() == {"down", "up", "alpha"} and layer.tensors["alpha"].numel() == 1:
-            given[keys["up"]] = layer.tensors["up"].float() * layer.factor_scale
-            given[keys["alpha"]] = torch.tensor(float(layer.rank or 1))
-        elif not keys.keys() <= {"down", "up", *WHOLE}:
-            given = {key: tensor for key, tensor in given.items() if key not in layer.keys}
+    The converters may lose what is not a plain LoRA's factor. So each alpha is multiplied in beforehand,
+    and layers that have other tensors are withheld.
+    """
+    plain = dict(tensors)
+    for layer in group_layers(tensors, path)[0]:
+        if layer.keys.keys() == {"down", "up", "alpha"} and layer.tensors["alpha"].numel() == 1:
+            plain[layer.keys["up"]] = layer.tensors["up"].float() * layer.factor_scale
+            plain[layer.keys["alpha"]] = torch.tensor(float(layer.lora_rank or 1))
+        elif not layer.keys.keys() <= {"down", "up", *REPLACING_ROLES}:
+            plain = {key: tensor for key, tensor in plain.items() if key not in layer.keys.values()}
     try:
-        converted = pipeline_class.lora_state_dict(followed(given))
-    except Exception:  # each fails in its own way, and a pipeline may have none
+        converted = pipeline_class.lora_state_dict(track_keys(plain))
+    except Exception:  # each converter fails in its own way, and a pipeline may have none
         return {}
     return converted[0] if isinstance(converted, tuple) else converted
 
 
+def _check_changes(changes: list[Change], unknown_keys: list[str], path: Path) -> None:
+    """Refuse a layer that has a tensor of unknown meaning, or whose shapes fail on the meta device."""
+    layer_prefixes = tuple({f"{change.layer.name}." for change in changes})
+    if stray := [key for key in unknown_keys if key.startswith(layer_prefixes)]:
+        raise InputError(
+            f"The LoRA {path} has {some(stray)}, of unknown meaning for a layer that it changes."
+        )
+    for change in changes:
+        try:
+            change.layer.applied(change.target, torch.empty(change.slot.shape, device="meta"), 1.0)
+        except _MISMATCH_ERRORS as error:
+            raise InputError(
+                f"The LoRA {path} is damaged, or matches no layer of this model in {change.layer.name}: "
+                f"{error!s:.200}. Is it for another model?"
+            ) from None
+
+
 class _Matcher:
+    """Looks up a LoRA's layers under every known name of the denoisers' and text encoders' tensors.
+
+    Kohya's trainer spells the dots in a name as underscores, so all names are compared that way.
+    """
+
     def __init__(
-        self, lora: Lora, modules: Mapping[str, Any], config: dict[str, Any], engines: Collection[str]
+        self,
+        lora: Lora,
+        modules: Mapping[str, torch.nn.Module],
+        config: Mapping[str, object],
+        engines: Collection[str],
     ) -> None:
         self._lora, self._config, self._engines = lora, config, engines
         self._classes = {name: type(module).__name__ for name, module in modules.items()}
         self._slots = {
             name: {
                 key.replace(".", "_"): slot
-                for layout in reversed(list(layouts(module)))
-                for key, slot in layout.slots.items()
+                for key_map in reversed(list(layouts(module)))  # so that the module's own names win
+                for key, slot in key_map.slots.items()
             }
             for name, module in modules.items()
             if name in MAIN_DENOISERS or name.startswith("text_encoder")
         }
 
     def match(self, layers: list[Layer]) -> tuple[list[Change], list[Layer]]:
-        changes, left_out = [], []
+        """Return the changes that the layers make, and the layers that match nothing."""
+        changes, unmatched = [], []
         for layer in layers:
-            found = next(filter(None, (self._changes(layer, *each) for each in self._places(layer.name))), [])
-            changes += found
-            left_out += [layer] * (not found)
-        return changes, left_out
+            for components, name in self._candidates(layer.name):
+                if layer_changes := self._changes(layer, components, name):
+                    changes += layer_changes
+                    break
+            else:
+                unmatched.append(layer)
+        return changes, unmatched
 
-    def _places(self, name: str) -> Iterator[tuple[list[str], str]]:
-        """The components that the layer may be of, the likeliest first, each with its name in them."""
-        denoisers = [each for each in self._slots if each in MAIN_DENOISERS]
+    def _candidates(self, name: str) -> Iterator[tuple[list[str], str]]:
+        """Yield the components that a layer may belong to, likeliest first, and its name within them."""
+        denoisers = [component for component in self._slots if component in MAIN_DENOISERS]
         encoders = sorted(self._slots.keys() - set(denoisers))
-        chosen, found = [each for each in self._lora.into if each in self._slots], _PREFIX.match(name)
-        assert found
-        encoder, prefix = other_component(name, self._classes)
-        rest = name[found.end() :]
-        if prefix:
-            yield [encoder] if encoder in encoders else [], name.removeprefix(prefix)
-        elif (number := found["encoder"]) is not None:  # Kohya's third is T5, wherever the pipeline has it
-            own = [each for each in encoders if ("T5" in self._classes[each]) == (number == "3")]
-            place = 1 if number == "2" and "text_encoder" in encoders else 0
-            yield own[place : place + 1] or (encoders[:1] if number in ("", "1") else []), rest
-        elif found["own"] and (found["own"] == "transformer_2" or not chosen):
-            yield [each for each in denoisers if each == found["own"]], rest
+        chosen = [component for component in self._lora.into if component in self._slots]
+        encoder, checkpoint_prefix = vae_or_encoder(name, self._classes)
+        prefix = _PREFIX.match(name)
+        assert prefix
+        inner_name = name[prefix.end() :]
+        if checkpoint_prefix:
+            yield [encoder] if encoder in encoders else [], name.removeprefix(checkpoint_prefix)
+        elif (number := prefix["encoder"]) is not None:  # Kohya's third is T5, wherever the pipeline has it
+            same_kind = [other for other in encoders if ("T5" in self._classes[other]) == (number == "3")]
+            index = 1 if number == "2" and "text_encoder" in encoders else 0
+            yield same_kind[index : index + 1] or (encoders[:1] if number in ("", "1") else []), inner_name
+        elif (denoiser := prefix["denoiser"]) and (denoiser == "transformer_2" or not chosen):
+            yield [denoiser] if denoiser in denoisers else [], inner_name
         else:
-            yield chosen or denoisers, rest
-            if not chosen and found[0] in ("", "base_model.model."):  # PEFT does not say which it adapted
-                yield encoders[:1], rest
+            yield chosen or denoisers, inner_name
+            if not chosen and prefix[0] in ("", "base_model.model."):  # PEFT does not say what it adapted
+                yield encoders[:1], inner_name
 
     def _changes(self, layer: Layer, components: list[str], name: str) -> list[Change]:
-        spelled = name.replace(".", "_")
-        for old, new in _OLD_DIFFUSERS.items():
-            spelled = re.sub(old, new, spelled)
+        """Pair a layer with its tensors in each of `components`, and set its scaling from the config."""
+        underscored = modernized = name.replace(".", "_")
+        for pattern, replacement in _OLD_DIFFUSERS_NAMES.items():
+            modernized = re.sub(pattern, replacement, modernized)
+        stems = (modernized, underscored, f"text_model_{modernized}")
         changes = []
         for component in components:
-            slots, stems = self._slots[component], (spelled, name.replace(".", "_"), f"text_model_{spelled}")
-            found = {
-                target: next((slots[s + e] for s in stems for e in _ENDINGS[target] if s + e in slots), None)
-                for target in layer.targets()
-            }
-            changes += [Change(layer, target, component, slot) for target, slot in found.items() if slot]
-            absent = [target for target, slot in found.items() if not slot]
-            if absent and any(found.values()) and component not in self._engines:
+            slots, absent = self._slots[component], []
+            for target in layer.targets():
+                keys = (stem + suffix for stem in stems for suffix in _TARGET_SUFFIXES[target])
+                if slot := next(filter(None, map(slots.get, keys)), None):
+                    changes.append(Change(layer, target, component, slot))
+                else:
+                    absent.append(target)
+            if absent and absent != layer.targets() and component not in self._engines:
                 raise InputError(
                     f"The LoRA {self._lora.path} changes the {absent[0]} of {layer.name}, which has none in "
                     "this model. Is it for another one?"
                 )
         if changes:
             try:
-                layer.scaling = scaling(self._config, changes[0].component, name, layer.rank)
-            except (*_MISFITS, AttributeError) as error:
+                layer.scaling = configured_scaling(self._config, changes[0].component, name, layer.lora_rank)
+            except (*_MISMATCH_ERRORS, AttributeError) as error:
                 raise InputError(f"The LoRA {self._lora.path} has a damaged config: {error}") from None
         return changes

@@ -1,11 +1,10 @@
-"""From what --lora was given to the adapters' files. Imports no torch."""
+"""Resolving each --lora argument, NAME[:SCALE][@COMPONENTS], to files. Imports no torch."""
 
 import math
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from trtcmp._bundle.manifest import Lora
 from trtcmp._config.options import GivenLora
@@ -15,33 +14,36 @@ from trtcmp._core.loaders.single_file import named_denoiser
 from trtcmp._util.errors import InputError, some
 from trtcmp._util.files import sha256
 
-_CONFIG = "adapter_config.json"
+_PEFT_CONFIG = "adapter_config.json"
 _PEFT_STEM = "adapter_model"
 _COMPONENT = r"(?:unet|transformer|text_encoder)(?:_\d)?"
-_INTO = re.compile(rf"(.+)@({_COMPONENT}(?:,{_COMPONENT})*)")
-_ON_HUB = re.compile(r"(\w[\w.-]*)/[\w.-]+(/.+)?")
+_WITH_COMPONENTS = re.compile(rf"(.+)@({_COMPONENT}(?:,{_COMPONENT})*)")
+_HUB_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/[\w.-]+(?P<file>/.+)?")
 
 
 def find_loras(
     loras: Sequence[GivenLora], components: Collection[str], allow_pickle: bool
 ) -> tuple[Lora, ...]:
-    """`components` are the names of the pipeline's."""
-    return tuple(lora for one in loras for lora in _loras(one, components, allow_pickle))
+    """Find, download and hash the files of each --lora argument, for a pipeline with these `components`."""
+    return tuple(lora for argument in loras for lora in _resolve(argument, components, allow_pickle))
 
 
 def as_argument(lora: Lora) -> str:
-    return f"{lora.path}:{lora.scale}" + f"@{','.join(lora.into)}" * bool(lora.into)
+    """Spell a LoRA as the value of --lora."""
+    return f"{lora.path}:{lora.scale}" + (f"@{','.join(lora.into)}" if lora.into else "")
 
 
-def config_beside(path: Path) -> Path | None:
-    config = path.with_name(_CONFIG)
+def peft_config_file(path: Path) -> Path | None:
+    """Return the config beside a file that PEFT saved, or None for any other file."""
+    config = path.with_name(_PEFT_CONFIG)
     return config if path.stem == _PEFT_STEM and config.is_file() else None
 
 
-def unchanged_file(lora: Lora) -> Path:
+def verified_file(lora: Lora) -> Path:
+    """Return the LoRA's file, after checking it and its config against their recorded hashes."""
     path = _download(lora.path, lora.revision)[0] if lora.revision else Path(lora.path)
-    for file, then in ((path, lora.sha256), (path.with_name(_CONFIG), lora.config_sha256)):
-        if then and (not file.is_file() or sha256(file) != then):
+    for file, recorded in ((path, lora.sha256), (path.with_name(_PEFT_CONFIG), lora.config_sha256)):
+        if recorded and (not file.is_file() or sha256(file) != recorded):
             raise InputError(
                 f"The LoRA {file} {'has changed' if file.is_file() else 'is gone'} since the build. "
                 "Put it back, or build again."
@@ -49,78 +51,87 @@ def unchanged_file(lora: Lora) -> Path:
     return path
 
 
-def _loras(given: GivenLora, components: Collection[str], allow_pickle: bool) -> Iterator[Lora]:
-    name, scale = (given, None) if isinstance(given, str | Path) else given
-    into: tuple[str, ...] = ()
-    if not _exists(name) and (found := _INTO.fullmatch(str(name))):
-        name, into = found[1], tuple(found[2].split(","))
-        if absent := [each for each in into if each not in components]:
-            raise InputError(f"--lora is {given!r}, but this model has no {absent[0]}.")
-    written: Any = 1.0 if scale is None else scale
-    if scale is None and not _exists(name) and re.search(":(?!/)", str(name)):
-        name, _, written = str(name).rpartition(":")
-    try:
-        scale = float(written)
-    except ValueError:
-        scale = math.nan
-    if not math.isfinite(scale):
-        raise InputError(f"--lora is {given!r}, but its scale must be a number, as in {name}:0.8.")
-    for called, path, revision in _files(name):
+def _resolve(argument: GivenLora, components: Collection[str], allow_pickle: bool) -> Iterator[Lora]:
+    """Yield one LoRA for each file that an argument names. PEFT saves a file for each component."""
+    name, scale, into = _parse(argument)
+    if absent := [component for component in into if component not in components]:
+        raise InputError(f"--lora is {argument!r}, but this model has no {absent[0]}.")
+    for recorded_name, path, commit in _locate(name):
         check_file(path, allow_pickle)
-        if (config := config_beside(path)) is None and path.stem == _PEFT_STEM:
-            raise InputError(f"--lora: {called} needs PEFT's {_CONFIG} beside it, which has its alpha.")
-        by_name = path.parent.name if config and path.parent.name in components else None
-        by_name = by_name or named_denoiser(path.parent.name if config else path.name, components)
+        if (config := peft_config_file(path)) is None and path.stem == _PEFT_STEM:
+            raise InputError(
+                f"--lora: {recorded_name} needs PEFT's {_PEFT_CONFIG} beside it, which has its alpha."
+            )
+        label = path.parent.name if config else path.name  # PEFT gives all of its files one name
+        implied = label if config and label in components else named_denoiser(label, components)
         yield Lora(
-            path=called,
-            revision=revision,
+            path=recorded_name,
+            revision=commit,
             scale=scale,
             sha256=sha256(path),
             config_sha256=sha256(config) if config else None,
-            into=into or tuple(filter(None, [by_name])),
+            into=into or ((implied,) if implied else ()),
         )
 
 
+def _parse(argument: GivenLora) -> tuple[str | Path, float, tuple[str, ...]]:
+    """Split an argument into its name, scale and components. A path that exists may contain : and @."""
+    name, scale = (argument, None) if isinstance(argument, str | Path) else argument
+    into: tuple[str, ...] = ()
+    if not _exists(name) and (match := _WITH_COMPONENTS.fullmatch(str(name))):
+        name, into = match[1], tuple(match[2].split(","))
+    if scale is None and not _exists(name) and re.search(":(?!/)", str(name)):
+        name, _, text = str(name).rpartition(":")
+        try:
+            scale = float(text)
+        except ValueError:
+            scale = math.nan
+    if scale is not None and not math.isfinite(scale):
+        raise InputError(f"--lora is {argument!r}, but its scale must be a number, as in {name}:0.8.")
+    return name, 1.0 if scale is None else scale, into
+
+
 def _exists(name: str | Path) -> bool:
-    return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111 (which survive any name)
+    return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111 (pathlib raises on some names)
 
 
-def _files(name: str | Path) -> list[tuple[str, Path, str | None]]:
-    """Each as the manifest names it, its place on this machine, and its commit on the Hub."""
-    found = _ON_HUB.fullmatch(name) if isinstance(name, str) else None
-    if found and found[2] and not _exists(found[1]):
-        return [(found[0], *_download(found[0], None))]
+def _locate(name: str | Path) -> list[tuple[str, Path, str | None]]:
+    """Return, for each file, its name in the manifest, its local path, and its commit if it is on the Hub."""
+    on_hub = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
+    if on_hub and on_hub["file"] and not _exists(on_hub["owner"]):
+        return [(on_hub[0], *_download(on_hub[0], None))]
     if (path := local_path(name)) is None:
-        if not found or found[2]:
+        if not on_hub or on_hub["file"]:
             raise InputError(f"--lora: there is no file or folder {name}, and a Hub id is OWNER/NAME.")
         from huggingface_hub import model_info
 
-        with hub_errors(found[0]):
-            info = model_info(found[0])
-        names = [f"{name}/{each}" for each in _chosen(name, [file.rfilename for file in info.siblings or ()])]
-        return [(each, *_download(each, info.sha)) for each in names]
+        with hub_errors(on_hub[0]):
+            info = model_info(on_hub[0])
+        files = _adapter_files(name, [file.rfilename for file in info.siblings or ()])
+        return [(f"{name}/{file}", *_download(f"{name}/{file}", info.sha)) for file in files]
     if path.is_dir():
-        inside = [file.relative_to(path).as_posix() for depth in ("*", "*/*") for file in path.glob(depth)]
-        return [(str(path / each), path / each, None) for each in _chosen(path, inside)]
+        listing = [file.relative_to(path).as_posix() for depth in ("*", "*/*") for file in path.glob(depth)]
+        return [(str(path / file), path / file, None) for file in _adapter_files(path, listing)]
     return [(str(path), path, None)]
 
 
-def _chosen(folder: str | Path, names: list[str]) -> list[str]:
-    """The one file at the top, or else those of PEFT's folder for each component."""
-    for suffixes in ((".safetensors",), PICKLES, (".gguf",)):
-        files = sorted(file for file in map(PurePosixPath, names) if file.suffix in suffixes)
+def _adapter_files(folder: str | Path, listing: list[str]) -> list[str]:
+    """Choose the one weight file at the top of a folder, or else PEFT's file in each component's folder."""
+    for suffixes in ((".safetensors",), PICKLES, (".gguf",)):  # the last, so that it is refused by name
+        files = sorted(file for file in map(PurePosixPath, listing) if file.suffix in suffixes)
         if len(top := [str(file) for file in files if len(file.parts) == 1]) > 1:
             raise InputError(f"--lora: {folder} holds {some(top)}. Name one, as in {folder}/{top[0]}.")
-        parts = [str(f) for f in files if f.stem == _PEFT_STEM and re.fullmatch(_COMPONENT, str(f.parent))]
-        if top or parts:
-            return top or parts
+        nested = [str(f) for f in files if f.stem == _PEFT_STEM and re.fullmatch(_COMPONENT, str(f.parent))]
+        if top or nested:
+            return top or nested
     raise InputError(f"--lora: {folder} holds no .safetensors file. Name the adapter's own folder or file.")
 
 
-def _download(called: str, revision: str | None) -> tuple[Path, str]:
-    owner, name, file = called.split("/", 2)
+def _download(hub_path: str, revision: str | None) -> tuple[Path, str]:
+    """Fetch OWNER/NAME/FILE and, if PEFT saved it, its config. Return its local path and its commit."""
+    owner, name, file = hub_path.split("/", 2)
     path = hub_file(f"{owner}/{name}", file, revision)
-    commit = path.parents[file.count("/")].name
+    commit = path.parents[file.count("/")].name  # the cache names a snapshot's folder after its commit
     if path.stem == _PEFT_STEM:
-        hub_file(f"{owner}/{name}", str(PurePosixPath(file).with_name(_CONFIG)), commit)
+        hub_file(f"{owner}/{name}", str(PurePosixPath(file).with_name(_PEFT_CONFIG)), commit)
     return path, commit

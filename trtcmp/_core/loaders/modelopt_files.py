@@ -1,4 +1,4 @@
-"""Finding what ModelOpt saved of a model, without importing torch."""
+"""Finding the files of a model that ModelOpt has quantized. Imports no torch."""
 
 import glob
 import os
@@ -11,10 +11,10 @@ from trtcmp._core.loaders.model_files import INDEX
 from trtcmp._util.errors import InputError, suggest
 from trtcmp._util.files import digest, sha256
 
-STATE = "modelopt_state.pth"  # beside a component's weights, from ModelOpt's Hugging Face checkpointing
-BACKBONE = "backbone"  # what ModelOpt's diffusers example calls the denoiser
+STATE_FILE = "modelopt_state.pth"  # ModelOpt's Hugging Face checkpointing puts it beside the weights
+_BACKBONE = "backbone"  # what ModelOpt's diffusers example calls the denoiser
 _SUFFIXES = (".pt", ".pth")
-_NAMED = ("unet", "transformer", "transformer_2", "controlnet")
+_DENOISER_STEMS = ("unet", "transformer", "transformer_2", "controlnet")
 
 Found = dict[str, dict[str, str]]  # component -> module -> precision
 UNCALIBRATED = "uncalibrated"  # in place of a precision
@@ -22,22 +22,22 @@ T = TypeVar("T")
 
 
 def may_be_quantized(model: object, checkpoint: str | Path | None) -> bool:
-    """Told at a glance, before any file is hashed."""
+    """Tell cheaply, before any file is hashed, whether ModelOpt may have quantized the model."""
     if checkpoint is not None or not isinstance(model, str | Path):
         return True
-    return bool(glob.glob(f"*/{STATE}", root_dir=os.path.expanduser(str(model).removesuffix(INDEX))))  # noqa: PTH111, PTH207 (which survive any name)
+    return bool(glob.glob(f"*/{STATE_FILE}", root_dir=os.path.expanduser(str(model).removesuffix(INDEX))))  # noqa: PTH111, PTH207 (pathlib raises on some names)
 
 
-def with_checkpoint(source: ModelRef, given: str | Path | None) -> ModelRef:
-    """`source` with its --modelopt-checkpoint, and with a digest that covers what ModelOpt saved."""
-    if given is not None:
+def with_checkpoint(source: ModelRef, checkpoint: str | Path | None) -> ModelRef:
+    """Add --modelopt-checkpoint to `source`, and extend its digest to the files that ModelOpt saved."""
+    if checkpoint is not None:
         if source.kind == "object":
             raise InputError(
                 "--modelopt-checkpoint is for a model that trtcmp loads. Call mto.restore on your own."
             )
         if saved_files(source):
             raise InputError(f"{source.model} is quantized already. Leave out --modelopt-checkpoint.")
-        path = Path(given).expanduser()
+        path = Path(checkpoint).expanduser()
         source = source.with_(modelopt_checkpoint=str(path.parent.resolve() / path.name))
     if not (files := saved_files(source)):
         return source
@@ -49,28 +49,28 @@ def with_checkpoint(source: ModelRef, given: str | Path | None) -> ModelRef:
 
 
 def saved_files(source: ModelRef) -> dict[str, Path]:
-    """Each quantized component's file: one that mto.save wrote, or the state beside its weights."""
+    """Return each quantized component's file: one that mto.save wrote, or the state beside its weights."""
     if source.modelopt_checkpoint is None:
-        states = Path(source.model or "").glob(f"*/{STATE}") if source.kind == "folder" else ()
+        states = Path(source.model or "").glob(f"*/{STATE_FILE}") if source.kind == "folder" else ()
         return {state.parent.name: state for state in sorted(states)}
     path = Path(source.modelopt_checkpoint)
     if path.is_file():
-        return {path.stem if path.stem in _NAMED else BACKBONE: path}
+        return {path.stem if path.stem in _DENOISER_STEMS else _BACKBONE: path}
     if not path.is_dir():
         raise InputError(f"The --modelopt-checkpoint {path} does not exist. Check the path.")
     files = {file.stem: file for file in sorted(path.iterdir()) if file.suffix in _SUFFIXES}
-    if not (files := {name: file for name, file in files.items() if name in (BACKBONE, *_NAMED)}):
+    if not (files := {name: file for name, file in files.items() if name in (_BACKBONE, *_DENOISER_STEMS)}):
         raise InputError(
-            f"The --modelopt-checkpoint {path} holds no {BACKBONE}.pt, and no file named after a denoiser "
-            f"(transformer.pt). Name the file itself. Give a pipeline with a {STATE} as MODEL."
+            f"The --modelopt-checkpoint {path} holds no {_BACKBONE}.pt, and no file named after a denoiser "
+            f"(transformer.pt). Name the file itself. Give a pipeline with a {STATE_FILE} as MODEL."
         )
     return files
 
 
-def by_denoiser(found: Mapping[str, T], denoisers: list[str]) -> dict[str, T]:
-    """`found` under the model's own names, where the backbone is the first of its `denoisers`."""
-    named = {denoisers[0] if name == BACKBONE else name: each for name, each in found.items()}
-    if len(named) < len(found):
+def by_denoiser(by_name: Mapping[str, T], denoisers: list[str]) -> dict[str, T]:
+    """Rename the backbone in `by_name` to the first of the model's `denoisers`, and refuse other names."""
+    named = {denoisers[0] if name == _BACKBONE else name: value for name, value in by_name.items()}
+    if len(named) < len(by_name):
         raise InputError(f"--modelopt-checkpoint has two files for {denoisers[0]}. Name one of them.")
     for name in sorted(named.keys() - set(denoisers)):
         raise InputError(

@@ -1,4 +1,4 @@
-"""A denoiser that ModelOpt quantized, taken apart into plain weights and its quantizers' settings."""
+"""Taking a denoiser that ModelOpt quantized apart, into plain weights and its quantizers' settings."""
 
 import copy
 import pickle
@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from trtcmp._bundle.manifest import ModelRef
 from trtcmp._core.loaders.model_files import CONFIG, read_header, safetensors_files
-from trtcmp._core.loaders.modelopt_files import STATE, by_denoiser, saved_files
+from trtcmp._core.loaders.modelopt_files import STATE_FILE, by_denoiser, saved_files
 from trtcmp._core.pipelines.components import DENOISERS
 from trtcmp._core.pipelines.model import Model
 from trtcmp._core.pipelines.own_sampler import as_pipeline
@@ -22,74 +22,79 @@ from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._util.errors import InputError
 from trtcmp._util.records import read_json
 
-QUANTIZER = "_quantizer."  # in the name of each of a quantizer's tensors
+QUANTIZER_KEY = "_quantizer."  # in the name of each of a quantizer's tensors
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """What ModelOpt left in one quantized component, whether it was read from a file or from a module."""
+
     quantizers: Mapping[str, Mapping[str, Any]]  # by name, each as its get_modelopt_state() gives it
     tensors: Mapping[str, torch.Tensor]  # the state dict: at least the quantizers' own and their weights
 
     def smoothing(self, quantizer: str) -> torch.Tensor | None:
-        """The factor for each channel, which a quantizer applies even when it is disabled."""
+        """Return a quantizer's SmoothQuant factor for each channel. It applies them even when disabled."""
         factors = self.tensors.get(f"{quantizer}._pre_quant_scale")
         applied = self.quantizers.get(quantizer, {}).get("_enable_pre_quant_scale", True)
         return factors.detach().float().cpu().flatten() if factors is not None and applied else None
 
     def weight(self, layer: str) -> torch.Tensor:
-        """In FP32, as its quantizer rounds it: with the inverse of its input's smoothing."""
+        """Return the FP32 weight that the quantizer rounds, which has the inverse smoothing in it."""
         weight = self.tensors[f"{layer}.weight"].detach().float().cpu()
-        return weight if (own := self.smoothing(f"{layer}.weight_quantizer")) is None else weight * own
+        factors = self.smoothing(f"{layer}.weight_quantizer")
+        return weight if factors is None else weight * factors
 
     def unsmooth(self, module: torch.nn.Module) -> None:
-        """Give `module` new weights wherever these are smoothed, so that it needs no quantizers."""
+        """Fold each input's smoothing back into the weights of `module`, so that it needs no quantizers."""
         for name in self.quantizers:
             if name.endswith(".input_quantizer") and (factors := self.smoothing(name)) is not None:
                 path = name.rpartition(".")[0]
-                layer: Any = module.get_submodule(path)
-                layer.weight = torch.nn.Parameter((self.weight(path) * factors).to(layer.weight))
+                layer = module.get_submodule(path)
+                layer.weight = torch.nn.Parameter(
+                    (self.weight(path) * factors).to(layer.get_parameter("weight"))
+                )
 
 
-def checkpoints(source: ModelRef, given: Any = None) -> dict[str, Checkpoint]:
-    """Those of the object that was `given`, or else those that `source` has on disk."""
-    if given is not None:
-        return {name: _of_module(module) for name, module in _quantized_components(given).items()}
-    return {name: _read(path, source) for name, path in saved_files(source).items()}
+def checkpoints(source: ModelRef, model: object = None) -> dict[str, Checkpoint]:
+    """Return the checkpoint of each quantized component: from a loaded `model`, or else from its files."""
+    if model is not None:
+        return {name: _checkpoint_of(module) for name, module in _quantized_components(model).items()}
+    return {name: _read_checkpoint(path, source) for name, path in saved_files(source).items()}
 
 
-def without_quantizers(given: Any) -> Any:
-    """A pipeline or Model that computes as `given` did before it was quantized, and shares its weights."""
+def without_quantizers(model: Pipeline | Model) -> Pipeline | Model:
+    """Return a copy that computes as `model` did before it was quantized, and shares its weights."""
     plain = {}
-    for name, module in _quantized_components(given).items():
-        if any(hasattr(each, "_hf_hook") for each in module.modules()):
+    for name, module in _quantized_components(model).items():
+        if any(hasattr(child, "_hf_hook") for child in module.modules()):
             raise InputError(f"The quantized {name} is offloaded. Call remove_all_hooks() on its pipeline.")
         plain[name] = _plain_copy(module)
-        _of_module(module).unsmooth(plain[name])
+        _checkpoint_of(module).unsmooth(plain[name])
     if not plain:
-        return given
-    if isinstance(given, Model):
-        return Model(plain["denoiser"], given.sample)
-    pipeline = copy.copy(given)
+        return model
+    if isinstance(model, Model):
+        return Model(plain["denoiser"], model.sample)
+    pipeline = copy.copy(model)
     vars(pipeline).update(plain)
     return pipeline
 
 
 def restore_weights(pipeline: Pipeline, source: ModelRef, weightless: Collection[str]) -> None:
-    """Give a pipeline that was just loaded from `source` its checkpoints' weights, with no quantizers."""
+    """Load ModelOpt's weights, without quantizers, into a pipeline that was just loaded from `source`."""
     denoisers = [name for name in DENOISERS if getattr(pipeline, name, None) is not None]
     if all(name in weightless for name in denoisers):
-        return  # and the checkpoint need not be there any more
+        return  # engines replace them all, so the checkpoint need not exist any more
     for name, path in by_denoiser(saved_files(source), denoisers).items():
         if name in weightless:
             continue
-        checkpoint, module = _read(path, source), getattr(pipeline, name)
+        checkpoint, module = _read_checkpoint(path, source), getattr(pipeline, name)
         if _quantizers(module):  # this process has turned ModelOpt's Hugging Face checkpointing on
             module = vars(pipeline)[name] = _plain_copy(module)
         if source.modelopt_checkpoint:
-            weights = {key: tensor for key, tensor in checkpoint.tensors.items() if QUANTIZER not in key}
-            own = module.state_dict()
-            for key in sorted(own.keys() | weights.keys()):
-                if key not in own or key not in weights or own[key].shape != weights[key].shape:
+            weights = {key: tensor for key, tensor in checkpoint.tensors.items() if QUANTIZER_KEY not in key}
+            expected = module.state_dict()
+            for key in sorted(expected.keys() | weights.keys()):
+                if key not in expected or key not in weights or expected[key].shape != weights[key].shape:
                     raise InputError(
                         f"{path} is not of the {name} in {source.model}: they differ in {key}. "
                         "Give the model that was quantized."
@@ -99,7 +104,10 @@ def restore_weights(pipeline: Pipeline, source: ModelRef, weightless: Collection
 
 
 def refuse_unreadable(source: ModelRef, folders: Mapping[str, Path]) -> None:
-    """Loading these as plain weights would give a wrong model, often without a word."""
+    """Refuse denoisers that ModelOpt saved with packed weights, or without their state file.
+
+    Loading those as plain weights would give a wrong model, often with no error.
+    """
     for name, folder in folders.items():
         config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
         if (config.get("quantization_config") or {}).get("quant_method") == "modelopt":
@@ -108,43 +116,45 @@ def refuse_unreadable(source: ModelRef, folders: Mapping[str, Path]) -> None:
                 "reference cannot be made of those. Save the quantized model with mto.save, and give the "
                 "original model with --modelopt-checkpoint."
             )
-        if source.kind == "folder" and (folder / STATE).is_file():
+        if source.kind == "folder" and (folder / STATE_FILE).is_file():
             continue
         files = safetensors_files(folder, source.weight_variant)
-        if any(QUANTIZER in key for path in files for key in read_header(path)):
+        if any(QUANTIZER_KEY in key for path in files for key in read_header(path)):
             remedy = (
                 "Fetch all of it with `hf download`, and give that folder."
                 if source.kind == "hub"
                 else "Call mto.enable_huggingface_checkpointing() before save_pretrained."
             )
             raise InputError(
-                f"{source.model}'s {name} was quantized by ModelOpt, and needs its {STATE}. {remedy}"
+                f"{source.model}'s {name} was quantized by ModelOpt, and needs its {STATE_FILE}. {remedy}"
             )
 
 
 def _quantizers(module: torch.nn.Module) -> dict[str, Any]:
+    """Return ModelOpt's quantizers in `module`, by name."""
     nn = sys.modules.get("modelopt.torch.quantization.nn")  # slow to import, and loaded if it was used
-    kinds = (nn.TensorQuantizer, nn.SequentialQuantizer) if nn else ()
-    return {name: each for name, each in module.named_modules() if isinstance(each, kinds)}
+    classes = (nn.TensorQuantizer, nn.SequentialQuantizer) if nn else ()
+    return {name: child for name, child in module.named_modules() if isinstance(child, classes)}
 
 
-def _quantized_components(given: Any) -> dict[str, torch.nn.Module]:
-    components = getattr(as_pipeline(given), "components", {}).items()
+def _quantized_components(model: object) -> dict[str, torch.nn.Module]:
     return {
-        name: each for name, each in components if isinstance(each, torch.nn.Module) and _quantizers(each)
+        name: component
+        for name, component in getattr(as_pipeline(model), "components", {}).items()
+        if isinstance(component, torch.nn.Module) and _quantizers(component)
     }
 
 
-def _of_module(module: torch.nn.Module) -> Checkpoint:
+def _checkpoint_of(module: torch.nn.Module) -> Checkpoint:
     states = {name: quantizer.get_modelopt_state() for name, quantizer in _quantizers(module).items()}
     return Checkpoint(states, module.state_dict())
 
 
-def _plain_copy(module: torch.nn.Module) -> Any:
-    """The same tree in the classes that ModelOpt replaced. It holds the same tensors."""
-    converted = hasattr(module, "get_original_cls_by_level")
-    plain = object.__new__(module.get_original_cls_by_level(0) if converted else type(module))  # type: ignore[operator]
-    tables = vars(torch.nn.Module())  # of parameters, children and hooks
+def _plain_copy(module: torch.nn.Module) -> torch.nn.Module:
+    """Copy a module tree into the classes that ModelOpt replaced, without quantizers. Tensors are shared."""
+    original_class = getattr(module, "get_original_cls_by_level", None)
+    plain = object.__new__(original_class(0) if original_class else type(module))
+    tables = vars(torch.nn.Module())  # its dicts of parameters, children and hooks, which must not be shared
     for key, value in vars(module).items():
         if not key.startswith(("_modelopt", "_dm_")):
             vars(plain)[key] = copy.copy(value) if key in tables else value
@@ -157,27 +167,28 @@ def _plain_copy(module: torch.nn.Module) -> Any:
     return plain
 
 
-def _read(path: Path, source: ModelRef) -> Checkpoint:
+def _read_checkpoint(path: Path, source: ModelRef) -> Checkpoint:
+    """Read a file that mto.save wrote, or a state file together with the weights beside it."""
     saved = _unpickle(path, source.allow_pickle)
     try:
         state = saved["modelopt_state"] if source.modelopt_checkpoint else saved
         metadata = [mode["metadata"] for _, mode in state["modelopt_state_dict"]]
-        quantizers = [each["quantizer_state"] for each in metadata if "quantizer_state" in each][-1]
+        quantizers = [entry["quantizer_state"] for entry in metadata if "quantizer_state" in entry][-1]
         if source.modelopt_checkpoint:
             return Checkpoint(quantizers, saved["model_state_dict"])
     except (KeyError, TypeError, IndexError, ValueError):
         raise InputError(
             f"{path} holds no model that ModelOpt quantized. Write one with mto.save(model, path)."
         ) from None
-    tensors: dict[str, torch.Tensor] = {}
-    for file in safetensors_files(path.parent, source.weight_variant):
-        tensors |= load_file(file)  # mapped, so only what is used is read
+    files = safetensors_files(path.parent, source.weight_variant)
+    tensors = {key: tensor for file in files for key, tensor in load_file(file).items()}  # mapped, not read
     if not tensors:
         raise InputError(f"{path} has no .safetensors weights beside it. Check --weight-variant.")
     return Checkpoint(quantizers, tensors)
 
 
 def _unpickle(path: Path, allow_pickle: bool) -> Any:
+    """Load a pickle with torch's safe loader. Fall back on the unsafe one only if that is allowed."""
     import modelopt.torch.quantization  # noqa: F401 (tells torch which of its classes are safe to load)
 
     try:
@@ -199,9 +210,12 @@ def _unpickle(path: Path, allow_pickle: bool) -> Any:
 
 
 class _LenientUnpickler(pickle.Unpickler):
-    """ModelOpt's example pickles a calibrator from its own script, of which only the result matters."""
+    """Puts an empty class in place of one that cannot be imported.
 
-    def find_class(self, module: str, name: str) -> Any:
+    ModelOpt's example pickles a calibrator from its own script, and only the calibrator's results matter.
+    """
+
+    def find_class(self, module: str, name: str) -> object:
         try:
             return super().find_class(module, name)
         except (ImportError, AttributeError):

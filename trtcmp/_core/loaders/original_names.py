@@ -1,24 +1,30 @@
 """What each architecture's authors call the tensors that diffusers and transformers renamed.
 
-Each table turns our name into theirs, by regular expressions that are applied in order. Tensors that get
-the same name are stacked in the file: query, key, value, and then the rest. diffusers' converters cannot
-serve instead: they do not read adapters, several are bound to one width, and PixArt has none.
+Each table turns the library's name into the authors', by regular expressions that are applied in order.
+Tensors that get the same name are stacked in the file: query, key, value, and then the rest. diffusers'
+converters cannot serve instead: they do not read adapters, several work at only one width, and PixArt has
+none. Imports no torch.
 """
 
+import re
 from collections.abc import Callable
-from re import Match
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-Table = dict[str, str | Callable[[Match[str]], str]]
+if TYPE_CHECKING:
+    from diffusers.configuration_utils import FrozenDict
 
-
-def _mlp(ours: str, theirs: str) -> Table:
-    return {rf"^{ours}\.linear_1": f"{theirs}.0", rf"^{ours}\.linear_2": f"{theirs}.2"}
+RenameTable = dict[str, str | Callable[[re.Match[str]], str]]
 
 
-def _unet(config: Any) -> list[Table]:
-    each = config.layers_per_block
-    counts = [each] * len(config.down_block_types) if isinstance(each, int) else list(each)
+def _mlp(name: str, original: str) -> RenameTable:
+    """Rename a two-layer MLP that its authors wrote as a Sequential, with the activation at index 1."""
+    return {rf"^{name}\.linear_1": f"{original}.0", rf"^{name}\.linear_2": f"{original}.2"}
+
+
+def _unet(config: "FrozenDict") -> list[RenameTable]:
+    """Return the table of a latent-diffusion UNet, whose authors number the blocks across all levels."""
+    layers = config.layers_per_block
+    counts = [layers] * len(config.down_block_types) if isinstance(layers, int) else list(layers)
 
     def down(level: str, layer: int) -> str:
         return f"input_blocks.{sum(counts[: int(level)]) + int(level) + 1 + layer}"
@@ -26,11 +32,11 @@ def _unet(config: Any) -> list[Table]:
     def up(level: str, layer: int) -> str:
         return f"output_blocks.{sum(counts[::-1][: int(level)]) + int(level) + layer}"
 
-    def upsampler(found: Match[str]) -> str:
-        attends = "Attn" in config.up_block_types[int(found[1])]
-        return f"{up(found[1], counts[::-1][int(found[1])])}.{1 + attends}"
+    def upsampler(match: re.Match[str]) -> str:
+        has_attention = "Attn" in config.up_block_types[int(match[1])]
+        return f"{up(match[1], counts[::-1][int(match[1])])}.{1 + has_attention}"
 
-    table: Table = {
+    table: RenameTable = {
         **_mlp("time_embedding", "time_embed"),
         **_mlp("(add|class)_embedding", "label_emb.0"),
         r"^class_embedding": "label_emb",
@@ -52,8 +58,9 @@ def _unet(config: Any) -> list[Table]:
     return [table]
 
 
-def _image_vae(config: Any) -> list[Table]:
-    table: Table = {
+def _image_vae(config: "FrozenDict") -> list[RenameTable]:
+    """Return the tables of a latent-diffusion VAE. The second is FLUX.2's, which nests its quant_conv."""
+    table: RenameTable = {
         r"conv_norm_out": "norm_out",
         r"conv_shortcut": "nin_shortcut",
         r"mid_block\.resnets\.(\d)": lambda m: f"mid.block_{int(m[1]) + 1}",
@@ -66,16 +73,17 @@ def _image_vae(config: Any) -> list[Table]:
         r"resnets": "block",
         r"(up|down)samplers\.0": r"\1sample",
     }
-    return [table, table | {r"^quant": "encoder.quant", r"^post_quant": "decoder.post_quant"}]  # FLUX.2's
+    return [table, table | {r"^quant": "encoder.quant", r"^post_quant": "decoder.post_quant"}]
 
 
-def _video_vae(config: Any) -> list[Table]:
+def _video_vae(config: "FrozenDict") -> list[RenameTable]:
+    """Return the table of Wan's VAE, which Qwen-Image uses too."""
     blocks, nested = config.num_res_blocks, config.get("is_residual")
 
     def up(level: str, layer: int) -> str:
         return f"upsamples.{f'{level}.upsamples.{layer}' if nested else int(level) * (blocks + 2) + layer}"
 
-    table: Table = {
+    table: RenameTable = {
         r"\.norm1": ".residual.0",
         r"\.conv1": ".residual.2",
         r"\.norm2": ".residual.3",
@@ -95,7 +103,7 @@ def _video_vae(config: Any) -> list[Table]:
     return [table]
 
 
-_FLUX: Table = {
+_FLUX: RenameTable = {
     r"^time_text_embed\.timestep_embedder": "time_in",
     r"^time_text_embed\.text_embedder": "vector_in",
     r"^time_text_embed\.guidance_embedder": "guidance_in",
@@ -125,7 +133,7 @@ _FLUX: Table = {
     r"ff_context\.net\.(\d)(\.proj)?": r"txt_mlp.\1",
 }
 
-_FLUX_2: Table = {
+_FLUX_2: RenameTable = {
     r"^time_guidance_embed": "time_text_embed",
     r"(_stream_modulation\w*)\.linear": r"\1.lin",
     r"attn\.to_qkv_mlp_proj": "linear1",
@@ -134,9 +142,9 @@ _FLUX_2: Table = {
     r"\.linear_out": ".net.2",
     **_FLUX,
 }
-_AS_WEIGHT: Table = {r"_norm\.scale": "_norm.weight"}  # as ComfyUI has come to save them
+_AS_WEIGHT: RenameTable = {r"_norm\.scale": "_norm.weight"}  # newer ComfyUI files name the norms so
 
-_HUNYUAN_VIDEO: Table = {
+_HUNYUAN_VIDEO: RenameTable = {
     r"^context_embedder\.time_text_embed\.text_embedder": "txt_in.c_embedder",
     r"^context_embedder\.time_text_embed\.timestep_embedder": "txt_in.t_embedder",
     r"^context_embedder\.proj_in": "txt_in.input_embedder",
@@ -147,7 +155,7 @@ _HUNYUAN_VIDEO: Table = {
     r"\.norm_out\.linear": ".adaLN_modulation.1",
     **_FLUX,
 }
-_TENCENT: Table = {  # from the above, which is ComfyUI's spelling
+_TENCENT: RenameTable = {  # applied after _HUNYUAN_VIDEO, which gives ComfyUI's names
     r"c_embedder\.(in|out)_layer": lambda m: f"c_embedder.linear_{1 + (m[1] == 'out')}",
     r"mlp\.(\d)": lambda m: f"mlp.fc{int(m[1]) // 2 + 1}",
     r"(time_in|guidance_in|t_embedder)\.(in|out)_layer": lambda m: f"{m[1]}.mlp.{2 * (m[2] == 'out')}",
@@ -156,10 +164,10 @@ _TENCENT: Table = {  # from the above, which is ComfyUI's spelling
     r"(img|txt)_attn\.": r"\1_attn_",
 }
 
-_QK_NORMS: Table = {r"norm_([qk])": r"\1_norm"}
-_LTX: Table = {r"^proj_in": "patchify_proj", r"^time_embed": "adaln_single", **_QK_NORMS}
-_Z_IMAGE: Table = {r"^all_(\w+)\.2-1": r"\1", r"to_[qkv]": "qkv", r"to_out\.0": "out", **_QK_NORMS}
-_LUMINA_2: Table = {
+_QK_NORMS: RenameTable = {r"norm_([qk])": r"\1_norm"}
+_LTX: RenameTable = {r"^proj_in": "patchify_proj", r"^time_embed": "adaln_single", **_QK_NORMS}
+_Z_IMAGE: RenameTable = {r"^all_(\w+)\.2-1": r"\1", r"to_[qkv]": "qkv", r"to_out\.0": "out", **_QK_NORMS}
+_LUMINA_2: RenameTable = {
     **_mlp(r"time_caption_embed\.timestep_embedder", "t_embedder.mlp"),
     r"^time_caption_embed\.caption_embedder": "cap_embedder",
     r"^norm_out\.linear_1": "final_layer.adaLN_modulation.1",
@@ -171,9 +179,9 @@ _LUMINA_2: Table = {
     **_Z_IMAGE,
 }
 
-_FEED_FORWARD: Table = {r"ff\.net\.0\.proj": "mlp.fc1", r"ff\.net\.2": "mlp.fc2"}
+_FEED_FORWARD: RenameTable = {r"ff\.net\.0\.proj": "mlp.fc1", r"ff\.net\.2": "mlp.fc2"}
 
-_SD3: Table = {
+_SD3: RenameTable = {
     r"^pos_embed\.proj": "x_embedder.proj",
     r"^pos_embed\.": "",
     **_mlp(r"time_text_embed\.timestep_embedder", "t_embedder.mlp"),
@@ -190,7 +198,7 @@ _SD3: Table = {
     **_FEED_FORWARD,
 }
 
-_PIXART: Table = {
+_PIXART: RenameTable = {
     r"^pos_embed": "x_embedder",
     r"^caption_projection\.linear_": "y_embedder.y_proj.fc",
     **_mlp(r"adaln_single\.emb\.timestep_embedder", "t_embedder.mlp"),
@@ -209,7 +217,7 @@ _PIXART: Table = {
     **_FEED_FORWARD,
 }
 
-_WAN: Table = {
+_WAN: RenameTable = {
     **_mlp(r"condition_embedder\.time_embedder", "time_embedding"),
     **_mlp(r"condition_embedder\.text_embedder", "text_embedding"),
     r"^condition_embedder\.time_proj": "time_projection.1",
@@ -232,7 +240,7 @@ _WAN: Table = {
     r"norm2": "norm3",
 }
 
-_COSMOS: Table = {
+_COSMOS: RenameTable = {
     r"^time_embed\.t_embedder": "t_embedder.1",
     r"^patch_embed\.proj": "x_embedder.proj.1",
     r"^learnable_pos_embed": "extra_pos_embedder",
@@ -240,7 +248,7 @@ _COSMOS: Table = {
     r"net\.0\.proj": "layer1",
     r"net\.2": "layer2",
 }
-_COSMOS_1: Table = _COSMOS | {
+_COSMOS_1: RenameTable = _COSMOS | {
     r"^time_embed\.norm": "affline_norm",
     r"^norm_out\.linear_": "final_layer.adaLN_modulation.",
     r"^transformer_blocks\.": "blocks.block",
@@ -250,7 +258,7 @@ _COSMOS_1: Table = _COSMOS | {
     r"to_([qkv])": r"to_\1.0",
     r"norm_([qk])": r"to_\1.1",
 }
-_COSMOS_2: Table = _COSMOS | {
+_COSMOS_2: RenameTable = _COSMOS | {
     r"^time_embed\.norm": "t_embedding_norm",
     r"^norm_out\.linear_": "final_layer.adaln_modulation.",
     r"^transformer_blocks": "blocks",
@@ -263,7 +271,7 @@ _COSMOS_2: Table = _COSMOS | {
     **_QK_NORMS,
 }
 
-_OPEN_CLIP: Table = {
+_OPEN_CLIP: RenameTable = {
     r"^text_model\.": "",
     r"^embeddings\.position_embedding\.weight": "positional_embedding",
     r"^embeddings\.": "",
@@ -275,10 +283,11 @@ _OPEN_CLIP: Table = {
     r"self_attn": "attn",
     r"\.[qkv]_proj\.": ".in_proj_",
 }
-TRANSPOSED = "text_projection"  # OpenCLIP multiplies by it from the right
-_CLIP: list[Table] = [_OPEN_CLIP | {r"^text_projection\.weight": TRANSPOSED}, _OPEN_CLIP]
+TRANSPOSED_KEY = "text_projection"  # OpenCLIP multiplies by it from the right
+_CLIP: list[RenameTable] = [_OPEN_CLIP | {r"^text_projection\.weight": TRANSPOSED_KEY}, _OPEN_CLIP]
 
-ORIGINAL: dict[str, Callable[[Any], list[Table]]] = {
+# By class name: a function from the module's config to one table for each spelling that is in use.
+ORIGINAL_NAMES: dict[str, Callable[[Any], list[RenameTable]]] = {
     "UNet2DConditionModel": _unet,
     "FluxTransformer2DModel": lambda _: [_FLUX, _FLUX | _AS_WEIGHT],
     "Flux2Transformer2DModel": lambda _: [_FLUX_2, _FLUX_2 | _AS_WEIGHT],
@@ -301,11 +310,12 @@ ORIGINAL: dict[str, Callable[[Any], list[Table]]] = {
     "CLIPTextModelWithProjection": lambda _: _CLIP,
 }
 
-# What earlier releases of the libraries wrote, and later ones still load.
-_OLD_ATTENTION: Table = {r"to_q": "query", r"to_k": "key", r"to_v": "value", r"to_out\.0": "proj_attn"}
-EARLIER: dict[str, Table] = {
+# The names that earlier releases of the libraries wrote, and that later ones still load.
+LEGACY_ATTENTION = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
+_LEGACY_ATTENTION_TABLE: RenameTable = {re.escape(name): legacy for name, legacy in LEGACY_ATTENTION.items()}
+LEGACY_NAMES: dict[str, RenameTable] = {
     "CLIPTextModel": {r"^": "text_model."},
     "Qwen2_5_VLForConditionalGeneration": {r"^model\.visual": "visual", r"\.language_model": ""},
-    "AutoencoderKL": _OLD_ATTENTION,
-    "UNet2DModel": _OLD_ATTENTION,
+    "AutoencoderKL": _LEGACY_ATTENTION_TABLE,
+    "UNet2DModel": _LEGACY_ATTENTION_TABLE,
 }

@@ -1,6 +1,6 @@
-"""Checkpoints in one file, as ComfyUI and the original trainers save them: which component each tensor is of.
+"""Sorting the tensors of a single-file checkpoint, as ComfyUI and trainers save one, into components.
 
-The components that a file lacks come from --pipeline-config. Only a pickle needs torch imported.
+The components that the file lacks come from --pipeline-config. Imports no torch until a function needs it.
 """
 
 import re
@@ -8,22 +8,27 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from trtcmp._core.loaders.model_files import PICKLES, read_header, refuse_packed
+from trtcmp._core.loaders.model_files import is_pickle, read_header, refuse_packed
 from trtcmp._util.errors import InputError
 
-Classes = Mapping[str, str]  # each component's
+ClassNames = Mapping[str, str]  # by component
 
-_VAE = re.compile(r"(first_stage_model|vae)\.")
-_ENCODER = re.compile(
-    r"(?:cond_stage_model|conditioner\.embedders\.(?P<place>\d)|text_encoders\.(?P<name>\w+))\."
-    r"(?:transformer\.|model\.)?|(?P<own>text_encoder(?:_\d)?)\."
+# Tensors that only say how to sample. The first two are empty. The others are Playground's latent
+# statistics, which its VAE's config has too.
+MARKER_KEYS = r"^(v_pred|ztsnr|edm_mean|edm_std)$"
+
+_VAE_PREFIX = re.compile(r"(first_stage_model|vae)\.")
+_ENCODER_PREFIX = re.compile(
+    r"(?:cond_stage_model|conditioner\.embedders\.(?P<position>\d)|text_encoders\.(?P<comfy_name>\w+))\."
+    r"(?:transformer\.|model\.)?|(?P<component>text_encoder(?:_\d)?)\."
 )
-_DENOISER = re.compile(r"^(?:model\.)?(?:diffusion_model\.|model\.|net\.|unet\.|transformer\.)?")
+_DENOISER_PREFIX = re.compile(r"^(?:model\.)?(?:diffusion_model\.|model\.|net\.|unet\.|transformer\.)?")
 _DENOISERS = ("unet", "transformer", "transformer_2")
 
 
 def keys_of(path: Path) -> list[str]:
-    if path.suffix.lower() in PICKLES:
+    """List a checkpoint's keys. Only a pickle needs torch for this."""
+    if is_pickle(path):
         from trtcmp._core.loaders.tensor_files import read_tensors
 
         return list(read_tensors(path))
@@ -32,61 +37,69 @@ def keys_of(path: Path) -> list[str]:
 
 
 def named_denoiser(file_name: str, components: Collection[str]) -> str | None:
-    """Wan 2.2's two have the same tensors, so its files tell by their names which one they are for."""
-    found = re.findall(r"(?<![A-Za-z])(?:(?i:(high|low)[ _-]?noise)|(HIGH|LOW)(?![A-Za-z]))", file_name)
-    words = {"".join(each).lower() for each in found}
+    """Tell from a file's name which of Wan 2.2's two denoisers it is for, since their keys are the same."""
+    matches = re.findall(r"(?<![A-Za-z])(?:(?i:(high|low)[ _-]?noise)|(HIGH|LOW)(?![A-Za-z]))", file_name)
+    words = {"".join(groups).lower() for groups in matches}
     if len(words) != 1 or "transformer_2" not in components:
         return None
     return "transformer" if "high" in words else "transformer_2"
 
 
-def by_component(keys: Collection[str], classes: Classes, denoiser: str | None) -> dict[str, list[str]]:
-    """The denoiser, by default the first, gets whatever is not known to be another's."""
+def by_component(keys: Collection[str], classes: ClassNames, denoiser: str | None) -> dict[str, list[str]]:
+    """Group the keys by component. `denoiser`, by default the first, gets those that no other one claims."""
     if (denoiser := denoiser or next((name for name in _DENOISERS if name in classes), None)) is None:
         raise InputError("The pipeline of --pipeline-config has no unet or transformer.")
-    found: dict[str, list[str]] = {denoiser: []}
+    groups: dict[str, list[str]] = {denoiser: []}
     for key in keys:
-        found.setdefault(other_component(key, classes)[0] or denoiser, []).append(key)
-    return found
+        groups.setdefault(vae_or_encoder(key, classes)[0] or denoiser, []).append(key)
+    return groups
 
 
-def other_component(key: str, classes: Classes) -> tuple[str | None, str]:
-    """The VAE or text encoder that a key is of, if the pipeline has it, and the prefix that says so."""
-    if found := _VAE.match(key):
-        return "vae" if "vae" in classes else None, found[0]
-    if not (found := _ENCODER.match(key)):
+def vae_or_encoder(key: str, classes: ClassNames) -> tuple[str | None, str]:
+    """Return the VAE or text encoder that a key belongs to, and the prefix of the key that says so.
+
+    The component is None if the pipeline lacks it. The prefix is empty if the key has no such prefix.
+    """
+    if match := _VAE_PREFIX.match(key):
+        return "vae" if "vae" in classes else None, match[0]
+    if not (match := _ENCODER_PREFIX.match(key)):
         return None, ""
     encoders = sorted(name for name in classes if name.startswith("text_encoder"))
-    if found["own"]:
-        encoders = [name for name in encoders if name == found["own"]]
-    elif called := found["name"]:
-        encoders = [name for name in encoders if ("CLIP" in classes[name]) == called.startswith("clip")]
-        encoders = encoders[-1:] if called == "clip_g" else encoders
-    return next(iter(encoders[int(found["place"] or 0) :]), None), found[0]
+    if match["component"]:
+        encoders = [name for name in encoders if name == match["component"]]
+    elif comfy_name := match["comfy_name"]:
+        encoders = [name for name in encoders if ("CLIP" in classes[name]) == comfy_name.startswith("clip")]
+        encoders = encoders[-1:] if comfy_name == "clip_g" else encoders
+    return next(iter(encoders[int(match["position"] or 0) :]), None), match[0]
 
 
-def prefix_of(keys: Collection[str], classes: Classes) -> str:
-    """The known one that most of a component's keys have."""
-    own = (key for key in keys if not key.startswith("model_ema."))
-    found = Counter(other_component(key, classes)[1] or _DENOISER.findall(key)[0] for key in own)
-    return max(found, key=found.__getitem__, default="")
+def commonest_prefix(keys: Collection[str]) -> str:
+    """Return the known prefix that most of a component's keys have, which may be the empty one."""
+    counts = Counter(
+        vae_or_encoder(key, {})[1] or _DENOISER_PREFIX.findall(key)[0]
+        for key in keys
+        if not key.startswith("model_ema.")
+    )
+    return max(counts, key=counts.__getitem__, default="")
 
 
 def infer_config(path: Path) -> str:
-    """The Hub id of the pipeline that diffusers takes this checkpoint for."""
-    from diffusers.loaders import single_file_utils as formats
+    """Return the Hub id of the pipeline that diffusers recognizes in this checkpoint."""
+    from diffusers.loaders import single_file_utils
 
     from trtcmp._core.loaders.tensor_files import read_shapes
 
     shapes = read_shapes(path)
     try:
-        kind = formats.infer_diffusers_model_type(shapes)
-    except (LookupError, UnboundLocalError):  # it has some of a model's marks
-        kind = None
+        model_type = single_file_utils.infer_diffusers_model_type(shapes)
+    except (LookupError, UnboundLocalError):  # the file has only some of the keys that identify a model
+        model_type = None
     # "v1" is also diffusers' answer for whatever it does not know.
-    if kind is None or (kind == "v1" and formats.CHECKPOINT_KEY_NAMES["v1"] not in shapes):
+    if model_type is None or (
+        model_type == "v1" and single_file_utils.CHECKPOINT_KEY_NAMES["v1"] not in shapes
+    ):
         raise InputError(
             f"Cannot tell which model {path} holds. Give --pipeline-config, the folder or Hub id of a "
             "pipeline with the same architecture."
         )
-    return formats.DIFFUSERS_DEFAULT_PIPELINE_PATHS[kind]["pretrained_model_name_or_path"]
+    return single_file_utils.DIFFUSERS_DEFAULT_PIPELINE_PATHS[model_type]["pretrained_model_name_or_path"]

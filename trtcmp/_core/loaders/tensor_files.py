@@ -1,4 +1,4 @@
-"""The tensors of a safetensors file or a pickle, with or without their data."""
+"""Reading the tensors of a safetensors file or a pickle, with or without their data."""
 
 import pickle
 import zipfile
@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from trtcmp._core.loaders.key_maps import Tensors
-from trtcmp._core.loaders.model_files import PICKLES, read_header, refuse_packed
+from trtcmp._core.loaders.model_files import is_pickle, read_header, refuse_packed
 from trtcmp._util.errors import InputError
 
 _DTYPES = {
@@ -22,8 +22,11 @@ _DTYPES = {
 
 
 def read_shapes(path: Path) -> Tensors:
-    """On the meta device, from the header alone. Any type that is not a plain float's becomes int64."""
-    if path.suffix.lower() in PICKLES:
+    """Return a file's tensors on the meta device, or refuse its packed format.
+
+    Of a safetensors file only the header is read, and every type that is not a float becomes int64.
+    """
+    if is_pickle(path):
         tensors = {key: tensor.to("meta") for key, tensor in read_tensors(path).items()}
     else:
         tensors = {
@@ -35,8 +38,11 @@ def read_shapes(path: Path) -> Tensors:
 
 
 def read_tensors(path: Path) -> Tensors:
-    """Mapped, so that only what is used is read. PyTorch's oldest format cannot be."""
-    if path.suffix.lower() not in PICKLES:
+    """Map a file's tensors into memory, so that only those which are used are read.
+
+    A pickle in PyTorch's oldest format, which is not a zip file, cannot be mapped and is read in full.
+    """
+    if not is_pickle(path):
         return load_file(path)
     try:
         saved = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))

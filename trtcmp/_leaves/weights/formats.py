@@ -1,7 +1,7 @@
 """Round trips through each number format, in FP32 and with ModelOpt's scales.
 
-Every format is symmetric, so these work on magnitudes. Each takes `values`, the largest value of
-the group that shares a scale (broadcast against `values`), and the largest of the whole tensor.
+Every format is symmetric, so these work on magnitudes. Each round trip takes the values, the largest value
+of each group that shares a scale (broadcast against the values), and the largest value of the tensor.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,6 +20,8 @@ _EXPONENT_BITS = np.uint32(0x7F800000)
 
 @dataclass(frozen=True)
 class Format:
+    """A number format: which values share a scale, and how to quantize and dequantize them."""
+
     group: Granularity
     round_trip: Callable[[np.ndarray, np.ndarray, np.float32], np.ndarray]
 
@@ -29,7 +31,7 @@ class Format:
 
 
 def _round_float(values: np.ndarray, mantissa_bits: int, smallest_normal: float) -> np.ndarray:
-    """Round in place to a narrow float, ties to even; several times quicker than a cast and back.
+    """Round in place to a narrow float, ties to even. This is several times quicker than a cast and back.
 
     Adding a power of two so large that FP32's last bit is worth one step makes the CPU do the rounding.
     """
@@ -46,7 +48,8 @@ round_e2m1 = partial(_round_float, mantissa_bits=1, smallest_normal=1.0)
 
 
 def _integer(values: np.ndarray, group_max: np.ndarray, _: np.float32, largest: float) -> np.ndarray:
-    # ModelOpt zeroes a group whose range FP16 cannot hold; a scale of 1 does the same.
+    """Round to the integers up to `largest`, with one scale for each group."""
+    # ModelOpt zeroes a group whose amax is too small for FP16. A scale of 1 does the same.
     scale = np.float32(largest) / np.where(group_max > 2**-24, group_max, largest)
     result = values * scale
     np.rint(result, out=result)
@@ -55,6 +58,7 @@ def _integer(values: np.ndarray, group_max: np.ndarray, _: np.float32, largest: 
 
 
 def _fp8(values: np.ndarray, _: np.ndarray, tensor_max: np.float32) -> np.ndarray:
+    """Round to E4M3, with one scale for the tensor."""
     scale = _E4M3_MAX / tensor_max if tensor_max > _E4M3_MAX / _FLOAT32.max else _E4M3_MAX
     result = round_e4m3(values * scale)
     result *= 1 / scale
@@ -62,9 +66,9 @@ def _fp8(values: np.ndarray, _: np.ndarray, tensor_max: np.float32) -> np.ndarra
 
 
 def _nvfp4(values: np.ndarray, group_max: np.ndarray, tensor_max: np.float32) -> np.ndarray:
-    """E2M1 values, under an E4M3 scale for each block and an FP32 one for the tensor."""
-    outer = max(tensor_max / (_E2M1_MAX * _E4M3_MAX), _FLOAT32.smallest_normal)
-    scale = round_e4m3((group_max / (_E2M1_MAX * outer)).clip(2**-9, _E4M3_MAX)) * outer
+    """Round to E2M1, with an E4M3 scale for each block and an FP32 scale for the tensor."""
+    tensor_scale = max(tensor_max / (_E2M1_MAX * _E4M3_MAX), _FLOAT32.smallest_normal)
+    scale = round_e4m3((group_max / (_E2M1_MAX * tensor_scale)).clip(2**-9, _E4M3_MAX)) * tensor_scale
     result = values / scale
     result.clip(np.float32(0), _E2M1_MAX, out=result)  # a block's scale may have been rounded down
     round_e2m1(result)
@@ -73,7 +77,7 @@ def _nvfp4(values: np.ndarray, group_max: np.ndarray, tensor_max: np.float32) ->
 
 
 def _mxfp8(values: np.ndarray, group_max: np.ndarray, _: np.float32) -> np.ndarray:
-    """E4M3 values, under the smallest power of two for each block that clips nothing."""
+    """Round to E4M3, scaling each block by the smallest power of two that clips nothing."""
     fraction, exponent = np.frexp(group_max / _E4M3_MAX)
     scale = np.ldexp(np.float32(1), np.maximum(exponent - (fraction == 0.5), -127))
     result = round_e4m3(values / scale)
@@ -91,20 +95,20 @@ FORMATS = {
 
 
 def absolute_errors(
-    form: Format, tile: np.ndarray, row_max: np.ndarray, tensor_max: np.float32
+    number_format: Format, tile: np.ndarray, row_max: np.ndarray, tensor_max: np.float32
 ) -> Iterator[np.ndarray]:
-    """The errors of a (rows, columns) tile of magnitudes, flat and in no set order."""
-    groups = _blocks(tile, form.group) if isinstance(form.group, int) else [(tile, row_max)]
+    """Yield the errors of a (rows, columns) tile of magnitudes, as flat arrays in no set order."""
+    groups = _blocks(tile, number_format.group) if isinstance(number_format.group, int) else [(tile, row_max)]
     for values, group_max in groups:
-        errors = form.round_trip(values, group_max, tensor_max)
+        errors = number_format.round_trip(values, group_max, tensor_max)
         errors -= values
         yield np.abs(errors, out=errors).reshape(-1)
 
 
 def _blocks(tile: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Whole blocks, then each row's shorter last one, as (block, count) arrays with their maxima."""
-    whole = tile.shape[1] // size * size
-    for blocks in (tile[:, :whole].reshape(-1, size), tile[:, whole:]):
+    """Yield the full blocks and then each row's shorter last one, a block to a column, with their maxima."""
+    full_columns = tile.shape[1] // size * size
+    for blocks in (tile[:, :full_columns].reshape(-1, size), tile[:, full_columns:]):
         if blocks.size:
             values = np.ascontiguousarray(blocks.T)  # NumPy is slow along a short last axis
             yield values, values.max(axis=0)

@@ -12,9 +12,10 @@ _OCTAVES_SHOWN = 14
 
 
 def render(result: dict[str, Any], top: int) -> str:
+    """Lay out the result of `measure_weights`, with the `top` worst layers of each format."""
     formats = result["formats"]
     layers = next(iter(formats.values()))["layers"]
-    several = len({layer["component"] for layer in layers}) > 1
+    several_components = len({layer["component"] for layer in layers}) > 1
     excluded = f"{result['excluded_weights']:,} excluded weights, " if result["excluded_weights"] else ""
     sections = [
         f"{result['model']}: {result['weights']:,} weights in {len(layers):,} layer(s)\n"
@@ -23,7 +24,10 @@ def render(result: dict[str, Any], top: int) -> str:
     ]
     for name, entry in formats.items():
         if worst := entry["layers"][:top]:
-            rows = [(f"{row['component']}.{row['name']}" if several else row["name"], row) for row in worst]
+            rows = [
+                (f"{row['component']}.{row['name']}" if several_components else row["name"], row)
+                for row in worst
+            ]
             sections.append(_table(f"{name}: worst {len(worst)} of {len(layers)} layers", rows))
         if "histogram" in entry:
             sections.append(_histogram(name, entry["histogram"]))
@@ -39,12 +43,13 @@ def _table(title: str, rows: Sequence[tuple[str, dict[str, Any]]]) -> str:
 
 
 def _histogram(name: str, bins: list[dict[str, Any]]) -> str:
+    """Draw a bar for each of the largest octaves, and one for all the smaller errors together."""
     tail, shown = bins[:-_OCTAVES_SHOWN], bins[-_OCTAVES_SHOWN:]
     if tail:
         shown = [{"low": 0, "high": shown[0]["low"], "count": sum(row["count"] for row in tail)}, *shown]
-    most = max(row["count"] for row in shown)
+    tallest = max(row["count"] for row in shown)
     lines = [f"{name}: weights by absolute error"]
     for row in shown:
-        bar = "#" * round(_BAR_CHARACTERS * row["count"] / most)
+        bar = "#" * round(_BAR_CHARACTERS * row["count"] / tallest)
         lines.append(f"{row['low']:.1e} to {row['high']:.1e} {row['count']:>15,} {bar}".rstrip())
     return "\n".join(lines)
