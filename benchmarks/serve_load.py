@@ -15,10 +15,10 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
+from diffusers import DiffusionPipeline
 
 import trtcmp
 from harness import building
@@ -32,8 +32,8 @@ LORAS = ("ink", "oil", "pastel")
 MIN_THROUGHPUT_RATIO, MAX_MEMORY_RATIO = 0.9, 1.05
 
 
-def bare_loop(pipeline: Any, requests: list[dict[str, Any]]) -> list[np.ndarray]:
-    """The adapters are loaded already, and are changed only where a request names another."""
+def bare_loop(pipeline: DiffusionPipeline, requests: list[dict]) -> list[np.ndarray]:
+    """Make the images with no server. The adapters are loaded already, and are switched only when needed."""
     images = []
     for request in requests:
         if pipeline.get_active_adapters() != (names := [request["lora"]] if request["lora"] else []):
@@ -42,16 +42,18 @@ def bare_loop(pipeline: Any, requests: list[dict[str, Any]]) -> list[np.ndarray]
     return images
 
 
-def request(draw: random.Random) -> dict[str, Any]:
+def random_request(rng: random.Random) -> dict:
     return {
-        "prompt": f"picture {draw.random()}",
-        "seed": draw.randrange(2**31),
-        "lora": draw.choice([None, *LORAS]),
+        "prompt": f"picture {rng.random()}",
+        "seed": rng.randrange(2**31),
+        "lora": rng.choice([None, *LORAS]),
     }
 
 
-def timed(process: psutil.Process, work: Callable[[], Iterable[Any]]) -> tuple[list[Any], float, float]:
-    """Its results, its wall time, and the CPU time of `process`."""
+def timed(
+    process: psutil.Process, work: Callable[[], Iterable[np.ndarray]]
+) -> tuple[list[np.ndarray], float, float]:
+    """Run `work`, and return its images, its wall time and the CPU time of `process`."""
     cpu_s, start = sum(process.cpu_times()[:2]), time.perf_counter()
     return list(work()), time.perf_counter() - start, sum(process.cpu_times()[:2]) - cpu_s
 
@@ -60,13 +62,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=1000, choices=range(200, 5001, ROUND), metavar="N")
     parser.add_argument("--steps", type=int, default=10)
-    given, draw = parser.parse_args(), random.Random(0)
+    args, rng = parser.parse_args(), random.Random(0)
     ratios, memory_mib, wrong = [], [], 0
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(CLIENTS) as clients:
         folder = Path(scratch)
         os.environ["TRTCMP_CACHE"] = str(folder / "cache")
         unets.sd15().save_pretrained(folder / "model")
-        options = {"precision": "fp8", "recipe": "stock", "num_inference_steps": given.steps}
+        options = {"precision": "fp8", "recipe": "stock", "num_inference_steps": args.steps}
         bundle = building.build(folder / "model", folder / "bundle", swap_lora=True, **options)
         pipeline = trtcmp.load(bundle)
         image(pipeline, "warm")
@@ -78,20 +80,20 @@ def main() -> None:
         with serving(bundle, folder / "log", "--lora-dir", loras) as server:
             process = psutil.Process(server.process.pid)
             print("| Requests | Loop, images/s | Server, images/s | Ratio | By CPU time | Server, MiB |")
-            for done in range(ROUND, given.requests + 1, ROUND):
-                requests = [request(draw) for _ in range(ROUND)]
-                wanted, loop_s, loop_cpu_s = timed(psutil.Process(), partial(bare_loop, pipeline, requests))
+            for done in range(ROUND, args.requests + 1, ROUND):
+                requests = [random_request(rng) for _ in range(ROUND)]
+                expected, loop_s, loop_cpu_s = timed(psutil.Process(), partial(bare_loop, pipeline, requests))
                 served = partial(clients.map, lambda fields: server.images(**fields)[0], requests)
-                found, server_s, server_cpu_s = timed(process, served)
-                wrong += sum(not np.array_equal(*pair) for pair in zip(found, wanted, strict=True))
+                actual, server_s, server_cpu_s = timed(process, served)
+                wrong += sum(not np.array_equal(*pair) for pair in zip(actual, expected, strict=True))
                 ratios.append((loop_s / server_s, loop_cpu_s / server_cpu_s))
                 memory_mib.append(process.memory_info().rss / 2**20)
                 row = (ROUND / loop_s, ROUND / server_s, *ratios[-1], memory_mib[-1])
                 print(f"| {done} | {' | '.join(f'{figure:.2f}' for figure in row)} |", flush=True)
     (ratio, _), growth = np.median(ratios, axis=0), memory_mib[-1] / memory_mib[0]
     print(f"{psutil.cpu_count()} cores, load {os.getloadavg()[1]:.1f}. Images unlike the loop's: {wrong}.")
-    for name, each in zip(("wall", "CPU"), np.transpose(ratios), strict=True):
-        print(f"Ratio by {name} time: {np.median(each):.2f} ({min(each):.2f} to {max(each):.2f}).")
+    for name, values in zip(("wall", "CPU"), np.transpose(ratios), strict=True):
+        print(f"Ratio by {name} time: {np.median(values):.2f} ({min(values):.2f} to {max(values):.2f}).")
     print(f"Memory over that after {ROUND} requests: {growth:.3f}.")
     sys.exit(int(wrong or ratio < MIN_THROUGHPUT_RATIO or growth > MAX_MEMORY_RATIO))
 

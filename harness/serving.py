@@ -26,33 +26,41 @@ class Server:
     log: Path
     http: httpx2.Client  # with the key
     client: openai.OpenAI
-    first_health: int
+    first_health: int  # the status of /health as soon as the port was open
 
     def images(self, prompt, *, image=None, **fields):
-        """In levels of 255. Fields that are not OpenAI's go in the body all the same."""
-        own = {name: fields.pop(name) for name in ("n", "size", "mask", "output_format") if name in fields}
-        own |= {"prompt": prompt, "extra_body": fields}
-        answer = self.client.images.edit(image=image, **own) if image else self.client.images.generate(**own)
-        files = [io.BytesIO(base64.b64decode(each.b64_json)) for each in answer.data]
+        """Request images, and return them in levels of 255. Fields that are not OpenAI's go in the body."""
+        arguments = {
+            name: fields.pop(name) for name in ("n", "size", "mask", "output_format") if name in fields
+        }
+        arguments |= {"prompt": prompt, "extra_body": fields}
+        answer = (
+            self.client.images.edit(image=image, **arguments)
+            if image
+            else self.client.images.generate(**arguments)
+        )
+        files = [io.BytesIO(base64.b64decode(item.b64_json)) for item in answer.data]
         return [np.asarray(Image.open(file), dtype=float) for file in files]
 
     def metric(self, name, **labels):
+        """Return the sum of a Prometheus metric's samples that have these labels."""
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = (sample for family in families for sample in family.samples)
         return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
 
 def until(condition, seconds=120):
+    """Poll `condition` until it is true, and return its value."""
     deadline = time.monotonic() + seconds
-    while not (found := condition()):
+    while not (result := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.02)
-    return found
+    return result
 
 
 @contextmanager
 def serving(bundle, log, *flags, ranks=1, module="trtcmp"):
-    """`module` is run in place of trtcmp's own command line."""
+    """Start a server and yield it once it is ready. `module` is run in place of trtcmp's command line."""
     words = [*torchrun.launcher(ranks), "-m", module, "serve", bundle, "--port", 0, "--api-key", KEY, *flags]
     with log.open("w") as file:
         process = subprocess.Popen([*map(str, words)], stdout=file, stderr=file, cwd=torchrun.ROOT)

@@ -79,16 +79,16 @@ def test_other_formats(server, kind, start):
 
 def test_an_edit_repaints_what_is_transparent_in_its_mask(server, bundle, tmp_path):
     image, out = png(picture(tmp_path / "image.png", size=(40, 24))), tmp_path / "out"
-    wanted = generated(bundle, out, image=tmp_path / "image.png", pipeline_args={"strength": 0.7})
-    assert np.array_equal(server.images(PROMPT, image=[image], seed=0, strength=0.7), wanted)
+    expected = generated(bundle, out, image=tmp_path / "image.png", pipeline_args={"strength": 0.7})
+    assert np.array_equal(server.images(PROMPT, image=[image], seed=0, strength=0.7), expected)
 
     white, holed = Image.new("L", (40, 24)), Image.new("RGBA", (40, 24), "white")
     white.paste(255, (0, 0, 20, 24))
     holed.paste((0, 0, 0, 0), (0, 0, 20, 24))
     white.save(tmp_path / "mask.png")
-    wanted = generated(bundle, out, image=tmp_path / "image.png", mask_image=tmp_path / "mask.png")
+    expected = generated(bundle, out, image=tmp_path / "image.png", mask_image=tmp_path / "mask.png")
     for mask in (white, holed):
-        assert np.array_equal(server.images(PROMPT, image=image, mask=png(mask), seed=0), wanted)
+        assert np.array_equal(server.images(PROMPT, image=image, mask=png(mask), seed=0), expected)
     assert np.array_equal(server.images(PROMPT, seed=0), generated(bundle, out))
 
 
@@ -111,7 +111,7 @@ def test_an_edit_repaints_what_is_transparent_in_its_mask(server, bundle, tmp_pa
         ("strength", 0.5, "edits"),
         ("output_compression", 50, "jpeg"),
         ("num_inference_steps", 1001, "1000"),
-        ("guidance_scale", 1, "either side of 1"),
+        ("guidance_scale", 1, "the side of 1"),
         ("steps", 4, "num_inference_steps"),
         ("image", "image.png", "Unknown field"),
     ],

@@ -16,9 +16,10 @@ from trtcmp._leaves.fused_loop.serving import MAX_LOOPS
 from trtcmp._leaves.server.queue import ImageRequest, RequestQueue, batch_sizes
 from trtcmp._leaves.server.requests import Settings
 from trtcmp._leaves.server.worker import BatchWorker
+from trtcmp._util.errors import InputError
 
 
-def wanted(seed, lora=None, **sampling):
+def image_request(seed, lora=None, **sampling):
     return ImageRequest(Settings(Sampling(**sampling), None, False, lora), Sample(0, seed))
 
 
@@ -27,10 +28,10 @@ def test_waiting_requests_share_batches_and_each_gets_what_diffusers_makes_alone
     ranges = {"batch_range": "1:4", "width_range": "16:24", "width": 16, "height": 16}
     stock = unets.sdxl()  # to which no negative prompt is not an empty one
     requests = [{"prompt": f"{PROMPT} {seed}", "seed": seed} for seed in range(9)]
-    for place, own in enumerate(
+    for place, fields in enumerate(
         ({"negative_prompt": "blur"}, {"negative_prompt": ""}, {"guidance_scale": 2})
     ):
-        requests[2 * place] |= own
+        requests[2 * place] |= fields
     with (
         serving(built(unets.sdxl, precision="none", **ranges), tmp_path / "log") as server,
         ThreadPoolExecutor(16) as pool,
@@ -38,30 +39,30 @@ def test_waiting_requests_share_batches_and_each_gets_what_diffusers_makes_alone
         slow = pool.submit(server.images, PROMPT, num_inference_steps=100)
         until(lambda: server.metric("trtcmp_batch_images_count"))
         answers = [pool.submit(server.images, **request) for request in requests]
-        found = [answer.result()[0] for answer in answers]
+        images = [answer.result()[0] for answer in answers]
         assert slow.result()
         assert server.metric("trtcmp_batch_images_count") < server.metric("trtcmp_batch_images_sum") == 10
         assert same(server.images(PROMPT, seed=0, size="24x16")[0], stock_image(stock, width=24, height=16))
         for size, allowed in (("32x16", "16x16 to 24x16"), ("20x16", "divisible by 8")):
             with pytest.raises(openai.BadRequestError, match=allowed):
                 server.images(PROMPT, size=size)
-    for request, image in zip(requests, found, strict=True):
+    for request, image in zip(requests, images, strict=True):
         assert same(image, stock_image(stock, **request))
 
 
 def test_the_oldest_image_goes_first_in_a_batch_whose_loop_is_kept():
     assert all(len(batch_sizes(least, 64)) <= MAX_LOOPS for least in range(1, 65))
-    waiting = RequestQueue(batch_sizes(1, 8))
-    images = [wanted(seed, num_inference_steps=1 + (seed == 1)) for seed in range(8)]
-    waiting.add(images)
+    queue = RequestQueue(batch_sizes(1, 8))
+    images = [image_request(seed, num_inference_steps=1 + (seed == 1)) for seed in range(8)]
+    queue.add(images)
     images[2].pixels.cancel()
-    assert [[each.sample.seed for each in waiting.take()] for _ in range(3)] == [[0, 3, 4, 5], [1], [6, 7]]
+    assert [[image.sample.seed for image in queue.take()] for _ in range(3)] == [[0, 3, 4, 5], [1], [6, 7]]
 
 
 def test_the_adapter_that_is_in_place_goes_first_but_not_for_ever():
-    waiting = RequestQueue([1])
-    waiting.add([wanted(seed, "ink" if seed in (1, 8) else "oil") for seed in range(9)])
-    assert [waiting.take()[0].sample.seed for _ in range(9)] == [0, 2, 3, 4, 5, 1, 8, 6, 7]
+    queue = RequestQueue([1])
+    queue.add([image_request(seed, "ink" if seed in (1, 8) else "oil") for seed in range(9)])
+    assert [queue.take()[0].sample.seed for _ in range(9)] == [0, 2, 3, 4, 5, 1, 8, 6, 7]
 
 
 def test_an_image_that_fails_harms_no_other_in_its_batch(capsys):
@@ -72,10 +73,47 @@ def test_an_image_that_fails_harms_no_other_in_its_batch(capsys):
         fault = "NaN in unet's output" if 2 in seeds else None  # a runner cannot tell whose it is
         return [Generated(np.full((2, 2, 3), seed / 255), seed == 3, fault) for seed in seeds]
 
-    batch = [wanted(seed) for seed in range(5)]
+    batch = [image_request(seed) for seed in range(5)]
     runner = SimpleNamespace(generate=generate, sampling=Sampling(), batch_range=(1, 8))
     BatchWorker(runner, runner, Sample(0, 0)).answer(batch)
     assert [batch[seed].pixels.result().mean() for seed in (0, 4)] == [0, 4]
-    crashed, broken, blanked = (each.pixels.exception() for each in batch[1:4])
+    crashed, broken, blanked = (image.pixels.exception() for image in batch[1:4])
     assert (crashed.status, broken.status, blanked.code) == (500, 500, "content_policy_violation")
     assert "/private" in capsys.readouterr().err and "/private" not in str(crashed)
+
+
+TWO_FIELDS = {"guidance_scale": 1, "num_inference_steps": 4}
+
+
+@pytest.mark.parametrize(
+    ("error", "sampling", "param", "named"),
+    [
+        (
+            InputError("--guidance-scale, /private", option="guidance_scale"),
+            TWO_FIELDS,
+            "guidance_scale",
+            "this guidance_scale.",
+        ),
+        (InputError("--width, /private", option="width"), TWO_FIELDS, "size", "this size."),
+        (
+            InputError("--latents, /private", option="latents"),
+            {"guidance_scale": 1},
+            "guidance_scale",
+            "this guidance_scale.",
+        ),
+        (ValueError("/private"), TWO_FIELDS, None, "this num_inference_steps or guidance_scale."),
+        (InputError("/private"), {}, "prompt", "this prompt."),
+    ],
+)
+def test_a_client_learns_which_field_was_rejected_and_only_the_log_has_the_error(
+    capsys, error, sampling, param, named
+):
+    def generate(*_):
+        raise error
+
+    runner = SimpleNamespace(generate=generate, sampling=Sampling(), batch_range=(1, 1))
+    BatchWorker(runner, runner, Sample(0, 0)).answer([request := image_request(0, **sampling)])
+    refusal = request.pixels.exception()
+    assert (refusal.status, refusal.param) == (400, param) and named in str(refusal)
+    assert "/private" not in str(refusal) and "--" not in str(refusal)
+    assert str(error) in capsys.readouterr().err

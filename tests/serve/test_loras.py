@@ -33,7 +33,7 @@ def test_each_request_gets_the_adapter_that_it_names_and_only_from_the_folder(bu
         names = [None, "ink", "oil"] * 3
         images = pool.map(lambda seed: server.images(PROMPT, seed=seed, lora=names[seed])[0], range(9))
         paths = {None: None, "ink": folder / "ink.safetensors", "oil": folder / "oil"}
-        assert all(same(found, by_diffusers(paths[names[seed]], seed)) for seed, found in enumerate(images))
+        assert all(same(actual, by_diffusers(paths[names[seed]], seed)) for seed, actual in enumerate(images))
 
         for name in ("../outside", str(outside), "oil/pytorch_lora_weights", "ink:0.5", "a/b", "", ".", "\0"):
             with pytest.raises(openai.BadRequestError, match="one of: broken, ink, oil"):
@@ -41,7 +41,8 @@ def test_each_request_gets_the_adapter_that_it_names_and_only_from_the_folder(bu
         with pytest.raises(openai.BadRequestError, match="broken") as refused:
             server.images(PROMPT, lora="broken")
         assert refused.value.param == "lora" and str(folder) not in str(refused.value)
+        assert f"{folder}/broken.safetensors" in server.log.read_text()
 
         outside.replace(paths["ink"])
-        (found,) = server.images(PROMPT, seed=0, lora="ink", lora_scale=0.5)
-        assert same(found, by_diffusers(paths["ink"], 0, 0.5))
+        (actual,) = server.images(PROMPT, seed=0, lora="ink", lora_scale=0.5)
+        assert same(actual, by_diffusers(paths["ink"], 0, 0.5))

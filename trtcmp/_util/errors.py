@@ -19,9 +19,17 @@ class TrtcmpError(Exception):
 
 
 class InputError(TrtcmpError):
-    """Bad input, or an environment that cannot do what was asked."""
+    """Bad input, or an environment that cannot do what was asked.
+
+    `option` is the Python name of the option at fault, such as "guidance_scale". It is for a front end that
+    cannot show the message, with its flags and paths, and must word its own: `serve` names the field by it.
+    """
 
     exit_status = 2
+
+    def __init__(self, message: str, *, option: str | None = None) -> None:
+        super().__init__(message)
+        self.option = option
 
 
 class StageError(TrtcmpError):
@@ -29,7 +37,7 @@ class StageError(TrtcmpError):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or lists the choices."""
+    """Return a sentence that offers the nearest known name, or lists the choices."""
     choices = list(known)
     if near := difflib.get_close_matches(name, choices, n=1):
         return f"Did you mean {near[0]!r}?"
@@ -37,19 +45,23 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def choose(what: str, name: str, known: Iterable[str]) -> str:
-    """The known name that `name` spells in any letter case."""
+    """Return the known name that `name` spells in any letter case, or refuse it as an unknown `what`."""
     by_case = {choice.lower(): choice for choice in known}
-    if (found := by_case.get(name.strip().lower())) is None:
+    if (match := by_case.get(name.strip().lower())) is None:
         raise InputError(f"Unknown {what} {name!r}. {suggest(name.lower(), by_case.values())}")
-    return found
+    return match
 
 
 def some(names: Sequence[str], most: int = 3) -> str:
+    """List the first few names, and say how many more there are."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def install_command(extra: str) -> str:
-    """It names the extra's own packages. trtcmp is not on PyPI, and its user may have no checkout."""
+    """Return the pip command that installs an extra.
+
+    It names the extra's packages, because trtcmp is not on PyPI and its user may have no checkout.
+    """
     requirements = map(Requirement, metadata.requires("trtcmp") or ())
     packages = [
         f"{requirement.name}{requirement.specifier}"

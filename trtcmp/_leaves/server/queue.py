@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trtcmp._config.sampling import Sample
-from trtcmp._leaves.server.requests import Chosen, Settings
+from trtcmp._leaves.server.requests import LoraChoice, Settings
 
 MAX_OVERTAKING = 4  # batches in a row that may pass the oldest image, to save swapping adapters
 
 
 @dataclass(frozen=True, eq=False)
 class ImageRequest:
-    """One image. Cancelling `pixels` withdraws it, unless it is being made."""
+    """One image to make. Cancelling `pixels` withdraws it, unless its batch has started."""
 
     settings: Settings
     sample: Sample
@@ -23,22 +23,24 @@ class ImageRequest:
 
 
 def batch_sizes(least: int, most: int) -> list[int]:
-    """At most four, since each size takes a CUDA graph and buffers of its own."""
+    """Choose at most four batch sizes, since each one takes a CUDA graph and buffers of its own."""
     return sorted({max(size, least) for size in (least, most // 4, most // 2, most)})
 
 
 class RequestQueue:
+    """Passes images from the HTTP thread to the engines' thread, in batches of the allowed `sizes`."""
+
     def __init__(self, sizes: Sequence[int]) -> None:
         self.sizes = sizes
         self._images: list[ImageRequest] = []  # the oldest first
         self._changed = threading.Condition()
         self._closed = False
-        self._lora: Chosen | None = None  # of the last batch
-        self._overtaking = 0
+        self._last_lora: LoraChoice | None = None
+        self._overtaking = 0  # batches in a row that have passed the oldest image
 
     def add(self, images: Sequence[ImageRequest]) -> None:
         with self._changed:
-            self._images = [each for each in (*self._images, *images) if not each.pixels.cancelled()]
+            self._images = [image for image in (*self._images, *images) if not image.pixels.cancelled()]
             self._changed.notify()
 
     def close(self) -> None:
@@ -47,26 +49,24 @@ class RequestQueue:
             self._changed.notify()
 
     def take(self) -> list[ImageRequest]:
-        """The next image, with those that can join it now. Waits for one, and is empty once closed."""
+        """Wait for an image, and return it with those that can share its batch. Return none once closed."""
         with self._changed:
-            while True:
-                self._images = [each for each in self._images if not each.pixels.cancelled()]
-                if self._closed:
-                    return []
+            while not self._closed:
+                self._images = [image for image in self._images if not image.pixels.cancelled()]
                 if not self._images:
                     self._changed.wait()
-                    continue
-                settings = self._next_settings()
-                alike = [each for each in self._images if each.settings == settings]
-                batch = alike[: max((size for size in self.sizes if size <= len(alike)), default=len(alike))]
-                self._images = [each for each in self._images if each not in batch]
-                if batch := [each for each in batch if each.pixels.set_running_or_notify_cancel()]:
+                elif batch := self._start_batch():
                     return batch
+            return []
 
-    def _next_settings(self) -> Settings:
+    def _start_batch(self) -> list[ImageRequest]:
+        """Take the next batch off the queue. It is empty if all of its images were cancelled just now."""
         oldest = self._images[0]
-        unswapped = next((each for each in self._images if each.settings.lora == self._lora), oldest)
-        chosen = unswapped if self._overtaking < MAX_OVERTAKING else oldest
-        self._overtaking = 0 if chosen is oldest else self._overtaking + 1
-        self._lora = chosen.settings.lora
-        return chosen.settings
+        same_lora = next((image for image in self._images if image.settings.lora == self._last_lora), oldest)
+        first = same_lora if self._overtaking < MAX_OVERTAKING else oldest
+        self._overtaking = 0 if first is oldest else self._overtaking + 1
+        self._last_lora = first.settings.lora
+        alike = [image for image in self._images if image.settings == first.settings]
+        batch = alike[: max((size for size in self.sizes if size <= len(alike)), default=len(alike))]
+        self._images = [image for image in self._images if image not in batch]
+        return [image for image in batch if image.pixels.set_running_or_notify_cancel()]

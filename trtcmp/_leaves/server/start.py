@@ -1,4 +1,4 @@
-"""From the options of `serve` to its exit. HTTP has a thread of its own; the engines have the main one."""
+"""Starting and stopping the server. HTTP runs on a thread of its own, and the engines on the main one."""
 
 import importlib.util
 import ipaddress
@@ -10,7 +10,8 @@ import sys
 import threading
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import FrameType
+from typing import TYPE_CHECKING
 
 from trtcmp._config.commands import API_KEY_VARIABLE, ServeConfig
 from trtcmp._config.sampling import FILE_FIELDS, Sample, flag
@@ -24,81 +25,88 @@ from trtcmp._util.errors import InputError, StageError, install_command
 if TYPE_CHECKING:
     from trtcmp._leaves.server.routes import Service
 
-_NEEDED = ("fastapi", "uvicorn", "prometheus_client", "python_multipart")
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_LAST_WORDS_S = 3  # for which /health reports a failure, before the server exits
+_PACKAGES = ("fastapi", "uvicorn", "prometheus_client", "python_multipart")
+_EXIT_DELAY_S = 3  # how long /health reports broken engines before the server exits
 
 
 def serve(config: ServeConfig) -> None:
-    if missing := [name for name in _NEEDED if importlib.util.find_spec(name) is None]:
+    """Serve one variant until a signal stops the server or the engines break."""
+    if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
         raise InputError(f"serve needs {missing[0]}. Install it with {install_command('serve')}.")
     _check_api_key(config.api_key)
     os.environ["HF_HUB_OFFLINE"] = "1"  # read when the Hub's library is first imported
-    spec = serving_config(config)
-    if "num_frames" in spec.bundle.manifest.served:
+    run_config = serving_config(config)
+    if "num_frames" in run_config.bundle.manifest.served:
         raise InputError(
-            f"{spec.bundle.root} makes video, and the API has only images. Use `trtcmp generate`."
+            f"{run_config.bundle.root} makes video, and the API has only images. Use `trtcmp generate`."
         )
     if lora_dir := None if config.lora_dir is None else Path(config.lora_dir).expanduser().resolve():
-        require_swapping(spec.bundle, "--lora-dir")
+        require_swapping(run_config.bundle, "--lora-dir")
         if not config.lora_dir or not lora_dir.is_dir():
             raise InputError(f"--lora-dir is {config.lora_dir!r}, which is not a folder.")
-    of_the_build = [
-        name for name in FILE_FIELDS if getattr(spec.sampling, name) and not config.sampling.get(name)
+    build_inputs = [
+        name for name in FILE_FIELDS if getattr(run_config.sampling, name) and not config.sampling.get(name)
     ]
-    spec = _without_build_inputs(spec, of_the_build)
+    run_config = _without_build_inputs(run_config, build_inputs)
     import uvicorn
 
     from trtcmp._leaves.server.routes import Service
 
-    waiting = RequestQueue(batch_sizes(*spec.bundle.manifest.served["batch_size"]))
-    edits_only = "image" in of_the_build or "mask_image" in of_the_build
-    service = Service(spec, waiting, config.api_key, config.max_queue, lora_dir, edits_only)
+    queue = RequestQueue(batch_sizes(*run_config.bundle.manifest.served["batch_size"]))
+    edits_only = "image" in build_inputs or "mask_image" in build_inputs
+    service = Service(run_config, queue, config.api_key, config.max_queue, lora_dir, edits_only)
     server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning", ws="none", lifespan="off"))
 
     def answer_http(listener: socket.socket) -> None:
         try:
             server.run([listener])  # which returns once every accepted request has its answer
         finally:
-            waiting.close()
+            queue.close()
 
-    def stop(number: int, frame: Any) -> None:
+    def stop(number: int, frame: FrameType | None) -> None:
         if service.status == "starting":
             sys.exit(0)
         server.handle_exit(number, frame)
 
-    with _listener(config.host, config.port, guarded=bool(config.api_key)) as listener:
-        for number in _SIGNALS:
+    with _listen(config.host, config.port, guarded=bool(config.api_key)) as listener:
+        for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, stop)
         threading.Thread(target=answer_http, args=[listener], daemon=True).start()
-        _work(service, threading.Timer(_LAST_WORDS_S, setattr, [server, "should_exit", True]))
+        _run_engines(service, threading.Timer(_EXIT_DELAY_S, setattr, [server, "should_exit", True]))
     if not server.should_exit:
         raise StageError("The HTTP server stopped by itself. Its messages are above.")
 
 
 def _check_api_key(key: str | None) -> None:
-    """An empty one, as from a variable that was never set, must not start an open server."""
+    """Refuse an unusable key. An empty one, as from an unset shell variable, must not open the server."""
     if key is None and os.environ.get(API_KEY_VARIABLE) == "":
         raise InputError(f"{API_KEY_VARIABLE} is empty. Set it to the key, or unset it to serve without one.")
     if key is not None and not re.fullmatch("[!-~]+", key):
         raise InputError("--api-key must be printable ASCII with no spaces, and cannot be empty.")
 
 
-def _without_build_inputs(spec: RunConfig, inputs: list[str]) -> RunConfig:
-    """No client's image may come from a file that was given to `build`. Its picture only warms up."""
+def _without_build_inputs(run_config: RunConfig, inputs: list[str]) -> RunConfig:
+    """Keep the files that were given to `build` out of clients' images, since they may be private.
+
+    The build's --image stays, but only to warm up: every request must then bring an image of its own.
+    """
     for name in {"control_image", "ip_adapter_image"}.intersection(inputs):
         raise InputError(
-            "Every image of this model follows a picture that requests cannot bring. Give it as "
+            "Every image of this model follows an input image that requests cannot bring. Give it as "
             f"{flag(name)}: the one from the build is not used, since it may be private."
         )
-    return replace(spec, sampling=spec.sampling.with_(latents=None)) if "latents" in inputs else spec
+    return (
+        replace(run_config, sampling=run_config.sampling.with_(latents=None))
+        if "latents" in inputs
+        else run_config
+    )
 
 
-def _listener(host: str, port: int, *, guarded: bool) -> socket.socket:
-    """Opened before the model is, so that a port which is taken is refused at once."""
+def _listen(host: str, port: int, *, guarded: bool) -> socket.socket:
+    """Open the port. This comes before loading the model, so that a port in use is refused at once."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        # With its protocol named, or asyncio would leave Nagle's delay on every connection.
+        # asyncio turns Nagle's delay off only on a socket that names its protocol.
         listener = socket.socket(
             family, kind, protocol, socket.create_server(address, family=family).detach()
         )
@@ -113,22 +121,22 @@ def _listener(host: str, port: int, *, guarded: bool) -> socket.socket:
     return listener
 
 
-def _work(service: "Service", shutdown: threading.Timer) -> None:
+def _run_engines(service: "Service", shutdown: threading.Timer) -> None:
     """Make images until the HTTP server has stopped. `shutdown` is started if the engines stop working."""
     from trtcmp._leaves.server.worker import BatchWorker
     from trtcmp._runtime.host_pipeline import Pipelines
     from trtcmp._runtime.runner import open_runner
 
-    spec, metrics, pipelines = service.spec, service.metrics, Pipelines([service.spec])
+    run_config, metrics, pipelines = service.run_config, service.metrics, Pipelines([service.run_config])
     (sample,) = pipelines.checked([Sample(0, 0, builtin_prompts("evaluation")[0].text)], prompts_given=False)
-    with open_runner(spec, pipelines.of(spec)) as runner:
-        worker = BatchWorker(runner, spec, sample)
+    with open_runner(run_config, pipelines.of(run_config)) as runner:
+        worker = BatchWorker(runner, run_config, sample)
         with announced("Warming up"):
-            for size in service.waiting.sizes:
-                worker.try_out(size)
+            for size in service.queue.sizes:
+                worker.self_test(size)
         service.status = "ok"
-        say(f"Serving {spec.name} on {spec.runtime}")
-        while batch := service.waiting.take():
+        say(f"Serving {run_config.name} on {run_config.runtime}")
+        while batch := service.queue.take():
             metrics.batch_images.observe(len(batch))
             with metrics.batch_s.time():
                 worker.answer(batch)

@@ -1,9 +1,8 @@
-"""Reading a request's body within limits: JSON, or a form whose pictures become files."""
+"""Reading a request's body within limits: JSON, or a form whose images become files."""
 
 import asyncio
 import shutil
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,16 +19,17 @@ MAX_FORM_BYTES = 32 * 2**20
 MAX_PIXELS = 4096 * 4096
 UPLOAD_S = 60  # a body that stalls holds a place in the queue, and would hold up a shutdown
 
-_PICTURES = {"image": "image", "mask": "mask_image"}  # a form's part -> the sampling option
+_FILE_OPTIONS = {"image": "image", "mask": "mask_image"}  # the sampling option of each file in a form
 _FORMATS = ("PNG", "JPEG", "WEBP")
 
 
 async def read_json(request: Request) -> Fields:
+    """Read and validate the fields of a generation."""
     return Fields.read(b"".join([chunk async for chunk in _chunks(request, MAX_JSON_BYTES)]))
 
 
 async def read_form(request: Request, folder: Path) -> tuple[Fields, dict[str, str]]:
-    """An edit's fields, and the paths of its pictures by sampling option."""
+    """Save an edit's images in `folder`. Return its fields, and the images' paths by sampling option."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise Refusal(400, "An edit must be sent as multipart/form-data, with its image as a file.", "image")
     try:
@@ -37,64 +37,63 @@ async def read_form(request: Request, folder: Path) -> tuple[Fields, dict[str, s
     except (MultiPartException, ValueError) as error:
         raise Refusal(400, f"The form cannot be read: {error}") from None
     texts: dict[str, str] = {}
-    pictures = {"mask_image": ""}  # without a mask of its own, an edit does not take the bundle's
+    paths = {"mask_image": ""}  # without a mask of its own, an edit does not take the bundle's
     try:
         for key, value in form.multi_items():
             name = key.removesuffix("[]")[:80]
-            if name in texts or pictures.get(_PICTURES.get(name, "")):
+            if name in texts or paths.get(_FILE_OPTIONS.get(name, "")):
                 raise Refusal(400, f"{name} is given more than once. Give one.", name)
-            if isinstance(value, str) == (name in _PICTURES):
+            if isinstance(value, str) == (name in _FILE_OPTIONS):
                 raise Refusal(400, f"image and mask must be files, and no other field. Check {name}.", name)
             if isinstance(value, str):
                 texts[name] = value
             else:
-                pictures[_PICTURES[name]] = await asyncio.to_thread(_saved, value.file, folder / name)
+                paths[_FILE_OPTIONS[name]] = await asyncio.to_thread(_save_image, value.file, folder, name)
     finally:
         await form.close()
-    if "image" not in pictures:
+    if "image" not in paths:
         raise Refusal(400, "image is required.", "image")
-    return Fields.read(texts), pictures
+    return Fields.read(texts), paths
 
 
-async def _chunks(request: Request, most: int) -> AsyncGenerator[bytes, None]:
-    too_large = Refusal(413, f"The body is over the limit of {most >> 20} MiB.", code="request_too_large")
-    if int(request.headers.get("content-length", 0)) > most:
+async def _chunks(request: Request, max_bytes: int) -> AsyncGenerator[bytes, None]:
+    """Yield the body as it arrives, and refuse it once it is too large or too slow."""
+    too_large = Refusal(
+        413, f"The body is over the limit of {max_bytes >> 20} MiB.", code="request_too_large"
+    )
+    if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
-    total, stream, deadline = 0, request.stream(), asyncio.get_running_loop().time() + UPLOAD_S
-    with suppress(StopAsyncIteration):
-        while True:
-            try:
-                async with asyncio.timeout_at(deadline):
-                    chunk = await anext(stream)
-            except TimeoutError:
-                raise Refusal(408, f"The body did not arrive within {UPLOAD_S} s.") from None
-            if (total := total + len(chunk)) > most:
-                raise too_large
-            yield chunk
+    total_bytes, stream, deadline = 0, request.stream(), asyncio.get_running_loop().time() + UPLOAD_S
+    while True:
+        try:
+            async with asyncio.timeout_at(deadline):
+                chunk = await anext(stream)
+        except StopAsyncIteration:
+            return
+        except TimeoutError:
+            raise Refusal(408, f"The body did not arrive within {UPLOAD_S} s.") from None
+        if (total_bytes := total_bytes + len(chunk)) > max_bytes:
+            raise too_large
+        yield chunk
 
 
-def _saved(upload: BinaryIO, path: Path) -> str:
-    with path.open("wb") as file:
+def _save_image(upload: BinaryIO, folder: Path, field: str) -> str:
+    """Save an uploaded image, check that it can be read, and return its path."""
+    with (path := folder / field).open("wb") as file:
         shutil.copyfileobj(upload, file)
-    with _as_refusal(path), Image.open(path, formats=_FORMATS) as picture:
-        if picture.width * picture.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        read_image(path)
-        if path.name == "mask" and picture.has_transparency_data:
-            alpha = ImageOps.exif_transpose(picture).convert("RGBA").getchannel("A")
-            if alpha.getextrema() != (255, 255):  # to OpenAI the hole is repainted, whatever is around it
-                ImageOps.invert(alpha).save(path, "PNG", compress_level=1)
-    return str(path)
-
-
-@contextmanager
-def _as_refusal(path: Path) -> Iterator[None]:
     try:
-        yield
+        with Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            read_image(path)
+            if field == "mask" and image.has_transparency_data:
+                alpha = ImageOps.exif_transpose(image).convert("RGBA").getchannel("A")
+                if alpha.getextrema() != (255, 255):  # OpenAI repaints the transparent area, and nothing else
+                    ImageOps.invert(alpha).save(path, "PNG", compress_level=1)
     except Image.DecompressionBombError:
-        raise Refusal(413, f"{path.name} is over the limit of {MAX_PIXELS:,} pixels.", path.name) from None
+        raise Refusal(413, f"{field} is over the limit of {MAX_PIXELS:,} pixels.", field) from None
     except (InputError, OSError, ValueError, SyntaxError):
-        wanted = ", ".join(_FORMATS)
         raise Refusal(
-            400, f"{path.name} must be one whole picture, in any of: {wanted}.", path.name
+            400, f"{field} must be one complete image, in any of: {', '.join(_FORMATS)}.", field
         ) from None
+    return str(path)

@@ -1,7 +1,6 @@
 """Making the waiting images, a batch at a time, on the one thread that touches the engines."""
 
 import inspect
-import re
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,134 +19,140 @@ from trtcmp._core.pipelines.generation import Generated, sampling_arguments
 from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._core.pipelines.tasks import for_task
 from trtcmp._leaves.server.queue import ImageRequest
-from trtcmp._leaves.server.requests import BROKEN, Chosen, Fields, Refusal, Settings
+from trtcmp._leaves.server.requests import ENGINES_BROKEN, LoraChoice, Refusal, Settings, explain_rejection
 from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.runner import Runner
 from trtcmp._util.console import warn
 from trtcmp._util.errors import InputError, StageError
 
-_MISTAKES = (InputError, ValueError, IndexError)  # diffusers' checks, and a schedule that is too long
-_KEPT_ADAPTERS = 16  # in the host's memory
+# diffusers rejects arguments with a ValueError, and some schedulers reject too many steps with an IndexError.
+_REJECTIONS = (InputError, ValueError, IndexError)
+_CACHED_ADAPTERS = 16  # in the host's memory
 
 
 class BatchWorker:
-    def __init__(self, runner: Runner, spec: RunConfig, probe: Sample) -> None:
-        """`probe` is a sample to try the engines on."""
-        self.runner, self._spec, self._probe = runner, spec, probe
+    """Answers batches of requests with one runner. `probe` is the sample with which it tests the engines."""
+
+    def __init__(self, runner: Runner, run_config: RunConfig, probe: Sample) -> None:
+        self._runner, self._run_config, self._probe = runner, run_config, probe
         self.broken = False  # whether a failure has left the engines unusable
-        self._lora: Chosen | None = None
-        self._read = lru_cache(_KEPT_ADAPTERS)(self._read_lora)
+        self._merged_lora: LoraChoice | None = None
+        self._cached_lora = lru_cache(_CACHED_ADAPTERS)(self._read_lora)
 
-    def try_out(self, count: int) -> None:
-        """Make a batch with the server's own settings, which nobody sees."""
-        first, *_ = self.make(Settings(self._spec.sampling, None, False), [self._probe] * count)
-        if first.failure:
-            raise StageError(f"{self._spec.name} gave {first.failure}. See `trtcmp compare --layers`.")
+    def self_test(self, batch_size: int) -> None:
+        """Make a batch with the server's default settings, and discard it. This also warms up that size."""
+        settings = Settings(self._run_config.sampling, None, False)
+        if failure := self._generate(settings, [self._probe] * batch_size)[0].failure:
+            raise StageError(f"{self._run_config.name} gave {failure}. See `trtcmp compare --layers`.")
 
-    def make(self, settings: Settings, samples: Sequence[Sample]) -> list[Generated]:
-        runner, sampling = self.runner, settings.sampling
-        if settings.lora != self._lora:
-            self._swap(settings.lora)
+    def answer(self, batch: Sequence[ImageRequest]) -> None:
+        """Give each request its pixels or a refusal.
+
+        If the batch fails, each of its images is tried alone, so that only the one at fault is refused.
+        """
+        if refusal := self._attempt(batch):
+            for request in batch:
+                if len(batch) > 1 and not self.broken:
+                    self.answer([request])
+                else:
+                    request.pixels.set_exception(refusal)
+
+    def _attempt(self, batch: Sequence[ImageRequest]) -> Refusal | None:
+        """Give each request its pixels, or return why none got any."""
+        if self.broken:
+            return Refusal(503, ENGINES_BROKEN)
+        settings = batch[0].settings
+        try:
+            outputs = self._generate(settings, [request.sample for request in batch])
+            images = [_checked_pixels(output, settings) for output in outputs]
+        except Refusal as refusal:  # copied, since its traceback would keep the call's tensors alive
+            return Refusal(refusal.status, str(refusal), refusal.param, refusal.code)
+        except _REJECTIONS as error:
+            warn(f"A request was refused: {error!s:.1000}")
+            option = error.option if isinstance(error, InputError) else None
+            return explain_rejection(settings, self._run_config.sampling, option)
+        except Exception:
+            warn(f"A batch failed.\n{traceback.format_exc()}")
+        else:
+            for request, pixels in zip(batch, images, strict=True):
+                request.pixels.set_result(pixels)
+            return None
+        self._check_engines()  # after the except block, so that the failed call's memory can be released
+        return Refusal(500, "The image could not be made. The server's log has the cause.")
+
+    def _generate(self, settings: Settings, samples: Sequence[Sample]) -> list[Generated]:
+        runner, sampling = self._runner, settings.sampling
+        if settings.lora != self._merged_lora:
+            self._swap_lora(settings.lora)
         if sampling.image != runner.sampling.image:
             runner = replace(runner, pipeline=for_task(runner.pipeline, sampling))
             _check_strength(runner.pipeline, sampling)
         return runner.generate(samples, sampling.with_(batch_size=max(len(samples), runner.batch_range[0])))
 
-    def answer(self, batch: Sequence[ImageRequest]) -> None:
-        """If a batch fails, each of its images is tried alone, so that only the one at fault gets none."""
-        refusal = self._attempt(batch)
-        if refusal is None:
-            return
-        if len(batch) > 1 and not self.broken:
-            for wanted in batch:
-                self.answer([wanted])
-        else:
-            for wanted in batch:
-                wanted.pixels.set_exception(refusal)
-
-    def _attempt(self, batch: Sequence[ImageRequest]) -> Refusal | None:
-        """Give each image its pixels, or return why none got any."""
-        if self.broken:
-            return Refusal(503, BROKEN)
-        settings = batch[0].settings
-        try:
-            made = [_pixels(each, settings) for each in self.make(settings, [each.sample for each in batch])]
-        except Refusal as refusal:  # copied, since its traceback would keep the call's tensors alive
-            return Refusal(refusal.status, str(refusal), refusal.param, refusal.code)
-        except _MISTAKES as mistake:
-            return _bad_request(self._without_paths(str(mistake)[:1000]))
-        except Exception:
-            warn(f"A batch failed.\n{traceback.format_exc()}")
-        else:
-            for wanted, pixels in zip(batch, made, strict=True):
-                wanted.pixels.set_result(pixels)
-            return None
-        self._recover()
-        return Refusal(500, "The image could not be made. The server's log has the cause.")
-
-    def _recover(self) -> None:
+    def _check_engines(self) -> None:
         """Find out whether the engines still work. After some CUDA errors, nothing in the process does."""
         try:
             release_memory()
-            self.try_out(self.runner.batch_range[0])
+            self.self_test(self._runner.batch_range[0])
         except Exception as error:
             # Another process may give memory back, so a lack of it is no reason to stop.
             if not any(isinstance(cause, torch.OutOfMemoryError) for cause in (error, error.__cause__)):
                 warn(f"The engines no longer work.\n{traceback.format_exc()}")
                 self.broken = True
 
-    def _without_paths(self, message: str) -> str:
-        """A client learns the names of the server's files at most, and never where they are."""
-        root = re.escape(str(self._spec.bundle.root))
-        message = re.sub(rf"(?<=\b(?:in|of) ){root}(?![\w/])|(?<![\w/]){root}(?=/)", "the bundle", message)
-        return re.sub(r"(?<![\w/])/(?:[^/\n:,]+/)+", "", message)
-
-    def _swap(self, lora: Chosen | None) -> None:
-        assert self.runner.adapters
+    def _swap_lora(self, lora: LoraChoice | None) -> None:
+        """Merge `lora` into the weights, in place of the one that is merged now."""
+        assert self._runner.adapters
         if lora is None:
-            self.runner.adapters.merge(())
+            self._runner.adapters.merge(())
         else:
+            changes = self._cached_lora(lora.path, lora.version)
             try:
-                self.runner.adapters.merge(
-                    [(each, lora.scale) for each in self._read(lora.path, lora.version)]
-                )
+                self._runner.adapters.merge([(change, lora.scale) for change in changes])
             except InputError as error:
-                raise Refusal(400, self._without_paths(str(error)).removeprefix("--"), "lora") from None
-        self._lora = lora
+                problem = (
+                    f"is too strong at a lora_scale of {lora.scale:g}, or has layers that cannot be swapped"
+                )
+                raise _refuse_lora(lora.path, problem, error) from None
+        self._merged_lora = lora
 
-    def _read_lora(self, path: Path, version: object) -> list[Change]:
-        assert self.runner.adapters
-        loras = find_loras([path], self.runner.pipeline.components, allow_pickle=False)
-        return [change for change, _ in self.runner.adapters.read(loras)]
+    def _read_lora(self, path: Path, version: tuple[int, ...]) -> list[Change]:
+        """Read an adapter's layers into memory. `version` is only a part of the cache's key."""
+        assert self._runner.adapters
+        try:
+            loras = find_loras([path], self._runner.pipeline.components, allow_pickle=False)
+            return [change for change, _ in self._runner.adapters.read(loras)]
+        except InputError as error:
+            raise _refuse_lora(
+                path, "is damaged, of an unsupported kind, or for another model", error
+            ) from None
+
+
+def _refuse_lora(path: Path, problem: str, error: InputError) -> Refusal:
+    """Log why an adapter cannot be used, and return a refusal that names it without its folder."""
+    warn(f"A request was refused: {error}")
+    return Refusal(400, f"lora {path.name!r} {problem}. The server's log has more.", "lora")
 
 
 def _check_strength(pipeline: Pipeline, sampling: Sampling) -> None:
-    """An edit takes that share of the steps, and some pipelines do not notice if none is left."""
-    defaults = {name: each.default for name, each in inspect.signature(pipeline.__call__).parameters.items()}
+    """Refuse an edit that would take no step. It takes `strength` of them, and some pipelines accept none."""
+    parameters = inspect.signature(pipeline.__call__).parameters
     plain, extra = sampling_arguments(sampling)
-    strength, steps = map((defaults | plain | extra).get, ("strength", "num_inference_steps"))
+    arguments = {name: parameter.default for name, parameter in parameters.items()} | plain | extra
+    strength, steps = arguments.get("strength"), arguments.get("num_inference_steps")
     if strength and steps and strength * steps < 1:
         raise Refusal(
             400, f"A strength of {strength:g} leaves none of {steps} steps. Raise either.", "strength"
         )
 
 
-def _pixels(generated: Generated, settings: Settings) -> np.ndarray:
-    if generated.failure:
-        raise Refusal(500, f"The model gave {generated.failure}.")
-    if generated.blanked:
+def _checked_pixels(output: Generated, settings: Settings) -> np.ndarray:
+    """Return the image in 8 bits, unless it is broken, withheld, or not of the requested size."""
+    if output.failure:
+        raise Refusal(500, f"The model gave {output.failure}.")
+    if output.blanked:
         raise Refusal(400, "The model's safety checker withheld the image.", code="content_policy_violation")
-    height, width, _ = generated.frames.shape
+    height, width, _ = output.frames.shape
     if settings.size not in (None, (width, height)):
         raise Refusal(400, f"The model rounds this size to {width}x{height}. Ask for that.", "size")
-    return to_uint8(generated.frames)
-
-
-def _bad_request(message: str) -> Refusal:
-    """The message of a mistake, in the terms of a request's fields."""
-    text = re.sub(r",[^,]*: trtcmp .*", ".", message)  # a command is for the server's owner
-    text = re.sub(r"(?<!\S)--(\w[\w-]*)", lambda flag: flag[1].replace("-", "_"), text)
-    named = re.search(
-        rf"\b({'|'.join(name for name in Fields.model_fields if '_' in name)}|strength)\b", text
-    )
-    return Refusal(400, f"The model cannot run with these fields: {text}", named[0] if named else None)
+    return to_uint8(output.frames)
