@@ -29,9 +29,9 @@ def since(start: tuple[float, float]) -> list[float]:
 def one_call(folder: str) -> None:
     from trtcmp._bundle.bundle import open_bundle
     from trtcmp._bundle.calls import control_calls, save_groups
+    from trtcmp._compare.layers import budget_bytes
     from trtcmp._leaves.diagnosis.findings import GraphFile, GraphPair
     from trtcmp._leaves.diagnosis.layers import diff_layers
-    from trtcmp._leaves.diagnosis.matching import budget_bytes
 
     def peak_gib() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

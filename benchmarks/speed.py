@@ -11,7 +11,6 @@ A model is built into FOLDER first. The rows take turns, so all of them must fit
 import argparse
 import copy
 import os
-import time
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -22,6 +21,7 @@ from torch.utils._pytree import tree_map_only
 
 import trtcmp
 from benchmarks import full_size_sdxl
+from harness.loops import AroundLoops
 from harness.torch_engine import torch_engines
 from trtcmp._bundle.bundle import open_bundle
 from trtcmp._bundle.manifest import REFERENCE
@@ -39,7 +39,7 @@ from trtcmp._runtime.backends import ONNXRUNTIME, TENSORRT, choose_runtime, open
 from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.host_pipeline import host_pipeline
 from trtcmp._runtime.runner import Runner
-from trtcmp._runtime.steps import around_loops
+from trtcmp._runtime.steps import hooked
 from trtcmp._util import hardware
 from trtcmp._util.console import say
 
@@ -147,28 +147,15 @@ def row_setups(stack, pipeline, sampling, sample, bundle, runtime, compile_mode)
     return rows
 
 
-def time_on_gpu(pipeline, make_batch):
-    return time_stages(pipeline, make_batch)[1]
-
-
-def time_on_cpu(pipeline, make_batch):
-    marks = [time.perf_counter()]
-
-    def mark(*_):
-        marks.append(time.perf_counter())
-
-    with around_loops(pipeline, mark, mark):
-        make_batch()
-    mark()
-    loop = {"loop": 1000 * (marks[-2] - marks[1])} if len(marks) > 2 else {}
-    return loop | {"total": 1000 * (marks[-1] - marks[0])}
+def time_row(pipeline, make_batch, on_gpu):
+    return time_stages(pipeline, make_batch, on_gpu)[1]
 
 
 def profile_loop(pipeline, make_batch):
     """The profiler's events on the host, from the loop's beginning to its end."""
     with torch.profiler.profile() as profile, ExitStack() as span:
         begin = lambda steps: span.enter_context(torch.profiler.record_function(_SPAN))  # noqa: E731
-        with around_loops(pipeline, begin, span.close):
+        with hooked(pipeline, AroundLoops(begin, span.close)):
             make_batch()
     events = [
         (e.time_range, e.name) for e in profile.events() if e.device_type == torch.autograd.DeviceType.CPU
@@ -288,9 +275,7 @@ def main(arguments=None):
                     images[row], makers[row] = maker(), maker
                 except Exception as error:  # one row's failure must not cost the others their figures
                     rows[row] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        timers = {
-            row: partial(time_on_gpu if gpu else time_on_cpu, pipeline, one) for row, one in makers.items()
-        }
+        timers = {row: partial(time_row, pipeline, maker, bool(gpu)) for row, maker in makers.items()}
         times = time_in_turns(timers, options.warmup_runs, options.measure_runs)
         profiled = [row for row in makers if gpu and row != EAGER]  # eager SDXL's events take minutes to read
         counts = {row: count_calls(profile_loop(pipeline, makers[row])) for row in profiled}

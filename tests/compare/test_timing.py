@@ -4,12 +4,14 @@ import pytest
 
 import trtcmp
 from harness.building import build
+from harness.loops import AroundLoops
 from miniatures import unets
 from tests.support.fake_tensorrt import FakePlan, fake_tensorrt
 from trtcmp._bundle.bundle import open_bundle
 from trtcmp._compare import timing
 from trtcmp._core.metrics.schema import Performance
 from trtcmp._runtime.backends import open_engine
+from trtcmp._runtime.steps import hooked
 from trtcmp._util.errors import InputError
 
 GIB = 1 << 30
@@ -52,7 +54,7 @@ def test_a_comparison_times_each_stage_in_turns(bundle, plans, tmp_path, monkeyp
         def note(*_):
             spans.append((gpu.replays, gpu.synchronizations))
 
-        with timing.around_loops(pipeline, note, note):
+        with hooked(pipeline, AroundLoops(note, note)):
             stages = time_stages(pipeline, make_batch)
         loops.append((spans[-1][0] - spans[-2][0], spans[-1][1] - spans[-2][1]))
         return stages

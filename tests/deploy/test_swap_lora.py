@@ -156,11 +156,10 @@ def test_generate_and_compare_take_an_adapter(bundle, built, lora, tmp_path, cap
     assert command("generate", bundle, *flags) == 0
     assert np.array_equal(saved_image(tmp_path, side="out"), saved_image(run, side="fp8"))
 
-    assert command("compare", bundle, *flags, "--out", run, "--layers") == 2
     assert command("generate", built(unets.sd15, precision="none"), *flags) == 2
     assert command("export-triton", bundle, "--out", tmp_path / "models") == 2
     errors = capsys.readouterr().err
-    assert "which lack --lora" in errors and "with --swap-lora" in errors and "lack their weights" in errors
+    assert "with --swap-lora" in errors and "lack their weights" in errors
     with pytest.raises(InputError, match="the hash of --lora"):
         trtcmp.compare(bundle, tmp_path / "later", baseline=run, **options)
 

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 import trtcmp
 from harness.building import build, stages_in_process
 from miniatures import planted, unets
+from miniatures.adapters import random_lora
 from tests.support.fake_cuda import fake_cuda
 from tests.support.products import products
 from trtcmp._bundle.bundle import open_bundle
@@ -213,6 +214,22 @@ def test_the_layer_that_starts_a_fault_is_named_and_ranks_first(bundle, tmp_path
 def test_an_overflow_in_the_reference_is_not_blamed_on_the_candidate(bundle, tmp_path):
     findings, _ = diff(bundle, tmp_path, gain=1e5)
     assert findings.first_fault == "FP16 overflow at the input of the reference's conv_in, in call 7"
+
+
+@pytest.mark.slow
+def test_layers_are_diffed_with_a_swapped_lora_merged(built, tmp_path):
+    bundle = built(unets.sd15, swap_lora=True, scheduler="pndm", precision="fp8,int8", recipe="dynamic")
+    lora = random_lora(unets.sd15(), ["unet"], tmp_path / "style.safetensors")
+    name = "mid_block.attentions.0.transformer_blocks.0.attn2.to_v"  # its input is the prompt's embedding
+    outputs = {}
+    for label, options in (("stored", {}), ("merged", {"lora": lora})):
+        report = compare(bundle, tmp_path / label, candidate="fp8", layers=True, **options)
+        summary = report.candidates["fp8"].layer_summary
+        results = RunResults.load(str(tmp_path / label / summary.results_files[0]))
+        outputs[label] = [results[variant][0][name] for variant in ("reference", "candidate")]
+    (stored, _), (merged, quantized) = outputs.values()
+    assert summary.sample == 0
+    assert 0 < 2 * np.linalg.norm(quantized - merged) < np.linalg.norm(stored - merged)
 
 
 def test_no_matched_layer_is_an_error(bundle, built, tmp_path):

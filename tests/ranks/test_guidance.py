@@ -55,6 +55,7 @@ def found(saved, tmp_path_factory):
     compare("distilled", build(saved(images.flux), folder / "flux", **PLAIN | images.SIZE))
     compare("unguided", folder / "batched", guidance_scale=1.0)
     compare("layers", folder / "batched", layers=True)
+    compare("layers of two calls", folder / "two calls", layers=True)
     compare("fused", folder / "batched", loop="fused")
     shutil.copytree(folder / "batched", folder / "copy0")
     shutil.copytree(folder / "in a range", folder / "copy1")
@@ -81,6 +82,13 @@ def test_two_ranks_make_the_images_of_one(found, case):
     assert (own["ranks"]["count"], own["ranks"]["cfg_parallel"], len(own["ranks"]["memory"])) == (2, True, 2)
 
 
+@pytest.mark.parametrize("case", ["layers", "layers of two calls"])
+def test_layers_are_diagnosed_with_a_branch_on_each_rank(found, case):
+    (candidate,) = found[1][case][0]["candidates"].values()
+    assert candidate["layers"] and [row["step"] for row in candidate["drift"]] == [1, 2, 3]
+    assert all(row["latent_drift"] < 1e-3 and row["denoiser_error"] < 1e-3 for row in candidate["drift"])
+
+
 def test_one_branch_is_sent_and_one_prediction_comes_back(found):
     (own,) = found[1]["in a range"][0]["candidates"].values()
     latents, text = 2 * 4 * 8 * 8, 2 * 77 * unets.TEXT_WIDTH
@@ -93,7 +101,6 @@ def test_one_branch_is_sent_and_one_prediction_comes_back(found):
         ("whole batch", "whole --cfg-parallel --precision none"),
         ("distilled", "needs two guidance branches"),
         ("unguided", "needs two guidance branches"),
-        ("layers", "--layers takes each variant in one process"),
         ("fused", "--loop fused cannot be had on several ranks"),
         ("other bundle", "Rank 1's bundle is "),
     ],

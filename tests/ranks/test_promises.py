@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from trtcmp._leaves.ranks.guidance import Branches
+from trtcmp._runtime.steps import EngineCall, Step, run_on_engine
 from trtcmp._util.errors import InputError
 
 
@@ -56,9 +57,9 @@ def step(branches, teams, between, seed):
     latents = torch.randn(1, 4, 3, generator=torch.Generator().manual_seed(seed))
 
     def call(text):
-        return branches.answer("unet", teams, {"sample": latents, "text": torch.tensor([text])}, dict, dict)[
-            "output"
-        ]
+        inputs = {"sample": latents, "text": torch.tensor([text])}
+        engine_call = EngineCall("unet", teams, inputs, torch.float32, teams.run)
+        return branches.around_call(Step(), engine_call, run_on_engine)["output"]
 
     first = between(call(3.0), latents)
     second = between(call(5.0), latents)

@@ -38,6 +38,8 @@ def judged(request, built, saved, tmp_path_factory):
         wanted[name] = "compare", {"bundle": bundle, "out": folder / f"{name}.run", "prompt": PROMPTS}
     planted = {"out": folder / "planted", "candidate": "split", "plant": ["swapped_blocks"]}
     wanted["planted"] = "compare", wanted["flux-15+5"][1] | planted
+    layers = {"out": folder / "layers", "candidate": "whole,fp8", "samples": 1, "layers": True}
+    wanted["layers"] = "compare", wanted["flux-15+5"][1] | layers
     wanted["again"] = wanted["wan-12"]
     if ranks == 4:  # two teams of two
         options = {"dtype": "fp32", "precision": "none", "context_parallel": 2} | CASES["wan-9"][1]
@@ -76,6 +78,19 @@ def test_a_wrong_exchange_is_seen(judged):
 def test_split_fp8_is_as_close_as_whole_fp8(judged, case):
     low, high = psnr(judged, case, "whole")["ci95"]
     assert low <= psnr(judged, case, "fp8")["mean"] <= high < 100
+
+
+def test_a_split_variants_layers_have_the_errors_of_the_unsharded_one(judged):
+    report = judged[2]["layers"][0]
+    unsharded, split = (report["candidates"][name] for name in ("whole", "fp8"))
+    expected, actual = ({row["name"]: row for row in variant["layers"]} for variant in (unsharded, split))
+    linear = [name for name, row in expected.items() if row["precision"] == "fp8" and ".to_" in name]
+    assert linear and all(
+        actual[name]["own_relative_l2"] == pytest.approx(expected[name]["own_relative_l2"], rel=0.25)
+        for name in linear
+    )
+    assert [row["step"] for row in split["drift"]] == [1, 2, 3] and split["drift"][-1]["latent_drift"] > 0
+    assert any(note.startswith("fp8: a rank holds only its share") for note in report["notes"])
 
 
 def test_every_rank_gets_the_report(judged):

@@ -157,9 +157,13 @@ def test_compare_at_other_steps_fails_until_it_is_left_out(bundle):
 
 
 @pytest.mark.slow
-def test_layers_are_diagnosed_with_no_step_skipped(bundle):
-    own = trtcmp.compare(bundle, "run", candidate=NAME, samples=1, layers=True).candidates[NAME]
-    assert (own.engine_calls, len(own.drift)) == (4, 8) and own.layers
+def test_drift_follows_the_skipped_steps(bundle):
+    report = trtcmp.compare(bundle, "run", candidate=f"fp8,{NAME}", samples=1, layers=True)
+    plain, skipping = report.candidates["fp8"], report.candidates[NAME]
+    assert (skipping.engine_calls, len(skipping.drift), skipping.layers) == (4, 8, plain.layers)
+    assert [row.denoiser_error for row in skipping.drift] == [row.denoiser_error for row in plain.drift]
+    assert all(row.latent_drift for row in skipping.drift[1:])
+    assert skipping.drift[-1].latent_drift != plain.drift[-1].latent_drift
 
 
 def test_verify_and_pack_cover_the_schedule(bundle, judged):

@@ -3,16 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from trtcmp._compare.gates import control_gate, thresholds, verdict
 from trtcmp._compare.judge import judge_candidate
+from trtcmp._compare.layers import diagnose_layers
 from trtcmp._compare.next_step import next_step
 from trtcmp._compare.outputs import PYTORCH, Outputs, open_outputs
 from trtcmp._compare.provenance import report_inputs
 from trtcmp._compare.reference_checks import end_to_end, replay_golden_calls
 from trtcmp._compare.request import Comparison
-from trtcmp._compare.run_folder import claim_extras, write_reports
+from trtcmp._compare.run_folder import write_reports
 from trtcmp._compare.timing import fit_together, time_variants
 from trtcmp._config.sampling import Sample, Sampling
 from trtcmp._core.compiler.kernels import summaries
@@ -31,16 +32,12 @@ from trtcmp._core.metrics.schema import (
     Summary,
 )
 from trtcmp._leaves.inspection.causes import slow_causes
-from trtcmp._leaves.ranks.engine import ranks_of
 from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.host_pipeline import Pipelines
 from trtcmp._runtime.runner import open_runner
 from trtcmp._util import hardware
 from trtcmp._util.console import say
 from trtcmp._util.files import versions
-
-if TYPE_CHECKING:
-    from trtcmp._leaves.diagnosis.diagnosis import Diagnosis
 
 _ON_THE_CPU = (
     "ONNX Runtime ran the same graphs on the CPU, with their stored weights and scales, computing in FP32. "
@@ -79,7 +76,8 @@ def run_comparison(
         }
         if on_gpu:
             ran = _timed(asked, ran, pipelines, samples)
-        diagnoses = diagnose_layers(asked, ran, pipelines, samples) if asked.config.layers else {}
+        failed = {output.index for each in ran for output in each.outputs if output.failure}
+        diagnoses = diagnose_layers(asked, pipelines, samples, failed) if asked.config.layers else {}
         whole = end_to_end(first, pipelines, stored[first.label].origin)
         reference = ran[0]
         floor, floor_dinov2 = (
@@ -89,9 +87,13 @@ def run_comparison(
         )
         pipelines.release()
         candidates = {
-            side.label: _judged(asked, side, each, reference, diagnoses.get(side.label), floor_dinov2)
+            side.label: _judged(asked, side, each, reference, floor_dinov2)
             for side, each in zip(asked.sides[1:], ran[1:], strict=True)
         }
+        for label, diagnosis in diagnoses.items():
+            candidates[label] = candidates[label].with_(
+                layers=diagnosis.layers, layer_summary=diagnosis.layer_summary, drift=diagnosis.drift
+            )
         for label, each in controls.items():
             candidates[label] = _with_control(asked, candidates[label], each, reference)
         notes = [note for diagnosis in diagnoses.values() for note in diagnosis.notes]
@@ -175,7 +177,7 @@ def _run_side(
         engine_calls=stored.engine_calls(),
         schedule=files[schedule] if schedule else None,
         kernels=summaries(side.bundle, side.variant, [plan for plan in plans if plan]),
-        ranks=ranks_of(side, runner),
+        ranks=runner.rank_usage.summary() if runner.rank_usage else None,
     )
     return _Ran(described, side.sampling, outputs, controls, runner.memory.before_bytes)
 
@@ -192,33 +194,7 @@ def _timed(asked: Comparison, ran: list[_Ran], pipelines: Pipelines, samples: Se
     return timed
 
 
-def diagnose_layers(
-    asked: Comparison, ran: list[_Ran], pipelines: Pipelines, samples: Sequence[Sample]
-) -> dict[str, "Diagnosis"]:
-    """On the first sample that failed on any side, or else on the first."""
-    from trtcmp._leaves.diagnosis.diagnosis import diagnose
-
-    failed = {output.index for each in ran for output in each.outputs if output.failure}
-    sample = next((sample for sample in samples if sample.index in failed), samples[0])
-    found = diagnose(
-        [replace(side, skips=False) for side in asked.sides],
-        pipelines,
-        sample,
-        asked.run,
-        asked.layers_budget_bytes,
-    )
-    claim_extras(asked.run, (file for one in found.values() for file in one.layer_summary.results_files))
-    return found
-
-
-def _judged(
-    asked: Comparison,
-    side: RunConfig,
-    ran: _Ran,
-    reference: _Ran,
-    found: "Diagnosis | None",
-    floor: float | None,
-) -> Candidate:
+def _judged(asked: Comparison, side: RunConfig, ran: _Ran, reference: _Ran, floor: float | None) -> Candidate:
     candidate = judge_candidate(
         asked.run,
         reference.side,
@@ -231,8 +207,6 @@ def _judged(
     )
     if asked.baseline:
         candidate = candidate.with_(gates=(*candidate.gates, *asked.baseline.gates(side.label, candidate)))
-    if found:
-        candidate = candidate.with_(layers=found.layers, layer_summary=found.layer_summary, drift=found.drift)
     return candidate.with_(slow_causes=slow_causes(side, candidate, reference.side))
 
 

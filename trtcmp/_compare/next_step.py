@@ -2,11 +2,11 @@
 
 import math
 
+from trtcmp._compare.layers import check_diagnosable
 from trtcmp._compare.request import Comparison
 from trtcmp._config.commands import InspectConfig, TuneConfig
 from trtcmp._core.metrics import perceptual
 from trtcmp._core.metrics.schema import Candidate, NextStep, Report
-from trtcmp._leaves.diagnosis.matching import diffed_components
 from trtcmp._runtime.config import RunConfig
 from trtcmp._util.errors import InputError
 
@@ -61,13 +61,11 @@ def _for_quality(comparison: Comparison, side: RunConfig, candidate: Candidate) 
 
 
 def _layers_can_be_ranked(comparison: Comparison) -> bool:
-    reference, *candidates = comparison.sides
-    if reference.loras or any(side.ranks > 1 for side in comparison.sides):
-        return False
     try:
-        return all(diffed_components(reference, side) for side in candidates)
+        check_diagnosable(comparison.sides)
     except InputError:
         return False
+    return True
 
 
 def _inspect(side: RunConfig, what: str) -> NextStep:

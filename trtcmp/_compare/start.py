@@ -6,6 +6,7 @@ from dataclasses import replace
 from trtcmp._compare import request
 from trtcmp._compare.baseline import read_baseline
 from trtcmp._compare.gates import Thresholds, parse_require, thresholds
+from trtcmp._compare.layers import budget_bytes, check_diagnosable
 from trtcmp._compare.run_folder import check_run_folder, run_folder, withdraw_verdict
 from trtcmp._compare.scoring import Scoring, check_scoring
 from trtcmp._config.commands import CompareConfig
@@ -13,7 +14,6 @@ from trtcmp._core.loaders.identity import changes
 from trtcmp._core.loaders.lora_files import as_argument
 from trtcmp._core.metrics.schema import Report
 from trtcmp._leaves.cluster.connection import check_workers
-from trtcmp._leaves.diagnosis.matching import budget_bytes, diffed_components
 from trtcmp._runtime.backends import why_unrunnable
 from trtcmp._runtime.config import RunConfig, check_ranks, reference_config
 from trtcmp._util import torchrun
@@ -68,8 +68,6 @@ def start_comparison(config: CompareConfig) -> Report:
             side.bundle, side.model, whole=config.noise_floor and side.bundle is sides[0].bundle
         )
         notes += (*side.bundle.manifest.lora_warnings(), *filter(None, [changed]))
-    if own.loras and config.layers:
-        raise InputError("--layers reads the graphs, which lack --lora. Fuse it with `trtcmp build --lora`.")
     notes += tuple(f"Every side had the LoRA {as_argument(lora)} swapped in." for lora in own.loras)
     if config.layers:
         cache_dir("traces", to_write=True)
@@ -95,15 +93,15 @@ def start_comparison(config: CompareConfig) -> Report:
         unscored=unscored,
     )
     check_ranks(sides)
-    if (split := next((side for side in sides if side.ranks > 1), None)) and (config.layers or asked.on_ray):
+    if (split := next((side for side in sides if side.ranks > 1), None)) and asked.on_ray:
         raise InputError(
-            f"{'--layers' if config.layers else 'Ray'} takes each variant in one process, and {split.name} "
+            f"Ray takes each variant in one process, and {split.name} "
             f"runs on {split.ranks} ranks. Use it on a variant that is not split, with no --cfg-parallel."
         )
     for side in sides:
         side.check()
-    for side in sides[1:] if config.layers else ():
-        diffed_components(sides[0], side)
+    if config.layers:
+        check_diagnosable(sides)
     request.warn_if_calibrated_on(sides, asked.samples)
     check_workers(asked)
     asked = replace(asked, baseline=read_baseline(asked, config.baseline, config.tolerance))

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -18,7 +18,7 @@ from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.host_pipeline import Pipelines
 from trtcmp._runtime.runner import Runner, open_runner
-from trtcmp._runtime.steps import around_loops
+from trtcmp._runtime.steps import Hook, hooked
 from trtcmp._util.console import progress, warn
 from trtcmp._util.errors import StageError
 
@@ -28,25 +28,37 @@ Stages = dict[str, float]  # milliseconds
 Result = TypeVar("Result")
 
 
+class _LoopTimer(Hook):
+    """Marks the time at which each loop starts and ends."""
+
+    capturable = True
+
+    def __init__(self, mark: Callable[[], object]) -> None:
+        self._mark = mark
+        self.marks: list[object] = []
+        self.steps = 0
+
+    def loop_started(self, steps: int) -> None:
+        self.marks.append(self._mark())
+        self.steps += steps
+
+    def loop_ended(self) -> None:
+        self.marks.append(self._mark())
+
+
 def time_stages(
     pipeline: Pipeline, make_batch: Callable[[], Result], on_gpu: bool = True
 ) -> tuple[Result, Stages]:
-    """The host waits only once the batch is done. A pipeline whose loop cannot be seen has only a total."""
-    mark: Callable[[], Any] = cuda.mark if on_gpu else time.perf_counter
-    elapsed_ms = cuda.elapsed_ms if on_gpu else lambda start, end: (end - start) * 1000
-    marks: list[Any] = []
-    counts: list[int] = []
-
-    def begin(steps: int) -> None:
-        marks.append(mark())
-        counts.append(steps)
-
+    """Time one batch, and make the host wait only once it is done. A user's own sampler has only a total."""
+    mark = cuda.mark if on_gpu else time.perf_counter
+    elapsed_ms: Callable[..., float] = cuda.elapsed_ms if on_gpu else lambda start, end: (end - start) * 1000
+    timer = _LoopTimer(mark)
     if on_gpu:
         cuda.synchronize()
     start = mark()
-    with around_loops(pipeline, begin, lambda: marks.append(mark())):
+    with hooked(pipeline, timer):
         result = make_batch()
-    end = mark()
+    end, marks = mark(), timer.marks
     total = {"total": elapsed_ms(start, end)}
     if not marks:
         return result, total
@@ -54,7 +66,7 @@ def time_stages(
     return result, {
         "text_encoding": elapsed_ms(start, marks[0]),
         "loop": loop_ms,
-        "step": loop_ms / max(sum(counts), 1),
+        "step": loop_ms / max(timer.steps, 1),
         "decoding": elapsed_ms(marks[-1], end),
     } | total
 

@@ -1,13 +1,14 @@
 """One variant, and how it is to run here. Imports no torch, so that a refusal comes at once."""
 
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from trtcmp._bundle.bundle import Bundle, open_bundle
-from trtcmp._bundle.manifest import REFERENCE, Lora, Variant
+from trtcmp._bundle.manifest import REFERENCE, Component, Lora, Variant
 from trtcmp._bundle.schedule import FORMAT_VERSION, MAX_BYTES, SkipSchedule
 from trtcmp._config.commands import LoopOptions, RankOptions, SampleOptions
 from trtcmp._config.sampling import Sampling, flag
@@ -15,11 +16,25 @@ from trtcmp._core.inputs.media import read_image
 from trtcmp._core.loaders.lora_files import find_loras
 from trtcmp._core.loaders.source import rebuild_command
 from trtcmp._core.loaders.trust import for_running
-from trtcmp._leaves.ranks.launching import lead
 from trtcmp._runtime.backends import TENSORRT, choose_runtime, files_to_run, is_emulated, why_unrunnable
 from trtcmp._util import torchrun
 from trtcmp._util.errors import InputError, choose
 from trtcmp._util.records import read_stored
+
+if TYPE_CHECKING:
+    from trtcmp._runtime.engine import Engine
+
+
+class RankDriver(Protocol):
+    """Opens a denoiser's engine on the ranks that torchrun started."""
+
+    def open_engine(
+        self, bundle: Bundle, component: Component, runtime: str, leave_bytes: int | None, teams: int
+    ) -> "Engine": ...
+
+
+# Set on rank 0 for as long as the other ranks follow its command.
+rank_driver: ContextVar[RankDriver | None] = ContextVar("rank_driver", default=None)
 
 
 @dataclass(frozen=True)
@@ -96,7 +111,7 @@ class RunConfig:
 def check_ranks(specs: Sequence[RunConfig]) -> None:
     """The one that needs most must use them all."""
     widest, started = max(specs, key=lambda spec: spec.ranks), torchrun.world_size()
-    if widest.ranks != started and (widest.ranks > 1 or lead.get()):
+    if widest.ranks != started and (widest.ranks > 1 or rank_driver.get()):
         raise InputError(
             torchrun.wrong_count(widest.name + " with --cfg-parallel" * widest.cfg_parallel, widest.ranks)
         )

@@ -1,7 +1,6 @@
 """Loading the diffusers pipeline that hosts the engines, and checking that they can serve its calls."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -21,34 +20,37 @@ from trtcmp._core.pipelines.probing import Stop, try_out
 from trtcmp._core.pipelines.prompts import prepare_prompts
 from trtcmp._core.pipelines.protocol import Pipeline, modules_of
 from trtcmp._core.pipelines.tasks import for_task
-from trtcmp._leaves.ranks.guidance import Branches, Outputs
 from trtcmp._runtime.backends import runtime_device
 from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.engine import Tensors
-from trtcmp._runtime.patch_forward import patch_forward, prediction_shape
+from trtcmp._runtime.patch_forward import prediction_shape
+from trtcmp._runtime.runner import Runner, guidance_branches
 from trtcmp._runtime.skipping import settings_for, validate_schedule
 from trtcmp._util.errors import InputError
 
 
-def check_requests(pipeline: Pipeline, spec: RunConfig, sample: Sample) -> None:
-    """The pipeline runs until it calls a denoiser, or until both guidance branches are at work."""
-    branches, last = (Branches(spec.bundle), MAIN_DENOISERS) if spec.cfg_parallel else (None, DENOISERS)
+def check_requests(pipeline: Pipeline, run_config: RunConfig, sample: Sample) -> None:
+    """Refuse options under which the pipeline makes calls that the engines cannot serve, opening none.
+
+    The pipeline runs until it calls a denoiser, or with --cfg-parallel until both branches have started.
+    """
+    last = MAIN_DENOISERS if run_config.cfg_parallel else DENOISERS
     engines: Any = {
-        name: _Blank(each.signature, denoises=name in DENOISERS, stops=name in last)
-        for name, each in spec.variant.components.items()
+        name: _BlankEngine(component.signature, denoises=name in DENOISERS, stops=name in last)
+        for name, component in run_config.variant.components.items()
     }
-    with (
-        patch_forward(pipeline, engines, branches=branches),
-        branches.batch(spec.sampling.batch_size) if branches else nullcontext(),
-    ):
-        try_out(pipeline, spec.sampling, sample)
+    runner = Runner(pipeline, engines, run_config.sampling, branches=guidance_branches(run_config))
+    with runner.on_engines(run_config.sampling.batch_size):
+        try_out(pipeline, run_config.sampling, sample)
 
 
-class _Blank:
+class _BlankEngine:
+    """Answers with zeros of the right shapes, or stops the pipeline when it is run."""
+
     def __init__(self, signature: Signature, *, denoises: bool, stops: bool) -> None:
         self.signature, self._denoises, self._stops = signature, denoises, stops
 
-    def run(self, inputs: Tensors) -> Outputs:
+    def run(self, inputs: Tensors) -> Tensors:
         if self._stops:
             raise Stop
         self.start(inputs)
@@ -57,80 +59,88 @@ class _Blank:
     def start(self, inputs: Tensors) -> None:
         self._inputs = inputs
 
-    def finish(self) -> Outputs:
+    def finish(self) -> Tensors:
         return {spec.name: torch.zeros(self._shape(spec)) for spec in self.signature.outputs}
 
     def _shape(self, output: TensorSpec) -> list[int]:
-        """Where a text encoder's batch or length is free, it is that of its input."""
+        """Work out an output's shape. A text encoder's dynamic batch or length is that of its input."""
         if self._denoises:
             return prediction_shape(self.signature, output, self._inputs)
         tokens = next(iter(self._inputs.values()))
-        ends = zip(output.min_shape or output.shape, output.max_shape or output.shape, strict=True)
+        limits = zip(output.min_shape or output.shape, output.max_shape or output.shape, strict=True)
         return [
-            tokens.shape[min(axis, 1)] if least < most else least for axis, (least, most) in enumerate(ends)
+            tokens.shape[min(axis, 1)] if least < most else least for axis, (least, most) in enumerate(limits)
         ]
 
 
 class Pipelines:
-    """Those of a command's specs. One is held at a time, so that two text encoders never share the device."""
+    """The pipelines of one command. Only one is held at a time, so two text encoders never share the GPU."""
 
-    def __init__(self, specs: Sequence[RunConfig]) -> None:
-        self._specs = specs
-        self._held: dict[tuple[Path, bool], Any] = {}
-        self._checked: set[Path] = set()  # for room on the GPU, before any engine took some
+    def __init__(self, run_configs: Sequence[RunConfig]) -> None:
+        self._run_configs = run_configs
+        self._loaded: dict[tuple[Path, bool], Pipeline] = {}
+        self._checked: set[Path] = set()  # bundles found to fit on the GPU, before any engine took memory
 
-    def of(self, spec: RunConfig) -> Any:
-        root = spec.bundle.root
-        if (key := (root, spec.whole)) not in self._held:
+    def of(self, run_config: RunConfig) -> Pipeline:
+        """Return the pipeline for a variant, and load it in place of the last one if that is another."""
+        root = run_config.bundle.root
+        if (key := (root, run_config.whole)) not in self._loaded:
             self.release()
-            later = [each for each in self._specs if each.bundle.root == root and root not in self._checked]
-            self._held[key] = host_pipeline(spec, later)
+            same_bundle = [other for other in self._run_configs if other.bundle.root == root]
+            self._loaded[key] = host_pipeline(run_config, () if root in self._checked else same_bundle)
             self._checked.add(root)
-        return self._held[key]
+        return self._loaded[key]
 
     def checked(self, samples: Sequence[Sample], *, prompts_given: bool) -> list[Sample]:
-        """The samples as the model takes them. Refuses options that some bundle's engines cannot serve."""
-        fitted = prepare_prompts(self.of(self._specs[0]), samples, given=prompts_given)
-        for spec in {(spec.bundle.root, spec.cfg_parallel): spec for spec in reversed(self._specs)}.values():
-            check_requests(self.of(spec), spec, fitted[0])
-        for spec in (spec for spec in self._specs if spec.schedule):
-            validate_schedule(spec, settings_for(self.of(spec), spec.sampling, fitted[0]))
-        return fitted
+        """Return the samples with their prompts prepared, and refuse options that an engine cannot serve."""
+        prepared = prepare_prompts(self.of(self._run_configs[0]), samples, given=prompts_given)
+        distinct = {(other.bundle.root, other.cfg_parallel): other for other in reversed(self._run_configs)}
+        for run_config in distinct.values():
+            check_requests(self.of(run_config), run_config, prepared[0])
+        for run_config in self._run_configs:
+            if run_config.schedule:
+                settings = settings_for(self.of(run_config), run_config.sampling, prepared[0])
+                validate_schedule(run_config, settings)
+        return prepared
 
     def release(self) -> None:
-        self._held.clear()
+        self._loaded.clear()
 
 
-def host_pipeline(spec: RunConfig, later: Sequence[RunConfig] = ()) -> Any:
-    """Refuses now any of this bundle's `later` specs that the GPU will have no room for."""
-    bundle, model, device = spec.bundle, spec.model, runtime_device(spec.runtime)
+def host_pipeline(run_config: RunConfig, later: Sequence[RunConfig] = ()) -> Pipeline:
+    """Load the pipeline, without the weights that its engines replace, and put it on the device.
+
+    `later` lists the variants of this bundle that will run on it. If the GPU will have no room for one of
+    them, that is refused now.
+    """
+    bundle, model, eager = run_config.bundle, run_config.model, run_config.whole
+    device = runtime_device(run_config.runtime)
     components = bundle.manifest.variants[REFERENCE].components
-    working = memory.working_bytes(bundle.manifest.served)
+    working_bytes = memory.working_bytes(bundle.manifest.served)
 
-    def check_room(moving: Mapping[str, Any]) -> None:
+    def check_room(to_move: Mapping[str, torch.nn.Module]) -> None:
         if cuda.on_gpu(device):
-            whole, variants = any(s.whole for s in (spec, *later)), [s.name for s in later if not s.whole]
-            memory.check_room(moving, working, whole=whole, bundle=bundle, variants=variants)
+            any_eager = eager or any(other.whole for other in later)
+            variants = [other.name for other in later if not other.whole]
+            memory.check_room(to_move, working_bytes, whole=any_eager, bundle=bundle, variants=variants)
 
-    def fitted(pipeline: Pipeline) -> Any:
-        check_vae_options(pipeline, spec.sampling, bundle.manifest.served, components)
-        return for_task(pipeline, spec.sampling)
+    def for_sampling(pipeline: Pipeline) -> Pipeline:
+        check_vae_options(pipeline, run_config.sampling, bundle.manifest.served, components)
+        return for_task(pipeline, run_config.sampling)
 
     if model is not None and not isinstance(model, str | Path):
-        if spec.offload:
+        if run_config.offload:
             raise InputError(
                 "--offload would have no effect: a model that is loaded already stays where it is."
             )
         check_room({})
-        return fitted(as_pipeline(without_quantizers(model) if spec.whole else model))
-    from_pack = model is None and bundle.manifest.packed.pipeline and not spec.whole
+        return for_sampling(as_pipeline(without_quantizers(model) if eager else model))
+    from_pack = model is None and bundle.manifest.packed.pipeline and not eager
     source = bundle.host_source() if from_pack else source_for(bundle, model)
-    # On a GPU the pipeline has the denoiser's type, as it would when deployed. A CPU is quickest in FP32.
+    # On a GPU the pipeline has the denoiser's dtype, as it would when deployed. A CPU is quickest in FP32.
     dtype = next(iter(components.values())).dtype if cuda.on_gpu(device) else "float32"
-    pipeline = load_pipeline(
-        source, getattr(torch, dtype), [] if spec.whole else [PipelineComponent(name) for name in components]
-    )
-    pipeline = fitted(pipeline)
-    check_room({} if spec.offload else modules_of(pipeline))
-    place(pipeline, device, working, offload=spec.offload)
+    weightless = [] if eager else [PipelineComponent(name) for name in components]
+    pipeline = for_sampling(load_pipeline(source, getattr(torch, dtype), weightless))
+    check_room({} if run_config.offload else modules_of(pipeline))
+    place(pipeline, device, working_bytes, offload=run_config.offload)
     return pipeline

@@ -1,13 +1,10 @@
-"""Making samples with one variant of a bundle. Every command opens one through `open_runner`."""
+"""A pipeline that runs on one variant's engines. Every command opens one through `open_runner`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
-from trtcmp._bundle.bundle import Bundle
-from trtcmp._bundle.manifest import Component
 from trtcmp._config.sampling import MAX_BATCH, Sample, Sampling
 from trtcmp._core.device import cuda
 from trtcmp._core.pipelines.calls import with_defaults
@@ -19,127 +16,142 @@ from trtcmp._core.pipelines.patching import intercepted_calls
 from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._leaves.fused_loop.serving import FusedLoops
 from trtcmp._leaves.lora_swap import Adapters
+from trtcmp._leaves.ranks.engine import RankUsage
 from trtcmp._leaves.ranks.guidance import Branches
-from trtcmp._leaves.ranks.launching import lead
 from trtcmp._runtime.backends import open_engines
 from trtcmp._runtime.batching import in_batches
-from trtcmp._runtime.config import RunConfig
-from trtcmp._runtime.engine import Engine, Engines
-from trtcmp._runtime.patch_forward import FaultWatch, patch_forward
-from trtcmp._runtime.skipping import StepCache, before_steps, settings_of, validate_schedule
+from trtcmp._runtime.config import RunConfig, rank_driver
+from trtcmp._runtime.engine import Engines
+from trtcmp._runtime.fault_watch import FaultWatch
+from trtcmp._runtime.patch_forward import patch_forward
+from trtcmp._runtime.skipping import StepSkipper, settings_of, validate_schedule
+from trtcmp._runtime.steps import Hook, hooked
 
 
 @dataclass(frozen=True)
 class Runner:
+    """Runs a pipeline's own denoising loop on engines, with the hooks that its variant needs."""
+
     pipeline: Pipeline
     engines: Engines
     sampling: Sampling
-    loops: FusedLoops
+    loops: FusedLoops = field(default_factory=FusedLoops)
     batch_range: tuple[int, int] = (1, MAX_BATCH)
     memory: cuda.PeakMemory = field(default_factory=cuda.PeakMemory)  # final once the runner is closed
-    skipping: RunConfig | None = None  # its own, if it skips steps
+    run_config: RunConfig | None = None  # None if the engines come from no bundle, as in a benchmark
     adapters: Adapters | None = None  # of engines built with --swap-lora
     branches: Branches | None = None  # with --cfg-parallel
+    rank_usage: RankUsage | None = None  # on several ranks
 
     @property
     def streamed_bytes(self) -> int:
         return sum(engine.streamed_bytes for engine in self.engines.values())
 
     def generate(self, samples: Sequence[Sample], sampling: Sampling | None = None) -> list[Generated]:
-        """One batch, by default with the runner's own sampling."""
+        """Generate one batch, by default with the runner's own sampling."""
         runner, watch = replace(self, sampling=sampling or self.sampling), FaultWatch()
-        with runner.serving(watch, samples):
+        with runner.serving(samples), hooked(self.pipeline, watch):
             outputs = generate(self.pipeline, runner.sampling.with_(latents=None), samples)
         fault = watch.fault()
         return [replace(output, fault=fault, engine_calls=watch.denoiser_calls) for output in outputs]
 
-    def serving(
-        self, watch: FaultWatch | None = None, samples: Sequence[Sample] = ()
-    ) -> AbstractContextManager[None]:
-        """Within the block, which may last as long as the engines, `call` answers the pipeline's calls."""
-        return intercepted_calls(self.pipeline, partial(self.call, watch=watch, samples=samples))
+    def serving(self, samples: Sequence[Sample] = ()) -> AbstractContextManager[None]:
+        """Answer the pipeline's calls with `call` for one block, which may last as long as the engines."""
+        return intercepted_calls(self.pipeline, partial(self.call, samples=samples))
 
     def call(
-        self,
-        arguments: Arguments,
-        proceed: Callable[..., Any],
-        watch: FaultWatch | None = None,
-        samples: Sequence[Sample] = (),
-    ) -> Any:
-        """`proceed(**arguments)` on the engines, in batches that they take, and in a fused loop if asked.
+        self, arguments: Arguments, proceed: Callable[..., object], samples: Sequence[Sample] = ()
+    ) -> object:
+        """Run `proceed(**arguments)` on the engines, in batches that they take, and fused if that was asked.
 
-        An output starts from its sample's row of the sampling's latents, or else from the row of its place.
+        If the sampling has starting latents, an output starts from the row with its sample's index, or
+        without `samples` from the row of its position in the call.
         """
         if self.adapters:
             self.adapters.repair()
-        if self.skipping:
-            validate_schedule(self.skipping, settings_of(self.pipeline, with_defaults(proceed, arguments)))
-        predictor = StepCache(self.loops.schedule) if self.loops.schedule else None
+        if self.run_config and self.run_config.schedule:
+            validate_schedule(self.run_config, settings_of(self.pipeline, with_defaults(proceed, arguments)))
         sampling = self.sampling if arguments.get("latents") is None else self.sampling.with_(latents=None)
 
-        def batch(given: Arguments, places: Sequence[int]) -> Any:
-            rows = [samples[place].index if place < len(samples) else place for place in places]
+        def run_batch(batch: Arguments, positions: Sequence[int]) -> object:
+            rows = [
+                samples[position].index if position < len(samples) else position for position in positions
+            ]
 
-            def start() -> Any:  # each time anew, since a rehearsal uses up the latents
-                if predictor:
-                    predictor.restart()
+            def call_pipeline(hooks: Sequence[Hook]) -> object:  # a fused loop's dry run calls it too
                 with (
                     starting_latents(self.pipeline, sampling, rows) as latents,
-                    self.branches.batch(len(places)) if self.branches else nullcontext(),
+                    self.on_engines(len(positions), *hooks),
                 ):
-                    return proceed(**bare_if_single(self.pipeline, given) | latents)
+                    return proceed(**bare_if_single(self.pipeline, batch) | latents)
 
-            return self.loops.call(self.pipeline, self.engines, with_defaults(proceed, given), start, watch)
+            return self.loops.call(self.pipeline, self.engines, with_defaults(proceed, batch), call_pipeline)
 
-        with (
-            patch_forward(
-                self.pipeline, self.engines, watch, predictor.skips if predictor else None, self.branches
-            ),
-            before_steps(self.pipeline.scheduler, predictor) if predictor else nullcontext(),
-        ):
-            return in_batches(self.pipeline, arguments, self.batch_range, batch)
+        return in_batches(self.pipeline, arguments, self.batch_range, run_batch)
+
+    @contextmanager
+    def on_engines(self, batch_size: int, *outer_hooks: Hook) -> Iterator[None]:
+        """Patch the pipeline for one batch. Each hook in the list wraps those before it."""
+        with ExitStack() as stack:
+            hooks: list[Hook] = []
+            if self.rank_usage:
+                hooks.append(self.rank_usage.for_batch())
+            if self.branches:
+                hooks.append(stack.enter_context(self.branches.batch(batch_size)))
+            if self.loops.schedule:
+                hooks.append(StepSkipper(self.loops.schedule))
+            loop = stack.enter_context(hooked(self.pipeline, *hooks, *outer_hooks))
+            stack.enter_context(patch_forward(self.pipeline, self.engines, loop.call))
+            yield
+
+
+def guidance_branches(run_config: RunConfig) -> Branches | None:
+    """Make the hook that puts each guidance branch on its own ranks, if --cfg-parallel asks for that."""
+    return Branches(run_config.bundle) if run_config.cfg_parallel else None
 
 
 @contextmanager
 def open_runner(
-    spec: RunConfig, pipeline: Pipeline, samples: Sequence[Sample] = (), *, watch_memory: bool = False
+    run_config: RunConfig, pipeline: Pipeline, samples: Sequence[Sample] = (), *, watch_memory: bool = False
 ) -> Iterator[Runner]:
-    """Under offloading, the prompts of `samples` are encoded before any engine takes memory."""
+    """Open a variant's engines, with its LoRAs merged, and leave the pipeline as it was afterwards.
+
+    Under offloading, the prompts of `samples` are encoded before any engine takes memory.
+    """
+    bundle, sampling, eager = run_config.bundle, run_config.sampling, run_config.whole
     with ExitStack() as stack:
-        adapters = Adapters(spec, pipeline) if spec.bundle.manifest.layout.swap_lora else None
+        adapters = Adapters(run_config, pipeline) if bundle.manifest.layout.swap_lora else None
         if adapters:
-            stack.enter_context(closing(adapters)).merge(adapters.read(spec.loras))
-        if samples:  # in a whole pipeline, only what the variant quantizes may compute otherwise
-            built = [name for name, one in spec.variant.components.items() if one.precision or not spec.whole]
-            stack.enter_context(encoded_first(pipeline, spec.sampling, samples, built))
+            stack.enter_context(closing(adapters)).merge(adapters.read(run_config.loras))
+        if samples:  # in eager PyTorch, only a component that the variant quantizes may compute differently
+            components = run_config.variant.components
+            built = [name for name, component in components.items() if component.precision or not eager]
+            stack.enter_context(encoded_first(pipeline, sampling, samples, built))
         memory = stack.enter_context(cuda.peak_memory()) if watch_memory else cuda.PeakMemory()
-        if spec.whole:
-            yield Runner(pipeline, {}, spec.sampling, FusedLoops("pipeline"))
+        if eager:
+            yield Runner(pipeline, {}, sampling)
             return
-        shared = partial(_open_shared, 1 + spec.cfg_parallel) if spec.ranks > 1 else None
-        engines = stack.enter_context(open_engines(spec.bundle, spec.name, spec.runtime, shared))
-        stack.callback((loops := FusedLoops(spec.loop, spec.schedule)).clear)
+        open_denoiser = None
+        if run_config.ranks > 1:
+            driver = rank_driver.get()
+            assert driver is not None
+            open_denoiser = partial(driver.open_engine, teams=2 if run_config.cfg_parallel else 1)
+        engines = stack.enter_context(
+            open_engines(bundle, run_config.name, run_config.runtime, open_denoiser)
+        )
+        loops = FusedLoops(run_config.loop, run_config.schedule)
+        stack.callback(loops.clear)
         if adapters:
             adapters.attach(engines)
         yield Runner(
             pipeline,
             engines,
-            spec.sampling,
+            sampling,
             loops,
-            spec.bundle.manifest.served["batch_size"],
-            memory,
-            spec if spec.schedule else None,
-            adapters,
-            Branches(spec.bundle) if spec.cfg_parallel else None,
+            batch_range=bundle.manifest.served["batch_size"],
+            memory=memory,
+            run_config=run_config,
+            adapters=adapters,
+            branches=guidance_branches(run_config),
+            rank_usage=RankUsage(run_config, engines) if open_denoiser else None,
         )
-
-
-def _open_shared(
-    teams: int, bundle: Bundle, component: Component, runtime: str, leave_bytes: int | None
-) -> Engine:
-    from trtcmp._leaves.ranks.engine import Opening, SharedEngine
-
-    leading = lead.get()
-    assert leading is not None
-    place = leading.folders.index(bundle.root.resolve())
-    return SharedEngine(leading.group, bundle, Opening(place, component, runtime, leave_bytes, teams))

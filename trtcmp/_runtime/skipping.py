@@ -1,9 +1,7 @@
-"""Skipped steps: predicting the denoiser's output, and refusing calls that it was not fitted to."""
+"""Skipped steps: predicting the denoiser's output, and refusing calls that the schedule was not fitted to."""
 
 import json
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from functools import wraps
+from collections.abc import Callable, Hashable
 from inspect import signature
 from typing import Any
 
@@ -14,117 +12,125 @@ from trtcmp._config.commands import TuneConfig
 from trtcmp._config.sampling import LOOP_ARGUMENTS, Sample, Sampling
 from trtcmp._core.pipelines.calls import with_defaults
 from trtcmp._core.pipelines.family import Arguments
-from trtcmp._core.pipelines.patching import intercepted_calls, replaced
+from trtcmp._core.pipelines.patching import intercepted_calls
 from trtcmp._core.pipelines.probing import Stop, try_out
 from trtcmp._core.pipelines.protocol import Pipeline
-from trtcmp._core.pipelines.schedulers import STEP_ARGUMENTS
 from trtcmp._runtime.config import RunConfig
+from trtcmp._runtime.engine import Tensors
+from trtcmp._runtime.steps import EngineCall, Hook, Proceed, Step
 from trtcmp._util.errors import InputError, some
 from trtcmp._util.files import digest
 
-Settings = dict[str, str]
+Settings = dict[str, str]  # everything that a skip schedule depends on, with each value as JSON
 
 STEPS, _SCHEDULER, _CONFIG = "num_inference_steps", "scheduler", "scheduler."
 
 
-class StepCache:
-    """One run through a schedule. It reads no value on the host, so a CUDA graph can hold it."""
+class StepSkipper(Hook):
+    """Follows a skip schedule through one batch."""
+
+    capturable = True  # `predict` reads no value on the host, so the fused loop traces it into its graph
 
     def __init__(self, schedule: SkipSchedule) -> None:
         self._steps = schedule.steps
-        self._last_use = {(t.kind, t.step): at for at, step in enumerate(self._steps) for t in step.terms}
-        self.restart()
+        self._last_use = {
+            (term.kind, term.step): index for index, step in enumerate(self._steps) for term in step.terms
+        }
+        self._history: dict[tuple[Kind, int], torch.Tensor] = {}
+        self._last_outputs: dict[Hashable, Tensors] = {}
 
-    def restart(self) -> None:
-        self._at = 0
-        self._held: dict[tuple[Kind, int], torch.Tensor] = {}
+    def skips(self, index: int) -> bool:
+        return index < len(self._steps) and not self._steps[index].computed
 
-    def skips(self) -> bool:
-        """Whether the step to come has no use for the denoiser's output."""
-        return self._at < len(self._steps) and not self._steps[self._at].computed
+    def around_call(self, step: Step, call: EngineCall, proceed: Proceed) -> Tensors:
+        """Answer a skipped call with the last outputs of that shape, which `around_step` then discards."""
+        if not call.is_denoiser:
+            return proceed(call)
+        key = call.component, *((name, tensor.shape) for name, tensor in call.inputs.items())
+        if not (self.skips(step.index) and key in self._last_outputs):
+            self._last_outputs[key] = proceed(call)
+        return self._last_outputs[key]
 
-    def __call__(self, model_output: torch.Tensor, sample: torch.Tensor, **_: Any) -> torch.Tensor:
-        """What the scheduler is to take. A learned variance stays that of the last computed step."""
-        at, held, output, channels = self._at, self._held, model_output, sample.shape[1]
-        if at == len(self._steps):
-            raise InputError(f"The pipeline takes more than the {at} steps that the variant was fitted to.")
-        held["latents", at] = sample.to(torch.float32, copy=True)
-        if not self.skips():
-            held["output", at] = output[:, :channels].to(torch.float32, copy=True)
-            self._variance = output[:, channels:]
-        first, *others = self._steps[at].terms
-        total = held[first.kind, first.step] * first.weight
+    def around_step(self, step: Step, proceed: Callable[[], object]) -> object:
+        step.model_output = self.predict(step.index, step.model_output, step.latents)
+        return proceed()
+
+    def predict(self, index: int, model_output: torch.Tensor, latents: torch.Tensor) -> torch.Tensor:
+        """Return the model output for the scheduler: a weighted sum of the latents and outputs so far.
+
+        A learned variance stays that of the last computed step.
+        """
+        history, channels = self._history, latents.shape[1]
+        if index >= len(self._steps):
+            raise InputError(
+                f"The pipeline takes more than the {len(self._steps)} steps that the variant was fitted to."
+            )
+        history["latents", index] = latents.to(torch.float32, copy=True)
+        if not self.skips(index):
+            history["output", index] = model_output[:, :channels].to(torch.float32, copy=True)
+            self._variance = model_output[:, channels:]
+        first, *others = self._steps[index].terms
+        total = history[first.kind, first.step] * first.weight
         for term in others:
-            total = total.add(held[term.kind, term.step], alpha=term.weight)
-        self._at, self._held = at + 1, {key: t for key, t in held.items() if self._last_use.get(key, 0) > at}
-        total = total.to(output.dtype)
+            total = total.add(history[term.kind, term.step], alpha=term.weight)
+        self._history = {key: t for key, t in history.items() if self._last_use.get(key, 0) > index}
+        total = total.to(model_output.dtype)
         return torch.cat([total, self._variance], 1) if self._variance.shape[1] else total
 
 
-def before_steps(scheduler: Any, handle: Callable[..., torch.Tensor]) -> AbstractContextManager[None]:
-    """Each step takes `handle(model_output, timestep, sample, **options)` as the model's output."""
-    own = scheduler.step
-    names = list(signature(own).parameters)
-
-    @wraps(own)  # pipelines look in its signature for eta and generator
-    def step(*args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(names, args, strict=False)) | kwargs
-        return own(**given | {STEP_ARGUMENTS[0]: handle(**given)})
-
-    return replaced(scheduler, "step", step)
-
-
 def settings_of(pipeline: Pipeline, arguments: Arguments) -> Settings:
-    """`arguments` include the call's defaults."""
+    """Collect the settings of one call of the pipeline. `arguments` must include the call's defaults."""
     scheduler = getattr(pipeline, "scheduler", None)
-    found = {name: arguments[name] for name in (STEPS, *LOOP_ARGUMENTS) if arguments.get(name) is not None}
+    values = {name: arguments[name] for name in (STEPS, *LOOP_ARGUMENTS) if arguments.get(name) is not None}
     kind: Any = type(scheduler)
-    found[_SCHEDULER] = kind.__name__
-    taken = signature(kind.__init__).parameters  # a config keeps the keys of earlier schedulers
-    found |= {f"{_CONFIG}{k}": value for k, value in getattr(scheduler, "config", {}).items() if k in taken}
-    return {name: json.dumps(value, default=lambda array: array.tolist()) for name, value in found.items()}
+    values[_SCHEDULER] = kind.__name__
+    accepted = signature(kind.__init__).parameters  # a config keeps earlier schedulers' keys too
+    config = getattr(scheduler, "config", {})
+    values |= {f"{_CONFIG}{name}": value for name, value in config.items() if name in accepted}
+    return {name: json.dumps(value, default=lambda array: array.tolist()) for name, value in values.items()}
 
 
 def settings_for(pipeline: Pipeline, sampling: Sampling, sample: Sample) -> Settings:
-    """Those that a sample would have. Nothing runs."""
-    found: Settings = {}
+    """Collect the settings that a sample would be generated with, without generating it."""
+    settings: Settings = {}
 
-    def note(arguments: Arguments, proceed: Callable[..., Any]) -> None:
-        found.update(settings_of(pipeline, with_defaults(proceed, arguments)))
+    def collect(arguments: Arguments, proceed: Callable[..., object]) -> None:
+        settings.update(settings_of(pipeline, with_defaults(proceed, arguments)))
         raise Stop
 
-    with intercepted_calls(pipeline, note):
+    with intercepted_calls(pipeline, collect):
         try_out(pipeline, sampling, sample)
-    return found
+    return settings
 
 
-def validate_schedule(spec: RunConfig, settings: Settings) -> None:
-    skipping, schedule = spec.variant.skipping, spec.schedule
+def validate_schedule(run_config: RunConfig, settings: Settings) -> None:
+    """Refuse settings that the skip schedule was not fitted to, with the command that fits one to them."""
+    skipping, schedule = run_config.variant.skipping, run_config.schedule
     if not (skipping and schedule):
         return
-    then, now = (
-        {name: json.loads(text) for name, text in each.items()} for each in (schedule.settings, settings)
+    fitted, actual = (
+        {name: json.loads(text) for name, text in texts.items()} for texts in (schedule.settings, settings)
     )
-    # Another release of diffusers may have other keys in a config.
-    names = [name for name in then | now if not name.startswith(_CONFIG) or (name in then and name in now)]
-    if not (changed := [name for name in names if then.get(name) != now.get(name)]):
+    # Another release of diffusers may have other keys in a config, so only the shared ones are compared.
+    shared = fitted.keys() & actual.keys()
+    names = [name for name in fitted | actual if name in shared or not name.startswith(_CONFIG)]
+    if not (changed := [name for name in names if fitted.get(name) != actual.get(name)]):
         return
-    changes = [f"{name} {then.get(name)!s:.60}, not {now.get(name)!s:.60}" for name in changed]
-    count = max(1, round(len(schedule.computed) * now.get(STEPS, 1) / then.get(STEPS, now.get(STEPS, 1))))
-    options = {"variant": skipping.source, "computed_steps": count, **_options(now, spec.sampling, changed)}
-    options["name"] = f"{skipping.source[:48]}-{count}calls-{digest(settings)[:4]}"
-    command = TuneConfig.command_line(spec.bundle.root, values=options)
+    changes = [f"{name} {fitted.get(name)!s:.60}, not {actual.get(name)!s:.60}" for name in changed]
+    steps = actual.get(STEPS, 1)
+    count = max(1, round(len(schedule.computed) * steps / fitted.get(STEPS, steps)))
+    config = {name.removeprefix(_CONFIG): actual[name] for name in changed if name.startswith(_CONFIG)}
+    options = {
+        "variant": skipping.source,
+        "computed_steps": count,
+        STEPS: actual.get(STEPS),
+        "scheduler": actual[_SCHEDULER],
+        "scheduler_args": run_config.sampling.scheduler_args | config,
+        "pipeline_args": {name: actual[name] for name in LOOP_ARGUMENTS if name in actual},
+        "name": f"{skipping.source[:48]}-{count}calls-{digest(settings)[:4]}",
+    }
+    command = TuneConfig.command_line(run_config.bundle.root, values=options)
     raise InputError(
-        f"{spec.name}'s skipped steps hold only for what they were fitted to: {some(changes)}. "
+        f"{run_config.name}'s skipped steps hold only for what they were fitted to: {some(changes)}. "
         f"Ask for that, or fit these: {command}"
     )
-
-
-def _options(now: Mapping[str, Any], sampling: Sampling, changed: list[str]) -> dict[str, Any]:
-    config = {name.removeprefix(_CONFIG): now[name] for name in changed if name.startswith(_CONFIG)}
-    return {
-        STEPS: now.get(STEPS),
-        "scheduler": now[_SCHEDULER],
-        "scheduler_args": sampling.scheduler_args | config,
-        "pipeline_args": {name: now[name] for name in LOOP_ARGUMENTS if name in now},
-    }

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from harness.loops import AroundLoops
 from miniatures import image_transformers as transformers
 from miniatures import unets
 from tests.support.fusing import frames, on_stand_in, runners
@@ -13,7 +14,8 @@ from trtcmp._core.device import cuda
 from trtcmp._core.pipelines.generation import generate
 from trtcmp._leaves.fused_loop import loop as fused_loop
 from trtcmp._leaves.fused_loop import serving
-from trtcmp._runtime.steps import around_loops
+from trtcmp._leaves.fused_loop import steps as fused_steps
+from trtcmp._runtime.steps import hooked
 from trtcmp._util.errors import InputError
 
 FIRST, SECOND = Sample(0, 0, "a cat"), Sample(1, 7, "two dogs in the snow")
@@ -95,22 +97,22 @@ def test_a_new_guidance_scale_is_only_a_replay(make):
 @pytest.mark.parametrize("scheduler", ["euler-a", "unipc", "ddpm"])
 def test_the_host_waits_only_to_read_the_schedule_before_the_loop(scheduler, monkeypatch):
     waits = {}
-    read = serving.schedule_key
+    read = fused_steps.scheduler_key
 
     def reading(scheduler):
         key = read(scheduler)
         waits["read"] = gpu.synchronizations
         return key
 
-    monkeypatch.setattr(serving, "schedule_key", reading)
+    monkeypatch.setattr(fused_steps, "scheduler_key", reading)
     with on_stand_in(unets.sd15) as (pipeline, gpu):
         fused, stock = runners(pipeline, STEPS.with_(scheduler=scheduler), device=cuda.device())
         frames(fused, FIRST)
-        with around_loops(
-            pipeline,
+        counter = AroundLoops(
             lambda steps: waits.update(begin=gpu.synchronizations),
             lambda: waits.update(end=gpu.synchronizations),
-        ):
+        )
+        with hooked(pipeline, counter):
             frames(fused, SECOND)
             assert waits["end"] == waits["read"] == waits["begin"] + 1
             frames(stock, SECOND)

@@ -99,7 +99,7 @@ def test_all_that_a_loop_freezes_is_in_its_key():
 
 
 @pytest.mark.parametrize(("make", "channels", "prompt"), [(unets.ddpm, 3, None), (unets.sd21, 4, "a")])
-def test_latents_from_a_file_survive_the_rehearsal(make, channels, prompt, tmp_path):
+def test_latents_from_a_file_survive_the_dry_run(make, channels, prompt, tmp_path):
     np.save(tmp_path / "start.npy", np.random.default_rng(0).normal(size=(1, channels, 8, 8)).astype("f4"))
     fused, stock = runners(make(), STEPS.with_(latents=str(tmp_path / "start.npy")), prompt=prompt)
     assert np.array_equal(frames(fused, Sample(0, 0, prompt)), frames(stock, Sample(0, 0, prompt)))
@@ -112,12 +112,12 @@ def test_each_size_in_an_engines_range_gets_a_loop_of_its_own():
     ranged = sample.with_(min_shape=(2, 4, 4, 4), max_shape=(2, 4, 8, 8))
     fused.engines["unet"].signature = signature.with_(inputs=(ranged, *others))
     # One block around several calls.
-    with fused.serving(), mock.patch.object(serving, "rehearse", wraps=serving.rehearse) as rehearse:
+    with fused.serving(), mock.patch.object(serving, "dry_run", wraps=serving.dry_run) as dry_run:
         for rows in (4, 8, 4):  # only the latents tell these calls apart
             start = torch.linspace(-1, 1, rows * 32).reshape(1, 4, rows, 8)
             options = {"latents": start, "num_inference_steps": 2, "output_type": "np"}
             assert fused.pipeline("a cat", **options).images.tolist() == call(stock, **options)[0]
-    assert rehearse.call_count == 2
+    assert dry_run.call_count == 2
 
 
 def test_image_to_image_fuses_at_each_strength(tmp_path):

@@ -181,6 +181,7 @@ class LayerDiff(Record):
 
 
 class LayerSummary(Record):
+    sample: int | None = None  # the index of the one that was diagnosed
     matched: int
     calls: tuple[int, ...]
     first_fault: str | None = None

@@ -36,9 +36,11 @@ from trtcmp._core.pipelines.patching import intercepted_calls, replaced, wrapped
 from trtcmp._core.pipelines.protocol import Pipeline, modules_of
 from trtcmp._leaves.lora_swap import Adapters, Weighted
 from trtcmp._runtime.config import RunConfig
+from trtcmp._runtime.fault_watch import FaultWatch
 from trtcmp._runtime.host_pipeline import host_pipeline
-from trtcmp._runtime.patch_forward import FaultWatch, patch_forward
+from trtcmp._runtime.patch_forward import patch_forward
 from trtcmp._runtime.runner import open_runner
+from trtcmp._runtime.steps import hooked
 from trtcmp._util.console import warn
 from trtcmp._util.errors import InputError, suggest
 
@@ -259,8 +261,9 @@ class Loaded:
             family_of(pipeline).calling(pipeline, completed) as arguments,
             fp32_noise(),
             dtypes_restored_on_failure(pipeline),
+            hooked(pipeline, watch),
         ):
-            result = self._runner.call(arguments, proceed, watch)
+            result = self._runner.call(arguments, proceed)
         if fault := watch.fault():
             warn(f"{self.variant} gave {fault}. Find the layer with `trtcmp compare --layers`.")
         return result

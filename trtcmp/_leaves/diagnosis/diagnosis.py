@@ -1,15 +1,21 @@
-"""`compare --layers`: layer diffs and drift of each candidate, on one of the run's samples."""
+"""`compare --layers`: the layer diffs and the drift of each candidate, on one of the run's samples."""
 
 import math
 import tempfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+
+import onnx_ir as ir
+import torch
+from onnx_ir.tensor_adapters import TorchTensor, to_torch_dtype
 
 from trtcmp._bundle.calls import load_group
 from trtcmp._config.precisions import TOLERANCES
 from trtcmp._config.sampling import Sample
+from trtcmp._core.graph.files import load_graph, save_graph
 from trtcmp._core.metrics.schema import DriftStep, LayerDiff, LayerSummary
 from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._leaves.diagnosis import drift, probes
@@ -18,7 +24,7 @@ from trtcmp._leaves.diagnosis.findings import Findings, GraphFile, GraphPair, ra
 from trtcmp._leaves.diagnosis.matching import diffed_components
 from trtcmp._leaves.diagnosis.spans import SpannedGraph
 from trtcmp._runtime.config import RunConfig
-from trtcmp._runtime.engine import relative_l2
+from trtcmp._runtime.engine import Engines, relative_l2
 from trtcmp._runtime.host_pipeline import Pipelines
 from trtcmp._runtime.runner import open_runner
 from trtcmp._util import stages
@@ -28,7 +34,8 @@ from trtcmp._util.files import cache_dir
 
 _RESULTS = "polygraphy"  # in the run's folder
 _PROBED_CALLS = 3
-_PLAN_CHECK_MACS = 2e13  # in FP32, for plan against ONNX, unless _PROBED_CALLS calls take more
+# The multiply-adds, in FP32, to spend on checking a plan against its graph, unless _PROBED_CALLS take more.
+_PLAN_CHECK_MACS = 2e13
 # One rounding flip cascades, so two right runs of a quantized graph differ by up to sqrt(2) times its error.
 _ROUNDING_SPREAD = 2.0
 
@@ -36,36 +43,67 @@ _ROUNDING_SPREAD = 2.0
 @dataclass(frozen=True)
 class Diagnosis:
     layers: tuple[LayerDiff, ...]
-    layer_summary: LayerSummary
+    layer_summary: LayerSummary  # which names the sample that was diagnosed
     drift: tuple[DriftStep, ...]
     notes: tuple[str, ...]
 
 
 def diagnose(
-    sides: Sequence[RunConfig], pipelines: Pipelines, sample: Sample, run: Path, budget_bytes: int
+    variants: Sequence[RunConfig], pipelines: Pipelines, sample: Sample, run: Path, budget_bytes: int
 ) -> dict[str, Diagnosis]:
-    """Of each side after the first, which is the reference, by label."""
+    """Diagnose each variant after the first, which is the reference. Return the diagnoses by label."""
     say(f"Diagnosing on sample {sample.index} (seed {sample.seed})")
-    reference, found = sides[0], {}
+    reference, *candidates = (replace(variant, loop="pipeline") for variant in variants)
+    components = {name for candidate in candidates for name in diffed_components(reference, candidate)}
+    diagnoses = {}
     with (
         tempfile.TemporaryDirectory(dir=cache_dir("traces")) as scratch,
         stages.child(_layer_diffs) as worker,
     ):
         with open_runner(reference, pipelines.of(reference)) as runner:
-            calls = drift.trace(runner, sample, Path(scratch, "reference"))
+            calls = drift.trace(runner, sample, Path(scratch, "reference")).calls
+            graphs = _graphs_as_run(reference, runner.engines, components, Path(scratch))
         del runner  # it holds a pipeline, which another bundle's is to replace
-        for side in sides[1:]:
+        for candidate in candidates:
             with tempfile.TemporaryDirectory(dir=scratch) as folder:
-                case = _Case(reference, side, run, budget_bytes, worker, Path(folder))
-                found[side.label] = case.solve(calls, pipelines.of(side), sample)
-        return found
+                case = _Case(reference, graphs, candidate, run, budget_bytes, worker, Path(folder))
+                diagnoses[candidate.label] = case.diagnose(calls, pipelines.of(candidate), sample)
+    return diagnoses
+
+
+def _graphs_as_run(
+    variant: RunConfig, engines: Engines, components: Iterable[str], folder: Path
+) -> dict[str, GraphFile]:
+    """Return the graph that each open engine computes.
+
+    That is the bundle's, or with a swapped LoRA a copy in `folder` that has the engine's weights.
+    """
+    graphs = {}
+    for name in components:
+        component = variant.variant.components[name]
+        path = variant.bundle.root / component.onnx
+        if variant.loras:
+            model, path = load_graph(path), folder / path.name
+            for weight_name, weight in engines[name].weights.items():
+                value = model.graph.initializers[weight_name]
+                assert value.const_value is not None
+                dtype, shape = value.const_value.dtype, ir.Shape(weight.shape)
+                value.const_value = ir.LazyTensor(partial(_on_host, weight, dtype), dtype, shape)
+            save_graph(model, path)
+        graphs[name] = GraphFile(path, component)
+    return graphs
+
+
+def _on_host(weight: torch.Tensor, dtype: ir.DataType) -> TorchTensor:
+    return TorchTensor(weight.to("cpu", to_torch_dtype(dtype)).contiguous())
 
 
 @dataclass
 class _Case:
-    """One candidate."""
+    """The diagnosis of one candidate, while it is being made."""
 
     reference: RunConfig
+    reference_graphs: Mapping[str, GraphFile]
     candidate: RunConfig
     run: Path
     budget_bytes: int
@@ -77,39 +115,41 @@ class _Case:
     files: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def solve(self, traced: Sequence[Traced], pipeline: Pipeline, sample: Sample) -> Diagnosis:
-        parts = diffed_components(self.reference, self.candidate)
-        calls = [call for call in traced if call.component in parts]
+    def diagnose(self, reference_calls: Sequence[Traced], pipeline: Pipeline, sample: Sample) -> Diagnosis:
+        components = diffed_components(self.reference, self.candidate)
+        calls = [call for call in reference_calls if call.component in components]
         with open_runner(self.candidate, pipeline) as runner:
-            own = drift.trace(runner, sample, self.scratch / "own")
-            run = {part: engine.run for part, engine in runner.engines.items()}
+            trajectory = drift.trace(runner, sample, self.scratch / "candidate")
+            run = {name: engine.run for name, engine in runner.engines.items()}
             self.answers = drift.answer(run, calls, self.scratch / "answers")
+            graphs = _graphs_as_run(self.candidate, runner.engines, components, self.scratch)
         self.errors = {call: drift.answer_error(call, file) for call, file in self.answers.items()}
 
         layers: list[LayerDiff] = []
         probed: list[Traced] = []
         faults: list[str] = []
         plan_vs_onnx: dict[Traced, float] = {}
-        for part in dict.fromkeys(call.component for call in calls):  # in the order in which they run
-            pair, its_calls = self._pair(part), [call for call in calls if call.component == part]
+        for name in dict.fromkeys(call.component for call in calls):  # in the order in which they run
+            pair, its_calls = self._pair(name, graphs[name]), [c for c in calls if c.component == name]
             failed = [call for call in its_calls if not math.isfinite(self.errors[call])][:1]
             chosen = sorted({*drift.spread(its_calls, _PROBED_CALLS), *failed}, key=lambda call: call.index)
-            findings = self._diff(part, pair, chosen)
-            layers += rows(part, pair.candidate.component, findings)
+            findings = self._diff(name, pair, chosen)
+            layers += rows(name, pair.candidate.component, findings)
             probed += chosen
             if findings.first_fault or failed:
                 faults.append(
-                    findings.first_fault or f"NaN or infinity from {part}, in call {failed[0].index}"
+                    findings.first_fault or f"NaN or infinity from {name}, in call {failed[0].index}"
                 )
             if self.candidate.on_gpu and its_calls[0].step is not None:
                 plan_vs_onnx |= self._plan_vs_onnx(pair, its_calls)
 
-        steps = drift.drift_steps(calls, own, self.errors, plan_vs_onnx)
-        if lost := next((s for s in steps if s.denoiser_error is None or s.latent_drift is None), None):
-            self._note(f"drift has gaps from step {lost.step}, where a value is NaN or infinite.")
+        steps = drift.drift_steps(calls, trajectory, self.errors, plan_vs_onnx)
+        if gap := next((s for s in steps if s.denoiser_error is None or s.latent_drift is None), None):
+            self._note(f"drift has gaps from step {gap.step}, where a value is NaN or infinite.")
         layers = ranked(layers)
         distances = [distance for distance, _ in self.probe_checks]
         summary = LayerSummary(
+            sample=sample.index,
             matched=len(layers),
             calls=tuple(sorted({call.index for call in probed})),
             first_fault=next(iter(faults), None),
@@ -123,86 +163,102 @@ class _Case:
     def _note(self, text: str) -> None:
         self.notes.append(f"{self.candidate.label}: {text}")
 
-    def _pair(self, part: str) -> GraphPair:
-        def graph(side: RunConfig) -> GraphFile:
-            component = side.variant.components[part]
-            return GraphFile(side.bundle.root / component.onnx, component)
-
-        ours, theirs = (s.bundle.manifest.recorded[part].layers for s in (self.reference, self.candidate))
-        same = {
-            n: one for n, one in ours.items() if n in theirs and theirs[n].weight_shape == one.weight_shape
+    def _pair(self, component: str, candidate_graph: GraphFile) -> GraphPair:
+        """Pair the two graphs, with the layers that have the same name and weight shape in both."""
+        expected, actual = (
+            variant.bundle.manifest.recorded[component].layers for variant in (self.reference, self.candidate)
+        )
+        shared = {
+            name: layer
+            for name, layer in expected.items()
+            if name in actual and actual[name].weight_shape == layer.weight_shape
         }
-        return GraphPair(graph(self.reference), graph(self.candidate), same, self.budget_bytes)
+        return GraphPair(self.reference_graphs[component], candidate_graph, shared, self.budget_bytes)
 
-    def _results_file(self, part: str, kind: str) -> Path:
-        self.files.append(self.run / _RESULTS / f"{self.candidate.label}.{part}.{kind}.json")
+    def _results_file(self, component: str, kind: str) -> Path:
+        self.files.append(self.run / _RESULTS / f"{self.candidate.label}.{component}.{kind}.json")
         return self.files[-1]
 
-    def _diff(self, part: str, pair: GraphPair, calls: Sequence[Traced]) -> Findings:
-        on_gpu = self.candidate.on_gpu
+    def _diff(self, component: str, pair: GraphPair, calls: Sequence[Traced]) -> Findings:
+        """Find each layer's own error, and the error that accumulates before it.
+
+        On a GPU the latter comes from probe engines. Those of a split graph would need all of its ranks, so
+        it is evaluated as on a CPU.
+        """
+        ranks = pair.reference.component.ranks, pair.candidate.component.ranks
+        by_probes = self.candidate.on_gpu and ranks == (1, 1)
         findings: Findings = self.worker(
             f"Comparing the layers of {pair.candidate.component.onnx}",
             "diff_layers",
             pair,
             {call.index: call.file for call in calls},
-            self._results_file(part, "own"),
-            None if on_gpu else self._results_file(part, "accumulated"),
+            self._results_file(component, "own"),
+            None if by_probes else self._results_file(component, "accumulated"),
         )
-        if on_gpu:
+        if ranks[0] != ranks[1]:
+            self._note(
+                f"a rank holds only its share of the {component}'s tokens, so the layers that take those "
+                "have no accumulated error, and an attention that masks the shares' padding is not listed."
+            )
+        if by_probes:
             try:
-                self._probe(part, pair, calls, findings)
+                self._probe(component, pair, calls, findings)
             except TrtcmpError as error:  # a probe needs more memory than the plan that it stands for
                 warn(str(error))
-                self._note(f"{part} has no accumulated error, since its probe engine failed: {error}")
+                self._note(f"{component} has no accumulated error, since its probe engine failed: {error}")
         return findings
 
-    def _probe(self, part: str, pair: GraphPair, calls: Sequence[Traced], findings: Findings) -> None:
+    def _probe(self, component: str, pair: GraphPair, calls: Sequence[Traced], findings: Findings) -> None:
+        """Add to `findings` the error that has accumulated at each block's output in the compiled plans."""
         graphs = [SpannedGraph.load(pair.reference.path), SpannedGraph.load(pair.candidate.path)]
         shapes = probes.choose_boundaries(graphs, findings.block_shapes, pair.budget_bytes)
         if not shapes:
-            self._note(f"{part} has no accumulated error: it has no block whose output fits --layers-budget.")
-            return
-        ours, theirs = (
-            probes.run_probe(
-                probes.probe_engine(side.bundle, side.variant.components[part], shapes),
-                calls,
-                self.scratch / f"{part}-probe-{position}",
+            self._note(
+                f"{component} has no accumulated error: it has no block whose output fits --layers-budget."
             )
-            for position, side in enumerate((self.reference, self.candidate))
+            return
+        variants = (self.reference, pair.reference), (self.candidate, pair.candidate)
+        expected, actual = (
+            probes.run_probe(
+                probes.probe_engine(variant, graph, shapes),
+                calls,
+                self.scratch / f"{component}-probe-{position}",
+            )
+            for position, (variant, graph) in enumerate(variants)
         )
         for call in calls:
-            self._check_probe(ours[call], call.file, pair.reference, call)
-            self._check_probe(theirs[call], self.answers[call], pair.candidate, call)
+            self._check_probe(expected[call], call.file, pair.reference, call)
+            self._check_probe(actual[call], self.answers[call], pair.candidate, call)
         stored = {boundary: f"output/{probes.output_name(boundary)}" for boundary in shapes}
         errors, faults = self.worker(
             f"Comparing the blocks of {pair.candidate.component.onnx}",
             "diff_probes",
-            {call.index: (ours[call], theirs[call]) for call in calls},
+            {call.index: (expected[call], actual[call]) for call in calls},
             {name: f"{block}#{index}" if index else block for (block, index), name in stored.items()},
-            self._results_file(part, "accumulated"),
+            self._results_file(component, "accumulated"),
         )
         for name, boundary in probes.boundary_before(graphs[0], list(shapes)).items():
             if tally := findings.tallies.get(name):
-                tally.reaching, tally.reaching_at = errors[stored[boundary]], boundary[0]
+                tally.accumulated, tally.accumulated_at = errors[stored[boundary]], boundary[0]
         if faults and findings.first_fault is None:
-            block, name = min(
-                ((b[0], n) for b, n in stored.items() if n in faults), key=lambda f: faults[f[1]][0]
-            )
-            findings.first_fault = f"{faults[name][1]} at the output of {block}, in call {faults[name][0]}"
+            at_blocks = [(*faults[name], block) for (block, _), name in stored.items() if name in faults]
+            index, fault, block = min(at_blocks, key=lambda entry: entry[0])
+            findings.first_fault = f"{fault} at the output of {block}, in call {index}"
 
-    def _check_probe(self, probed: Path, shipped: Path, side: GraphFile, call: Traced) -> None:
-        wanted, found = load_group(shipped, "output"), load_group(probed, "output")
-        if not all(tensor.isfinite().all() for tensor in wanted.values()):
+    def _check_probe(self, probed: Path, shipped: Path, graph: GraphFile, call: Traced) -> None:
+        """Record whether a probe engine's outputs agree with those of the engine that it stands for."""
+        expected, actual = load_group(shipped, "output"), load_group(probed, "output")
+        if not all(tensor.isfinite().all() for tensor in expected.values()):
             # The probe stands for the shipped engine only if it goes wrong as well.
-            self.probe_checks.append((math.inf, not all(found[name].isfinite().all() for name in wanted)))
+            self.probe_checks.append((math.inf, not all(actual[name].isfinite().all() for name in expected)))
             return
-        # The smaller loss of the two, or a broken engine would widen its own tolerance.
-        reference = load_group(call.file, "output")
-        loss = min(self.errors[call], relative_l2(found, reference))
-        distance = relative_l2(found, wanted)
-        self.probe_checks.append((distance, distance <= _allowed(side, loss)))
+        # Take the smaller loss of the two, or a broken engine would widen its own tolerance.
+        loss = min(self.errors[call], relative_l2(actual, load_group(call.file, "output")))
+        distance = relative_l2(actual, expected)
+        self.probe_checks.append((distance, distance <= _tolerance(graph, loss)))
 
     def _plan_vs_onnx(self, pair: GraphPair, calls: Sequence[Traced]) -> Mapping[Traced, float]:
+        """Measure how far the candidate's plan is from its graph, on as many calls as time allows."""
         graph = pair.candidate.component.onnx
         affordable = int(_PLAN_CHECK_MACS / max(1, sum(layer.macs for layer in pair.layers.values())))
         chosen = drift.spread(calls, max(_PROBED_CALLS, min(affordable, len(calls))))
@@ -211,26 +267,26 @@ class _Case:
                 f"{graph} was held against its plan on {len(chosen)} of {len(calls)} calls, to save time."
             )
         files = {call.index: (call.file, self.answers[call]) for call in chosen}
-        found = self.worker(f"Holding {graph} against its plan", "diff_plan", pair, files)
+        distances = self.worker(f"Holding {graph} against its plan", "diff_plan", pair, files)
         for call in chosen:
-            distance, loss = found[call.index]
-            if not distance <= _allowed(pair.candidate, loss):
+            distance, loss = distances[call.index]
+            if not distance <= _tolerance(pair.candidate, loss):
                 self._note(
                     f"at step {call.step} the plan is {distance:.3g} (relative L2) from {graph}, "
                     f"which is {loss:.3g} from the reference. Suspect the compiler or 16-bit overflow, "
                     "not quantization: try another --optimization-level, or --dtype bf16."
                 )
                 break
-        return {call: found[call.index][0] for call in chosen}
+        return {call: distances[call.index][0] for call in chosen}
 
 
-def _allowed(side: GraphFile, quantization_error: float) -> float:
-    """How far two right runs of one graph may be apart."""
-    rounding = _ROUNDING_SPREAD * quantization_error if side.component.precision else 0
-    return TOLERANCES[side.component.dtype] + rounding
+def _tolerance(graph: GraphFile, quantization_error: float) -> float:
+    """Return the relative L2 by which two right runs of one graph may differ."""
+    rounding = _ROUNDING_SPREAD * quantization_error if graph.component.precision else 0
+    return TOLERANCES[graph.component.dtype] + rounding
 
 
-def _layer_diffs() -> Any:
+def _layer_diffs() -> ModuleType:
     from trtcmp._leaves.diagnosis import layers
 
     return layers

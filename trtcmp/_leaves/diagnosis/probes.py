@@ -11,8 +11,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from trtcmp._build.resources import prune_calibrations
-from trtcmp._bundle.bundle import Bundle
-from trtcmp._bundle.manifest import Component, Plan, Signature, TensorSpec
+from trtcmp._bundle.manifest import Plan, Signature, TensorSpec
 from trtcmp._core.compiler.compatibility import plan_for_this_machine
 from trtcmp._core.compiler.plans import load_compiler, timing_cache_for
 from trtcmp._core.compiler.targets import Toolchain
@@ -20,7 +19,9 @@ from trtcmp._core.graph.editing import DTYPES, between
 from trtcmp._core.graph.files import save_graph
 from trtcmp._core.graph.layers import BLOCK
 from trtcmp._leaves.diagnosis.drift import Traced, answer
+from trtcmp._leaves.diagnosis.findings import GraphFile
 from trtcmp._leaves.diagnosis.spans import SpannedGraph
+from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.tensorrt_engine import TensorRTEngine
 from trtcmp._util import stages
 from trtcmp._util.console import announced
@@ -45,7 +46,7 @@ def output_name(boundary: Boundary) -> str:
 def choose_boundaries(
     graphs: Sequence[SpannedGraph], shapes: Mapping[Boundary, tuple[int, ...]], budget_bytes: int
 ) -> dict[Boundary, tuple[int, ...]]:
-    """Block outputs outside every Q/DQ pattern and attention; evenly fewer if the budget has no room."""
+    """Choose the block outputs outside every Q/DQ pattern and attention, thinned evenly to fit the budget."""
     safe = list(shapes)
     for graph in graphs:
         inside: set[ir.Value] = set()
@@ -62,53 +63,53 @@ def choose_boundaries(
 
 
 def boundary_before(graph: SpannedGraph, boundaries: Sequence[Boundary]) -> dict[str, Boundary]:
-    """For each layer, the last boundary that its input depends on. `boundaries` are in the graph's order."""
-    probed = {graph.spans[BLOCK, *boundary].output: place for place, boundary in enumerate(boundaries)}
+    """Find the last boundary that each layer's input depends on. `boundaries` are in the graph's order."""
+    probed = {graph.spans[BLOCK, *boundary].output: position for position, boundary in enumerate(boundaries)}
     last: dict[ir.Value | None, int] = {}
     for node in graph.model.graph:
         # A tensor's shape carries none of its error.
         reached = -1 if node.op_type == "Shape" else max((last.get(v, -1) for v in node.inputs), default=-1)
         last |= {value: probed.get(value, reached) for value in node.outputs}
-    places = {name: last.get(span.inputs[0], -1) for (_, name, _), span in graph.spans.items() if span.inputs}
-    return {name: boundaries[place] for name, place in places.items() if place >= 0}
+    positions = {
+        name: last.get(span.inputs[0], -1) for (_, name, _), span in graph.spans.items() if span.inputs
+    }
+    return {name: boundaries[position] for name, position in positions.items() if position >= 0}
 
 
 def probe_engine(
-    bundle: Bundle, component: Component, shapes: Mapping[Boundary, tuple[int, ...]]
+    variant: RunConfig, file: GraphFile, shapes: Mapping[Boundary, tuple[int, ...]]
 ) -> ProbeEngine:
-    """Compiled as the shipped plan was, unless the cache has it."""
+    """Compile the graph with these extra outputs, as the shipped plan was, unless the cache has it."""
+    bundle, component, onnx = variant.bundle, file.component, file.path
     shipped = plan_for_this_machine(bundle, component)
     toolchain = Toolchain.of(shipped)
-    onnx = bundle.file(component.onnx)
     graph, specs = SpannedGraph.load(onnx), []
     for boundary, shape in shapes.items():
         value, name = graph.spans[BLOCK, *boundary].output, output_name(boundary)
         dtype = value.dtype or DTYPES[component.dtype]
-        node = ir.node("Cast", [value], {"to": int(dtype)}, name=name)  # the export leaves some types unsaid
+        node = ir.node("Cast", [value], {"to": int(dtype)}, name=name)  # some values have no declared type
         node.outputs[0].name, node.outputs[0].type = name, ir.TensorType(dtype)
         graph.model.graph.append(node)
         graph.model.graph.outputs.append(node.outputs[0])
         specs.append(TensorSpec(name=name, dtype=_DTYPE_NAMES[dtype], shape=shape))
     signature = component.signature.with_(outputs=(*component.signature.outputs, *specs), weights=())
 
-    hashes = [bundle.manifest.files[file].sha256 for file in (component.onnx, component.data)]
-    key = digest("probe", hashes, list(shapes), toolchain)
+    hashes = [bundle.manifest.files[path].sha256 for path in (component.onnx, component.data)]
+    key = digest("probe", hashes, variant.loras, list(shapes), toolchain)
     path = cache_dir("probes", key) / "probe.plan"
     os.utime(path.parent)  # for pruning
     if not path.exists():
         prune_calibrations(path.parent.parent)
-        doing = f"Compiling a probe engine of {component.onnx}"
+        task = f"Compiling a probe engine of {component.onnx}"
         with (
             tempfile.TemporaryDirectory(dir=path.parent) as folder,
             atomic(path) as partial,
-            announced(doing),
+            announced(task),
             stages.child(load_compiler) as call,
         ):
             copy = Path(folder, onnx.name)  # a parser reads weights only from beside the graph
             save_graph(graph.model, copy)
-            call(
-                doing, "compile_plan", copy, partial, signature, toolchain, timing_cache_for(toolchain, None)
-            )
+            call(task, "compile_plan", copy, partial, signature, toolchain, timing_cache_for(toolchain, None))
     return ProbeEngine(path, shipped.with_(path=path.name, key=key), signature)
 
 

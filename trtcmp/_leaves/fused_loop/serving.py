@@ -1,64 +1,58 @@
 """Answering a call of a pipeline with a fused loop, for those who ask for one."""
 
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import ExitStack, suppress
-from typing import Any
+from contextlib import suppress
+
+import torch
 
 from trtcmp._bundle.schedule import SkipSchedule
 from trtcmp._core.device import cuda
-from trtcmp._core.pipelines.calls import TIMESTEP, Call
+from trtcmp._core.pipelines.calls import TIMESTEP
 from trtcmp._core.pipelines.components import DENOISERS
-from trtcmp._core.pipelines.family import family_of
 from trtcmp._core.pipelines.patching import replaced
 from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._leaves.fused_loop.loop import FusedLoop, dry_run, fuse
-from trtcmp._leaves.fused_loop.steps import (
-    Denoiser,
-    Step,
-    checkpoint,
-    intercepted_steps,
-    request_key,
-    schedule_key,
-)
+from trtcmp._leaves.fused_loop.steps import CallPipeline, Denoiser, Takeover, checkpoint, request_key
 from trtcmp._leaves.fused_loop.tape import CannotFuse
-from trtcmp._runtime.engine import Engines
-from trtcmp._runtime.patch_forward import FaultWatch, dtype_of
-from trtcmp._runtime.steps import around_loops
+from trtcmp._runtime.engine import Engines, Tensors
+from trtcmp._runtime.fault_watch import FaultWatch
+from trtcmp._runtime.patch_forward import dtype_of
+from trtcmp._runtime.steps import Step, attached_hooks, has_usual_step
 from trtcmp._util.errors import InputError
 
 MAX_LOOPS = 4
 _MAX_REFUSALS = 64
 
-Key = tuple[Hashable, Hashable, Hashable]  # of the request, the schedule and the first step
+_Key = tuple[Hashable, Hashable, Hashable]  # of the request, the scheduler's state and the first step
 
 
-class _Unknown(Exception):
+class _CacheMiss(Exception):
     """The call's first step matches no loop in the cache."""
 
 
 class FusedLoops:
-    """The fused loops of one variant's open engines. Calls must not overlap."""
+    """The cache of fused loops for one variant's open engines. Calls must not overlap."""
 
     def __init__(self, mode: str = "pipeline", schedule: SkipSchedule | None = None) -> None:
+        self.mode = mode  # "fused" or "pipeline"
         self.schedule = schedule  # of skipped steps
-        self.mode = mode  # fused or pipeline
-        self._ready: dict[Key, FusedLoop] = {}  # the least recently used first
-        self._refused: dict[Hashable, str] = {}  # by request
+        self._ready: dict[_Key, FusedLoop] = {}  # the least recently used first
+        self._refused: dict[Hashable, str] = {}  # the reason, by request
 
     def call(
         self,
         pipeline: Pipeline,
         engines: Engines,
-        arguments: Mapping[str, Any],
-        call_pipeline: Callable[[], Any],
-        watch: FaultWatch | None = None,
-    ) -> Any:
-        """`call_pipeline()` calls it on the engines with `arguments`, which include the defaults."""
+        arguments: Mapping[str, object],
+        call_pipeline: CallPipeline,
+    ) -> object:
+        """Return the result of `call_pipeline`, whose `arguments` must include the call's defaults."""
         if self.mode == "pipeline":
-            return call_pipeline()
+            return call_pipeline([])
         try:
-            denoiser = _lone_denoiser(pipeline, engines, arguments)
-            return self._fused(pipeline, denoiser, arguments, call_pipeline, watch)
+            return self._fused(
+                pipeline, _lone_denoiser(pipeline, engines, arguments), arguments, call_pipeline
+            )
         except CannotFuse as refusal:
             raise InputError(f"--loop fused cannot be had: {refusal}. Use --loop pipeline.") from None
 
@@ -75,38 +69,38 @@ class FusedLoops:
         self,
         pipeline: Pipeline,
         denoiser: Denoiser,
-        arguments: Mapping[str, Any],
-        call_pipeline: Callable[[], Any],
-        watch: FaultWatch | None,
-    ) -> Any:
+        arguments: Mapping[str, object],
+        call_pipeline: CallPipeline,
+    ) -> object:
+        """Replay a cached loop, or else make one from a dry run and replay that."""
         request = request_key(pipeline, arguments)
         if request in self._refused:
             raise CannotFuse(self._refused[request])
         rewind = checkpoint(pipeline.scheduler, arguments, denoiser.engine.device)
 
-        def run(schedule: Hashable, first: Step) -> Any:
-            if (key := (request, schedule, first.key())) not in self._ready:
-                raise _Unknown
+        def run_loop(replay: Takeover, first: Step) -> object:
+            if (key := (request, replay.scheduler_key, replay.step_key(first))) not in self._ready:
+                raise _CacheMiss
             loop = self._ready[key] = self._ready.pop(key)
             result, peaks = loop.run(first, arguments)
-            if watch:
-                watch.add(denoiser.name, loop.call_timesteps, peaks)
+            for hook in attached_hooks(pipeline):
+                if isinstance(hook, FaultWatch):
+                    hook.add(list(loop.calls.values()), peaks)
             return result
 
         try:
             if any(key[0] == request for key in self._ready):
-                with suppress(_Unknown):
-                    return _in_first_step(pipeline, denoiser, call_pipeline, run)
+                with suppress(_CacheMiss):
+                    return _Replay(pipeline, denoiser, run_loop).run(call_pipeline)
                 rewind()
-            seen = dry_run(pipeline, denoiser, call_pipeline)
+            trial = dry_run(pipeline, denoiser, call_pipeline)
             self._keep(MAX_LOOPS - 1)
-            loop = fuse(seen, denoiser, family_of(pipeline), arguments, self.schedule)
-            self._ready[request, seen.schedule, seen.first.key()] = loop
-            del seen
+            self._ready[request, trial.scheduler_key, trial.first_key] = fuse(trial, arguments, self.schedule)
+            del trial  # it holds the input of every call
             rewind()
-            with suppress(_Unknown):
-                return _in_first_step(pipeline, denoiser, call_pipeline, run)
-            raise CannotFuse("the schedule differs between two identical calls")
+            with suppress(_CacheMiss):
+                return _Replay(pipeline, denoiser, run_loop).run(call_pipeline)
+            raise CannotFuse("the scheduler's state differs between two identical calls")
         except CannotFuse as refusal:
             rewind()
             self._refused = dict(list(self._refused.items())[1 - _MAX_REFUSALS :]) | {request: str(refusal)}
@@ -120,8 +114,8 @@ class FusedLoops:
             del self._ready[oldest]
 
 
-def _lone_denoiser(pipeline: Pipeline, engines: Engines, arguments: Mapping[str, Any]) -> Denoiser:
-    """The refusals that need no rehearsal."""
+def _lone_denoiser(pipeline: Pipeline, engines: Engines, arguments: Mapping[str, object]) -> Denoiser:
+    """Return the pipeline's only denoiser, after making the refusals that need no dry run."""
     names = [name for name in DENOISERS if getattr(pipeline, name, None) is not None]
     if "num_frames" in arguments:
         raise CannotFuse("video keeps one graph for each engine call")
@@ -129,7 +123,11 @@ def _lone_denoiser(pipeline: Pipeline, engines: Engines, arguments: Mapping[str,
         raise CannotFuse(f"the pipeline's steps call {' and '.join(names) or 'no known denoiser'}")
     if not hasattr(getattr(pipeline, "scheduler", None), "config") or not hasattr(pipeline, "progress_bar"):
         raise CannotFuse("the pipeline has a sampler of its own")
-    if callbacks := [name for name, value in arguments.items() if callable(value)]:
+    if not has_usual_step(pipeline.scheduler):
+        raise CannotFuse(f"{type(pipeline.scheduler).__name__}.step takes unusual arguments")
+    callbacks = [name for name, value in arguments.items() if callable(value)]
+    callbacks += [type(hook).__name__ for hook in attached_hooks(pipeline) if not hook.capturable]
+    if callbacks:
         raise CannotFuse(f"{callbacks[0]} needs Python between steps")
     (name,) = names
     engine, signature = engines[name], engines[name].signature
@@ -142,39 +140,29 @@ def _lone_denoiser(pipeline: Pipeline, engines: Engines, arguments: Mapping[str,
     return Denoiser(name, engine, dtype_of(pipeline, name))
 
 
-def _in_first_step(
-    pipeline: Pipeline,
-    denoiser: Denoiser,
-    call_pipeline: Callable[[], Any],
-    run: Callable[[Hashable, Step], Any],
-) -> Any:
-    """Call the pipeline, with `run` doing the whole loop in its first step. Its other steps do nothing."""
-    schedule = answer = result = None
-    finished = False
+class _Replay(Takeover):
+    """Does the whole loop in the pipeline's first step, and makes its other steps do nothing."""
 
-    def begin(steps: int) -> None:
-        nonlocal schedule
-        if result is None:  # a second loop is the pipeline's own
-            schedule = schedule_key(pipeline.scheduler)
-            hooks.enter_context(intercepted_steps(pipeline, denoiser, on_call, on_step, scaling=False))
+    def __init__(
+        self, pipeline: Pipeline, denoiser: Denoiser, run_loop: Callable[[Takeover, Step], object]
+    ) -> None:
+        super().__init__(pipeline, denoiser, scales_input=False)
+        self._run_loop = run_loop
+        self._result: object = None
 
-    def on_call(call: Call) -> Any:
-        nonlocal answer
-        if not finished:
-            answer = denoiser.answer(call, denoiser.blank)
-        return answer
+    def loop_started(self, steps: int) -> None:
+        if self._result is None:  # a second loop is left to the pipeline
+            super().loop_started(steps)
 
-    def on_step(step: Step, proceed: Any) -> Any:
-        nonlocal result, finished
-        if not finished:
-            result, finished = run(schedule, step), True
-            hooks.enter_context(replaced(pipeline, "_interrupt", True))
-        return result
+    def predict(self, inputs: Tensors) -> torch.Tensor:
+        if self._result is None:
+            self._blank = self.denoiser.blank(inputs)
+        return self._blank
 
-    def end() -> None:
-        nonlocal finished
-        finished = False
-        hooks.close()
-
-    with ExitStack() as hooks, around_loops(pipeline, begin, end, lambda: finished):
-        return call_pipeline()
+    def around_step(self, step: Step, proceed: Callable[[], object]) -> object:
+        if not self.in_loop:
+            return proceed()
+        if self._result is None:
+            self._result = self._run_loop(self, step)
+            self.patches.enter_context(replaced(self.pipeline, "_interrupt", True))
+        return self._result

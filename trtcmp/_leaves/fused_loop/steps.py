@@ -1,81 +1,88 @@
-"""Intercepting the steps of a pipeline's loop, and saving the state that they depend on."""
+"""Taking over the steps of a pipeline's loop, and saving the state that they depend on."""
 
-import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial, wraps
-from typing import Any
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from trtcmp._core.pipelines.calls import TIMESTEP, Call, join_result, noisy_input
-from trtcmp._core.pipelines.components import PipelineComponent, intercepted
-from trtcmp._core.pipelines.patching import replaced
+from trtcmp._core.pipelines.calls import TIMESTEP, noisy_input
+from trtcmp._core.pipelines.patching import wrapped
 from trtcmp._core.pipelines.protocol import Pipeline
-from trtcmp._core.pipelines.schedulers import STEP_ARGUMENTS
-from trtcmp._leaves.fused_loop.tape import CannotFuse
 from trtcmp._runtime.engine import Engine, Tensors
-from trtcmp._runtime.patch_forward import check_call, prediction_shape
+from trtcmp._runtime.patch_forward import prediction_shape
+from trtcmp._runtime.steps import EngineCall, Hook, Proceed, Step
 
 SCALES = ("true_cfg_scale", "guidance_scale")
 _NOT_OF_THE_LOOP = ("generator", "latents", "output_type", "return_dict")
 
+CallPipeline = Callable[[Sequence[Hook]], object]  # calls the pipeline on its engines, with these hooks added
+_Scheduler = TypeVar("_Scheduler")
 
-def request_key(pipeline: Pipeline, arguments: Mapping[str, Any]) -> Hashable:
-    """What is known before the call. Any option might steer a later step, so all count but the known data."""
+
+def request_key(pipeline: Pipeline, arguments: Mapping[str, object]) -> Hashable:
+    """Identify a call by what is known before it runs.
+
+    Any option might steer a later step, so all of them count, except those known to be only data. Of a
+    guidance scale, all that counts is whether it turns guidance on.
+    """
     options = {
         name: isinstance(value, int | float) and value > 1 if name in SCALES else value
         for name, value in arguments.items()
         if "prompt" not in name and name not in _NOT_OF_THE_LOOP
     }
     config = {name: value for name, value in pipeline.scheduler.config.items() if not name.startswith("_")}
-    return hashable(pipeline.scheduler), hashable(config), hashable(options)
+    return _hashable(pipeline.scheduler), _hashable(config), _hashable(options)
 
 
-def schedule_key(scheduler: Any) -> Hashable:
-    """Every attribute, tables included. The host waits for those that are on the device."""
-    return hashable(
-        {name: value for name, value in _attributes(scheduler).items() if name != "_internal_dict"}, True
-    )
+def scheduler_key(scheduler: object) -> Hashable:
+    """Identify a scheduler's state by every attribute. The host waits for tables that are on the device."""
+    state = {name: value for name, value in _attributes(scheduler).items() if name != "_internal_dict"}
+    return _hashable(state, tables=True)
 
 
-def hashable(value: Any, tables: bool = False) -> Hashable:
-    """Plain data by value, and anything else by type. With `tables`, arrays count as plain data."""
+def _hashable(value: object, tables: bool = False) -> Hashable:
+    """Represent plain data by value, and anything else by type. With `tables`, arrays are plain data."""
     if value is None or isinstance(value, int | float | str | np.generic):
         return value
     if isinstance(value, Mapping):
-        return frozenset((name, hashable(item, tables)) for name, item in value.items())
+        return frozenset((name, _hashable(item, tables)) for name, item in value.items())
     if isinstance(value, list | tuple):
-        return tuple(hashable(item, tables) for item in value)
+        return tuple(_hashable(item, tables) for item in value)
     if tables and isinstance(value, torch.Tensor):
         return value.dtype, value.device, value.shape, value.detach().cpu().double().numpy().tobytes()
     if tables and isinstance(value, np.ndarray):
         return value.dtype, value.shape, value.tobytes()
-    return value.__class__
+    kind: type = value.__class__
+    return kind
 
 
-def copy_of(scheduler: Any) -> Any:
-    """Shares the tables, which a step only reads."""
+def copy_of(scheduler: _Scheduler) -> _Scheduler:
+    """Copy a scheduler's state. The copy shares the tables, which a step only reads."""
     copy = object.__new__(type(scheduler))
     vars(copy).update(_attributes(scheduler))
     return copy
 
 
-def checkpoint(scheduler: Any, arguments: Mapping[str, Any], device: torch.device) -> Callable[[], None]:
-    """A function that puts the scheduler and every random generator back as they are now."""
-    generators = [one for one in tree_leaves(dict(arguments)) if isinstance(one, torch.Generator)]
-    undo = [partial(one.set_state, one.get_state()) for one in (*generators, torch.default_generator)]
+def checkpoint(
+    scheduler: object, arguments: Mapping[str, object], device: torch.device
+) -> Callable[[], None]:
+    """Return a function that puts the scheduler and every random generator back as they are now."""
+    generators = [leaf for leaf in tree_leaves(dict(arguments)) if isinstance(leaf, torch.Generator)]
+    resets = [partial(rng.set_state, rng.get_state()) for rng in (*generators, torch.default_generator)]
     if device.type != "cpu":
         module = torch.get_device_module(device)
-        undo.append(partial(module.set_rng_state, module.get_rng_state(device), device))
+        resets.append(partial(module.set_rng_state, module.get_rng_state(device), device))
     saved = copy_of(scheduler)
 
     def restore() -> None:
-        for step in undo:
-            step()
+        for reset in resets:
+            reset()
         for name in _attributes(scheduler):
             delattr(scheduler, name)
         vars(scheduler).update(_attributes(saved))
@@ -83,8 +90,8 @@ def checkpoint(scheduler: Any, arguments: Mapping[str, Any], device: torch.devic
     return restore
 
 
-def _attributes(scheduler: Any) -> dict[str, Any]:
-    """Without the methods that are being intercepted. Multistep solvers shift their lists in place."""
+def _attributes(scheduler: object) -> dict[str, object]:
+    """Leave out the patched methods, and copy lists, since multistep solvers shift theirs in place."""
     return {
         name: list(value) if isinstance(value, list) else value
         for name, value in vars(scheduler).items()
@@ -94,13 +101,15 @@ def _attributes(scheduler: Any) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Denoiser:
+    """The one engine that a fused loop calls. It has a single output."""
+
     name: str
     engine: Engine
     dtype: torch.dtype  # in which the pipeline expects its output
 
     @property
     def noisy(self) -> str:
-        """The input that takes the latents."""
+        """The name of the input that takes the latents."""
         return noisy_input([spec.name for spec in self.engine.signature.inputs])
 
     def output_shape(self, inputs: Tensors) -> list[int]:
@@ -109,87 +118,66 @@ class Denoiser:
     def blank(self, inputs: Tensors) -> torch.Tensor:
         return torch.zeros(self.output_shape(inputs), dtype=self.dtype, device=self.engine.device)
 
-    def answer(self, call: Call, predict: Callable[[Tensors], torch.Tensor]) -> Any:
-        """What the pipeline expects back, with a prediction that the engine did not make."""
-        signature = self.engine.signature
-        check_call(self.name, call, signature)
-        return join_result({signature.outputs[0].name: predict(call.tensors)}, signature.result)
-
     def enqueue(self, inputs: Tensors) -> torch.Tensor:
         (output,) = self.engine.enqueue(inputs).values()
         return output.to(self.dtype, copy=True)  # or a second call would overwrite it
 
-
-@dataclass(frozen=True)
-class Step:
-    """The denoiser's calls, and the call of `scheduler.step` that followed them."""
-
-    calls: list[Tensors]
-    scaled: bool  # whether scale_model_input came first
-    prediction: torch.Tensor
-    timestep: Any
-    latents: torch.Tensor
-    options: dict[str, Any]  # eta, generator, return_dict
-
-    def key(self) -> Hashable:
-        tensors = [*self.calls, {"prediction": self.prediction, "latents": self.latents}]
-        kinds = tuple(tuple((name, t.shape, t.dtype) for name, t in each.items()) for each in tensors)
-        return kinds, self.scaled, hashable(self.options | {"generator": None})
-
-    def data(self, noisy: str) -> dict[str, torch.Tensor]:
-        """What may differ from one image to the next: the latents and each call's conditioning."""
-        found = {"latents": self.latents}
-        for index, call in enumerate(self.calls):
-            for name, tensor in call.items():
-                if name == noisy and tensor.shape[1] > self.latents.shape[1]:
-                    # Joined on, as an inpainting UNet's mask is.
-                    found[f"{index}/{name}"] = tensor[:, self.latents.shape[1] :]
+    def data_of(self, step: Step) -> dict[str, torch.Tensor]:
+        """Return what may differ from one image to the next: the latents, and each call's conditioning."""
+        data, channels, noisy = {"latents": step.latents}, step.latents.shape[1], self.noisy
+        for index, call in enumerate(step.calls):
+            for name, tensor in call.inputs.items():
+                if name == noisy and tensor.shape[1] > channels:
+                    # These channels are joined on to the latents, as an inpainting UNet's mask is.
+                    data[f"{index}/{name}"] = tensor[:, channels:]
                 elif name not in (noisy, TIMESTEP):
-                    found[f"{index}/{name}"] = tensor
-        return found
+                    data[f"{index}/{name}"] = tensor
+        return data
 
 
-@contextmanager
-def intercepted_steps(
-    pipeline: Pipeline,
-    denoiser: Denoiser,
-    on_call: Callable[[Call], Any],
-    on_step: Callable[[Step, Callable[[], Any]], Any],
-    *,
-    scaling: bool,
-) -> Iterator[None]:
-    """Answer the denoiser with `on_call`, and the scheduler with `on_step(step, proceed)`.
+class Takeover(Hook, ABC):
+    """The base of the fused loop's two hooks, which answer the denoiser's calls in place of its engine."""
 
-    Without `scaling`, scale_model_input does nothing: some schedulers read from the device in it.
-    """
-    scheduler = pipeline.scheduler
-    own_step, own_scale = scheduler.step, getattr(scheduler, "scale_model_input", None)
-    names = list(inspect.signature(own_step).parameters)
-    if names[:3] != STEP_ARGUMENTS:
-        raise CannotFuse(f"{type(scheduler).__name__}.step takes unusual arguments")
-    calls: list[Tensors] = []
-    scaled = False
+    def __init__(self, pipeline: Pipeline, denoiser: Denoiser, *, scales_input: bool) -> None:
+        """Unless `scales_input`, scale_model_input does nothing: some schedulers read the device in it."""
+        self.pipeline, self.denoiser, self._scales_input = pipeline, denoiser, scales_input
+        self.in_loop = False
+        self.scaled = False  # whether the pipeline has called scale_model_input in the current step
+        self.patches = ExitStack()
 
-    def denoise(call: Call, proceed: Any) -> Any:
-        calls.append(call.tensors)
-        return on_call(call)
+    def run(self, call_pipeline: CallPipeline) -> object:
+        with self.patches:
+            return call_pipeline([self])
 
-    def scale(sample: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        nonlocal scaled
-        scaled = True
-        return own_scale(sample, *args, **kwargs) if scaling and own_scale else sample
+    @abstractmethod
+    def predict(self, inputs: Tensors) -> torch.Tensor:
+        """Return what the pipeline is to take for the denoiser's output."""
 
-    @wraps(own_step)  # pipelines look in its signature for eta and generator
-    def step(*args: Any, **kwargs: Any) -> Any:
-        options = dict(zip(names, args, strict=False)) | kwargs
-        prediction, timestep, latents = (options.pop(name) for name in names[:3])
-        taken = Step(list(calls), scaled, prediction, timestep, latents, options)
-        calls.clear()
-        return on_step(taken, lambda: own_step(*args, **kwargs))
+    def loop_started(self, steps: int) -> None:
+        self.in_loop, self.scheduler_key = True, scheduler_key(self.pipeline.scheduler)
+        if hasattr(self.pipeline.scheduler, "scale_model_input"):
+            self.patches.enter_context(wrapped(self.pipeline.scheduler, "scale_model_input", self._scale))
 
-    with ExitStack() as stack:
-        stack.enter_context(intercepted(pipeline, PipelineComponent(denoiser.name), denoise))
-        stack.enter_context(replaced(scheduler, "step", step))
-        if own_scale:
-            stack.enter_context(replaced(scheduler, "scale_model_input", scale))
-        yield
+    def loop_ended(self) -> None:
+        self.in_loop = False
+        self.patches.close()
+
+    def around_call(self, step: Step, call: EngineCall, proceed: Proceed) -> Tensors:
+        if not (self.in_loop and call.is_denoiser):
+            return proceed(call)
+        return {call.engine.signature.outputs[0].name: self.predict(call.inputs)}
+
+    def step_key(self, step: Step) -> Hashable:
+        """Identify the current step by its shapes, dtypes and options, but not by its values."""
+        groups = [
+            *(call.inputs for call in step.calls),
+            {"output": step.model_output, "latents": step.latents},
+        ]
+        kinds = tuple(tuple((name, t.shape, t.dtype) for name, t in group.items()) for group in groups)
+        return kinds, self.scaled, _hashable(step.options | {"generator": None})
+
+    def _scale(
+        self, original: Callable[..., torch.Tensor], sample: torch.Tensor, *args: object, **kwargs: object
+    ) -> torch.Tensor:
+        self.scaled = True
+        return original(sample, *args, **kwargs) if self._scales_input else sample

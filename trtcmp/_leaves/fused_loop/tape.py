@@ -6,7 +6,7 @@ table look-ups, host reads and uploads are gone from the tape, and its arithmeti
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -18,6 +18,7 @@ _METADATA = {"__get__", "__len__", "size", "dim", "numel", "stride", "is_floatin
 _SHAPED_BY_VALUES = ("nonzero", "argwhere", "masked_select", "unique")
 _RANDOM = ("rand", "normal", "uniform", "bernoulli", "multinomial", "poisson", "exponential")
 
+Outputs = TypeVar("Outputs")
 Denoise = Callable[[dict[str, torch.Tensor]], torch.Tensor]
 
 
@@ -39,13 +40,13 @@ class _Entry:
 
 
 @dataclass(frozen=True)
-class Tape:
+class Tape(Generic[Outputs]):
     inputs: dict[str, _Slot]
     entries: list[_Entry]
-    outputs: Any
+    outputs: object  # nested as `run` returns them, with a slot in place of each tensor
     spent: list[list[_Slot]]  # for each entry, the slots that nothing later reads
 
-    def run(self, inputs: Mapping[str, torch.Tensor], denoise: Denoise) -> Any:
+    def run(self, inputs: Mapping[str, torch.Tensor], denoise: Denoise) -> Outputs:
         values = {slot: inputs[name] for name, slot in self.inputs.items()}
 
         def value(leaf: Any) -> Any:
@@ -80,7 +81,7 @@ class Recorder(TorchFunctionMode):
         self._entries.append(_Entry(None, arguments, nesting, [self._new_slot(stand_in)]))
         return stand_in
 
-    def tape(self, outputs: Any) -> Tape:
+    def tape(self, outputs: Outputs) -> Tape[Outputs]:
         outputs = tree_map(self._frozen, outputs)
         last_use = {
             leaf: index

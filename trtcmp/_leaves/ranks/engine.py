@@ -1,15 +1,14 @@
-"""A denoiser's engine that is open on several ranks: rank 0's handle on it, and the others' part.
+"""A denoiser's engine that is open on several ranks: rank 0's handle on it, and the other ranks' work.
 
-With N ranks to a sample's tokens, ranks 0 to N-1 are one team. With guidance split too, the next N are
-the other. Each team's first rank has its answer.
+When N ranks share a sample's tokens, ranks 0 to N-1 are one team. If guidance is split too, the next N are
+a second team. The first rank of each team holds that team's outputs.
 """
 
-import resource
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -21,18 +20,20 @@ from trtcmp._core.pipelines.calls import noisy_input
 from trtcmp._leaves.ranks.process_group import ProcessGroup
 from trtcmp._runtime.backends import TENSORRT, open_engine
 from trtcmp._runtime.config import RunConfig
-from trtcmp._runtime.engine import Tensors
-from trtcmp._runtime.runner import Runner
+from trtcmp._runtime.engine import Engines, Tensors
+from trtcmp._runtime.steps import EngineCall, Hook, Proceed, Step
 from trtcmp._util.errors import TrtcmpError
 
+# Rank 0's messages are (one of these commands, the engine's key, a detail).
 _OPEN, _RUN, _WEIGHTS, _CLOSE, END = "open", "run", "weights", "close", "end"
-_COMPARED = 64
 _keys = count()
 
 
 @dataclass(frozen=True)
-class Opening:
-    bundle: int  # its place among the command's bundles, whose folders may differ from rank to rank
+class OpenRequest:
+    """What each rank needs to open its engine."""
+
+    bundle: int  # its index among the command's bundles, whose folders may differ from rank to rank
     component: Component
     runtime: str
     leave_bytes: int | None
@@ -43,22 +44,21 @@ class Opening:
         return self.teams * self.component.ranks
 
 
-@dataclass(frozen=True)
-class Memory:
-    engine_bytes: int | None
-    peak_device_bytes: int | None
-    peak_host_bytes: int  # of the process, since it started
-
-
 class _Member:
-    """One rank's own engine."""
+    """The engine of one rank."""
 
-    def __init__(self, group: ProcessGroup, bundle: Bundle, asked: Opening) -> None:
-        self._watch, self._on_gpu = group.watch, asked.runtime == TENSORRT
-        self._team = group.team(asked.component.ranks) if asked.component.split else None
+    def __init__(self, group: ProcessGroup, bundle: Bundle, request: OpenRequest) -> None:
+        self.component, self._watch, self._on_gpu = (
+            request.component,
+            group.watch,
+            request.runtime == TENSORRT,
+        )
+        self._team = group.team(self.component.ranks) if self.component.split else None
         with ExitStack() as stack:
             self._peak = stack.enter_context(cuda.peak_memory()) if self._on_gpu else cuda.PeakMemory()
-            self.engine = open_engine(bundle, asked.component, asked.runtime, asked.leave_bytes, self._team)
+            self.engine = open_engine(
+                bundle, self.component, request.runtime, request.leave_bytes, self._team
+            )
             self._closing = stack.pop_all()
 
     def run(self, inputs: Tensors) -> dict[str, torch.Tensor]:
@@ -71,95 +71,98 @@ class _Member:
                 cuda.synchronize()
         return outputs
 
-    def close(self) -> Memory:
+    def close(self) -> RankMemory:
+        """Close the engine, and return its memory use. The host's peak is that of the whole process."""
+        import resource  # Windows has none, and there `load` must still import this module
+
         self.engine.close()
         self._closing.close()
-        peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return Memory(self.engine.memory_bytes, self._peak.peak_bytes, peak_kib * 1024)
+        return RankMemory(
+            engine_memory_bytes=self.engine.memory_bytes,
+            peak_device_bytes=self._peak.peak_bytes,
+            peak_host_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        )
 
 
-def _prepare(group: ProcessGroup, asked: Opening) -> None:
-    """Also on the ranks that this engine leaves idle."""
-    group.connect(on_gpu=asked.runtime == TENSORRT)
-    if asked.component.split:
-        group.team(asked.component.ranks)
+def _connect(group: ProcessGroup, request: OpenRequest) -> None:
+    """Create the groups that an engine needs. Every rank must, even one that the engine leaves idle."""
+    group.connect(on_gpu=request.runtime == TENSORRT)
+    if request.component.split:
+        group.team(request.component.ranks)
 
 
 class SharedEngine:
-    """An `Engine` on rank 0. `run` uses its own team, while `start` and `finish` use the other."""
+    """An `Engine` on rank 0. `run` uses rank 0's team, while `start` and `finish` use the second team."""
 
     uncapturable: str | None = "it runs on several ranks"
 
-    def __init__(self, group: ProcessGroup, bundle: Bundle, asked: Opening) -> None:
-        self._group, self._asked, self._key = group, asked, next(_keys)
-        self._size = asked.component.ranks
+    def __init__(self, group: ProcessGroup, bundle: Bundle, request: OpenRequest) -> None:
+        self._group, self._request, self._key = group, request, next(_keys)
+        self._team_size = request.component.ranks
         with group.watch.together():
             for rank in range(1, group.size):
-                group.send(rank, (_OPEN, self._key, asked))
-            _prepare(group, asked)
-            self._own = _Member(group, bundle, asked)
-            for rank in range(1, asked.ranks):
+                group.send(rank, (_OPEN, self._key, request))
+            _connect(group, request)
+            self._member = _Member(group, bundle, request)
+            for rank in range(1, request.ranks):
                 group.receive(rank)
-        own = self._own.engine
-        self.signature, self.device, self.weights = own.signature, own.device, own.weights
-        self.memory_bytes, self.streamed_bytes = own.memory_bytes, own.streamed_bytes
-        self.memory: list[Memory] = []  # of each rank, once it is closed
+        local = self._member.engine
+        self.signature, self.device, self.weights = local.signature, local.device, local.weights
+        self.memory_bytes, self.streamed_bytes = local.memory_bytes, local.streamed_bytes
+        self.memory: list[RankMemory] = []  # of each rank, once it is closed
         self.exchanged_bytes: int | None = 0  # between all ranks so far; None if a call's are not known
-        self.steps = 0  # at which it has been called
-        self._versions, self._latents = self._weight_versions(), torch.empty(0)
+        self._versions = self._weight_versions()
 
     def run(self, inputs: Tensors) -> dict[str, torch.Tensor]:
-        self._call(range(1, self._size), inputs)
-        return self._own.run(inputs)
+        self._send_call(range(1, self._team_size), inputs)
+        return self._member.run(inputs)
 
     enqueue = run
 
     def start(self, inputs: Tensors) -> None:
-        self._call(range(self._size, 2 * self._size), inputs)
+        self._send_call(range(self._team_size, 2 * self._team_size), inputs)
 
-    def finish(self) -> dict[str, torch.Tensor]:
+    def finish(self) -> Tensors:
         with self._messaging():
-            refusal, outputs = self._group.receive(self._size)
+            refusal, outputs = self._group.receive(self._team_size)
             if cuda.on_gpu(self.device):  # or the wait would come later, where it is not timed
                 cuda.synchronize()
         if refusal:
             raise refusal
         self._count(sum(tensor.nbytes for tensor in outputs.values()))
-        return dict(outputs)
+        return outputs
 
     def close(self) -> None:
-        others = range(1, self._asked.ranks)
+        others = range(1, self._request.ranks)
         with self._group.watch.together():
             for rank in others:
                 self._group.send(rank, (_CLOSE, self._key, None))
-            self.memory = [self._own.close(), *(self._group.receive(rank)[0] for rank in others)]
+            self.memory = [self._member.close(), *(self._group.receive(rank)[0] for rank in others)]
         self.weights = {}
 
     def _weight_versions(self) -> dict[str, int]:
-        """PyTorch counts the writes to a buffer, which is how a swapped LoRA reaches the other ranks."""
+        """Read PyTorch's count of the writes to each buffer, which shows that a LoRA has been swapped."""
         return {name: buffer._version for name, buffer in self.weights.items()}
 
-    def _call(self, ranks: Sequence[int], inputs: Tensors) -> None:
+    def _send_call(self, ranks: Sequence[int], inputs: Tensors) -> None:
+        """Send the weights that have changed to every rank, and then the inputs to `ranks`."""
         specs = self.signature.arguments
         tensors = {spec.name: inputs[spec.name].to(getattr(torch, spec.dtype)) for spec in specs}
         sent, self._versions = self._versions, self._weight_versions()
-        changed = {name: self.weights[name] for name in sent if sent[name] != self._versions[name]}
+        changed = [name for name in sent if sent[name] != self._versions[name]]
         with self._messaging():
-            for rank in range(1, self._asked.ranks) if changed else ():
-                for name, buffer in changed.items():  # one at a time, so that they take little memory
-                    self._group.send(rank, (_WEIGHTS, self._key, None), {name: buffer})
+            for rank in range(1, self._request.ranks):
+                for name in changed:  # one at a time, so that they take little memory
+                    self._group.send(rank, (_WEIGHTS, self._key, None), {name: self.weights[name]})
             self._count(sum(self._group.send(rank, (_RUN, self._key, None), tensors) for rank in ranks))
-        noisy = noisy_input(list(tensors))
-        # The branches of one step start with the same latents.
-        earlier, self._latents = self._latents, tensors[noisy].flatten()[:_COMPARED].cpu().clone()
-        self.steps += not torch.equal(earlier.float(), self._latents.float())
-        if split := self._asked.component.split:
-            built, now = next(spec.shape for spec in specs if spec.name == noisy), tensors[noisy].shape
-            self._count(split.exchanged_bytes * now[0] // built[0] if built[1:] == now[1:] else None)
+        if split := self._request.component.split:  # its collectives were counted at the built size
+            noisy = noisy_input(list(tensors))
+            built, actual = next(spec.shape for spec in specs if spec.name == noisy), tensors[noisy].shape
+            self._count(split.exchanged_bytes * actual[0] // built[0] if built[1:] == actual[1:] else None)
 
     def _count(self, size: int | None) -> None:
-        known = self.exchanged_bytes
-        self.exchanged_bytes = None if known is None or size is None else known + size
+        total = self.exchanged_bytes
+        self.exchanged_bytes = None if total is None or size is None else total + size
 
     @contextmanager
     def _messaging(self) -> Iterator[None]:
@@ -167,57 +170,89 @@ class SharedEngine:
             yield
 
 
+@dataclass(frozen=True)
+class Driver:
+    """Rank 0's means of opening engines on the other ranks."""
+
+    group: ProcessGroup
+    bundles: Sequence[Bundle]  # of the command
+
+    def open_engine(
+        self, bundle: Bundle, component: Component, runtime: str, leave_bytes: int | None, teams: int
+    ) -> SharedEngine:
+        index = [other.root.resolve() for other in self.bundles].index(bundle.root.resolve())
+        return SharedEngine(self.group, bundle, OpenRequest(index, component, runtime, leave_bytes, teams))
+
+
 def follow(group: ProcessGroup, bundles: Sequence[Bundle]) -> Any:
-    """Do as rank 0 says, and return its last word."""
-    members: dict[int, tuple[_Member, Opening]] = {}
+    """Carry out rank 0's commands, and return the detail of its last: the command's result and error."""
+    members: dict[int, _Member] = {}
     with group.watch.together(), torch.no_grad():
         while True:
-            (order, key, detail), tensors = group.receive(0)
-            if order == END:
+            (command, key, detail), tensors = group.receive(0)
+            if command == END:
                 return detail
-            if order == _OPEN:
-                _prepare(group, detail)
+            if command == _OPEN:
+                _connect(group, detail)
                 if group.rank < detail.ranks:
-                    members[key] = _Member(group, bundles[detail.bundle], detail), detail
+                    members[key] = _Member(group, bundles[detail.bundle], detail)
                     group.send(0, None)
-            elif order == _CLOSE:
-                group.send(0, members.pop(key)[0].close())
-            elif order == _WEIGHTS:
+            elif command == _CLOSE:
+                group.send(0, members.pop(key).close())
+            elif command == _WEIGHTS:
                 for name, tensor in tensors.items():
-                    members[key][0].engine.weights[name].copy_(tensor)
+                    members[key].engine.weights[name].copy_(tensor)
             else:
-                _answer(group, *members[key], tensors)
+                _answer(group, members[key], tensors)
 
 
-def _answer(group: ProcessGroup, member: _Member, asked: Opening, inputs: Tensors) -> None:
-    """An engine that is not split may refuse a call, and serve the next."""
+def _answer(group: ProcessGroup, member: _Member, inputs: Tensors) -> None:
+    """Run one call. An unsharded engine may refuse it, and still serve the next."""
     try:
         refusal, outputs = None, member.run(inputs)
     except TrtcmpError as error:
         refusal, outputs = error, {}
-    if group.rank == asked.component.ranks:
+    if group.rank == member.component.ranks:  # the first of the second team
         with group.watch.waiting():
             group.send(0, refusal, outputs)
 
 
-def ranks_of(side: RunConfig, closed: Runner) -> Ranks | None:
-    if not (shared := [engine for engine in closed.engines.values() if isinstance(engine, SharedEngine)]):
-        return None
-    sizes, steps = [engine.exchanged_bytes for engine in shared], sum(engine.steps for engine in shared)
-    known = steps and None not in sizes
-    memory = [
-        RankMemory(
-            engine_memory_bytes=sum(each.engine_bytes or 0 for each in own) or None,
-            peak_device_bytes=max(each.peak_device_bytes or 0 for each in own) or None,
-            peak_host_bytes=max(each.peak_host_bytes for each in own),
+class RankUsage(Hook):
+    """Counts the steps that a variant computes on several ranks, to report their traffic and memory."""
+
+    def __init__(self, run_config: RunConfig, engines: Engines) -> None:
+        self._run_config, self._steps = run_config, 0
+        self._engines = [engine for engine in engines.values() if isinstance(engine, SharedEngine)]
+
+    def for_batch(self) -> Self:
+        self._last_index: int | None = None
+        if not self._steps:  # golden calls come before the first batch, and belong to no step
+            for engine in self._engines:
+                engine.exchanged_bytes = 0
+        return self
+
+    def around_call(self, step: Step, call: EngineCall, proceed: Proceed) -> Tensors:
+        if call.engine in self._engines and step.index != self._last_index:
+            self._steps, self._last_index = self._steps + 1, step.index
+        return proceed(call)
+
+    def summary(self) -> Ranks:
+        """Describe the run. The engines must be closed, since only then do the ranks send their memory."""
+        sizes = [engine.exchanged_bytes for engine in self._engines]
+        counted = self._steps and None not in sizes
+        memory = tuple(
+            RankMemory(
+                engine_memory_bytes=sum(use.engine_memory_bytes or 0 for use in of_rank) or None,
+                peak_device_bytes=max(use.peak_device_bytes or 0 for use in of_rank) or None,
+                peak_host_bytes=max(use.peak_host_bytes for use in of_rank),
+            )
+            for of_rank in zip(*(engine.memory for engine in self._engines), strict=True)
         )
-        for own in zip(*(engine.memory for engine in shared), strict=True)
-    ]
-    return Ranks(
-        count=side.ranks,
-        context_parallel=side.variant.ranks,
-        cfg_parallel=side.cfg_parallel,
-        exchanged_bytes_per_step=sum(filter(None, sizes)) // steps if known else None,
-        exchanged_reason=None if known else "the collectives are counted only at the bundle's own size",
-        memory=tuple(memory),
-    )
+        return Ranks(
+            count=self._run_config.ranks,
+            context_parallel=self._run_config.variant.ranks,
+            cfg_parallel=self._run_config.cfg_parallel,
+            exchanged_bytes_per_step=sum(filter(None, sizes)) // self._steps if counted else None,
+            exchanged_reason=None if counted else "the collectives are counted only at the bundle's own size",
+            memory=memory,
+        )

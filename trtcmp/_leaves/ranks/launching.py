@@ -1,69 +1,57 @@
-"""A command under torchrun: rank 0 does it, and the others lend their engines. Alone, it imports no torch."""
+"""A command under torchrun: rank 0 runs it, and the other ranks lend their engines.
+
+In a single process this module imports no torch.
+"""
 
 import os
 from collections.abc import Callable
-from contextvars import ContextVar
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar
 
 from trtcmp._bundle.bundle import Bundle, open_bundle
 from trtcmp._config.commands import RankOptions, RunOptions
+from trtcmp._runtime.config import rank_driver
 from trtcmp._util import hardware, torchrun
 from trtcmp._util.errors import InputError, StageError, TrtcmpError
 from trtcmp._util.files import digest, versions
-
-if TYPE_CHECKING:
-    from trtcmp._leaves.ranks.process_group import ProcessGroup
 
 Result = TypeVar("Result")
 _Config = TypeVar("_Config", bound=RunOptions)
 
 
-@dataclass(frozen=True)
-class Driver:
-    """Rank 0's view of a command."""
-
-    group: "ProcessGroup"
-    folders: list[Path]  # of its bundles
-
-
-lead: ContextVar[Driver | None] = ContextVar("lead", default=None)
-
-
 def on_ranks(command: Callable[[_Config], Result], config: _Config, *, quiet: bool = False) -> Result:
-    """Every rank gets the result or the error of rank 0, or if `quiet` the others exit with 0.
+    """Run a command on rank 0, and give every rank its result or error. If `quiet`, the others exit with 0.
 
-    Ranks that have nothing to split each do the command alone.
+    Ranks that have nothing to split each run the command alone.
     """
-    if torchrun.world_size() == 1 or lead.get():
+    if torchrun.world_size() == 1 or rank_driver.get():
         return command(config)
-    split_guidance = isinstance(config, RankOptions) and config.cfg_parallel
+    cfg_parallel = isinstance(config, RankOptions) and config.cfg_parallel
     bundles = [open_bundle(folder) for folder in config.bundles()]
-    if not split_guidance and all(v.ranks == 1 for each in bundles for v in each.manifest.variants.values()):
+    variants = [variant for bundle in bundles for variant in bundle.manifest.variants.values()]
+    if not cfg_parallel and all(variant.ranks == 1 for variant in variants):
         return command(config)
     torchrun.take_own_gpu()
-    from trtcmp._leaves.ranks.engine import END, follow
+    from trtcmp._leaves.ranks.engine import END, Driver, follow
     from trtcmp._leaves.ranks.process_group import joined
 
     with joined() as group:
         with group.watch.together():
-            identities = group.everyones(_identity(bundles, split_guidance))
+            identities = group.everyones(_identity(bundles, cfg_parallel))
         if group.rank:
             result, error = follow(group, bundles)
         else:
             result = error = None
-            token = lead.set(Driver(group, [bundle.root.resolve() for bundle in bundles]))
+            token = rank_driver.set(Driver(group, bundles))
             try:
                 _check_alike(identities)
                 result = command(config)
             except BaseException as failure:
                 error = failure
-            lead.reset(token)
-            told = error if isinstance(error, TrtcmpError | None) else StageError(f"Rank 0 failed: {error!r}")
+            rank_driver.reset(token)
+            sent = error if isinstance(error, TrtcmpError | None) else StageError(f"Rank 0 failed: {error!r}")
             with group.watch.together():
                 for rank in range(1, group.size):
-                    group.send(rank, (END, None, (None, None) if quiet else (result, told)))
+                    group.send(rank, (END, None, (None, None) if quiet else (result, sent)))
     if quiet and group.rank:
         raise SystemExit(0)
     if error:
@@ -71,25 +59,26 @@ def on_ranks(command: Callable[[_Config], Result], config: _Config, *, quiet: bo
     return result
 
 
-def _identity(bundles: list[Bundle], split_guidance: bool) -> dict[str, Any]:
+def _identity(bundles: list[Bundle], cfg_parallel: bool) -> dict[str, object]:
+    """Describe this rank. All ranks must agree on everything but the device, on which all must differ."""
     gpu = hardware.find_gpu()
     return {
         "bundle": ", ".join(digest(bundle.manifest.files) for bundle in bundles),
-        "--cfg-parallel": split_guidance,
+        "--cfg-parallel": cfg_parallel,
         "software": versions("torch", "onnxruntime") | hardware.installed_compilers(),
         "GPU": gpu.name if gpu else "none",
         "device": gpu.uuid if gpu and gpu.uuid else (os.environ["RANK"],),
     }
 
 
-def _check_alike(identities: list[dict[str, Any]]) -> None:
-    devices = [each.pop("device") for each in identities]
+def _check_alike(identities: list[dict[str, object]]) -> None:
+    devices = [identity.pop("device") for identity in identities]
     for rank, identity in enumerate(identities):
-        for name, own in identity.items():
-            if own != identities[0][name]:
+        for name, value in identity.items():
+            if value != identities[0][name]:
                 raise InputError(
-                    f"Rank {rank}'s {name} is {own}, but rank 0's is {identities[0][name]}. Every rank needs "
-                    "the same command, a copy of the same bundle, and a GPU of the same model."
+                    f"Rank {rank}'s {name} is {value}, but rank 0's is {identities[0][name]}. Every rank "
+                    "needs the same command, a copy of the same bundle, and a GPU of the same model."
                 )
         if (first := devices.index(devices[rank])) < rank:
             raise InputError(f"Ranks {first} and {rank} have the same GPU. Check CUDA_VISIBLE_DEVICES.")

@@ -1,11 +1,9 @@
 """Full runs of the reference and of the variant, reduced to inner products, one batch at a time."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
-from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -17,23 +15,25 @@ from trtcmp._bundle.schedule import MAX_STEPS
 from trtcmp._config.sampling import Sample, batches
 from trtcmp._core.device.memory import release_memory
 from trtcmp._core.pipelines.calls import split_result
-from trtcmp._core.pipelines.patching import replaced, wrapped
+from trtcmp._core.pipelines.patching import replaced
 from trtcmp._core.pipelines.protocol import Pipeline
-from trtcmp._core.pipelines.schedulers import STEP_ARGUMENTS
 from trtcmp._leaves.fused_loop.steps import copy_of
 from trtcmp._leaves.tuning.request import TuneRequest
 from trtcmp._leaves.tuning.saved import recall, remember
 from trtcmp._leaves.tuning.step_fitting import Runs
 from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.runner import Runner, open_runner
-from trtcmp._runtime.skipping import before_steps
-from trtcmp._runtime.steps import around_loops
+from trtcmp._runtime.steps import Hook, Step, has_usual_step, hooked
 from trtcmp._util.console import progress, say
 from trtcmp._util.errors import InputError, StageError
 from trtcmp._util.files import atomic, digest
 
-_MOST_VALUES = 1 << 16  # of each tensor, at the same places in all
+_MOST_VALUES = 1 << 16  # of each tensor, at the same positions in all
 _NUDGE = 1e-4  # too small for a scheduler to clip
+
+_StepArguments = tuple[
+    torch.Tensor | float, dict[str, object]
+]  # the timestep and options of a scheduler's step
 
 
 def record(asked: TuneRequest, pipeline: Pipeline, work: Path, setting: str) -> Runs:
@@ -76,62 +76,65 @@ def _record_batches(spec: RunConfig, pipeline: Pipeline, due: dict[Path, Sequenc
     release_memory()
 
 
-def _one_run(runner: Runner, batch: Sequence[Sample]) -> dict[str, Any]:
-    pipeline = runner.pipeline
-    seen: list[torch.Tensor] = []
-    steps: list[tuple[Any, dict[str, Any]]] = []
-    called: list[set[str]] = [set()]
-    scheduler = places = None
+class _StepRecorder(Hook):
+    """Keeps a fixed random subset of the latents and of the model output at each step of one batch."""
 
-    def begin(count: int) -> None:
-        nonlocal scheduler
-        own: Any = getattr(pipeline, "scheduler", None)
-        if not steps and hasattr(own, "step"):
-            if list(signature(own.step).parameters)[:3] != STEP_ARGUMENTS:
-                raise _cannot(f"{type(own).__name__}.step takes unusual arguments")
-            scheduler = copy_of(own)
-            hooks.enter_context(before_steps(own, note))
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self.values: list[torch.Tensor] = []
+        self.arguments: list[_StepArguments] = []
+        self.denoisers: list[set[str]] = []  # those that each step called
 
-    def note(model_output: torch.Tensor, timestep: Any, sample: torch.Tensor, **options: Any) -> torch.Tensor:
-        nonlocal places
-        output = model_output[:, : sample.shape[1]]
-        if output.shape != sample.shape or any(isinstance(each, torch.Tensor) for each in options.values()):
+    def loop_started(self, steps: int) -> None:
+        scheduler = getattr(self._pipeline, "scheduler", None)
+        if not self.values and hasattr(scheduler, "step"):
+            if not has_usual_step(scheduler):
+                raise _cannot(f"{type(scheduler).__name__}.step takes unusual arguments")
+            self.scheduler = copy_of(scheduler)
+
+    def around_step(self, step: Step, proceed: Callable[[], object]) -> object:
+        latents, output = step.latents, step.model_output[:, : step.latents.shape[1]]
+        if output.shape != latents.shape or any(map(torch.is_tensor, step.options.values())):
             raise _cannot("the pipeline gives its scheduler more than latents and an output of their shape")
-        if len(steps) == MAX_STEPS:
+        if len(self.values) == MAX_STEPS:
             raise _cannot(f"its loop has over {MAX_STEPS} steps. Give --num-inference-steps fewer")
-        if places is None:
-            places = torch.randperm(sample.numel(), generator=torch.Generator().manual_seed(0))[:_MOST_VALUES]
-        seen.append(torch.stack([each.flatten()[places].float().cpu() for each in (sample, output)]))
-        steps.append((timestep, options))
-        called.append(set())
-        return model_output
+        if not self.values:
+            generator = torch.Generator().manual_seed(0)
+            self._positions = torch.randperm(latents.numel(), generator=generator)[:_MOST_VALUES]
+        self.values.append(
+            torch.stack([t.flatten()[self._positions].float().cpu() for t in (latents, output)])
+        )
+        self.arguments.append((step.timestep, step.options))
+        self.denoisers.append({call.component for call in step.calls} & {*MAIN_DENOISERS})
+        return proceed()
 
-    def run(name: str, original: Any, inputs: Any) -> Any:
-        called[-1].add(name)
-        return original(inputs)
 
-    with ExitStack() as hooks, around_loops(pipeline, begin, lambda: None):
-        for name in runner.engines.keys() & MAIN_DENOISERS:
-            hooks.enter_context(wrapped(runner.engines[name], "run", partial(run, name)))
+def _one_run(runner: Runner, batch: Sequence[Sample]) -> dict[str, Any]:
+    """Record one batch. "starts" lists the steps at which another denoiser takes over."""
+    recorder = _StepRecorder(runner.pipeline)
+    with hooked(runner.pipeline, recorder):
         failures = [output.failure for output in runner.generate(batch)]
     if failure := next(filter(None, failures), None):
         raise StageError(f"A run gave {failure}, so nothing can be fitted to it. See `trtcmp compare`.")
-    if not steps or not all(called[:-1]):
+    if not (denoisers := recorder.denoisers) or not all(denoisers):
         raise _cannot("the pipeline has a sampler of its own")
     return {
-        "values": torch.stack(seen, 1).flatten(0, 1).numpy(),
-        "response": _response(scheduler, steps),
-        "starts": [at for at in range(len(steps)) if not at or called[at] != called[at - 1]],
+        "values": torch.stack(recorder.values, 1).flatten(0, 1).numpy(),
+        "response": _response(recorder.scheduler, recorder.arguments),
+        "starts": [step for step, names in enumerate(denoisers) if not step or names != denoisers[step - 1]],
     }
 
 
-def _response(scheduler: Any, steps: Sequence[tuple[Any, dict[str, Any]]]) -> np.ndarray:
-    """From the scheduler itself, which treats each value apart: value k is nudged at step k."""
+def _response(scheduler: Any, steps: Sequence[_StepArguments]) -> np.ndarray:
+    """Measure how the model output of each step moves the latents of every later step.
+
+    A scheduler treats each value of the latents apart, so one run will do: value k is nudged at step k.
+    """
     module, device = sys.modules[type(scheduler).step.__module__], torch.as_tensor(steps[0][0]).device
     latents, rows = torch.zeros(1, 1, 1, len(steps), device=device), []
     learned = "learned" in str(scheduler.config.get("variance_type"))
 
-    def silence(shape: Any, generator: Any = None, device: Any = None, dtype: Any = None) -> torch.Tensor:
+    def silence(shape: Sequence[int], *args: object, **kwargs: object) -> torch.Tensor:
         return latents.new_zeros(shape)
 
     with ExitStack() as stack:
@@ -142,16 +145,13 @@ def _response(scheduler: Any, steps: Sequence[tuple[Any, dict[str, Any]]]) -> np
             output[0, 0, 0, at] = _NUDGE
             if hasattr(scheduler, "scale_model_input"):  # some warn unless it is called
                 scheduler.scale_model_input(latents, timestep)
-            result = scheduler.step(output, timestep, latents, **options | _no_generator(options))
+            no_generator = dict.fromkeys(options.keys() & {"generator"})
+            result = scheduler.step(output, timestep, latents, **options | no_generator)
             latents = next(iter(split_result(result)[0].values()))
             rows.append(latents.flatten().double().cpu().numpy() / _NUDGE)
     if np.triu(rows, 1).any():
         raise _cannot(f"{type(scheduler).__name__} draws noise in a way of its own")
     return np.array(rows)
-
-
-def _no_generator(options: dict[str, Any]) -> dict[str, None]:
-    return dict.fromkeys(options.keys() & {"generator"})
 
 
 def _cannot(reason: str) -> InputError:
