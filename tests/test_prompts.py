@@ -116,7 +116,7 @@ COCO = {
     "annotations": [{"image_id": 9, "id": i, "caption": text} for i, text in enumerate(["a ", "b\n"])],
 }
 KARPATHY = {"images": [{"imgid": 0, "sentences": [{"raw": "a", "tokens": []}, {"raw": "b"}]}], "dataset": "c"}
-SEVERAL = "Pictures with several captions: 1. Each caption is a prompt"
+SEVERAL = "Images with several captions: 1. Each caption is a prompt"
 
 
 @pytest.mark.parametrize(

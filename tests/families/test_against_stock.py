@@ -147,7 +147,7 @@ def test_kontext_takes_another_picture_of_a_size_that_is_not_its_output_s(saved,
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [
-        (videos.wan_from_picture, {}, "starts from a picture, so it needs --image"),
+        (videos.wan_from_picture, {}, "starts from an image, so it needs --image"),
         (videos.hunyuan_video, {"negative_prompt": "blur"}, "true_cfg_scale=4"),
     ],
 )

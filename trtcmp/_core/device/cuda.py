@@ -1,4 +1,4 @@
-"""Streams, graphs, events and memory. No other module touches torch.cuda."""
+"""CUDA streams, graphs, events and memory. The runtime reaches torch.cuda only through this module."""
 
 import gc
 import threading
@@ -24,11 +24,11 @@ Stream = torch_cuda.Stream
 
 
 class CaptureError(StageError):
-    """Work that runs well enough could not be recorded as a CUDA graph."""
+    """Work that runs without an error could not be captured as a CUDA graph."""
 
 
 class CudaGraph(Generic[Result]):
-    """Recorded GPU work. Every tensor that it touches and did not make must outlive it."""
+    """Captured GPU work. Every tensor that it uses and did not allocate must outlive it."""
 
     result: Result  # what the function returned under capture; holds values only after a replay
 
@@ -36,7 +36,7 @@ class CudaGraph(Generic[Result]):
         self._graph = torch_cuda.CUDAGraph()
 
     def replay(self) -> None:
-        """Launch on the current stream, without waiting."""
+        """Launch the graph on the current stream, without waiting for it."""
         self._graph.replay()
 
 
@@ -52,7 +52,7 @@ def device() -> torch.device:
 
 
 def device_is_current() -> bool:
-    """Streams and TensorRT follow the thread's current GPU, which a caller may have changed."""
+    """Return whether `device()` is still the thread's current GPU, which streams and TensorRT follow."""
     return torch_cuda.current_device() == 0
 
 
@@ -92,12 +92,12 @@ def non_default_stream(spare: Stream) -> Iterator[int]:
 
 
 def capturing() -> CudaGraph[Any] | None:
-    """The graph that `capture` is recording at this moment."""
+    """Return the graph that `capture` is recording at this moment, if any."""
     return _capturing.get()
 
 
 def capture(fn: Callable[[], Result], stream: Stream | None = None) -> CudaGraph[Result]:
-    """Call `fn` twice: for real, as a warm-up, and then under capture, which computes nothing.
+    """Capture `fn` as a CUDA graph. It is called twice: as a warm-up, then under capture, which runs nothing.
 
     An error in the warm-up is raised as it is. One under capture becomes a CaptureError, after which
     the GPU is usable. Whatever the warm-up changed in place stays changed. cuBLAS keeps a workspace for
@@ -112,7 +112,7 @@ def capture(fn: Callable[[], Result], stream: Stream | None = None) -> CudaGraph
     gc.disable()  # collecting an old graph or engine frees device memory, which voids a capture
     token = _capturing.set(graph)
     try:
-        # Not torch.cuda.graph: when a capture fails, that leaves its stream current.
+        # torch.cuda.graph is avoided, because it leaves its stream current when a capture fails.
         with torch_cuda.stream(stream):
             graph._graph.capture_begin(capture_error_mode="thread_local")
             try:
@@ -133,14 +133,14 @@ def capture(fn: Callable[[], Result], stream: Stream | None = None) -> CudaGraph
 
 
 def mark() -> Event:
-    """A point in the current stream's work."""
+    """Record a timing event on the current stream."""
     event = torch_cuda.Event(enable_timing=True)
     event.record()
     return event
 
 
 def elapsed_ms(start: Event, end: Event) -> float:
-    """The GPU's time between two marks. Waits for the second."""
+    """Wait for the second event, and return the GPU's time between the two."""
     end.synchronize()
     return start.elapsed_time(end)
 
@@ -150,20 +150,20 @@ def synchronize() -> None:
 
 
 def release() -> None:
-    """Hand torch's cached memory back to the driver, where TensorRT can have it. Needs no GPU."""
+    """Hand torch's cached memory back to the driver, where TensorRT can have it. Safe without a GPU."""
     if available():
         synchronize()
         torch_cuda.empty_cache()
 
 
 def free_bytes() -> int:
-    """What the driver has left. Call `release` first to count torch's cache as free."""
+    """Return the driver's free memory. Call `release` first to count torch's cache as free."""
     return torch_cuda.mem_get_info()[0]
 
 
 @dataclass
 class PeakMemory:
-    """Use of the whole device, other processes included. None where NVML does not tell."""
+    """The memory in use on the device, by all processes. The values are None if NVML cannot report them."""
 
     before_bytes: int | None = None
     peak_bytes: int | None = None
@@ -172,26 +172,26 @@ class PeakMemory:
 @contextmanager
 def peak_memory() -> Iterator[PeakMemory]:
     """Sample NVML while the block runs, because torch's counters miss what TensorRT allocates."""
-    seen = PeakMemory()
+    usage = PeakMemory()
     if (handle := nvml_handle()) is None:
-        yield seen
+        yield usage
         return
     done = threading.Event()
 
     def sample() -> None:
         with suppress(pynvml.NVMLError):  # not supported on unified memory, or without rights under MIG
-            seen.peak_bytes = max(seen.peak_bytes or 0, pynvml.nvmlDeviceGetMemoryInfo(handle).used)
+            usage.peak_bytes = max(usage.peak_bytes or 0, pynvml.nvmlDeviceGetMemoryInfo(handle).used)
 
     def watch() -> None:
         while not done.wait(_SAMPLE_EVERY_S):
             sample()
 
     sample()
-    seen.before_bytes = seen.peak_bytes
+    usage.before_bytes = usage.peak_bytes
     watcher = threading.Thread(target=watch, name="trtcmp-nvml", daemon=True)
     watcher.start()
     try:
-        yield seen
+        yield usage
     finally:
         done.set()
         watcher.join()

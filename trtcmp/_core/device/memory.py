@@ -1,12 +1,12 @@
-"""How much GPU memory each stage needs, and where its work goes when that is not free."""
+"""Estimating how much GPU memory a stage needs, and deciding what to do when that much is not free."""
 
 import gc
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from math import prod
-from typing import Any, TypeVar
+from math import ceil, prod
+from typing import TypeVar
 
 import torch
 
@@ -19,46 +19,50 @@ from trtcmp._util.errors import InputError
 # FLUX's VAE holds 1.5 KiB of activations for each pixel in 16 bits (benchmarks/gpu_memory.py), which is more
 # than its other components do. The rest is for cuDNN's workspace, CUDA graphs and gaps between blocks.
 _WORKING_BYTES_PER_PIXEL = 3 << 10
-_FRAMES_PER_IMAGE = 16  # a video has a quarter of the tokens for each frame, and is decoded in pieces
+# This many video frames need as much as one image: each has a quarter of the tokens, and a video is decoded
+# in pieces.
+_FRAMES_PER_IMAGE = 16
+# Only PyTorch's allocator raises OutOfMemoryError. CUDA and its libraries raise a RuntimeError with these.
+_OUT_OF_MEMORY_PHRASES = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
 
 Result = TypeVar("Result")
 
-# Only PyTorch's allocator raises OutOfMemoryError. CUDA itself and its libraries say it in words.
-_NO_ROOM = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
-
 
 def gib(size_bytes: float) -> str:
-    return f"{size_bytes / 2**30:.1f} GiB"
+    """Format a size in GiB. One below 1 GiB is given in MiB, rounded up so that only nothing reads as 0."""
+    return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{ceil(size_bytes / 2**20)} MiB"
 
 
-def working_bytes(served: Mapping[str, tuple[int, int]]) -> int:
-    """An estimate of what a pipeline needs besides weights and engines, at the largest of these sizes."""
-    most = {name: ends[1] for name, ends in served.items()}
-    images = most["batch_size"] * max(1, most.get("num_frames", 1) / _FRAMES_PER_IMAGE)
-    return int(images * most["height"] * most["width"] * _WORKING_BYTES_PER_PIXEL)
+def working_bytes(shape_ranges: Mapping[str, tuple[int, int]]) -> int:
+    """Estimate what a pipeline needs besides weights and engines, at the largest size of the shape ranges."""
+    largest = {name: most for name, (_, most) in shape_ranges.items()}
+    images = largest["batch_size"] * max(1, largest.get("num_frames", 1) / _FRAMES_PER_IMAGE)
+    return int(images * largest["height"] * largest["width"] * _WORKING_BYTES_PER_PIXEL)
 
 
-def weight_bytes(module: Any) -> int:
-    """For a weightless one, what it would have."""
+def weight_bytes(module: torch.nn.Module) -> int:
+    """Return the size of the module's parameters and buffers, counting those that were never loaded."""
     return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
 
 
-def is_weightless(module: Any) -> bool:
+def is_weightless(module: torch.nn.Module) -> bool:
+    """Return whether the module's weights were left unloaded, as they are when an engine replaces it."""
     return any(weight.is_meta for weight in module.parameters())
 
 
 def plan_bytes(bundle: Bundle, path: str) -> int:
-    """Nearly all of a plan is weights."""
+    """Return a plan's file size, which stands for its weights since they are nearly all of it."""
     return bundle.manifest.files[path].bytes
 
 
 def release_memory() -> None:
-    gc.collect()  # cycles may hold an earlier stage's pipeline
+    """Free the memory of objects that are no longer used, and hand it back to the driver."""
+    gc.collect()  # reference cycles may hold an earlier stage's pipeline
     cuda.release()
 
 
 def check_room(
-    modules: Mapping[str, Any],
+    modules: Mapping[str, torch.nn.Module],
     working: int,
     *,
     whole: bool,
@@ -66,65 +70,72 @@ def check_room(
     variants: Sequence[str] = (),
     advice: str = "",
 ) -> None:
-    """Refuse a stage whose weights cannot fit, and warn of one that leaves less than `working` bytes.
+    """Refuse a stage whose weights cannot fit on the GPU, and warn of one that leaves under `working` bytes.
 
-    `modules` are about to move to the GPU and stay there. The stages are each of the bundle's `variants`
-    and, with `whole`, PyTorch running every module, those that are weightless now included. A message has
-    the remedies for all of the stages, and then `advice`, so that one more try is enough.
+    `modules` are about to move to the GPU and stay there. Each of the bundle's `variants` is a stage. With
+    `whole`, so is eager PyTorch, which needs every module, even those that are weightless now. A refusal
+    gives the remedies for all the stages and then `advice`, so that one more try is enough.
     """
     release_memory()
     free, sizes = cuda.free_bytes(), {name: weight_bytes(module) for name, module in modules.items()}
-    stages = [_Stage("The PyTorch pipeline", sum(sizes.values()))] * whole
-    stages += [_variant_stage(bundle, variant, sizes) for variant in variants if bundle]
-    tight = [stage for stage in stages if stage.weights and stage.weights + working > free]
+    stages = [_StageWeights(pytorch=sum(sizes.values()))] if whole else []
+    stages += [_variant_weights(bundle, variant, sizes) for variant in variants if bundle]
+    tight = [stage for stage in stages if stage.total and stage.total + working > free]
     remedies = _remedies(tight, free - working, bundle)
-    for stage in sorted(tight, key=lambda stage: stage.streamable - stage.weights):
+    for stage in sorted(tight, key=lambda stage: stage.resident, reverse=True):
+        subject = f"The variant {stage.variant}" if stage.variant else "The PyTorch pipeline"
         message = (
-            f"{stage.name} needs {gib(stage.weights)} of GPU memory for weights and about {gib(working)} "
+            f"{subject} needs {gib(stage.total)} of GPU memory for weights and about {gib(working)} "
             f"to work in, and {gib(free)} are free."
         )
-        message += " What does not fit is streamed from the host, which is slow." * bool(stage.streamable)
-        message += f" To make room, {', and '.join(remedies)}." * bool(remedies)
-        if stage.weights - stage.streamable > free:
+        if stage.streaming_plans:
+            message += " What does not fit is streamed from the host, which is slow."
+        if remedies:
+            message += f" To make room, {', and '.join(remedies)}."
+        if stage.resident > free:
             raise InputError(f"{message} {advice}".rstrip())
         warn(message)
 
 
 @dataclass(frozen=True)
-class _Stage:
-    """Bytes of weights."""
+class _StageWeights:
+    """The bytes of weights that one stage needs, by where they are held."""
 
-    name: str
-    pytorch: int
-    variant: str = ""
-    plans: int = 0  # of those that were not compiled to stream
-    streamable: int = 0
-    swapped: int = 0  # in the buffers of --swap-lora, which never stream
+    pytorch: int  # in the modules that PyTorch runs
+    variant: str = ""  # empty for eager PyTorch
+    resident_plans: int = 0  # in plans that were compiled without weight streaming
+    streaming_plans: int = 0
+    swappable: int = 0  # in the buffers of --swap-lora, which never stream
 
     @property
-    def weights(self) -> int:
-        return self.pytorch + self.plans + self.streamable + self.swapped
+    def resident(self) -> int:
+        """The bytes that must be on the GPU."""
+        return self.pytorch + self.resident_plans + self.swappable
+
+    @property
+    def total(self) -> int:
+        return self.resident + self.streaming_plans
 
 
-def _variant_stage(bundle: Bundle, variant: str, sizes: Mapping[str, int]) -> _Stage:
+def _variant_weights(bundle: Bundle, variant: str, module_bytes: Mapping[str, int]) -> _StageWeights:
+    """Add up a variant's plans, and the modules that it has no engine for."""
     components = bundle.manifest.variants[variant].components
     plans = [plan_for_this_machine(bundle, component) for component in components.values()]
-    swapped = [spec for component in components.values() for spec in component.signature.weights]
-    return _Stage(
-        f"The variant {variant}",
-        sum(size for name, size in sizes.items() if name not in components),
-        variant,
-        sum(plan_bytes(bundle, plan.path) for plan in plans if not plan.weight_streaming),
-        sum(plan_bytes(bundle, plan.path) for plan in plans if plan.weight_streaming),
-        sum(prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in swapped),
+    swappable = [weight for component in components.values() for weight in component.signature.weights]
+    return _StageWeights(
+        pytorch=sum(size for name, size in module_bytes.items() if name not in components),
+        variant=variant,
+        resident_plans=sum(plan_bytes(bundle, plan.path) for plan in plans if not plan.weight_streaming),
+        streaming_plans=sum(plan_bytes(bundle, plan.path) for plan in plans if plan.weight_streaming),
+        swappable=sum(prod(weight.shape) * getattr(torch, weight.dtype).itemsize for weight in swappable),
     )
 
 
-def _remedies(stages: Sequence[_Stage], room: int, bundle: Bundle | None) -> list[str]:
-    """All that it takes to bring the weights of every stage within `room` bytes."""
+def _remedies(stages: Sequence[_StageWeights], room_bytes: int, bundle: Bundle | None) -> list[str]:
+    """List what the user must do to bring the weights of every stage within `room_bytes`."""
     remedies = ["pass --offload"] if any(stage.pytorch for stage in stages) else []
-    too_large = [stage for stage in stages if stage.plans + stage.swapped > max(room, 0)]
-    if any(stage.swapped for stage in too_large):
+    too_large = [stage for stage in stages if stage.resident_plans + stage.swappable > max(room_bytes, 0)]
+    if any(stage.swappable for stage in too_large):
         remedies.append(
             "build again with --no-swap-lora --weight-streaming, as swappable weights cannot stream"
         )
@@ -136,9 +147,10 @@ def _remedies(stages: Sequence[_Stage], room: int, bundle: Bundle | None) -> lis
 
 
 def sharing_the_gpu(bundle: Bundle, variant: str) -> Iterator[tuple[str, int]]:
-    """Each component when its turn to open comes, and the bytes that it must leave free if it can stream.
+    """Yield a variant's components in the order to open them, each with the bytes that it must leave free.
 
-    Those come last, the smallest first, and each may take an equal part of what is left.
+    Only a plan that streams its weights can obey that limit. Those plans come last, the smallest first, and
+    each may take an equal share of the memory that is spare when it is reached.
     """
     components = bundle.manifest.variants[variant].components
     plans = {name: plan_for_this_machine(bundle, component) for name, component in components.items()}
@@ -151,16 +163,19 @@ def sharing_the_gpu(bundle: Bundle, variant: str) -> Iterator[tuple[str, int]]:
 
 
 def on_best_device(what: str, work: Callable[[torch.device], Result]) -> Result:
-    """`work` on the GPU, or on the CPU if none has room. For a child process: it turns TF32 off for good."""
+    """Run `work` on the GPU, or on the CPU if there is no GPU or it runs out of memory.
+
+    Call this only in a child process, because it turns TF32 off for good. `what` names the work in a warning.
+    """
     if cuda.available():
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
         try:
             return work(cuda.device())
         except RuntimeError as error:
-            if not any(words in str(error) for words in _NO_ROOM):
+            if not any(phrase in str(error) for phrase in _OUT_OF_MEMORY_PHRASES):
                 raise
             warn(f"The GPU has no room for {what}, so the CPU takes over, which is far slower.")
         finally:
-            with suppress(RuntimeError):  # there was no room even for a context
+            with suppress(RuntimeError):  # raised if there was no room even for a CUDA context
                 cuda.release()  # other processes need the memory next
     return work(torch.device("cpu"))

@@ -1,4 +1,4 @@
-"""Images and videos on disk, as 8-bit RGB."""
+"""Reading and writing images and videos, as arrays of 8-bit RGB."""
 
 import importlib.util
 import re
@@ -22,18 +22,18 @@ DEFAULT_FPS = 16
 KEY_FRAMES_SUFFIX = ".keyframes.png"
 
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
-# Pillow only recognizes these, or hands them to an outside program.
+# Pillow recognizes these formats, but either cannot decode them or runs an outside program to do so.
 _UNREAD_FORMATS = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
-# Pictures and videos that we may be unable to read. They count as samples, so none is skipped in silence.
+# Images and videos that may be unreadable here. They count as media, so that none is silently skipped.
 _OTHER_SUFFIXES = {".heic", ".heif", ".jxl", ".exr", ".hdr", ".svg", ".eps", ".dng", ".cr2", ".nef", ".arw"}
 _OTHER_SUFFIXES |= {".mpg", ".mpeg", ".ogv", ".flv", ".wmv", ".y4m", ".3gp", ".mts", ".mxf"}
-# By content a "video" could be a playlist, which makes ffmpeg open other files and addresses.
+# A file named like a video could hold a playlist, which would make ffmpeg open other files and addresses.
 _ONLY_THIS_FILE = ["-protocol_whitelist", "file", "-format_whitelist", "mov,matroska,avi"]
 _SAVED_FRAME = "[0-9][0-9][0-9][0-9].png"
 
 
 def read_image(path: Path | str) -> np.ndarray:
-    """HxWx3 uint8, as a viewer shows it: upright, with anything transparent laid over white."""
+    """Read an image as HxWx3 uint8, the way a viewer shows it: upright, with transparency over white."""
     path = Path(path).expanduser()
     with _open(path) as image:
         if _is_animated(image):
@@ -42,7 +42,7 @@ def read_image(path: Path | str) -> np.ndarray:
 
 
 def read_frames(path: Path | str) -> np.ndarray:
-    """FxHxWx3 uint8, from an image, an animation, a folder of frames or a video file."""
+    """Read an image, an animation, a folder of frames or a video file as FxHxWx3 uint8."""
     path = Path(path).expanduser()
     check_video_size(path)
     if path.is_dir():
@@ -70,7 +70,7 @@ def check_video_size(path: Path) -> None:
 
 
 def is_media(path: Path) -> bool:
-    """Whether the file is meant as an image or a video, by its suffix or else by its content."""
+    """Return whether the file is meant as an image or a video, by its suffix or else by its content."""
     if path.suffix.lower() in (*VIDEO_SUFFIXES, *_OTHER_SUFFIXES):
         return True
     if Image.registered_extensions().get(path.suffix.lower()) in (*_formats(), "MPO"):
@@ -83,17 +83,17 @@ def is_media(path: Path) -> bool:
 
 
 def frame_files(folder: Path) -> list[Path]:
-    """The folder's images, in playing order."""
+    """List the folder's images, in playing order."""
     files = (path for path in list_folder(folder) if not path.is_dir())
     return [path for path in files if path.suffix.lower() not in VIDEO_SUFFIXES and is_media(path)]
 
 
 def list_folder(folder: Path, hidden: bool = False) -> list[Path]:
-    """Its entries, with 2.png before 10.png."""
+    """List a folder's entries in natural order, with 2.png before 10.png. `hidden` includes dot files."""
 
     def by_number(path: Path) -> tuple[list[str | int], str]:
-        parts = re.split(r"([0-9]+)", path.name.lower())
-        return [int(part) if place % 2 else part for place, part in enumerate(parts)], path.name
+        pieces = re.split(r"([0-9]+)", path.name.lower())
+        return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], path.name
 
     try:
         return sorted((path for path in folder.iterdir() if hidden or path.name[0] != "."), key=by_number)
@@ -102,7 +102,11 @@ def list_folder(folder: Path, hidden: bool = False) -> list[Path]:
 
 
 def save_output(frames: np.ndarray, stem: Path, fps: int | None = None) -> Path:
-    """Save HxWxC or FxHxWxC values in [0, 1], and return what is judged: `stem.png` or the folder `stem`."""
+    """Save an image (HxWxC) or a video (FxHxWxC) with values in [0, 1], and return the path to score.
+
+    An image becomes `stem.png`. A video becomes the folder `stem` of PNG frames, with an MP4 and a strip of
+    key frames beside it for viewing.
+    """
     frames = np.asarray(frames)
     if frames.ndim not in (3, 4) or frames.shape[-1] not in (1, 3) or not frames.size:
         raise StageError(f"The output has shape {frames.shape}; expected HxWxC or FxHxWxC with C 1 or 3.")
@@ -111,12 +115,12 @@ def save_output(frames: np.ndarray, stem: Path, fps: int | None = None) -> Path:
         _save_png(to_uint8(frames), path)
         return path
     pixels = [to_uint8(frame) for frame in frames]
-    if stem.exists() and not (stem.is_dir() and all(each.match(_SAVED_FRAME) for each in stem.iterdir())):
+    if stem.exists() and not (stem.is_dir() and all(file.match(_SAVED_FRAME) for file in stem.iterdir())):
         raise InputError(f"{stem} holds something other than a video's frames. Choose another folder.")
-    key_frames = np.hstack([pixels[0], pixels[len(pixels) // 2], pixels[-1]])
-    _save_png(key_frames, stem.with_name(stem.name + KEY_FRAMES_SUFFIX))
+    strip = np.hstack([pixels[0], pixels[len(pixels) // 2], pixels[-1]])
+    _save_png(strip, stem.with_name(stem.name + KEY_FRAMES_SUFFIX))
     _save_mp4(pixels, stem.with_name(f"{stem.name}.mp4"), fps or DEFAULT_FPS)
-    with atomic_folder(stem, replace=True) as folder:  # last, so that whoever finds it finds the rest
+    with atomic_folder(stem, replace=True) as folder:  # last, so that it implies that the rest exists
         for index, frame in enumerate(pixels):
             _save_png(frame, folder / f"{index:04d}.png")
     return stem
@@ -129,11 +133,11 @@ def _formats() -> list[str]:
 
 @contextmanager
 def _open(path: Path) -> Iterator[Image.Image]:
-    """Pillow decodes lazily, so a fault inside the block is the file's too."""
+    """Open an image, and turn Pillow's errors into InputErrors, in the block too since it decodes lazily."""
     _require_file(path)
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our limit is lower
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS is lower
             with Image.open(path, formats=_formats()) as image:
                 _check_size(*image.size, path)
                 yield image
@@ -184,6 +188,7 @@ def _to_rgb(image: Image.Image, path: Path) -> np.ndarray:
 
 
 def _stack(frames: Iterable[np.ndarray], path: Path) -> np.ndarray:
+    """Stack frames into a video, and refuse frames of different sizes."""
     shape, count, data = None, 0, bytearray()  # it grows in place; np.stack would hold the video twice
     for count, frame in enumerate(frames, 1):
         shape = shape or frame.shape
@@ -199,7 +204,10 @@ def _stack(frames: Iterable[np.ndarray], path: Path) -> np.ndarray:
 
 
 def _probe_video(path: Path) -> tuple[int, int, int]:
-    """The number of frames, up to one past the limit, and their size. Packets are counted, not decoded."""
+    """Return a video's frame count, width and height, without decoding it.
+
+    Its packets are counted, and counting stops at one past the limit.
+    """
     _require_file(path)
     if importlib.util.find_spec("imageio_ffmpeg") is None:
         raise InputError(f"Reading {path} needs ffmpeg. Run {install_command('video')}.")
@@ -211,7 +219,7 @@ def _probe_video(path: Path) -> tuple[int, int, int]:
         [*command, "-f", "framecrc", "-"], capture_output=True, text=True, errors="replace"
     )
     if not (size := re.search(r"^#dimensions 0: (\d+)x(\d+)", listing.stdout, re.MULTILINE)):
-        cause = (listing.stderr.strip().splitlines() or ["it has no pictures"])[-1].rstrip(".")
+        cause = (listing.stderr.strip().splitlines() or ["it has no frames"])[-1].rstrip(".")
         raise InputError(f"{path} cannot be read as a video: {cause}. Save or copy it again.")
     width, height = map(int, size.groups())
     _check_size(width, height, path)
@@ -236,6 +244,7 @@ def _decode_video(path: Path) -> Iterator[np.ndarray]:
 
 
 def to_uint8(frame: np.ndarray) -> np.ndarray:
+    """Convert HxWxC values in [0, 1] to 8-bit RGB, clipping those outside."""
     if not np.isfinite(frame).all():  # a cast would turn them into black
         raise StageError("The output holds NaN or infinity, so it cannot be saved as an image.")
     pixels = np.rint(frame.astype(np.float32).clip(0, 1) * 255).astype(np.uint8)
@@ -248,13 +257,14 @@ def _save_png(pixels: np.ndarray, path: Path) -> None:
 
 
 def _save_mp4(pixels: list[np.ndarray], path: Path, fps: int) -> None:
+    """Write an H.264 video. It is only for viewing, so a missing ffmpeg gives a warning and no error."""
     if importlib.util.find_spec("imageio_ffmpeg") is None:
         warn(f"{path.name} was not written; the PNG frames were. Run {install_command('video')}.")
         return
     import imageio_ffmpeg
 
     height, width, _ = pixels[0].shape
-    even = ((0, height % 2), (0, width % 2), (0, 0))  # players need 4:2:0, which needs even sides
+    even = ((0, height % 2), (0, width % 2), (0, 0))  # players need 4:2:0, which needs even sizes
     size = (width + width % 2, height + height % 2)
     with atomic(path) as partial:
         writer = imageio_ffmpeg.write_frames(
@@ -266,15 +276,15 @@ def _save_mp4(pixels: list[np.ndarray], path: Path, fps: int) -> None:
                 writer.send(np.pad(frame, even, mode="edge").tobytes())
         # The writer ignores ffmpeg's exit status, and an MP4's index is written last.
         try:
-            whole = imageio_ffmpeg.count_frames_and_secs(str(partial.resolve()))[0] == len(pixels)
+            complete = imageio_ffmpeg.count_frames_and_secs(str(partial.resolve()))[0] == len(pixels)
         except RuntimeError:
-            whole = False
-        if not whole:
+            complete = False
+        if not complete:
             raise StageError(f"ffmpeg did not finish {path}. Check that the disk has room.")
 
 
 def key_frames(output: np.ndarray, count: int = 5) -> np.ndarray:
-    """FxHxWx3 uint8: an image, or some of a video's frames from its first to its last."""
+    """Pick up to `count` evenly spaced frames of a video, or an image's one frame, as FxHxWx3 uint8."""
     frames = output[None] if output.ndim == 3 else output
-    places = np.linspace(0, len(frames) - 1, min(len(frames), count)).round().astype(int)
-    return np.stack([to_uint8(frames[place]) for place in places])
+    indices = np.linspace(0, len(frames) - 1, min(len(frames), count)).round().astype(int)
+    return np.stack([to_uint8(frames[index]) for index in indices])

@@ -1,4 +1,4 @@
-"""Text and JSON files as people save them."""
+"""Reading text and JSON files as editors and spreadsheets save them, in any Unicode encoding."""
 
 import io
 import re
@@ -18,7 +18,7 @@ _FENCE = re.compile(r"(\s*+)```\w* *(?=\n)")
 
 
 def read_text(path: Path, what: str, max_bytes: int) -> str:
-    """The file's text, without byte-order marks and with LF line ends.
+    """Return the file's text, without byte-order marks and with LF line ends.
 
     Errors start with `what` and the path, as in "Prompt file p.csv, line 3: ...".
     """
@@ -36,35 +36,41 @@ def read_text(path: Path, what: str, max_bytes: int) -> str:
         raise InputError(f"{where} is larger than the limit of {max_bytes:,} bytes. Use a smaller file.")
     encoding = chardet.detect(data, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"]
     try:
-        text = _tidy(data.decode(encoding or "utf-8"))  # it has none for binary data
+        text = _normalized(data.decode(encoding or "utf-8"))  # chardet names none for binary data
     except UnicodeDecodeError as error:  # code pages cannot be told apart, so none is guessed
-        line = _tidy(error.object[: error.start].decode(error.encoding)).count("\n") + 1
+        line = _normalized(error.object[: error.start].decode(error.encoding)).count("\n") + 1
         raise InputError(
             f"{where}, line {line}: byte 0x{error.object[error.start]:02x} is not {error.encoding.upper()}. "
             f"{_REMEDY}"
         ) from None
-    if control := CONTROL_CHARACTER.search(text):
-        line = text.count("\n", 0, control.start()) + 1
-        raise InputError(f"{where}, line {line}: {control[0]!r} is a control character. {_REMEDY}")
+    if character := CONTROL_CHARACTER.search(text):
+        line = text.count("\n", 0, character.start()) + 1
+        raise InputError(f"{where}, line {line}: {character[0]!r} is a control character. {_REMEDY}")
     # Text copied from a chat or a page keeps its Markdown fence. Line numbers stay as they were.
     if (opening := _FENCE.match(text)) and (body := text[opening.end() :].rstrip()).endswith("\n```"):
         return opening[1] + body.removesuffix("```")
     return text
 
 
-def _tidy(text: str) -> str:
-    """Joined files keep their marks at line starts; DOS tools end a file with Ctrl-Z."""
+def _normalized(text: str) -> str:
+    """Convert line ends to LF, and remove byte-order marks and a final Ctrl-Z.
+
+    Concatenated files have marks at the starts of lines, and DOS tools end a file with Ctrl-Z.
+    """
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
     return text.lstrip("\ufeff").removesuffix("\x1a")
 
 
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers."""
+    """Yield the lines that are not blank, with their numbers."""
     return ((number, line) for number, line in enumerate(io.StringIO(text), 1) if line.strip())
 
 
 def parse_json(text: str, what: str, first_line: int = 1) -> Any:
-    """Strict JSON, with no key given twice. `first_line` is the place in its file of a text of one line."""
+    """Parse JSON, refusing duplicate keys, NaN and infinity. `what` starts the error message.
+
+    If `text` is one line of a file, `first_line` is the line number to report.
+    """
     try:
         return jiter.from_json(text.encode(), allow_inf_nan=False, catch_duplicate_keys=True)
     except ValueError as error:

@@ -1,11 +1,11 @@
-"""The components of a pipeline that can become engines: finding them, and intercepting their calls."""
+"""The components of a pipeline that can become engines: finding, calling and intercepting them."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch.nn import functional
@@ -20,55 +20,17 @@ from trtcmp._core.pipelines.patching import replaced, wrapped
 from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._util.errors import InputError, choose
 
-DENOISERS = (*MAIN_DENOISERS, "controlnet")
-_OTHERS = ("text_encoder", "text_encoder_2", "text_encoder_3", "vae_decoder")
+if TYPE_CHECKING:
+    from diffusers import ModelMixin
 
-
-def widen_components(pipeline: Pipeline, built: Sequence[str], precisions: Mapping[str, str]) -> None:
-    """Give the components of a 16-bit pipeline the dtypes to calibrate in.
-
-    A VAE decoder runs once a sample, so it gets FP32: there an overflow of FP16 can be measured.
-    """
-    for name in built:
-        if name == "vae_decoder":
-            _widen_vae(pipeline.vae)
-        elif dtype := FLOAT_DTYPES.get(precisions.get(name, "")):
-            torch.nn.Module.to(getattr(pipeline, name), getattr(torch, dtype))
-
-
-def _widen_vae(vae: Any) -> None:
-    encode = vae.float().encode
-    vae.encode = lambda x, *args, **kwargs: encode(x.float(), *args, **kwargs)
-
-
-def narrowing_layers() -> AbstractContextManager[None]:
-    """For a recorded call. Its timestep is in FP32, and some denoisers give that type to its embedding."""
-
-    def linear(original: Any, input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
-        wider = input.dtype == torch.float32 and weight.dtype in (torch.float16, torch.bfloat16)
-        return original(input.to(weight.dtype) if wider else input, weight, bias)
-
-    return wrapped(functional, "linear", linear)
-
-
-def in_own_dtype(pipeline: Pipeline, module: Any, arguments: Arguments) -> Arguments:
-    """In a pipeline of several dtypes, cast a call's tensors as the component's engine would."""
-    dtypes = {getattr(each, "dtype", None) for each in pipeline.components.values()} - {None}
-    if len(dtypes) < 2:
-        return arguments
-    dtype, kept = module.dtype, (TIMESTEP, *family_of(pipeline).fp32_inputs)
-
-    def cast(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(dtype) if tensor.is_floating_point() else tensor
-
-    return {
-        name: value if name in kept else tree_map_only(torch.Tensor, cast, value)
-        for name, value in arguments.items()
-    }
+DENOISERS = (*MAIN_DENOISERS, "controlnet")  # always built
+_OPTIONAL = ("text_encoder", "text_encoder_2", "text_encoder_3", "vae_decoder")  # built on request
 
 
 @dataclass(frozen=True)
 class PipelineComponent:
+    """Where a component is in a pipeline: which attribute holds its module, and which method runs it."""
+
     name: str
 
     @property
@@ -89,69 +51,137 @@ class PipelineComponent:
         return getattr(pipeline, self.attribute)
 
 
-def find_components(pipeline: Pipeline, asked: Sequence[str] = ()) -> list[PipelineComponent]:
-    """The denoisers, and the other components that are asked for by name or as "all"."""
-    parts = [PipelineComponent(name) for name in DENOISERS + _OTHERS]
-    present = [part for part in parts if isinstance(getattr(pipeline, part.attribute, None), torch.nn.Module)]
-    if not any(part.role == "denoiser" for part in present):
+def find_components(pipeline: Pipeline, requested: Sequence[str] = ()) -> list[PipelineComponent]:
+    """Return the denoisers, followed by the other components that are requested by name or as "all"."""
+    present = [
+        component
+        for component in map(PipelineComponent, DENOISERS + _OPTIONAL)
+        if isinstance(getattr(pipeline, component.attribute, None), torch.nn.Module)
+    ]
+    if not any(component.role == "denoiser" for component in present):
         raise InputError(
             f"{type(pipeline).__name__} has no denoiser: no component is a unet or a transformer."
         )
-    names = {
-        choose("component", name, ["all", "denoiser", *(part.name for part in present)]) for name in asked
-    }
-    return [part for part in present if part.role == "denoiser" or names & {part.name, "all"}]
-
-
-def unbuilt_denoisers(pipeline: Pipeline) -> list[str]:
-    """The components of a denoiser's class, under a name that is not one of `DENOISERS`."""
-    kinds = {type(part.module(pipeline)) for part in find_components(pipeline)}
+    choices = ["all", "denoiser", *(component.name for component in present)]
+    names = {choose("component", name, choices) for name in requested}
     return [
-        name for name, each in pipeline.components.items() if type(each) in kinds and name not in DENOISERS
+        component for component in present if component.role == "denoiser" or names & {component.name, "all"}
     ]
 
 
+def main_denoiser(pipeline: Pipeline) -> "ModelMixin":
+    """Return the module of the pipeline's first denoiser."""
+    return find_components(pipeline)[0].module(pipeline)
+
+
+def unbuilt_denoisers(pipeline: Pipeline) -> list[str]:
+    """Name the components that have a denoiser's class, but are not built since `DENOISERS` omits them."""
+    classes = {type(component.module(pipeline)) for component in find_components(pipeline)}
+    return [
+        name
+        for name, value in pipeline.components.items()
+        if type(value) in classes and name not in DENOISERS
+    ]
+
+
+def widen_components(pipeline: Pipeline, built: Sequence[str], precisions: Mapping[str, str]) -> None:
+    """Cast the components of a 16-bit pipeline to the dtypes that they are calibrated in.
+
+    A VAE decoder gets FP32, where values that would overflow FP16 can be measured. That costs little,
+    since it runs only once for each sample.
+    """
+    for name in built:
+        if name == "vae_decoder":
+            pipeline.vae.encode = partial(_with_fp32_input, pipeline.vae.float().encode)
+        elif dtype := FLOAT_DTYPES.get(precisions.get(name, "")):
+            torch.nn.Module.to(getattr(pipeline, name), getattr(torch, dtype))
+
+
+def _with_fp32_input(
+    method: Callable[..., object], x: torch.Tensor, *args: object, **kwargs: object
+) -> object:
+    return method(x.float(), *args, **kwargs)
+
+
+def narrowing_layers() -> AbstractContextManager[None]:
+    """Make 16-bit linear layers cast an FP32 input to the dtype of their weights.
+
+    A recorded call has its timestep in FP32, and some denoisers give its embedding the same dtype.
+    """
+
+    def linear(
+        original: Callable[..., torch.Tensor],
+        input: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        wider = input.dtype == torch.float32 and weight.dtype in (torch.float16, torch.bfloat16)
+        return original(input.to(weight.dtype) if wider else input, weight, bias)
+
+    return wrapped(functional, "linear", linear)
+
+
 @torch.no_grad()
-def run_call(pipeline: Pipeline, part: PipelineComponent, call: Call, forward: Callable[..., Any]) -> Any:
-    """Make a recorded call again, of the part's module or of what stands for it."""
+def run_call(
+    pipeline: Pipeline, component: PipelineComponent, call: Call, forward: Callable[..., object]
+) -> object:
+    """Repeat a recorded call. `forward` is the component's method, or a stand-in for it."""
     device = pipeline._execution_device
     tensors = {name: tensor.to(device) for name, tensor in call.tensors.items()}
     with narrowing_layers():
-        return run_module(part.module(pipeline), forward, **replace(call, tensors=tensors).arguments())
+        return run_module(component.module(pipeline), forward, **replace(call, tensors=tensors).arguments())
 
 
 @contextmanager
 def intercepted(
-    pipeline: Pipeline, part: PipelineComponent, handle: Callable[[Call, Callable[[], Any]], Any]
+    pipeline: Pipeline, component: PipelineComponent, handle: Callable[[Call, Callable[[], Any]], object]
 ) -> Iterator[None]:
-    """Answer the pipeline's calls of `part` with `handle(call, proceed)`; `proceed()` makes the call."""
-    module = part.module(pipeline)
-    original = getattr(module, part.method)
-    signature = inspect.signature(getattr(type(module), part.method))
-    family, adapted = family_of(pipeline), processors(module)
+    """Send the pipeline's calls of a component to `handle(call, proceed)`. `proceed()` runs the module."""
+    module = component.module(pipeline)
+    original = getattr(module, component.method)
+    signature = inspect.signature(getattr(type(module), component.method))
+    family, ip_processors = family_of(pipeline), processors(module)
 
-    def answer(arguments: Arguments) -> Any:
+    def dispatch(arguments: Arguments) -> object:
         # Some pipelines hand the VAE their generator, which no graph reads.
         call = Call.of({name: value for name, value in arguments.items() if name != "generator"})
-        return handle(call, lambda: run_module(module, original, **in_own_dtype(pipeline, module, arguments)))
+        return handle(call, lambda: run_module(module, original, **_cast_inputs(pipeline, module, arguments)))
 
-    def method(*args: Any, **kwargs: Any) -> Any:
+    def method(*args: object, **kwargs: object) -> object:
         _, *positional = signature.bind_partial(module, *args).arguments.items()
         arguments = dict(positional) | kwargs
-        if part.role == "denoiser":
-            arguments = family.denoiser_arguments(arguments) | scale_argument(adapted)
-        return family.encoding(arguments, answer) if part.role == "text_encoder" else answer(arguments)
+        if component.role == "denoiser":
+            arguments = family.denoiser_arguments(arguments) | scale_argument(ip_processors)
+        return (
+            family.encoding(arguments, dispatch) if component.role == "text_encoder" else dispatch(arguments)
+        )
 
-    with replaced(module, part.method, method):
+    with replaced(module, component.method, method):
         yield
 
 
 @contextmanager
 def all_intercepted(
-    pipeline: Pipeline, names: Iterable[str], handle: Callable[[str, Call, Callable[[], Any]], Any]
+    pipeline: Pipeline, names: Iterable[str], handle: Callable[[str, Call, Callable[[], Any]], object]
 ) -> Iterator[None]:
-    """As `intercepted`, for several parts. `handle` gets the part's name first."""
+    """Apply `intercepted` to several components. `handle` gets the component's name first."""
     with ExitStack() as stack:
         for name in names:
             stack.enter_context(intercepted(pipeline, PipelineComponent(name), partial(handle, name)))
         yield
+
+
+def _cast_inputs(pipeline: Pipeline, module: "ModelMixin", arguments: Arguments) -> Arguments:
+    """Cast a call's tensors to the module's dtype, as its engine would, if the pipeline mixes dtypes."""
+    dtypes = {getattr(component, "dtype", None) for component in pipeline.components.values()} - {None}
+    if len(dtypes) < 2:
+        return arguments
+    dtype, fp32_inputs = module.dtype, (TIMESTEP, *family_of(pipeline).fp32_inputs)
+
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    return {
+        name: value if name in fp32_inputs else tree_map_only(torch.Tensor, cast, value)
+        for name, value in arguments.items()
+    }

@@ -1,10 +1,9 @@
 """Turning the files among the sampling options (images, masks and latents) into a pipeline's arguments."""
 
 import inspect
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,85 +11,89 @@ from PIL import Image, ImageOps
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from trtcmp._config.sampling import Sample, Sampling, flag
+from trtcmp._config.sampling import Sampling, flag
 from trtcmp._core.inputs.media import read_image
-from trtcmp._core.pipelines.components import find_components
+from trtcmp._core.pipelines.components import main_denoiser
 from trtcmp._core.pipelines.family import Arguments, family_of, has_own_sampler
 from trtcmp._core.pipelines.patching import wrapped
-from trtcmp._core.pipelines.protocol import Pipeline
+from trtcmp._core.pipelines.protocol import Pipeline, parameters
 from trtcmp._util.console import warn
 from trtcmp._util.errors import InputError
 
+_ShapeCheck = Callable[[Sequence[int]], None]  # gets the shape of one sample's latents in the pipeline
+_Latents = torch.Tensor | tuple[torch.Tensor, ...]  # what `prepare_latents` returns; the noise comes first
 
-def file_arguments(
-    pipeline: Pipeline,
-    accepted: Sequence[str],
-    sampling: Sampling,
-    batch: Sequence[Sample],
-    arguments: Arguments,
-) -> Arguments:
-    """`arguments` with the images that `sampling` names, all of one size but for an IP-Adapter's."""
-    images = _read_images(sampling)
-    if style := images.pop("ip_adapter_image", None):  # which serves the whole batch
-        arguments = arguments | {"ip_adapter_image": style}
+
+def with_images(pipeline: Pipeline, sampling: Sampling, batch_size: int, arguments: Arguments) -> Arguments:
+    """Add the images that `sampling` names to `arguments`. All but an IP-Adapter's are resized alike."""
+    images, accepted = _read_images(sampling), parameters(pipeline)
+    if ip_adapter_image := images.pop("ip_adapter_image", None):  # it applies to the whole batch
+        arguments = arguments | {"ip_adapter_image": ip_adapter_image}
     if not images:
         return arguments
     first = next(iter(images.values()))
     size = (sampling.width or first.width, sampling.height or first.height)
-    if "height" not in accepted:  # such a pipeline takes its size from the image, and rounds it down unasked
+    if "height" not in accepted:  # such a pipeline takes its size from the image, and silently rounds it down
         arguments = {name: value for name, value in arguments.items() if name not in ("height", "width")}
         factor = getattr(pipeline, "vae_scale_factor", 1)
         for name in ("height", "width"):
             if (value := getattr(sampling, name) or 0) % factor:
                 raise InputError(f"{flag(name)} is {value}, but must be a multiple of {factor}.")
-    stock = not has_own_sampler(pipeline)  # a user's function always gets lists, at the size
-    if not (stock and {"num_frames", "height"} <= {*accepted}):  # a video's pipeline scales its first frame
+    # diffusers' video pipelines resize their first frame themselves, and many of its pipelines take no
+    # list for a batch of one. The function of a `trtcmp.Model` always gets lists of resized images.
+    from_diffusers = not has_own_sampler(pipeline)
+    if not (from_diffusers and {"num_frames", "height"} <= {*accepted}):
         images = {name: image.resize(size) for name, image in images.items()}
-    given: Arguments = dict(images)
-    if controls := [given.pop(name) for name in images if name.startswith("control_image")]:
-        given[control_argument(pipeline, accepted)] = controls if len(controls) > 1 else controls[0]
-    bare = given if stock and len(batch) == 1 else shared_pictures(pipeline)  # many pipelines take no list
-    return arguments | {name: each if name in bare else [each] * len(batch) for name, each in given.items()}
+    added: Arguments = dict(images)
+    if controls := [added.pop(name) for name in images if name.startswith("control_image")]:
+        added[_control_argument(pipeline)] = controls if len(controls) > 1 else controls[0]
+    unbatched = added if from_diffusers and batch_size == 1 else shared_pictures(pipeline)
+    return arguments | {
+        name: image if name in unbatched else [image] * batch_size for name, image in added.items()
+    }
 
 
-def control_argument(pipeline: Pipeline, accepted: Container[str]) -> str:
-    """Text-to-image ControlNet pipelines call it `image`."""
-    return "image" if "control_image" not in accepted and hasattr(pipeline, "controlnet") else "control_image"
+def _control_argument(pipeline: Pipeline) -> str:
+    """Name the argument for the control image. Text-to-image ControlNet pipelines call it `image`."""
+    as_image = "control_image" not in parameters(pipeline) and hasattr(pipeline, "controlnet")
+    return "image" if as_image else "control_image"
 
 
 def controlnets(pipeline: Pipeline) -> int:
-    own = getattr(pipeline, "controlnet", None)
-    return 0 if own is None else len(getattr(own, "nets", [own]))
+    """Count the pipeline's ControlNets."""
+    controlnet = getattr(pipeline, "controlnet", None)
+    return 0 if controlnet is None else len(getattr(controlnet, "nets", [controlnet]))
 
 
 def shared_pictures(pipeline: Pipeline) -> tuple[str, ...]:
-    """The arguments that serve every output of a call. A list there is not one picture for each."""
-    if controlnets(pipeline) > 1:  # one for each of them
-        return (control_argument(pipeline, inspect.signature(pipeline.__call__).parameters),)
-    return ("image",) if family_of(pipeline).one_picture else ()
+    """Name the image arguments that apply to the whole batch, where a list is not one image per output."""
+    if controlnets(pipeline) > 1:  # the list has an image for each ControlNet
+        return (_control_argument(pipeline),)
+    return ("image",) if family_of(pipeline).shared_image else ()
 
 
 def check_images(sampling: Sampling) -> None:
+    """Refuse an image that cannot be read, and warn of a mask that selects nothing."""
     mask = _read_images(sampling).get("mask_image")
     if mask is not None and np.asarray(mask).max() < 128:
         warn(f"The mask {sampling.mask_image} selects nothing: white or transparent is what gets repainted.")
 
 
 def read_mask(path: Path) -> Image.Image:
-    """White where the picture is repainted.
+    """Read an inpainting mask as a grey image that is white where the image is to be repainted.
 
     A file with transparency is either white strokes on an empty layer, where the strokes are the
-    mask, or a picture with a part erased, where the hole is.
+    mask, or an image with a region erased, where the hole is the mask.
     """
-    shown = Image.fromarray(read_image(path)).convert("L")  # over white; this also refuses a bad file
+    over_white = Image.fromarray(read_image(path)).convert("L")  # this also refuses a bad file
     with Image.open(path) as file:
         if not file.has_transparency_data:
-            return shown
+            return over_white
         alpha = ImageOps.exif_transpose(file).convert("RGBA").getchannel("A")
     if np.asarray(alpha).min() == 255:
-        return shown
-    strokes = np.asarray(shown).min() >= 250 and np.asarray(alpha).any()
-    return alpha if strokes else ImageOps.invert(alpha)
+        return over_white
+    is_strokes = np.asarray(over_white).min() >= 250 and np.asarray(alpha).any()
+    return alpha if is_strokes else ImageOps.invert(alpha)
 
 
 def _read_images(sampling: Sampling) -> dict[str, Image.Image]:
@@ -103,11 +106,14 @@ def _read_images(sampling: Sampling) -> dict[str, Image.Image]:
 
 @contextmanager
 def starting_latents(pipeline: Pipeline, sampling: Sampling, indices: Sequence[int]) -> Iterator[Arguments]:
-    """Yield what to add to the pipeline's call, so that sample i starts from row i. Rows repeat."""
+    """Make the pipeline's call in the block start from --latents, and yield the arguments to add to it.
+
+    The sample with index i starts from row i of the file. The rows repeat if there are too few.
+    """
     if (path := sampling.files().get("latents")) is None:
         yield {}
         return
-    rows = _read(path)
+    rows = _read_latents(path)
     latents = torch.stack([rows[index % len(rows)] for index in indices])
 
     def check(expected: Sequence[int]) -> None:
@@ -117,29 +123,31 @@ def starting_latents(pipeline: Pipeline, sampling: Sampling, indices: Sequence[i
                 f"(samples, {', '.join(map(str, expected))}). Check the file, --height and --width."
             )
 
-    accepted = inspect.signature(pipeline.__call__).parameters
-    unused = f"--latents would have no effect: {type(pipeline).__name__} does not start from pure noise."
+    accepted = parameters(pipeline)
+    no_effect = f"--latents would have no effect: {type(pipeline).__name__} does not start from pure noise."
     if sampling.image and not sampling.mask_image and "strength" in accepted:  # image-to-image
-        raise InputError(unused)
+        raise InputError(no_effect)
     if "latents" in accepted:
-        dtype: Any = find_components(pipeline)[0].module(pipeline).dtype
         with _checked_by_pipeline(pipeline, check):
-            yield {"latents": latents.to(pipeline._execution_device, dtype)}
+            yield {"latents": latents.to(pipeline._execution_device, main_denoiser(pipeline).dtype)}
         return
-    with _as_first_noise(latents, check) as waiting:
+    with _as_first_noise(latents, check) as unused_rows:
         yield {}
-    if waiting:
-        raise InputError(unused)
+    if unused_rows:
+        raise InputError(no_effect)
 
 
-def _checked_by_pipeline(pipeline: Pipeline, check: Any) -> AbstractContextManager[None]:
-    """Most pipelines take latents of any shape, and then ignore the size. So ask for their own."""
+def _checked_by_pipeline(pipeline: Pipeline, check: _ShapeCheck) -> AbstractContextManager[None]:
+    """Have the pipeline draw latents of its own, and pass their shape to `check`.
 
-    def prepare(original: Any, *args: Any, **kwargs: Any) -> Any:
-        own = inspect.signature(original).bind(*args, **kwargs)
-        if {"latents", "generator"} <= own.arguments.keys():
-            own.arguments.update(latents=None, generator=torch.Generator())
-            drawn = original(*own.args, **own.kwargs)
+    Most pipelines accept latents of any shape, and then ignore the height and the width.
+    """
+
+    def prepare(original: Callable[..., _Latents], *args: object, **kwargs: object) -> _Latents:
+        bound = inspect.signature(original).bind(*args, **kwargs)
+        if {"latents", "generator"} <= bound.arguments.keys():
+            bound.arguments.update(latents=None, generator=torch.Generator())
+            drawn = original(*bound.args, **bound.kwargs)
             check((drawn[0] if isinstance(drawn, tuple) else drawn).shape[1:])
         return original(*args, **kwargs)
 
@@ -151,25 +159,29 @@ def _checked_by_pipeline(pipeline: Pipeline, check: Any) -> AbstractContextManag
 
 
 @contextmanager
-def _as_first_noise(latents: torch.Tensor, check: Any) -> Iterator[list[torch.Tensor]]:
-    """For a pipeline with no `latents`, such as DDPM's: its first seeded draws are its samples' starts."""
-    waiting = list(latents)
+def _as_first_noise(latents: torch.Tensor, check: _ShapeCheck) -> Iterator[list[torch.Tensor]]:
+    """Replace the first seeded noise with `latents`, and yield the list of the rows that are not yet used.
 
-    def randn(original: Any, *size: Any, **options: Any) -> torch.Tensor:
-        drawn = original(*size, **options)  # even when it is replaced, so that later noise is the seed's own
-        if not waiting or options.get("generator") is None:
+    This serves pipelines that take no `latents`, such as DDPM's.
+    """
+    unused_rows = list(latents)
+
+    def randn(original: Callable[..., torch.Tensor], *size: object, **options: object) -> torch.Tensor:
+        drawn = original(*size, **options)  # always drawn, so that the seed's later noise does not shift
+        if not unused_rows or options.get("generator") is None:
             return drawn
         if drawn.shape == latents.shape:  # one generator for the whole batch
-            waiting.clear()
+            unused_rows.clear()
             return latents.to(drawn)
         check(drawn.shape[1:] if drawn.ndim > 1 and len(drawn) == 1 else drawn.shape)
-        return waiting.pop(0).reshape(drawn.shape).to(drawn)
+        return unused_rows.pop(0).reshape(drawn.shape).to(drawn)
 
     with wrapped(torch, "randn", randn):
-        yield waiting
+        yield unused_rows
 
 
-def _read(path: Path) -> torch.Tensor:
+def _read_latents(path: Path) -> torch.Tensor:
+    """Read the one tensor of a .npy or .safetensors file, which has a row for each sample."""
     try:
         if path.suffix.lower() == ".npy":
             tensors = [torch.from_numpy(np.load(path, allow_pickle=False))]

@@ -1,4 +1,4 @@
-"""`trtcmp.Model`. It imports nothing heavy, since `import trtcmp` must be instant."""
+"""The class `trtcmp.Model`. This module imports nothing heavy, since `import trtcmp` must be instant."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

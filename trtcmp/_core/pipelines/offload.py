@@ -1,18 +1,19 @@
-"""Keeping a pipeline's PyTorch components on the host, but for those whose turn it is.
+"""Offloading: keeping a pipeline's PyTorch components on the host, and moving each to the GPU when it runs.
 
-diffusers' own offloading evicts a component only from the next one's `forward`. An engine replaces that, a
-probe stops short of it, and a replay skips it. Nor can it run a component that is larger than the GPU.
+diffusers' offloading evicts a component only from the next component's `forward`. That does not work here:
+an engine replaces that method, a probe stops before it, and a CUDA graph's replay skips it. Nor can it run
+a component that is larger than the GPU.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
 
 import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
 from accelerate.utils import send_to_device
+from pydantic import JsonValue
 from torch.utils._pytree import tree_leaves
 
 from trtcmp._bundle.manifest import MAIN_DENOISERS
@@ -28,11 +29,14 @@ from trtcmp._core.pipelines.protocol import Pipeline, modules_of
 from trtcmp._util.errors import InputError
 from trtcmp._util.files import digest
 
-_ENCODINGS_BYTES = 2 << 30  # of the host's memory
-_LEAST_SPARE_SHARE = 0.25
+_ENCODINGS_BYTES = 2 << 30  # the host memory that `encoded_first` may fill
+_LEAST_SPARE_SHARE = 0.25  # `spare_bytes` always offers this much of the free GPU memory
+
+_WeightedLayer = torch.nn.Linear | torch.nn.modules.conv._ConvNd
 
 
 def place(pipeline: Pipeline, device: torch.device, working_bytes: int, *, offload: bool) -> None:
+    """Move the pipeline to `device`, or set it up for offloading."""
     if not offload:
         pipeline.to(device)
     elif not cuda.on_gpu(device):
@@ -46,98 +50,115 @@ def place(pipeline: Pipeline, device: torch.device, working_bytes: int, *, offlo
 
 
 def enable_offload(pipeline: Pipeline, working_bytes: int) -> None:
-    """From now on a component comes to the GPU when it is called, and leaves `working_bytes` free there."""
-    if _turns_of(pipeline):
+    """Make each component move to the GPU when it is called, leaving `working_bytes` free there."""
+    if _offloader_of(pipeline):
         return
-    turns = pipeline._trtcmp_turns = _OffloadHooks(working_bytes)
+    offloader = pipeline._trtcmp_offloader = _Offloader(working_bytes)
     for name, module in modules_of(pipeline).items():
         if name in pipeline._exclude_from_cpu_offload:
             module.to(cuda.device())
             continue
-        if is_weightless(module):
+        if is_weightless(module):  # an engine runs in its place, and needs the others out of the way too
             module.to(cuda.device())
-            module.register_forward_pre_hook(lambda *_, name=name: turns.make_way(name))
+            module.register_forward_pre_hook(lambda *_, name=name: offloader.make_room_for(name))
         elif any(cuda.on_gpu(weight.device) for weight in module.parameters()):
-            turns.hold(name, module)
-        add_hook_to_module(module, _Hook(turns, name))
+            offloader.track(name, module)
+        add_hook_to_module(module, _OffloadHook(offloader, name))
 
-    def between_turns(original: Any, *args: Any, **kwargs: Any) -> Any:
-        turns.evict(lambda name: name in DENOISERS)
+    def evict_all_but_denoisers(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        offloader.evict(stays=lambda name: name in DENOISERS)
         return original(*args, **kwargs)
 
-    # A loop makes its bar before it starts, so no eviction is timed or captured with the steps.
+    # A pipeline calls the first just before its denoising loop, so that no eviction is timed or captured
+    # with the steps, and the second when it has finished.
     for method in ("progress_bar", "maybe_free_model_hooks"):
-        setattr(pipeline, method, partial(between_turns, getattr(pipeline, method)))
+        setattr(pipeline, method, partial(evict_all_but_denoisers, getattr(pipeline, method)))
 
 
-def _encodes(name: str) -> bool:
-    return name.startswith("text_encoder")
+class _Offloader:
+    """Keeps track of which of a pipeline's components are on the GPU, and moves them there and back."""
 
-
-def _share_a_turn(one: str, other: str) -> bool:
-    """Text encoders alternate with each prompt, and a denoiser and its ControlNet with each step."""
-    if "vae" in (one, other) or {one, other} <= set(MAIN_DENOISERS):
-        return one == other
-    return _encodes(one) == _encodes(other)
-
-
-class _OffloadHooks:
     def __init__(self, working_bytes: int) -> None:
         self.working_bytes = working_bytes
-        self.encoding_only = False  # whether a run is to stop when the text encoders' turn ends
-        self._resident: dict[str, ExitStack] = {}  # closing one evicts its component
+        self.encoding_only = False  # whether to stop the pipeline instead of evicting the text encoders
+        self._resident: dict[str, ExitStack] = {}  # closing a stack evicts its component
 
     def evict(self, stays: Callable[[str], bool] = lambda name: False) -> None:
+        """Move the components back to the host, except those whose names `stays` accepts."""
         if self.encoding_only and not stays("text_encoder"):
             raise Stop
         for name in [name for name in self._resident if not stays(name)]:
             self._resident.pop(name).close()
 
-    def make_way(self, name: str) -> None:
-        self.evict(partial(_share_a_turn, name))
+    def make_room_for(self, name: str) -> None:
+        self.evict(stays=partial(_run_together, name))
 
-    def hold(self, name: str, module: Any) -> ExitStack:
+    def track(self, name: str, module: torch.nn.Module) -> ExitStack:
+        """Record that the module is on the GPU, and return the stack that evicts it."""
         self._resident[name] = ExitStack()
         self._resident[name].callback(module.to, "cpu")
         return self._resident[name]
 
-    def enter(self, name: str, module: Any) -> None:
-        self.make_way(name)
+    def load(self, name: str, module: torch.nn.Module) -> None:
+        """Move the module to the GPU. The weights that do not fit stay on the host and are streamed."""
+        self.make_room_for(name)
         if name in self._resident or is_weightless(module):
             return
         cuda.release()
-        layers = _last_layers(module, weight_bytes(module) + self.working_bytes - cuda.free_bytes())
-        stack, on_host = self.hold(name, module), {id(layer.weight) for layer in layers}
+        layers = _layers_to_stream(module, weight_bytes(module) + self.working_bytes - cuda.free_bytes())
+        stack, on_host = self.track(name, module), {id(layer.weight) for layer in layers}
         try:
             for layer in layers:
                 stack.enter_context(_streamed(layer))
             module._apply(lambda tensor: tensor if id(tensor) in on_host else tensor.to(cuda.device()))
-        except BaseException:  # or the next call would find half of it there
+        except BaseException:  # or the next call would take a half-moved module for a resident one
             self._resident.pop(name).close()
             raise
 
 
-class _Hook(ModelHook):
-    """diffusers reads a component's device from this, and calls it for a VAE's `encode` and `decode`."""
+class _OffloadHook(ModelHook):
+    """Loads a component before it runs.
 
-    def __init__(self, turns: _OffloadHooks, name: str) -> None:
-        self.turns, self._name, self.execution_device = turns, name, cuda.device()
+    It is one of accelerate's hooks because diffusers reads a component's device from those, and calls them
+    for a VAE's `encode` and `decode` too.
+    """
 
-    def pre_forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
-        self.turns.enter(self._name, module)
+    def __init__(self, offloader: _Offloader, name: str) -> None:
+        self.offloader, self._name, self.execution_device = offloader, name, cuda.device()
+
+    def pre_forward(self, module: torch.nn.Module, *args: object, **kwargs: object) -> object:
+        self.offloader.load(self._name, module)
         return send_to_device((args, kwargs), self.execution_device)
 
 
-def _turns_of(pipeline: Pipeline) -> _OffloadHooks | None:
-    return getattr(pipeline, "_trtcmp_turns", None)
+def _offloader_of(pipeline: Pipeline) -> _Offloader | None:
+    return getattr(pipeline, "_trtcmp_offloader", None)
 
 
-def _last_layers(module: Any, excess_bytes: int) -> list[Any]:
-    """Enough of them to hold that much, if there are. Only their own `forward` may read their weights."""
+def _is_text_encoder(name: str) -> bool:
+    return name.startswith("text_encoder")
+
+
+def _run_together(name: str, other: str) -> bool:
+    """Return whether two components alternate so often that both should stay on the GPU.
+
+    Text encoders alternate with each prompt, and a denoiser and its ControlNet with each step.
+    """
+    if "vae" in (name, other) or {name, other} <= set(MAIN_DENOISERS):
+        return name == other
+    return _is_text_encoder(name) == _is_text_encoder(other)
+
+
+def _layers_to_stream(module: torch.nn.Module, excess_bytes: int) -> list[_WeightedLayer]:
+    """Pick layers from the module's end until their weights add up to `excess_bytes`, or none is left.
+
+    A streamed weight is on the GPU only during its layer's `forward`, so nothing else may read it. That
+    rules out shared weights, and subclasses of the plain layer types.
+    """
     uses = Counter(id(weight) for _, weight in module.named_parameters(remove_duplicate=False))
-    uses.update(list(uses)[:1])  # the first one tells the module's device
-    layers = []
-    for layer in reversed(list(module.modules())):
+    uses.update(list(uses)[:1])  # the first weight is also read to tell the module's device
+    layers: list[_WeightedLayer] = []
+    for layer in reversed([layer for layer in module.modules() if isinstance(layer, LAYER_TYPES)]):
         if excess_bytes > 0 and type(layer) in LAYER_TYPES and uses[id(layer.weight)] == 1:
             layers.append(layer)
             excess_bytes -= layer.weight.nbytes
@@ -145,15 +166,15 @@ def _last_layers(module: Any, excess_bytes: int) -> list[Any]:
 
 
 @contextmanager
-def _streamed(layer: Any) -> Iterator[None]:
-    """The layer's weight stays on the host, and is copied to the GPU for each call."""
+def _streamed(layer: _WeightedLayer) -> Iterator[None]:
+    """Keep the layer's weight on the host, and copy it to the GPU for each call."""
     weight, on_host = layer.weight, []
 
-    def upload(*_: Any) -> None:
+    def upload(*_: object) -> None:
         on_host.append(weight.data)
         weight.data = weight.data.to(cuda.device())
 
-    def drop(*_: Any) -> None:
+    def drop(*_: object) -> None:
         if on_host:
             weight.data = on_host.pop()
 
@@ -165,26 +186,26 @@ def _streamed(layer: Any) -> Iterator[None]:
 
 
 @contextmanager
-def kept_on_host(pipeline: Pipeline, module: Any) -> Iterator[None]:
-    """For tracing, which puts tensors of its own in place of an offloaded module's weights."""
+def kept_on_host(pipeline: Pipeline, module: torch.nn.Module) -> Iterator[None]:
+    """Stop offloading from moving the module, since tracing puts other tensors in place of its weights."""
     with ExitStack() as stack:
-        if turns := _turns_of(pipeline):
-            turns.evict()
+        if offloader := _offloader_of(pipeline):
+            offloader.evict()
             stack.enter_context(replaced(module, "_hf_hook", None))
         yield
 
 
-def spare_bytes(module: Any) -> int | None:
-    """The GPU memory that may be filled while `module` is being called. None if it runs on the host."""
+def spare_bytes(module: torch.nn.Module) -> int | None:
+    """Return the GPU memory that a caller may fill while `module` runs, or None if it runs on the host."""
     hook = getattr(module, "_hf_hook", None)
-    if isinstance(hook, _Hook):
+    if isinstance(hook, _OffloadHook):
         hook.pre_forward(module)
     if not cuda.on_gpu(next(module.parameters()).device):
         return None
     cuda.release()
     free = cuda.free_bytes()
-    # Twice, since whoever watches a layer makes FP32 copies of its input and its weight.
-    needed = 2 * hook.turns.working_bytes if isinstance(hook, _Hook) else free
+    # The working memory counts twice, since a hook that watches a layer copies its input and weight to FP32.
+    needed = 2 * hook.offloader.working_bytes if isinstance(hook, _OffloadHook) else free
     return max(free - needed, int(free * _LEAST_SPARE_SHARE))
 
 
@@ -192,47 +213,52 @@ def spare_bytes(module: Any) -> int | None:
 def encoded_first(
     pipeline: Pipeline, sampling: Sampling, samples: Sequence[Sample], built: Collection[str]
 ) -> Iterator[None]:
-    """Under offloading, encode the samples' prompts now, and answer the encoders' calls from that.
+    """Encode all the samples' prompts now, and answer the text encoders' calls in the block from that cache.
 
-    Any other call goes to the encoder. So do all, if one is among the components that are `built`.
+    This saves moving the encoders to the GPU for every batch. A call that is not in the cache goes to its
+    encoder. Nothing is cached without offloading, or if an encoder is among the `built` components.
     """
-    turns = _turns_of(pipeline)
-    encoders = {name: one for name, one in modules_of(pipeline).items() if _encodes(name)} if turns else {}
-    if turns is None or not encoders or encoders.keys() & set(built):
+    offloader = _offloader_of(pipeline)
+    modules = modules_of(pipeline) if offloader else {}
+    encoders = {name: module for name, module in modules.items() if _is_text_encoder(name)}
+    if offloader is None or not encoders or encoders.keys() & set(built):
         yield
         return
-    known: dict[str, tuple[dict[str, torch.Tensor], Any]] = {}
-    room = _ENCODINGS_BYTES
+    cache: dict[str, tuple[dict[str, torch.Tensor], JsonValue]] = {}
+    room_bytes = _ENCODINGS_BYTES
 
-    def answer(name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
-        nonlocal room
-        key = _call_key(name, {"args": args, **kwargs})
-        if key in known:
-            tensors, nesting = known[key]
+    def encode(name: str, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        nonlocal room_bytes
+        key = _cache_key(name, {"args": args, **kwargs})
+        if key in cache:
+            tensors, nesting = cache[key]
             return join_result({field: t.to(cuda.device()) for field, t in tensors.items()}, nesting)
         result = original(*args, **kwargs)
-        if key and turns.encoding_only:
+        if key and offloader.encoding_only:
             tensors, nesting = split_result(result)
-            known[key] = {field: t.cpu() for field, t in tensors.items()}, nesting
-            room -= sum(t.nbytes for t in tensors.values())
+            cache[key] = {field: t.cpu() for field, t in tensors.items()}, nesting
+            room_bytes -= sum(t.nbytes for t in tensors.values())
         return result
 
     with ExitStack() as stack:
         for name, module in encoders.items():
-            stack.enter_context(wrapped(module, "forward", partial(answer, name)))
-        with replaced(turns, "encoding_only", True):
+            stack.enter_context(wrapped(module, "forward", partial(encode, name)))
+        with replaced(offloader, "encoding_only", True):
             for batch in batches(samples, sampling.batch_size):
-                if room <= 0:
+                if room_bytes <= 0:
                     break
                 with suppress(Stop):
                     generate(pipeline, sampling, batch)
-        turns.evict()
+        offloader.evict()
         cuda.release()
         yield
 
 
-def _call_key(name: str, arguments: dict[str, Any]) -> str | None:
-    """None for a call with more than tokens and plain values, as when a language model writes a prompt."""
+def _cache_key(name: str, arguments: Mapping[str, object]) -> str | None:
+    """Hash a text encoder's call, or return None if it holds more than tokens and plain values.
+
+    That is so, for example, when a language model is writing a prompt.
+    """
     call = Call.of(arguments)
     plain = all(isinstance(leaf, int | float | str | None) for leaf in tree_leaves(call.constants))
     if not plain or any(tensor.is_floating_point() for tensor in call.tensors.values()):

@@ -1,7 +1,7 @@
-"""A `trtcmp.Model` in the shape of a pipeline, so that nothing else need know the difference."""
+"""Wrapping a `trtcmp.Model` as a pipeline, so that the rest of trtcmp can treat both alike."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
@@ -16,31 +16,64 @@ from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._util.console import warn
 from trtcmp._util.errors import InputError
 
-_CONTRACT = "sample(denoiser, generators, **options)"
-_TRAINING_ONLY = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
+# The layers that compute something else in training mode.
+_MODE_DEPENDENT = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
 
 
-def as_pipeline(model: Any) -> Any:
-    """A pipeline as it is, or the pipeline for a Model."""
+def as_pipeline(model: object) -> Any:
+    """Wrap a Model as a pipeline. Anything else, such as a pipeline, is returned as it is."""
     if not isinstance(model, Model):
         return model
-    options = _checked_options(model)
+    _check_denoiser(model.denoiser)
+    options = _option_names(model.sample)
 
-    def call(self: _Sampler, *, generator: Any, output_type: str, **given: Any) -> tuple[np.ndarray]:
+    def call(
+        self: _ModelPipeline, *, generator: Sequence[torch.Generator], output_type: str, **arguments: object
+    ) -> tuple[np.ndarray]:
         if "batch_size" not in options:
-            given.pop("batch_size", None)
-        return (self.run(generator, given),)
+            arguments.pop("batch_size", None)
+        return (self.run(generator, arguments),)
 
-    # trtcmp reads a pipeline's options from this signature.
+    # trtcmp reads a pipeline's options from its signature and names it by its class in messages,
+    # so each Model gets a class of its own.
     names = dict.fromkeys(("self", *options, "batch_size", "generator", "output_type"))
     keyword = inspect.Parameter.POSITIONAL_OR_KEYWORD
     parameters = [inspect.Parameter(name, keyword, default=None) for name in names]
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    title = f"The sampler {getattr(model.sample, '__name__', '')}".strip()  # as messages name it
-    return type(title, (_Sampler,), {"__call__": call})(model)
+    class_name = f"The sampler {getattr(model.sample, '__name__', '')}".strip()
+    return type(class_name, (_ModelPipeline,), {"__call__": call})(model)
 
 
-class _Sampler:
+def _check_denoiser(denoiser: object) -> None:
+    """Refuse a denoiser that is not a module with weights, or that is in training mode."""
+    if not isinstance(denoiser, torch.nn.Module) or next(denoiser.parameters(), None) is None:
+        raise InputError(
+            f"A Model's denoiser is a {type(denoiser).__name__}, not a torch module with weights."
+        )
+    for name, module in denoiser.named_modules():
+        if module.training and isinstance(module, _MODE_DEPENDENT):
+            raise InputError(f"The denoiser's {name} is in training mode. Call .eval() on the denoiser.")
+
+
+def _option_names(sample: Callable[..., torch.Tensor]) -> list[str]:
+    """Return the names of the function's parameters that follow the denoiser and the generators."""
+    try:
+        signature = inspect.signature(sample)
+        leading = signature.bind_partial(None, None).arguments
+    except (TypeError, ValueError):
+        raise InputError(
+            "A Model's sample must be a function like sample(denoiser, generators, **options)."
+        ) from None
+    return [
+        name
+        for name, parameter in signature.parameters.items()
+        if name not in leading and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
+
+
+class _ModelPipeline:
+    """All of a Model's pipeline but its `__call__`, which `as_pipeline` adds in a subclass."""
+
     own_sampler = True
 
     def __init__(self, model: Model) -> None:
@@ -54,42 +87,45 @@ class _Sampler:
 
     _execution_device = device
 
-    def run(self, generators: Sequence[torch.Generator], options: dict[str, Any]) -> np.ndarray:
+    def run(self, generators: Sequence[torch.Generator], options: Mapping[str, object]) -> np.ndarray:
+        """Call the user's function, and return its outputs with the channels last."""
         gpus = [self.device] if self.device.type == "cuda" else []
-        with self._watched(), torch.random.fork_rng(gpus):
-            # Noise that is drawn with no generator must also be the same on both sides.
+        with self._checked_calls(), torch.random.fork_rng(gpus):
+            # Seed torch's default generators too, so that every variant gets the same unseeded noise.
             for default in (torch.default_generator, *(torch.cuda.default_generators[g.index] for g in gpus)):
                 default.manual_seed(generators[0].initial_seed())
             output = self._sample(self.denoiser, list(generators), **options)
         return self._frames(output, len(generators))
 
     @contextmanager
-    def _watched(self) -> Iterator[None]:
-        first: dict[str, Any] = {}
+    def _checked_calls(self) -> Iterator[None]:
+        """Refuse a call of the denoiser whose shapes or constants differ from those of the first."""
+        expected: dict[str, object] = {}
 
-        def check(call: Call, proceed: Callable[[], Any]) -> Any:
-            now = call.shapes() | call.frozen()
-            first.update(first or now)
-            if name := first_difference(first, now):
+        def check(call: Call, proceed: Callable[[], object]) -> object:
+            actual = {**call.shapes(), **call.frozen()}
+            expected.update(expected or actual)
+            if name := first_difference(expected, actual):
                 raise InputError(
-                    f"The denoiser's {name} is {first.get(name)} in one call and {now.get(name)} in "
+                    f"The denoiser's {name} is {expected.get(name)} in one call and {actual.get(name)} in "
                     "another, but one engine must serve both. Pass it as a tensor of one shape."
                 )
             return proceed()
 
         with ExitStack() as stack:
-            if not hasattr(self.denoiser, "dtype"):  # what an engine's outputs are cast to
+            if not hasattr(self.denoiser, "dtype"):  # an engine's outputs are cast to this
                 stack.enter_context(replaced(self.denoiser, "dtype", next(self.denoiser.parameters()).dtype))
             stack.enter_context(intercepted(cast(Pipeline, self), PipelineComponent("denoiser"), check))
             yield
 
-    def _frames(self, output: Any, count: int) -> np.ndarray:
+    def _frames(self, output: torch.Tensor, count: int) -> np.ndarray:
+        """Check that the user's function returned `count` images or videos, and move their channels last."""
         is_tensor = isinstance(output, torch.Tensor)
-        fits = is_tensor and output.ndim in (4, 5) and len(output) == count and output.shape[-3] in (1, 3)
-        if not fits or not output.is_floating_point():
-            found = f"{output.dtype} of shape {tuple(output.shape)}" if is_tensor else type(output).__name__
+        shaped = is_tensor and output.ndim in (4, 5) and len(output) == count and output.shape[-3] in (1, 3)
+        if not shaped or not output.is_floating_point():
+            actual = f"{output.dtype} of shape {tuple(output.shape)}" if is_tensor else type(output).__name__
             raise InputError(
-                f"{type(self).__name__} returned {found}, but must return floats as [{count}, C, H, W] or "
+                f"{type(self).__name__} returned {actual}, but must return floats as [{count}, C, H, W] or "
                 f"[{count}, F, C, H, W], where C is 1 or 3."
             )
         frames = output.float().movedim(-3, -1).cpu().numpy()
@@ -97,27 +133,6 @@ class _Sampler:
             self._warned = True
             warn(
                 f"{type(self).__name__} returned values from {frames.min():.3g} to {frames.max():.3g}. "
-                "They are clipped to 0 and 1, which hides errors outside that range."
+                "They are clipped to 0 and 1, which hides any errors beyond those limits."
             )
         return frames
-
-
-def _checked_options(model: Model) -> list[str]:
-    """The names of the sampler's parameters after its first two."""
-    if not isinstance(model.denoiser, torch.nn.Module) or next(model.denoiser.parameters(), None) is None:
-        raise InputError(
-            f"A Model's denoiser is a {type(model.denoiser).__name__}, not a torch module with weights."
-        )
-    for name, module in model.denoiser.named_modules():
-        if module.training and isinstance(module, _TRAINING_ONLY):
-            raise InputError(f"The denoiser's {name} is in training mode. Call .eval() on the denoiser.")
-    try:
-        signature = inspect.signature(model.sample)
-        taken = signature.bind_partial(None, None).arguments
-    except (TypeError, ValueError):
-        raise InputError(f"A Model's sample must be a function like {_CONTRACT}.") from None
-    return [
-        name
-        for name, parameter in signature.parameters.items()
-        if name not in taken and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-    ]

@@ -1,4 +1,4 @@
-"""Changes to other people's objects that last for one block."""
+"""Temporary patches to pipelines, modules and torch's functions. Each is undone when its block ends."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -15,67 +15,70 @@ _MISSING = object()
 
 
 @contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    own = vars(owner).get(name, _MISSING)
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute for the block. One that `owner` lacked, or had from its class, is deleted again."""
+    previous = vars(owner).get(name, _MISSING)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        if own is _MISSING:
+        if previous is _MISSING:
             delattr(owner, name)
         else:
-            setattr(owner, name, own)
+            setattr(owner, name, previous)
 
 
-def wrapped(owner: Any, method: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Send calls of the method to `wrapper(original, ...)`."""
+def wrapped(owner: object, method: str, wrapper: Callable[..., object]) -> AbstractContextManager[None]:
+    """Send calls of the method to `wrapper(original, ...)` for the block."""
     return replaced(owner, method, partial(wrapper, getattr(owner, method)))
 
 
 @contextmanager
 def intercepted_calls(
-    pipeline: Pipeline, answer: Callable[[dict[str, Any], Callable[..., Any]], Any]
+    pipeline: Pipeline, handle: Callable[[dict[str, Any], Callable[..., Any]], object]
 ) -> Iterator[None]:
-    """Send calls of the pipeline to `answer(arguments, proceed)`; `proceed(**arguments)` makes one.
+    """Send calls of the pipeline to `handle(arguments, proceed)`. `proceed(**arguments)` makes the real call.
 
-    Python looks for __call__ on the class, so for this block the pipeline is of a subclass.
+    Python looks up `__call__` on the class, so the pipeline's class is swapped for a subclass in the block.
     """
-    own = pipeline.__class__
-    with replaced(pipeline, "_trtcmp_answer", answer):
-        pipeline.__class__ = own if hasattr(own, "_trtcmp_answer") else _answering(own)
+    base = pipeline.__class__
+    with replaced(pipeline, "_trtcmp_handler", handle):
+        pipeline.__class__ = base if hasattr(base, "_trtcmp_handler") else _intercepting_subclass(base)
         try:
             yield
         finally:
-            pipeline.__class__ = own
+            pipeline.__class__ = base
 
 
 @cache
-def _answering(kind: Any) -> type:
-    signature = inspect.signature(kind.__call__)
+def _intercepting_subclass(base: type[Pipeline]) -> type:
+    """Make a subclass of the same name whose `__call__` goes to the instance's `_trtcmp_handler`."""
+    signature = inspect.signature(base.__call__)
 
-    @wraps(kind.__call__)
-    def proceed(self: Any, **arguments: Any) -> Any:
-        """A call may be made twice, and some pipelines write their template into the list of prompts."""
+    @wraps(base.__call__)
+    def proceed(self: Pipeline, **arguments: object) -> object:
+        # Lists are copied, because some pipelines write their template into the list of prompts, and a
+        # handler may make the same call twice.
         copies = {name: list(value) for name, value in arguments.items() if type(value) is list}
-        return kind.__call__(self, **arguments | copies)
+        return base.__call__(self, **arguments | copies)
 
-    @wraps(kind.__call__)
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._trtcmp_answer is None:  # another pipeline of this class, as from_pipe makes
-            return kind.__call__(self, *args, **kwargs)
-        signature.bind(self, *args, **kwargs)  # raises the TypeError that the stock pipeline would
-        given = dict(zip(list(signature.parameters)[1:], args, strict=False)) | kwargs
-        return self._trtcmp_answer(given, partial(proceed, self))
+    @wraps(base.__call__)
+    def call(self: Pipeline, *args: object, **kwargs: object) -> object:
+        if self._trtcmp_handler is None:  # another instance of this subclass, such as from_pipe makes
+            return base.__call__(self, *args, **kwargs)
+        signature.bind(self, *args, **kwargs)  # raises the TypeError that the unpatched pipeline would
+        arguments = dict(zip(list(signature.parameters)[1:], args, strict=False)) | kwargs
+        return self._trtcmp_handler(arguments, partial(proceed, self))
 
-    members = {"__call__": call, "_trtcmp_answer": None, "__module__": kind.__module__}
-    return type(kind.__name__, (kind,), members)
+    members = {"__call__": call, "_trtcmp_handler": None, "__module__": base.__module__}
+    return type(base.__name__, (base,), members)
 
 
 @contextmanager
 def intercepted_attention(root: torch.nn.Module, handle: Callable[..., torch.Tensor]) -> Iterator[None]:
     """Send each scaled_dot_product_attention under `root` to `handle(name, original, query, key, ...)`.
 
-    `name` is that of the innermost module that is running. The scale is always given.
+    `name` is that of the innermost running module that has children. `handle` always gets a `scale`.
     """
     original = functional.scaled_dot_product_attention
     running: list[str] = []
@@ -96,7 +99,7 @@ def intercepted_attention(root: torch.nn.Module, handle: Callable[..., torch.Ten
             query, key, value, attn_mask=attn_mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
         )
 
-    def leave(*_: Any) -> None:
+    def leave(*_: object) -> None:
         running.pop()
 
     with ExitStack() as stack:

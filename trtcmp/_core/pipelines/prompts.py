@@ -1,4 +1,4 @@
-"""Preparing prompts for a pipeline, and learning how its calls depend on their length."""
+"""Preparing prompts for a pipeline, and learning how its components' calls depend on a prompt's length."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,20 +9,25 @@ import transformers
 
 from trtcmp._config.sampling import Sample
 from trtcmp._core.pipelines.calls import first_difference
-from trtcmp._core.pipelines.generation import parameters
 from trtcmp._core.pipelines.probing import Probe
-from trtcmp._core.pipelines.protocol import Pipeline
+from trtcmp._core.pipelines.protocol import Pipeline, parameters
 from trtcmp._util.console import warn
 from trtcmp._util.errors import InputError
 
-Probes = dict[str, Probe]
+Probes = dict[str, Probe]  # by component
 
-_FILLER = ", 1"  # two or three tokens, whatever the tokenizer
-_FILLER_COUNTS = (512, 128, 32)  # the first is more than pipelines keep; some refuse it rather than cut it
+# A long prompt is made by repeating a filler, which is two or three tokens in any tokenizer. The first count
+# is more than pipelines keep. The others are for pipelines that refuse a long prompt instead of cutting it.
+_FILLER = ", 1"
+_FILLER_COUNTS = (512, 128, 32)
 
 
 def prepare_prompts(pipeline: Pipeline, samples: Sequence[Sample], *, given: bool) -> list[Sample]:
-    """The samples without their prompts, for a model that takes none. `given` is false for built-in ones."""
+    """Return the samples to generate, without their prompts if the model takes none.
+
+    `given` says that the prompts are the user's and not the built-in ones. Then they are refused if the
+    model takes none, and a warning tells of any that the tokenizer truncates.
+    """
     if "prompt" in parameters(pipeline):
         if given:
             _warn_of_truncation(pipeline, samples)
@@ -36,62 +41,71 @@ def prepare_prompts(pipeline: Pipeline, samples: Sequence[Sample], *, given: boo
 
 def _warn_of_truncation(pipeline: Pipeline, samples: Sequence[Sample]) -> None:
     tokenizer = getattr(pipeline, "tokenizer", None)
-    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # it may be a processor of text and pictures
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor of text and images holds one
     if tokenizer is None:
         return
     limit = tokenizer.model_max_length
     texts = dict.fromkeys(
         text for sample in samples for text in (sample.prompt, sample.negative_prompt) if text
     )
-    cut = [text for text in texts if len(tokenizer(text, verbose=False).input_ids) > limit]
-    if cut:
+    if truncated := [text for text in texts if len(tokenizer(text, verbose=False).input_ids) > limit]:
         warn(
-            f"The tokenizer truncates {len(cut)} of the prompts to {limit} tokens. "
-            f"The first is {cut[0][:80]!r}."
+            f"The tokenizer truncates {len(truncated)} of the prompts to {limit} tokens. "
+            f"The first is {truncated[0][:80]!r}."
         )
 
 
 @dataclass(frozen=True)
 class Lengths:
-    # The calls to trace, at the shapes of the sample's own. Where they can be, they are of another prompt,
-    # so that the export's check fails if the trace has frozen anything of that prompt's.
+    """What the export needs to know about prompts of different lengths."""
+
+    # The calls to trace, which have the shapes of the sample's calls. Where possible they are of another
+    # prompt, so that the export's check fails if the trace has frozen anything that depends on the prompt.
     traced: Probes
-    # The shortest and the longest prompt, if the shapes depend on it. The graphs serve all between.
+    # Samples with the shortest and the longest prompt, if any shape depends on the prompt's length.
+    # The graphs serve every length between them.
     ends: tuple[Sample, ...] = ()
 
 
 def prompt_lengths(
-    pipeline: Pipeline, sample: Sample, own: Probes, probe: Callable[[Sample], Probes]
+    pipeline: Pipeline, sample: Sample, sample_probes: Probes, probe: Callable[[Sample], Probes]
 ) -> Lengths:
-    """`own` is what `probe` gives for `sample`."""
+    """Probe a very short and a very long prompt, and compare their calls with `sample_probes`.
+
+    `sample_probes` is the result of `probe(sample)`. An argument that depends on the prompt and is not a
+    tensor is refused, because a graph would freeze it.
+    """
     if sample.prompt is None:
-        return Lengths(own)
+        return Lengths(sample_probes)
 
     def first_that_runs(prompts: Sequence[str]) -> tuple[Sample, Probes]:
         for prompt in prompts:
-            with suppress(InputError, LookupError):  # a sampler of the user's may know only some prompts
-                return (other := replace(sample, prompt=prompt)), probe(other)
-        return sample, own
+            with suppress(InputError, LookupError):  # a user's sampler may know only some prompts
+                return (candidate := replace(sample, prompt=prompt)), probe(candidate)
+        return sample, sample_probes
 
     with quiet_libraries():
-        short, least = first_that_runs(["", "a"])
-        long, most = first_that_runs([sample.prompt + _FILLER * count for count in _FILLER_COUNTS])
-    for part in own:
-        if changing := first_difference(least[part].call.frozen(), most[part].call.frozen()):
+        short, short_probes = first_that_runs(["", "a"])
+        long, long_probes = first_that_runs([sample.prompt + _FILLER * count for count in _FILLER_COUNTS])
+    for name in sample_probes:
+        if argument := first_difference(short_probes[name].call.frozen(), long_probes[name].call.frozen()):
             raise InputError(
-                f"{part}'s {changing} depends on the prompt and is not a tensor, so an engine would "
+                f"{name}'s {argument} depends on the prompt and is not a tensor, so an engine would "
                 "serve only one prompt. It must be passed as a tensor."
             )
-    if all(least[part].call.shapes() == most[part].call.shapes() == own[part].call.shapes() for part in own):
-        return Lengths(least)
-    if "negative_prompt" in parameters(pipeline):  # which may have a tensor of its own in the same call
-        short, long = (replace(each, negative_prompt=each.prompt) for each in (short, long))
-    return Lengths(own, (short, long))
+    if all(
+        short_probes[name].call.shapes() == long_probes[name].call.shapes() == probed.call.shapes()
+        for name, probed in sample_probes.items()
+    ):
+        return Lengths(short_probes)
+    if "negative_prompt" in parameters(pipeline):  # it may be a separate tensor of the same call
+        short, long = (replace(end, negative_prompt=end.prompt) for end in (short, long))
+    return Lengths(sample_probes, (short, long))
 
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """They warn of cutting a prompt that the user never gave."""
+    """Silence diffusers and transformers, which would warn of truncating a prompt that is not the user's."""
     with ExitStack() as stack:
         for logging in (diffusers.utils.logging, transformers.utils.logging):
             stack.callback(logging.set_verbosity, logging.get_verbosity())

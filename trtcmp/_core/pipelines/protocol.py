@@ -1,5 +1,6 @@
 """The type of a pipeline, as far as trtcmp relies on it."""
 
+import inspect
 from typing import Any, Protocol
 
 import torch
@@ -12,17 +13,22 @@ class Pipeline(Protocol):
 
     @property
     def _execution_device(self) -> torch.device:
-        """The device that its tensors are on, even while its modules are offloaded."""
+        """The device that it computes on, even while its modules are offloaded."""
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
-        """Generate samples. Each pipeline class has arguments and a result of its own."""
+        """Generate samples. The arguments and the result differ between pipeline classes."""
 
     def __getattr__(self, name: str) -> Any:
-        """Components such as `unet` and `scheduler` are attributes, and differ between pipeline classes."""
+        """Return a component such as `unet` or `scheduler`. They differ between pipeline classes."""
 
     def __setattr__(self, name: str, value: object) -> None: ...
 
 
 def modules_of(pipeline: Pipeline) -> dict[str, torch.nn.Module]:
     """Return the components that are networks, which leaves out tokenizers and the scheduler."""
-    return {name: one for name, one in pipeline.components.items() if isinstance(one, torch.nn.Module)}
+    return {name: value for name, value in pipeline.components.items() if isinstance(value, torch.nn.Module)}
+
+
+def parameters(pipeline: Pipeline) -> list[str]:
+    """Return the names of the arguments that a call of the pipeline accepts."""
+    return list(inspect.signature(pipeline.__call__).parameters)

@@ -1,1 +1,1 @@
-"""One small file for each family, which defines FAMILY."""
+"""The model families. Each module defines one `Family`, under the name FAMILY."""

@@ -11,7 +11,7 @@ from trtcmp._core.pipelines.protocol import Pipeline
 
 
 class _Transforms:
-    """What Cosmos uses of torchvision.transforms."""
+    """A stand-in for the little that Cosmos uses of torchvision.transforms."""
 
     class InterpolationMode:
         NEAREST = "nearest"
@@ -23,7 +23,7 @@ class _Transforms:
 
 
 def _without_torchvision() -> AbstractContextManager[None]:
-    """The denoiser uses torchvision for one resize, and fails at its first call if that is not installed."""
+    """Let the denoiser run where torchvision is not installed. It needs that package for only one resize."""
     from diffusers.models.transformers import transformer_cosmos
 
     return replaced(transformer_cosmos, "transforms", _Transforms)
@@ -36,8 +36,11 @@ def _calling(pipeline: Pipeline, arguments: Arguments) -> Iterator[Arguments]:
 
 
 def _inverse_haar(bands: torch.Tensor, rescale: bool) -> torch.Tensor:
-    """Sums and differences, for transposed convolutions whose kernels the VAE computes as it runs."""
-    for axis in (4, 3, 2):  # the channels hold eight bands, and width tells neighbouring ones apart
+    """Invert one level of the Haar wavelet transform with sums and differences.
+
+    The VAE uses transposed convolutions for this, with kernels that it computes as it runs.
+    """
+    for axis in (4, 3, 2):  # the channels hold eight bands, and neighbouring bands differ along the width
         low, high = bands.unflatten(1, (2 ** (axis - 2), 2, -1)).unbind(2)
         low, high = low.flatten(1, 2), high.flatten(1, 2)
         bands = torch.stack([low + high, low - high], dim=axis + 1).flatten(axis, axis + 1)
@@ -45,6 +48,7 @@ def _inverse_haar(bands: torch.Tensor, rescale: bool) -> torch.Tensor:
 
 
 def _exporting(module: torch.nn.Module) -> AbstractContextManager[None]:
+    """Give the VAE's decoder an inverse wavelet transform that can be exported."""
     unpatcher = getattr(getattr(module, "decoder", None), "unpatch_embed", None)
     return nullcontext() if unpatcher is None else replaced(unpatcher, "_idwt", _inverse_haar)
 

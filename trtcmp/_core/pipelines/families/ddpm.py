@@ -10,23 +10,26 @@ from trtcmp._util.errors import InputError
 
 @contextmanager
 def _calling(pipeline: Pipeline, arguments: Arguments) -> Iterator[Arguments]:
-    # These pipelines take no size. Those that denoise pixels read it from the UNet's config.
+    """Apply the height and width through the UNet's config, since these pipelines take no size.
+
+    Only pipelines that denoise pixels are resized, and not those with a VQ-VAE.
+    """
     if hasattr(pipeline, "vqvae") or not {"height", "width"} & arguments.keys():
         yield arguments
         return
-    factor = 2 ** (len(pipeline.unet.config.block_out_channels) - 1)  # or its skip connections do not fit
+    factor = 2 ** (len(pipeline.unet.config.block_out_channels) - 1)  # or its skip connections mismatch
     for name in ("height", "width"):
         if arguments.get(name, 0) % factor:
             raise InputError(f"--{name} is {arguments[name]}, but must be a multiple of {factor}.")
-    own = pipeline.unet.config.sample_size
-    height, width = (own, own) if isinstance(own, int) else own
+    default = pipeline.unet.config.sample_size
+    height, width = (default, default) if isinstance(default, int) else default
     pipeline.unet.register_to_config(
         sample_size=(arguments.pop("height", height), arguments.pop("width", width))
     )
     try:
         yield arguments
     finally:
-        pipeline.unet.register_to_config(sample_size=own)
+        pipeline.unet.register_to_config(sample_size=default)
 
 
 FAMILY = Family(denoisers=("UNet2DModel",), calling=_calling)

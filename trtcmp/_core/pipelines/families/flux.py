@@ -1,4 +1,4 @@
-"""FLUX.1, dev, schnell and Kontext."""
+"""FLUX.1: dev, schnell and Kontext."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -9,6 +9,7 @@ from trtcmp._util.errors import InputError
 
 
 def _calling(pipeline: Pipeline, arguments: Arguments) -> AbstractContextManager[Arguments]:
+    """Refuse a negative prompt or a guidance scale that the model would ignore."""
     refuse_unread_negative(pipeline, arguments)
     if arguments.get("guidance_scale", 0) > 1 and not pipeline.transformer.config.guidance_embeds:
         raise InputError(
@@ -20,10 +21,10 @@ def _calling(pipeline: Pipeline, arguments: Arguments) -> AbstractContextManager
 
 FAMILY = Family(
     denoisers=("FluxTransformer2DModel", "FluxControlNetModel", "FluxMultiControlNetModel"),
-    skip_list=lambda denoiser: ["proj_out"],  # not those of the single blocks
+    skip_list=lambda denoiser: ["proj_out"],  # the last layer, not the single blocks' proj_out
     dtype="bfloat16",
     fp32_inputs=("guidance",),
-    small_call={"max_area": 128 * 128, "_auto_resize": False},  # Kontext scales all to a megapixel
+    small_call={"max_area": 128 * 128, "_auto_resize": False},  # or Kontext scales up to a megapixel
     calling=_calling,
     running=unrounded_thousandths,
 )

@@ -14,7 +14,7 @@ def _calling(pipeline: Pipeline, arguments: Arguments) -> AbstractContextManager
 
 FAMILY = Family(
     denoisers=("HunyuanVideoTransformer3DModel",),
-    skip_list=lambda denoiser: ["proj_out"],  # not those of the single blocks
+    skip_list=lambda denoiser: ["proj_out"],  # the last layer, not the single blocks' proj_out
     dtype="bfloat16",
     fp32_inputs=("guidance",),
     calling=_calling,

@@ -1,7 +1,6 @@
 """PixArt-alpha and PixArt-Sigma."""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 
@@ -9,18 +8,24 @@ from trtcmp._core.pipelines.family import Arguments, Family
 from trtcmp._core.pipelines.patching import replaced
 from trtcmp._core.pipelines.protocol import Pipeline
 
-_BINNED_SIZES = (32, 64, 128, 256)
+_BINNED_SIZES = (32, 64, 128, 256)  # the sample sizes for which diffusers has a table of trained resolutions
 
 
 def _calling(pipeline: Pipeline, arguments: Arguments) -> AbstractContextManager[Arguments]:
-    # The pipelines move a size to the nearest trained one, and refuse a model with no table of those.
+    """Turn resolution binning off for a model that has no table of resolutions, which it would refuse.
+
+    Binning moves the requested size to the nearest one that the model was trained on.
+    """
     if pipeline.transformer.config.sample_size in _BINNED_SIZES:
         return nullcontext(arguments)
     return nullcontext({"use_resolution_binning": False} | arguments)
 
 
-def _exporting(module: torch.nn.Module) -> AbstractContextManager[Any]:
-    # At the model's own size it reads a stored table of positions, which would bind the graph to that size.
+def _exporting(module: torch.nn.Module) -> AbstractContextManager[None]:
+    """Make the denoiser compute its position embeddings at every size.
+
+    At its native size it would read a stored table, which would bind the graph to that size.
+    """
     return replaced(module.pos_embed, "height", 0) if hasattr(module, "pos_embed") else nullcontext()
 
 

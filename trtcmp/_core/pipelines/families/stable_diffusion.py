@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -13,27 +13,31 @@ from trtcmp._util.errors import InputError
 
 
 class _TextModel(NamedTuple):
-    final_layer_norm: torch.nn.Module | None
+    """A stand-in for the `text_model` that CLIPTextModel had in older versions of transformers."""
+
+    final_layer_norm: torch.nn.Module
 
 
 @contextmanager
 def _calling(pipeline: Pipeline, arguments: Arguments) -> Iterator[Arguments]:
-    # For clip_skip, SD 1 and 2 look for the last norm under text_model, which CLIPTextModel no longer has.
-    norm = getattr(encoder := getattr(pipeline, "text_encoder", None), "final_layer_norm", None)
-    skips = norm is not None and arguments.get("clip_skip") is not None
+    """Make clip_skip work in SD 1 and 2, which look for the text encoder's last norm under `text_model`."""
+    encoder = getattr(pipeline, "text_encoder", None)
+    norm = None if arguments.get("clip_skip") is None else getattr(encoder, "final_layer_norm", None)
     # SDXL, which has a second encoder, does not use the norm.
-    if skips and norm is not None and norm.weight.is_meta and not hasattr(pipeline, "text_encoder_2"):
+    if norm is not None and norm.weight.is_meta and not hasattr(pipeline, "text_encoder_2"):
         raise InputError(
-            "clip_skip needs the text encoder's last norm apart from the rest, which its engine cannot give. "
+            "clip_skip needs to run the text encoder's last norm separately, which its engine cannot do. "
             "Build with text_encoder left out of --components."
         )
-    with replaced(encoder, "text_model", _TextModel(norm)) if skips else nullcontext():
+    with nullcontext() if norm is None else replaced(encoder, "text_model", _TextModel(norm)):
         yield arguments
 
 
-def _exporting(module: torch.nn.Module) -> AbstractContextManager[Any]:
-    # The UNet tells its upsamplers their output size only when the input is no multiple of
-    # 2**num_upsamplers, and a trace freezes that choice. This makes it tell them at every size.
+def _exporting(module: torch.nn.Module) -> AbstractContextManager[None]:
+    """Make the UNet tell its upsamplers their output size, whatever the size of its input.
+
+    It does so only when the input is not a multiple of 2**num_upsamplers, and a trace freezes that choice.
+    """
     return replaced(module, "num_upsamplers", 30) if hasattr(module, "num_upsamplers") else nullcontext()
 
 
