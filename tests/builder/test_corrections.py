@@ -1,3 +1,5 @@
+"""The corrections lower the error that they are for, and are kept only if a trial shows it."""
+
 from collections import Counter
 from contextlib import nullcontext
 from functools import partial
@@ -19,8 +21,7 @@ from trtcmp._core.graph.epilogue import Offsets, add_offsets
 from trtcmp._core.graph.files import load_graph
 from trtcmp._core.graph.session import open_session
 from trtcmp._core.pipelines.generation import guided
-from trtcmp._core.quantization import corrections
-from trtcmp._core.quantization import rounding as moments_module
+from trtcmp._core.quantization import corrections, rounding
 from trtcmp._core.quantization.corrections import Candidates, Denoiser, correct, trial
 from trtcmp._core.quantization.quantize import layer_candidates
 from trtcmp._core.quantization.quantizers import Scales, pack, to_scale, unpack
@@ -36,7 +37,7 @@ from trtcmp._core.quantization.statistics import (
 
 
 def correlated(channels, batch=8):
-    """Smooth in space and of low rank over channels, with a mean, as activations are."""
+    """Make inputs like activations: smooth in space, correlated across channels, and with a mean."""
     coarse = nn.functional.interpolate(torch.randn(batch, 3, 4, 4), size=12, mode="bilinear")
     mixing = torch.randn(channels, 3, 1, 1, generator=torch.Generator().manual_seed(0))
     return nn.functional.conv2d(coarse, mixing) + 0.1 * torch.randn(batch, channels, 12, 12) + 1
@@ -60,7 +61,7 @@ def seeded_and_without_gradients():
 
 
 def test_a_layer_whose_input_never_varies_is_rounded_to_the_nearest():
-    """As a video model's picture embedding is, when it is given no picture."""
+    """As a video model's image embedding is, when it is given no image."""
     layer, x = nn.Linear(64, 16), torch.randn(64).expand(729, -1)
     scales = scales_for(layer, x, "int8")
     moments = moments_of(layer, x, scales)
@@ -103,21 +104,24 @@ def test_a_gpu_replays_the_rounding_that_the_host_does(gpu, precision, kernel):
     layer, x = nn.Conv2d(270, 16, kernel), correlated(270)
     scales = scales_for(layer, x, precision)
     moments = moments_of(layer, x, scales)
-    wanted = round_weight(layer.weight, scales, moments.channels(), moments.taps)["weight"].float()
+    expected = round_weight(layer.weight, scales, moments.channels(), moments.taps)["weight"].float()
     with gpu(), mock.patch.object(cuda, "capture", wraps=cuda.capture) as capture:
-        channels, taps = (each.to(cuda.device()) for each in (*moments.channels(), moments.taps))
-        found = round_weight(layer.weight, scales, [channels], taps)["weight"].float()
+        channels, taps = (t.to(cuda.device()) for t in (*moments.channels(), moments.taps))
+        actual = round_weight(layer.weight, scales, [channels], taps)["weight"].float()
     assert capture.call_count == 1
     # A tie that falls the other way changes the rest of its output channel.
-    assert (found == wanted).flatten(1).all(1).sum() >= 12
+    assert (actual == expected).flatten(1).all(1).sum() >= 12
     assert (
-        not (pack(layer.weight, scales.weight, precision)["weight"].float() == wanted).flatten(1).all(1).any()
+        not (pack(layer.weight, scales.weight, precision)["weight"].float() == expected)
+        .flatten(1)
+        .all(1)
+        .any()
     )
 
 
 def test_moments_are_gathered_in_blocks_that_fit_the_budget(monkeypatch):
     model, x = nn.Sequential(*(nn.Linear(16, 16) for _ in range(5))), torch.randn(4, 16)
-    monkeypatch.setattr(moments_module, "BUDGET_BYTES", 2 * 4 * 16 * 16)
+    monkeypatch.setattr(rounding, "_HOST_BUDGET_BYTES", 2 * 4 * 16 * 16)
     watched = []
 
     def replay():
@@ -134,16 +138,16 @@ def test_moments_are_gathered_in_blocks_that_fit_the_budget(monkeypatch):
 @pytest.mark.parametrize(("held_out_sign", "kept"), [(1, True), (-1, False)])
 def test_a_correction_is_kept_only_if_it_helps_on_held_out_trajectories(tmp_path, held_out_sign, kept):
     model = nn.Sequential(nn.Conv2d(8, 4, 3, padding=1))
-    keeper = InputReservoir(tmp_path / "calls", 1 << 30)
+    reservoir = InputReservoir(tmp_path / "calls", 1 << 30)
     for trajectory in range(4):
         for step in range(3):
             x = correlated(8, batch=1)
-            wanted = model(x) + (held_out_sign if is_held_out(trajectory) else 1) * step
-            keeper.offer(
+            expected = model(x) + (held_out_sign if is_held_out(trajectory) else 1) * step
+            reservoir.offer(
                 "unet",
                 trajectory,
                 {"x": x, "timestep": torch.tensor([10.0 * step])},
-                {"output": wanted},
+                {"output": expected},
             )
     denoiser = Denoiser(
         model, lambda inputs: {"output": model(inputs["x"])}, kept_calls(tmp_path / "calls", "unet")
@@ -164,13 +168,13 @@ def test_a_correction_is_kept_only_if_it_helps_on_held_out_trajectories(tmp_path
 def test_int8_ranges_leave_out_the_last_steps_unless_held_out_ones_suffer(
     tmp_path, held_out_width, kept, amax
 ):
-    model, keeper = nn.Sequential(nn.Conv2d(16, 4, 1)), InputReservoir(tmp_path / "calls", 1 << 30)
+    model, reservoir = nn.Sequential(nn.Conv2d(16, 4, 1)), InputReservoir(tmp_path / "calls", 1 << 30)
     statistics = Statistics("unet")
     for trajectory, step in product(range(4), range(5)):
         x = torch.rand(1, 16, 128, 128) * (held_out_width if is_held_out(trajectory) else 1)
         x[0, 0, 0, 0] = 8.0 * (step == 4)
         with statistics.watching(model, call=step, counting=not is_held_out(trajectory)):
-            keeper.offer("unet", trajectory, {"x": x}, {"output": model(x)})
+            reservoir.offer("unet", trajectory, {"x": x}, {"output": model(x)})
     denoiser = Denoiser(
         model, lambda inputs: {"output": model(inputs["x"])}, kept_calls(tmp_path / "calls", "unet")
     )
@@ -183,9 +187,9 @@ def test_int8_ranges_leave_out_the_last_steps_unless_held_out_ones_suffer(
 
 @pytest.mark.parametrize(("guidance_scale", "error"), [(None, 7.5 * 2 - 6.5), (3, 3 * 2 - 2), (1, 2.5**0.5)])
 def test_errors_are_judged_after_guidance(tmp_path, guidance_scale, error):
-    keeper, x = InputReservoir(tmp_path / "calls", 1 << 30), torch.zeros(2, 4)
+    reservoir, x = InputReservoir(tmp_path / "calls", 1 << 30), torch.zeros(2, 4)
     for trajectory in range(2):
-        keeper.offer("unet", trajectory, {"x": x}, {"output": x + torch.tensor([[1.0], [2.0]])})
+        reservoir.offer("unet", trajectory, {"x": x}, {"output": x + torch.tensor([[1.0], [2.0]])})
     with_guidance = partial(guided, unets.sd15(), Sampling(guidance_scale=guidance_scale))
     calls = kept_calls(tmp_path / "calls", "unet")
     denoiser = Denoiser(nn.Identity(), lambda inputs: {"output": inputs["x"]}, calls, with_guidance)
@@ -193,10 +197,10 @@ def test_errors_are_judged_after_guidance(tmp_path, guidance_scale, error):
 
 
 def test_errors_are_judged_after_guidance_that_takes_two_calls(tmp_path):
-    keeper, x = InputReservoir(tmp_path / "calls", 1 << 30), torch.zeros(1, 4)
+    reservoir, x = InputReservoir(tmp_path / "calls", 1 << 30), torch.zeros(1, 4)
     for trajectory, step, error in product(range(2), range(2), (2.0, 1.0)):  # the conditional call first
         inputs = {"hidden_states": x, "timestep": torch.tensor([float(step)])}
-        keeper.offer("transformer", trajectory, inputs, {"output": x + error})
+        reservoir.offer("transformer", trajectory, inputs, {"output": x + error})
     sampling = Sampling(pipeline_args={"true_cfg_scale": 3})
     with_guidance = partial(guided, image_transformers.flux(), sampling)
     calls = kept_calls(tmp_path / "calls", "transformer")
@@ -228,9 +232,9 @@ def test_the_graph_interpolates_offsets_between_timesteps(tmp_path, axis, shape)
     add_offsets(graph, timestep, Offsets(np.array([100.0, 200.0, 600.0]), table, axis, len(shape)))
     session = open_session(ir.Model(graph, ir_version=10), tmp_path, optimize=False)
     feeds = {"x": np.ones(shape, np.float32), "timestep": np.array([0, 150, 200, 500, 999], np.float32)}
-    found = np.moveaxis(session.run(["output"], feeds)[0], axis, -1).reshape(5, -1, 3)
+    actual = np.moveaxis(session.run(["output"], feeds)[0], axis, -1).reshape(5, -1, 3)
     expected = np.array([[1, 2, 3], [2, 2, 2], [3, 2, 1], [0.75, 0.5, 6.25], [0, 0, 8]]) + 1
-    np.testing.assert_allclose(found, np.broadcast_to(expected[:, None], found.shape), atol=1e-5)
+    np.testing.assert_allclose(actual, np.broadcast_to(expected[:, None], actual.shape), atol=1e-5)
 
 
 def test_the_default_keeps_stocks_layers_and_its_convs_and_products(built):
@@ -259,22 +263,22 @@ def test_rounding_and_bias_stay_if_they_win_only_together(tmp_path, monkeypatch,
         nn.Identity(), None, [CalibrationInput(None, trajectory, 0) for trajectory in range(4)]
     )
     corrected = correct(denoiser, {}, ["rounding", "bias"], tmp_path)
-    assert [each.kept for each in corrected.trials.values()] == [kept, kept]
-    assert list(corrected.layers) == ["rounding", "bias"] * kept
+    assert [result.kept for result in corrected.trials.values()] == [kept, kept]
+    assert list(corrected.layers) == (["rounding", "bias"] if kept else [])
 
 
 def test_offsets_stay_for_a_small_gain_since_their_trial_has_little_noise(tmp_path):
     """A sampler removes most of a scattered error and none of a shift, so this gain is worth much more."""
     x, scattered = torch.zeros(1, 1, 2, 2), torch.tensor([[1.0, -1.0], [-1.0, 1.0]])
-    keeper = InputReservoir(tmp_path / "calls", 1 << 30)
+    reservoir = InputReservoir(tmp_path / "calls", 1 << 30)
     for trajectory in range(4):
-        keeper.offer(
+        reservoir.offer(
             "unet", trajectory, {"x": x, "timestep": torch.ones(1)}, {"output": x + scattered + 0.15}
         )
     denoiser = Denoiser(nn.Identity(), lambda inputs: {"output": x}, kept_calls(tmp_path / "calls", "unet"))
-    found = correct(denoiser, {}, ["output"], tmp_path).trials["output"]
-    assert found.error_before / found.error_after == pytest.approx((1 + 0.15**2) ** 0.5)  # 0.1 dB
-    assert found.kept
+    actual = correct(denoiser, {}, ["output"], tmp_path).trials["output"]
+    assert actual.error_before / actual.error_after == pytest.approx((1 + 0.15**2) ** 0.5)  # 0.1 dB
+    assert actual.kept
 
 
 @pytest.mark.parametrize(

@@ -40,8 +40,8 @@ def test_the_kernels_stay_fused(built, make, variant, most_kernels, most_mb, att
         (True, a) for a in attention
     ]
     assert not kernels.fallbacks
-    found = kernels.count, kernels.activation_bytes / 1e6
-    assert found[0] <= most_kernels and found[1] <= most_mb, found
+    actual = kernels.count, kernels.activation_bytes / 1e6
+    assert actual[0] <= most_kernels and actual[1] <= most_mb, actual
 
 
 @pytest.mark.parametrize(

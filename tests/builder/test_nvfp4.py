@@ -1,3 +1,5 @@
+"""NVFP4 graphs, held to ModelOpt's rounding, and the commands that take them."""
+
 import json
 import shutil
 
@@ -66,25 +68,25 @@ def test_onnx_runtime_rounds_an_input_to_modelopts_very_values(bundle):
     values[0, 0] = 0
     values[1, 0, :16] = scale * torch.tensor([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5] * 2)  # ties
     session = open_session(subgraph(model, [x], [rounded]), bundle / "nvfp4", optimize=False)
-    (found,) = session.run(None, {session.get_inputs()[0].name: values.numpy()})
+    (actual,) = session.run(None, {session.get_inputs()[0].name: values.numpy()})
     packed, blocks, _ = NVFP4QTensor.quantize(values, 16, weights_scaling_factor_2=scale)
-    wanted = packed.dequantize(torch.float32, scale=blocks, double_scale=scale, block_sizes={-1: 16})
-    torch.testing.assert_close(torch.from_numpy(found), wanted, rtol=1e-6, atol=0)
+    expected = packed.dequantize(torch.float32, scale=blocks, double_scale=scale, block_sizes={-1: 16})
+    torch.testing.assert_close(torch.from_numpy(actual), expected, rtol=1e-6, atol=0)
 
 
 def test_the_stored_weights_are_modelopts(bundle):
     packed, block_scales, scale = NVFP4QTensor.quantize(
         narrow_text().unet.get_submodule(LINEAR).weight.data, 16
     )
-    theirs = {
+    by_modelopt = {
         "packed": packed._quantized_data,
         "block_scales": block_scales.view(torch.uint8),
         "scale": scale,
     }
-    ours = load_graph(bundle / "nvfp4/unet.onnx").graph.initializers
-    for name, tensor in theirs.items():
-        assert ours[f"{LINEAR}.weight_{name}"].const_value.tobytes() == tensor.numpy().tobytes()
-    assert f"{LINEAR}.weight" not in ours
+    initializers = load_graph(bundle / "nvfp4/unet.onnx").graph.initializers
+    for name, tensor in by_modelopt.items():
+        assert initializers[f"{LINEAR}.weight_{name}"].const_value.tobytes() == tensor.numpy().tobytes()
+    assert f"{LINEAR}.weight" not in initializers
 
 
 def test_an_inputs_scale_spans_the_calibrated_range(bundle):
@@ -99,8 +101,8 @@ def test_wrong_block_scales_fail_the_build(bundle, saved, tmp_path, monkeypatch,
     copy = shutil.copytree(bundle, tmp_path / "bundle")
     write = quantize.quantize_linear
 
-    def spoilt(model, name, runs, layer, blocks, rows):
-        write(model, name, runs, layer, TorchTensor(spoil(blocks.raw.float()).to(blocks.raw.dtype)), rows)
+    def spoilt(model, name, runs, layer, blocks, flatten):
+        write(model, name, runs, layer, TorchTensor(spoil(blocks.raw.float()).to(blocks.raw.dtype)), flatten)
 
     monkeypatch.setattr(quantize, "quantize_linear", spoilt)
     with pytest.raises(StageError, match=r"ModelOpt|not positive"):
@@ -116,7 +118,7 @@ def test_wrong_block_scales_fail_the_build(bundle, saved, tmp_path, monkeypatch,
 
 
 class ChannelsLast(torch.nn.Module):
-    """Its first layer takes an input of rank 4, and its second has a width of no whole block."""
+    """Its first layer takes an input with 4 axes, and its second has a width that is no multiple of 16."""
 
     def __init__(self):
         super().__init__()
@@ -128,7 +130,7 @@ class ChannelsLast(torch.nn.Module):
 
 def test_tensorrt_takes_a_layer_whose_input_has_four_axes(tmp_path):
     def sample(denoiser, generators):
-        noise = torch.stack([torch.randn(8, 8, 16, generator=each) for each in generators])
+        noise = torch.stack([torch.randn(8, 8, 16, generator=random) for random in generators])
         return denoiser(noise).sigmoid().movedim(-1, 1)
 
     with stages_in_process():

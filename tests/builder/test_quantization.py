@@ -58,9 +58,9 @@ def test_stock_has_the_scales_of_modelopts_diffusers_preset(built, precision, la
     assert len(component.quantized) == 22
     for name in component.quantized:
         module = pipeline.unet.get_submodule(name)
-        for side, quantizer in (("input", module.input_quantizer), ("weight", module.weight_quantizer)):
+        for role, quantizer in (("input", module.input_quantizer), ("weight", module.weight_quantizer)):
             torch.testing.assert_close(
-                scales[f"{name}.{side}_scale"], quantizer.amax.squeeze() / largest, rtol=1e-3, atol=0
+                scales[f"{name}.{role}_scale"], quantizer.amax.squeeze() / largest, rtol=1e-3, atol=0
             )
 
 
@@ -82,7 +82,7 @@ def test_graphs_are_standard_onnx_with_packed_weights(built, precision, stored):
 def test_the_same_command_gives_the_same_bytes(built, saved, tmp_path):
     again = build(saved(unets.ddpm), tmp_path / "bundle", precision="int8", force=True)
     first, second = (
-        open_bundle(each).manifest.files for each in (built(unets.ddpm, precision="int8"), again)
+        open_bundle(folder).manifest.files for folder in (built(unets.ddpm, precision="int8"), again)
     )
     graphs = [name for name in first if not name.endswith(".plan")]
     assert [first[name] for name in graphs] == [second[name] for name in graphs]
@@ -110,12 +110,12 @@ def test_percentile_and_mse_ranges_leave_an_outlier_out():
             x = torch.rand(256, 64, generator=torch.Generator().manual_seed(seed))
             x[0, 0] = 3.0 if seed == 0 else 0.0
             layer(x)
-    found = statistics.tensors()
+    tensors = statistics.tensors()
 
     def input_range(**fields):
         weight = layer[0].weight.detach()
         scales = choose_scales(
-            weight, found["amax/0"], found["histogram/0"], load_recipe(fields), "int8", torch.float32
+            weight, tensors["amax/0"], tensors["histogram/0"], load_recipe(fields), "int8", torch.float32
         )
         return float(scales.input) * 127
 
@@ -131,9 +131,9 @@ def test_layers_with_one_input_get_one_histogram():
         for x in torch.randn(3, 1024, 64):
             for layer in layers:
                 layer(x)
-    found = statistics.tensors()
-    assert 0 < found["histogram/0"].sum() < 3 * 1024 * 64
-    assert torch.equal(found["histogram/0"], found["histogram/1"])
+    tensors = statistics.tensors()
+    assert 0 < tensors["histogram/0"].sum() < 3 * 1024 * 64
+    assert torch.equal(tensors["histogram/0"], tensors["histogram/1"])
 
 
 def test_scales_are_valid_for_dead_and_tiny_ranges():
@@ -255,8 +255,8 @@ def test_a_checks_example_is_rounded_alike_by_the_graph_and_by_modelopt():
 
 
 def test_the_check_holds_the_graph_to_the_recipes_layers(unchecked):
-    folder, (wanted, *rest) = unchecked["check_quantized"]
-    fewer = {name: precision for name, precision in wanted.items() if name != CONV}
+    folder, (precisions, *rest) = unchecked["check_quantized"]
+    fewer = {name: precision for name, precision in precisions.items() if name != CONV}
     with pytest.raises(StageError, match=f"{CONV} is int8 in the graph, but unquantized in the recipe"):
         checks.check_quantized(folder / "unet.onnx", fewer, *rest)
     with pytest.raises(StageError, match="Nothing in the exported unet is quantized"):

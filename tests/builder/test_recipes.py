@@ -1,3 +1,5 @@
+"""Loading recipes, and the layers that they select."""
+
 import json
 
 import pytest
@@ -66,7 +68,7 @@ def test_asking_for_ranges_turns_off_the_correction_that_would_replace_them():
 
 
 @pytest.mark.parametrize(
-    ("given_recipe", "message"),
+    ("source", "message"),
     [
         ("stok", "Did you mean 'stock'"),
         ('{"rnages": "mse"}', "Did you mean 'ranges'"),
@@ -78,9 +80,9 @@ def test_asking_for_ranges_turns_off_the_correction_that_would_replace_them():
         ("missing.json", "missing.json"),
     ],
 )
-def test_a_bad_recipe_is_explained(given_recipe, message):
+def test_a_bad_recipe_is_explained(source, message):
     with pytest.raises(InputError, match=message):
-        load_recipe(given_recipe)
+        load_recipe(source)
 
 
 @pytest.mark.parametrize(("name", "precision"), [("smoothquant", "fp8"), ("fp8-attention", "int8")])

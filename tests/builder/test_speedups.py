@@ -76,13 +76,13 @@ def bundle(saved, tmp_path_factory):
 
 def test_each_that_applies_has_a_trial_and_stock_has_none(bundle):
     tried = {name: unet(bundle, name).speedups for name in ("fp8", "int8", "fp8-stock", "int8-stock")}
-    assert {name: {each: trial.kept for each, trial in own.items()} for name, own in tried.items()} == {
+    assert {name: {key: trial.kept for key, trial in trials.items()} for name, trials in tried.items()} == {
         "fp8": {"attention": True, "outputs": True},
         "int8": {"scales": True},
         "fp8-stock": {},
         "int8-stock": {},
     }
-    assert all(trial.error_after != trial.error_before for own in tried.values() for trial in own.values())
+    assert all(t.error_after != t.error_before for trials in tried.values() for t in trials.values())
     assert (
         f"{BLOCK}.attn1" in unet(bundle, "fp8").quantized.keys() - unet(bundle, "fp8-stock").quantized.keys()
     )
@@ -90,7 +90,7 @@ def test_each_that_applies_has_a_trial_and_stock_has_none(bundle):
     assert not unchecked_operators(bundle)
 
 
-def test_only_the_products_before_an_activation_answer_in_fp8(bundle):
+def test_only_the_products_before_an_activation_output_fp8(bundle):
     rounded = {name for name in scales(bundle, "fp8") if name.endswith("output_scale")}
     assert rounded == {
         f"{n}.output_scale" for n in unet(bundle, "fp8").quantized if n.endswith("ff.net.0.proj")
@@ -102,14 +102,14 @@ def test_only_the_products_before_an_activation_answer_in_fp8(bundle):
 def test_query_key_and_value_share_the_largest_weight_scale(bundle, precision, largest):
     amax = uneven().unet.get_submodule(f"{BLOCK}.attn1.to_k").weight.abs().max().item()
     for name in ("to_q", "to_k", "to_v"):
-        found = scales(bundle, precision)[f"{BLOCK}.attn1.{name}.weight_scale"]
-        assert found.shape == () and found == pytest.approx(amax / largest, rel=0.01)
+        actual = scales(bundle, precision)[f"{BLOCK}.attn1.{name}.weight_scale"]
+        assert actual.shape == () and actual == pytest.approx(amax / largest, rel=0.01)
     assert scales(bundle, f"{precision}-stock")[f"{BLOCK}.attn1.to_q.weight_scale"].max() < amax / largest / 2
 
 
 def test_a_merged_product_can_round_query_key_and_value_alike(bundle):
-    found, root = scales(bundle, "fp8"), 16**-0.25
-    steps = [found[f"{BLOCK}.attn1.{role}_scale"] for role in ("query", "key", "value")]
+    actual, root = scales(bundle, "fp8"), 16**-0.25
+    steps = [actual[f"{BLOCK}.attn1.{role}_scale"] for role in ("query", "key", "value")]
     assert steps[0] / root == steps[1] / root == steps[2]
 
 
@@ -185,8 +185,8 @@ def test_simulated_attention_rounds_as_modelopt_does(monkeypatch, mask):
         return quantizer(x)
 
     logits = rounded("query", query / 2) @ rounded("key", key / 2).mT + added
-    wanted = rounded("softmax", logits.softmax(-1)) @ rounded("value", value)
-    steps = {role: torch.tensor(each / 448) for role, each in amax.items()}
+    expected = rounded("softmax", logits.softmax(-1)) @ rounded("value", value)
+    steps = {role: torch.tensor(largest / 448) for role, largest in amax.items()}
     with simulation.simulated(torch.nn.Module(), {}, {"attention": steps}):
-        found = functional.scaled_dot_product_attention(query, key, value, **options.get(mask, {}))
-    assert torch.allclose(found, wanted, atol=1e-5)
+        actual = functional.scaled_dot_product_attention(query, key, value, **options.get(mask, {}))
+    assert torch.allclose(actual, expected, atol=1e-5)

@@ -38,7 +38,7 @@ def tokens(generator, spread):
 
 def built_mlp(out, spread=3, **options):
     def sample(denoiser, generators):
-        return denoiser(torch.stack([tokens(each, spread) for each in generators])).sigmoid()[:, None]
+        return denoiser(torch.stack([tokens(random, spread) for random in generators])).sigmoid()[:, None]
 
     with stages_in_process(real_plans=False):
         return open_bundle(
@@ -47,11 +47,11 @@ def built_mlp(out, spread=3, **options):
 
 
 def sqnr_db(bundle, variant, x):
-    """Of each token, against PyTorch."""
+    """Return each token's signal-to-noise ratio against PyTorch."""
     engine = open_engine(bundle, bundle.manifest.variants[variant].components["denoiser"], "onnxruntime")
-    (found,), wanted = engine.run({"x": x[None]}).values(), Mlp()(x).detach()
-    assert found.isfinite().all()
-    return 20 * (wanted.norm(dim=-1) / (found[0] - wanted).norm(dim=-1)).log10()
+    (actual,), expected = engine.run({"x": x[None]}).values(), Mlp()(x).detach()
+    assert actual.isfinite().all()
+    return 20 * (expected.norm(dim=-1) / (actual[0] - expected).norm(dim=-1)).log10()
 
 
 @pytest.fixture(scope="module")
@@ -63,8 +63,8 @@ def dynamic(tmp_path_factory):
 def test_every_token_keeps_the_formats_precision_beyond_what_was_calibrated(dynamic, precision, least_db):
     x = tokens(torch.Generator().manual_seed(7), 6)
     x[3], x[-1] = 0, x[-1] / x[-1].abs().max() * 60_000  # padding, and the end of FP16's range
-    found = sqnr_db(dynamic, precision, x)
-    assert found[torch.arange(TOKENS) != 3].min() > least_db
+    actual = sqnr_db(dynamic, precision, x)
+    assert actual[torch.arange(TOKENS) != 3].min() > least_db
 
 
 def test_the_default_takes_them_where_they_win_and_stock_never(tmp_path):
@@ -93,8 +93,8 @@ def test_they_serve_other_sizes_with_padded_text_and_each_layer_is_diagnosed(flu
         report = trtcmp.compare(flux, tmp_path, runtime="onnxruntime", samples=1, width=32, layers=True)
     candidate = report.candidates["int8"]
     assert candidate.samples[0].metrics["psnr_db"] > 35
-    own = [row.own_sqnr_db for row in candidate.layers if row.precision == "int8"]
-    assert own and min(own) > 30
+    own_db = [row.own_sqnr_db for row in candidate.layers if row.precision == "int8"]
+    assert own_db and min(own_db) > 30
 
 
 def test_tune_keeps_them(flux, tmp_path):

@@ -38,14 +38,14 @@ def empty_graph(*inputs):
 
 
 def add(graph, op, *inputs, outputs=1, **attributes):
-    """Arrays become constants."""
-    given = [
-        add_constant(graph, f"{len(graph)}.{place}", np.asarray(each))
-        if isinstance(each, np.ndarray | np.generic)
-        else each
-        for place, each in enumerate(inputs)
+    """Append a node and return its first output. Inputs that are arrays become constants."""
+    values = [
+        add_constant(graph, f"{len(graph)}.{place}", np.asarray(value))
+        if isinstance(value, np.ndarray | np.generic)
+        else value
+        for place, value in enumerate(inputs)
     ]
-    graph.append(ir.node(op, given, attributes, num_outputs=outputs))
+    graph.append(ir.node(op, values, attributes, num_outputs=outputs))
     return graph[-1].outputs[0]
 
 
@@ -55,8 +55,8 @@ def model_of(graph, *outputs):
 
 
 def evaluated(model, feeds, device=CPU, **options):
-    found = Evaluator(model, device, **options).run({name: torch.from_numpy(a) for name, a in feeds.items()})
-    return [tensor.cpu().numpy() for tensor in found.values()]
+    actual = Evaluator(model, device, **options).run({name: torch.from_numpy(a) for name, a in feeds.items()})
+    return [tensor.cpu().numpy() for tensor in actual.values()]
 
 
 X = normal(2, 4, 5, 6)
@@ -110,27 +110,29 @@ NODES = [
 ]
 
 
-@pytest.mark.parametrize(("op", "inputs", "attributes", "left"), NODES, ids=[node[0] for node in NODES])
-def test_an_operator_gives_what_onnx_runtime_does(op, inputs, attributes, left, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("op", "inputs", "attributes", "falls_back"), NODES, ids=[node[0] for node in NODES])
+def test_an_operator_gives_what_onnx_runtime_does(op, inputs, attributes, falls_back, tmp_path, monkeypatch):
     graph, opened = empty_graph(), []
     add(graph, op, *inputs, **attributes)
     model = model_of(graph, *graph[-1].outputs)
     monkeypatch.setattr(evaluation, "open_session", lambda *a, **k: opened.append(a) or open_session(*a, **k))
     with fake_cuda():
-        found = evaluated(model, {}, cuda.device())
-    assert bool(opened) == left
-    for ours, theirs in zip(found, open_session(model, tmp_path, optimize=False).run(None, {}), strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5, strict=True)
+        actual = evaluated(model, {}, cuda.device())
+    assert bool(opened) == falls_back
+    for by_torch, by_ort in zip(
+        actual, open_session(model, tmp_path, optimize=False).run(None, {}), strict=True
+    ):
+        np.testing.assert_allclose(by_torch, by_ort, rtol=1e-5, atol=1e-5, strict=True)
 
 
 def test_fp8_rounds_ties_and_saturates_as_onnx_runtime_does(tmp_path):
     graph, scale = empty_graph("x"), np.float32(0.5)
     codes = add(graph, "QuantizeLinear", graph.inputs[0], scale, FP8_ZERO)
     model = model_of(graph, add(graph, "DequantizeLinear", codes, scale, FP8_ZERO))
-    (found,) = evaluated(model, {"x": TIES})
-    assert found.max() == 224
+    (actual,) = evaluated(model, {"x": TIES})
+    assert actual.max() == 224
     np.testing.assert_array_equal(
-        found, open_session(model, tmp_path, optimize=False).run(None, {"x": TIES})[0]
+        actual, open_session(model, tmp_path, optimize=False).run(None, {"x": TIES})[0]
     )
 
 
@@ -146,12 +148,12 @@ def test_a_branch_reads_the_values_around_it():
     for name, op in (("then_branch", "Abs"), ("else_branch", "Exp")):
         node = ir.node(op, [negated], outputs=[ir.val(name, FLOAT)])
         branches[name] = ir.Graph([], node.outputs, nodes=[node], name=name)
-    (found,) = evaluated(model_of(graph, add(graph, "If", np.array(False), **branches)), {"x": X})
-    np.testing.assert_allclose(found, np.exp(-X), rtol=1e-5)
+    (actual,) = evaluated(model_of(graph, add(graph, "If", np.array(False), **branches)), {"x": X})
+    np.testing.assert_allclose(actual, np.exp(-X), rtol=1e-5)
 
 
 def attention(*, masked=False, fp8=False):
-    graph = empty_graph("query", "key", "value", *["mask"] * masked)
+    graph = empty_graph("query", "key", "value", *(["mask"] if masked else []))
     query, key, value, *mask = graph.inputs
     logits = add(graph, "MatMul", query, key)
     logits = add(graph, "Add", logits, *mask) if masked else logits
@@ -167,19 +169,19 @@ def attention(*, masked=False, fp8=False):
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("mask", [None, (1,), (9,), (2, 1, 1, 9), (7, 9), (2, 3, 7, 9)], ids=str)
 @pytest.mark.parametrize("rows", [0, 3, 7])
-def test_attention_in_pieces_has_the_values_of_the_whole(rows, mask, fp8, tmp_path, monkeypatch):
+def test_attention_in_pieces_has_the_values_of_one_piece(rows, mask, fp8, tmp_path, monkeypatch):
     feeds = {"query": normal(2, 3, 7, 4), "key": normal(2, 3, 4, 9), "value": normal(2, 3, 9, 5)}
     feeds |= {"mask": normal(*mask)} if mask else {}
-    whole, model = (attention(masked=bool(mask), fp8=fp8) for _ in range(2))
-    for node in whole.graph:
+    untagged, model = (attention(masked=bool(mask), fp8=fp8) for _ in range(2))
+    for node in untagged.graph:
         node.metadata_props.clear()
-    (wanted,) = open_session(whole, tmp_path, optimize=False).run(None, feeds)
+    (expected,) = open_session(untagged, tmp_path, optimize=False).run(None, feeds)
 
     piece_bytes = rows * 2 * 3 * 9 * 4
     monkeypatch.setattr(session, "PIECE_BYTES", piece_bytes)
-    np.testing.assert_allclose(evaluated(model, feeds, piece_bytes=piece_bytes)[0], wanted, atol=1e-5)
+    np.testing.assert_allclose(evaluated(model, feeds, piece_bytes=piece_bytes)[0], expected, atol=1e-5)
     np.testing.assert_allclose(
-        open_session(model, tmp_path, optimize=True).run(None, feeds)[0], wanted, atol=1e-5
+        open_session(model, tmp_path, optimize=True).run(None, feeds)[0], expected, atol=1e-5
     )
 
 
@@ -187,9 +189,9 @@ MEASURED = """
 import sys
 from pathlib import Path
 import torch
-from trtcmp._graph.evaluation import Evaluator
-from trtcmp._graph.files import load_graph
-from trtcmp._graph.session import open_session
+from trtcmp._core.graph.evaluation import Evaluator
+from trtcmp._core.graph.files import load_graph
+from trtcmp._core.graph.session import open_session
 
 def peak_mib():
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) >> 10
@@ -207,7 +209,7 @@ print(float(output.max()), peak_mib() - before)
 
 
 def measured(model, folder, runtime):
-    """The largest output on inputs of ones, and the MiB by which running it raised a new process's peak."""
+    """Run it on ones in a new process. Return its largest output, and the growth of peak memory in MiB."""
     ir.save(model, folder / "large.onnx")
     command = [sys.executable, "-c", MEASURED, folder / "large.onnx", runtime]
     return map(float, subprocess.check_output(command, text=True).split())

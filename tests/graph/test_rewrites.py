@@ -13,7 +13,7 @@ from trtcmp._core.graph.files import load_graph, save_graph
 from trtcmp._core.graph.layers import ATTENTION, LAYER, tagged
 from trtcmp._core.graph.qdq import quantize_attention
 from trtcmp._core.graph.session import open_session
-from trtcmp._core.graph.tidy import open_group_norms_before
+from trtcmp._core.graph.tidy import expand_group_norms_before
 from trtcmp._core.graph.weight_inputs import lift, weight_inputs
 from trtcmp._core.pipelines.calls import Call
 from trtcmp._core.pipelines.components import PipelineComponent
@@ -22,7 +22,7 @@ from trtcmp._runtime.engine_weights import by_initializer
 
 
 def exported(module, inputs, folder, dtype="float32", ranged=()):
-    """With every axis free, though its signature gives a range only to the `ranged` inputs."""
+    """Export a module with every axis free. Its signature gives a shape range only to `ranged` inputs."""
     with torch.no_grad():
         for parameter in module.parameters():
             parameter.add_(0.2 * torch.randn_like(parameter))  # norms start as the identity
@@ -52,10 +52,10 @@ def run(model, inputs, folder):
 
 
 def error(model, module, inputs, folder, weights=None):
-    found = run(model, inputs | (weights or {}), folder)
+    actual = run(model, inputs | (weights or {}), folder)
     with torch.no_grad():
-        wanted = module.double()(**{name: t.double() for name, t in inputs.items()})
-    return float((torch.from_numpy(found) - wanted).norm() / wanted.norm())
+        expected = module.double()(**{name: t.double() for name, t in inputs.items()})
+    return float((torch.from_numpy(actual) - expected).norm() / expected.norm())
 
 
 def count(model, ending):
@@ -83,7 +83,7 @@ def test_tokens_come_first_in_the_attentions_of_a_batch(tmp_path, batch, bias, r
 
 
 class ThreeBlocks(torch.nn.Module):
-    """Of two widths, on one context."""
+    """Three transformer blocks of two widths, which read one context."""
 
     def __init__(self):
         super().__init__()
@@ -102,12 +102,12 @@ def test_the_projections_of_a_context_share_an_input_by_width(tmp_path):
     model = exported(module, tokens(2, 6), tmp_path)
     layers = tagged(model.graph, LAYER)
     read = [{layers[f"blocks.{i}.attn2.to_{role}"][0].inputs[0] for role in "kv"} for i in range(3)]
-    assert [len(each) for each in read] == [1, 1, 1] and read[0] != read[1] == read[2]
+    assert [len(inputs) for inputs in read] == [1, 1, 1] and read[0] != read[1] == read[2]
     assert error(model, module, tokens(3, 7), tmp_path) < 1e-5
 
 
 def lifted(model, module):
-    """The module's weights as that graph's inputs, and how many projections each stack of them has."""
+    """Lift the graph's weights. Return them as inputs, and the number of projections in each stack."""
     specs, state = weight_inputs(model.graph), module.state_dict()
     lift(model, specs)
     weights = {spec.name: torch.zeros(spec.shape) for spec in specs}
@@ -134,8 +134,8 @@ def test_weights_that_are_inputs_are_stacked_for_an_attention(tmp_path, batch, m
     torch.manual_seed(0)
     module = ThreeBlocks()
     model = exported(module, make(batch, 6), tmp_path, ranged=ranged)
-    weights, found = lifted(model, module)
-    assert found == stacks
+    weights, actual = lifted(model, module)
+    assert actual == stacks
     assert error(model, module, make(3, 7), tmp_path, weights) < 1e-5
 
 
@@ -151,9 +151,9 @@ def test_an_fp8_attention_rounds_stacked_projections_as_it_does_its_own(tmp_path
                 model.graph, name, runs, {role: np.array(step) for role, step in steps.items()}
             )
     weights, stacks = lifted(models[1], module)
-    wanted, found = run(models[0], inputs, tmp_path), run(models[1], inputs | weights, tmp_path)
+    expected, actual = run(models[0], inputs, tmp_path), run(models[1], inputs | weights, tmp_path)
     assert stacks == [3, 2, 3, 4, 3]
-    assert np.abs(found - wanted).max() < 1e-3 * np.abs(run(plain, inputs, tmp_path) - wanted).max()
+    assert np.abs(actual - expected).max() < 1e-3 * np.abs(run(plain, inputs, tmp_path) - expected).max()
 
 
 @pytest.mark.parametrize("mean", [0, 30])
@@ -183,13 +183,13 @@ def test_a_group_norm_before_a_quantized_product_is_written_out(tmp_path, x):
     torch.manual_seed(0)
     module = NormThenLinear()
     model = exported(module, {"x": torch.randn(1, 12, 4, 4)}, tmp_path)
-    open_group_norms_before(model.graph, [])
+    expand_group_norms_before(model.graph, [])
     assert not any(node.op_type == "Sqrt" for node in model.graph)
-    open_group_norms_before(model.graph, tagged(model.graph, LAYER)["linear"])
+    expand_group_norms_before(model.graph, tagged(model.graph, LAYER)["linear"])
     assert any(node.op_type == "Sqrt" for node in model.graph)
     noise = torch.randn(2, 12, 5, 7)
-    given = {"noise": noise, "flat": noise * 0 + 2, "far from zero": noise + 30}[x]
-    assert error(model, module, {"x": given}, tmp_path) < 1e-3
+    values = {"noise": noise, "flat": noise * 0 + 2, "far from zero": noise + 30}[x]
+    assert error(model, module, {"x": values}, tmp_path) < 1e-3
 
 
 class Normed(torch.nn.Module):

@@ -1,4 +1,4 @@
-"""TensorRT's DistCollective nodes, by which the ranks of a split graph exchange tensors."""
+"""TensorRT's DistCollective nodes, through which the ranks of a split graph exchange tensors."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -8,12 +8,15 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 DOMAIN, OPERATOR = "trt", "DistCollective"
-ALL_TO_ALL = "all_to_all"  # block j of axis 0 goes to rank j, and lands in the sender's place
-ALL_GATHER = "all_gather"  # every rank gets all ranks' tensors, joined along axis 0
+ALL_TO_ALL = "all_to_all"  # block j of rank i's first axis becomes block i on rank j
+ALL_GATHER = "all_gather"  # every rank gets all ranks' tensors, joined along the first axis
 
 
 def attributes(operation: str, ranks: int) -> dict[str, str | int]:
-    """The parser needs the first three. Without the last, it silently compiles for one rank."""
+    """Return a collective's attributes.
+
+    TensorRT's parser requires the first three. Without `nb_rank` it silently compiles for one rank.
+    """
     return {"collective_operation": operation, "reduce_op": "none", "root": -1, "nb_rank": ranks}
 
 
@@ -25,11 +28,11 @@ def operation_of(node: "ir.Node") -> str:
     return node.attributes["collective_operation"].as_string()
 
 
-def results(operation: str, given: Sequence["Tensor"]) -> list["Tensor"]:
-    """What each rank gets, from what each gives."""
+def results(operation: str, sent: Sequence["Tensor"]) -> list["Tensor"]:
+    """Compute, in one process, the tensor that each rank receives from the tensors that they all send."""
     import torch
 
     if operation == ALL_GATHER:
-        return [torch.cat(list(given))] * len(given)
-    blocks = (each.chunk(len(given)) for each in given)
+        return [torch.cat(list(sent))] * len(sent)
+    blocks = (tensor.chunk(len(sent)) for tensor in sent)
     return [torch.cat(received) for received in zip(*blocks, strict=True)]

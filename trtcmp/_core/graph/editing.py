@@ -1,14 +1,15 @@
-"""Small edits that several passes share."""
+"""Helpers that the graph passes share: looking around a node, inserting nodes, and copying a subgraph."""
 
-from collections.abc import Callable, Collection, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from graphlib import TopologicalSorter
 from itertools import count
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
-FP32 = int(ir.DataType.FLOAT)  # as a Cast takes it
+FP32 = int(ir.DataType.FLOAT)  # as the `to` attribute of a Cast
 DTYPES = {
     "float16": ir.DataType.FLOAT16,
     "bfloat16": ir.DataType.BFLOAT16,
@@ -19,88 +20,100 @@ DTYPES = {
     "bool": ir.DataType.BOOL,
 }
 
+Attribute = int | float | str | Sequence[int] | ir.Attr | ir.TensorProtocol | ir.Graph
+Write = Callable[..., ir.Value]  # what `writer` returns
+
 
 def operand(node: ir.Node, index: int = 0) -> ir.Value:
+    """Return an input that the node is known to have."""
     value = node.inputs[index]
     assert value is not None
     return value
 
 
 def producer(node: ir.Node, index: int = 0) -> ir.Node | None:
+    """Return the node that computes one of this node's inputs."""
     return operand(node, index).producer()
 
 
 def dtype_of(value: ir.Value) -> ir.DataType:
+    """Return the element type of a value that is known to have one."""
     assert value.dtype is not None
     return value.dtype
 
 
-def trail(value: ir.Value, *until: str) -> list[ir.Node]:
-    """Its producers, back along their first inputs to the nearest that is one of `until`."""
+def tensor_of(initializer: ir.Value) -> ir.TensorProtocol:
+    """Return the tensor that an initializer holds, without reading its data."""
+    assert initializer.const_value is not None
+    return initializer.const_value
+
+
+def trace_back(value: ir.Value, op: str) -> list[ir.Node]:
+    """Follow first inputs back to the nearest `op` node, and return the path from that node to `value`."""
     node = value.producer()
     assert node is not None
-    return [node] if node.op_type in until else [*trail(operand(node), *until), node]
+    return [node] if node.op_type == op else [*trace_back(operand(node), op), node]
 
 
 def produced_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
-    """The value's producer, if that is one of `ops`."""
+    """Return the value's producer if its operator is one of `ops`."""
     node = value.producer() if value else None
     return node if node is not None and node.op_type in ops else None
 
 
 def readers(value: ir.Value) -> list[ir.Node]:
-    """The nodes that use its data, and not only its shape."""
+    """Return the nodes that use the value's data, and not only its shape."""
     return [node for node in value.consumers() if node.op_type != "Shape"]
 
 
 def sole_reader(value: ir.Value, *ops: str) -> ir.Node | None:
-    """The one node that uses its data, if that is one of `ops`."""
-    found = readers(value)
-    return found[0] if len(found) == 1 and found[0].op_type in ops and not value.is_graph_output() else None
+    """Return the node that uses the value's data, if nothing else does and its operator is one of `ops`."""
+    nodes = readers(value)
+    return nodes[0] if len(nodes) == 1 and nodes[0].op_type in ops and not value.is_graph_output() else None
 
 
 def literal(value: ir.Value | None) -> Any:
-    """What a Constant node holds, as numbers and lists; None for any other value."""
+    """Return a Constant node's output as a Python number or nested lists, and None for any other value."""
     node = produced_by(value, "Constant")
     return node.attributes["value"].as_tensor().numpy().tolist() if node else None
 
 
+def values_read(node: ir.Node) -> list[ir.Value]:
+    """Return a node's inputs, and the outer values that the body of an If or a Loop refers to."""
+    bodies = (attr.as_graph() for attr in node.attributes.values() if attr.type == ir.AttributeType.GRAPH)
+    in_bodies = (value for body in bodies for inner in body.all_nodes() for value in inner.inputs)
+    captured = [value for value in in_bodies if value is not None and value.graph is node.graph]
+    return [*filter(None, node.inputs), *captured]
+
+
+def between(inputs: Container[ir.Value], outputs: Iterable[ir.Value]) -> set[ir.Node]:
+    """Return the nodes that must run to compute `outputs` from `inputs`."""
+    nodes, pending = set(), list(outputs)
+    while pending:
+        value = pending.pop()
+        if value not in inputs and (node := value.producer()) is not None and node not in nodes:
+            nodes.add(node)
+            pending += values_read(node)
+    return nodes
+
+
 def add_constant(graph: ir.Graph, name: str, tensor: np.ndarray | ir.TensorProtocol) -> ir.Value:
-    """An initializer of that name; the one that is there already, for a layer that runs twice."""
+    """Add an initializer. If the name is taken, as it is for a layer that runs twice, return that one."""
     if name not in graph.initializers:
-        held = ir.Tensor(tensor, name=name) if isinstance(tensor, np.ndarray) else tensor
-        graph.register_initializer(ir.val(name, const_value=held))
+        tensor = ir.Tensor(tensor, name=name) if isinstance(tensor, np.ndarray) else tensor
+        graph.register_initializer(ir.val(name, const_value=tensor))
     return graph.initializers[name]
 
 
-def add_before(anchor: ir.Node, op: str, name: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-    """Add a node with one output, both called `name`."""
+def add_before(anchor: ir.Node, op: str, name: str, *inputs: ir.Value, **attributes: Attribute) -> ir.Value:
+    """Insert a node before `anchor` and return its only output. Both are called `name`."""
     node = ir.node(op, inputs, attributes, outputs=[ir.val(name)], name=name)
     anchor.prepend(node)
     return node.outputs[0]
 
 
-def writer(anchor: ir.Node, prefix: str) -> Callable[..., ir.Value]:
-    """`write(op, *inputs, **attributes)` adds a node before `anchor`. Numbers become INT64 or FP32."""
-    numbers = count()
-
-    def write(op: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        given = [each if isinstance(each, ir.Value) else constant(np.array(each)) for each in inputs]
-        return add_before(anchor, op, f"{prefix}/{op}_{next(numbers)}", *given, **attributes)
-
-    def constant(array: np.ndarray) -> ir.Value:
-        return write("Constant", value=ir.Tensor(array.astype("f4") if array.dtype.kind == "f" else array))
-
-    return write
-
-
-def shape_ending(write: Callable[..., ir.Value], value: ir.Value, *sizes: int) -> ir.Value:
-    """The value's shape at run time, with these sizes in place of its last."""
-    return write("Concat", write("Shape", value, end=-1), sizes, axis=0)
-
-
-def add_after(value: ir.Value, op: str, name: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-    """Pass `value` through a new node. The result takes over its name and its uses."""
+def add_after(value: ir.Value, op: str, name: str, *inputs: ir.Value, **attributes: Attribute) -> ir.Value:
+    """Pass `value` through a new node, whose output takes over the value's name, metadata and uses."""
     source = value.producer()
     assert source is not None
     node = ir.node(op, [None, *inputs], attributes, name=name)
@@ -115,8 +128,30 @@ def add_after(value: ir.Value, op: str, name: str, *inputs: ir.Value, **attribut
     return result
 
 
+def writer(anchor: ir.Node, prefix: str) -> Write:
+    """Return `write(op, *inputs, **attributes)`, which inserts a numbered node before `anchor`.
+
+    An input that is a number, a list or an array becomes a Constant node, in FP32 if it is floating.
+    """
+    numbers = count()
+
+    def write(op: str, *inputs: ir.Value | ArrayLike, **attributes: Attribute) -> ir.Value:
+        values = [value if isinstance(value, ir.Value) else constant(np.array(value)) for value in inputs]
+        return add_before(anchor, op, f"{prefix}/{op}_{next(numbers)}", *values, **attributes)
+
+    def constant(array: np.ndarray) -> ir.Value:
+        return write("Constant", value=ir.Tensor(array.astype("f4") if array.dtype.kind == "f" else array))
+
+    return write
+
+
+def shape_ending(write: Write, value: ir.Value, *sizes: int) -> ir.Value:
+    """Write the nodes that compute the value's shape, with `sizes` in place of its last axis."""
+    return write("Concat", write("Shape", value, end=-1), sizes, axis=0)
+
+
 def compute_in_fp32(node: ir.Node, operands: int, dtype: ir.DataType) -> None:
-    """Widen its first `operands`, and narrow its result to `dtype`."""
+    """Cast the node's first `operands` inputs to FP32, and its output back to `dtype`."""
     for index in range(operands):
         wide = add_before(node, "Cast", f"{node.name}/widen_{index}", operand(node, index), to=FP32)
         node.replace_input_with(index, wide)
@@ -125,21 +160,21 @@ def compute_in_fp32(node: ir.Node, operands: int, dtype: ir.DataType) -> None:
 
 
 def retype(graph: ir.Graph, old: Collection[ir.DataType], new: ir.DataType) -> None:
-    """Make the graph compute in `new` wherever it used one of `old`. Stored weights stay as they are."""
-    for node in list(graph):
+    """Make the graph compute in `new` wherever it used one of `old`. Weights stay as stored, and are cast."""
+    for node in graph:
         if node.op_type == "Cast" and node.attributes["to"].value in old:
             node.attributes["to"] = ir.AttrInt64("to", int(new))
-        if (held := node.attributes.get("value")) is not None and held.value.dtype in old:
-            converted = ir.Tensor(held.value.numpy().astype(new.numpy()))
+        if (constant := node.attributes.get("value")) is not None and constant.value.dtype in old:
+            converted = ir.Tensor(constant.value.numpy().astype(new.numpy()))
             node.attributes["value"] = ir.AttrTensor("value", converted)
     for value in [*graph.inputs, *(output for node in graph for output in node.outputs)]:
         if value.dtype in old:
             value.type = ir.TensorType(new)
-    order = {node: position for position, node in enumerate(graph)}
+    positions = {node: position for position, node in enumerate(graph)}
     for name, value in graph.initializers.items():
         if value.dtype in old and (uses := list(value.uses())):
-            first = min((use.node for use in uses), key=order.__getitem__)
-            cast = add_before(first, "Cast", f"{name}/retyped", value, to=int(new))
+            first_user = min((use.node for use in uses), key=positions.__getitem__)
+            cast = add_before(first_user, "Cast", f"{name}/retyped", value, to=int(new))
             for use in uses:
                 use.node.replace_input_with(use.idx, cast)
 
@@ -147,38 +182,20 @@ def retype(graph: ir.Graph, old: Collection[ir.DataType], new: ir.DataType) -> N
 def subgraph(
     model: ir.Model, inputs: list[ir.Value], outputs: list[ir.Value], *, tags: bool = False
 ) -> ir.Model:
-    """A copy of the part that computes `outputs` from `inputs`. It shares the model's weights.
+    """Copy the nodes that compute `outputs` from `inputs` into a model that shares this one's weights.
 
-    With its `tags`, an attention is still known as one, and is run in pieces.
+    With `tags`, the nodes keep their metadata, so an attention is still recognized and run in pieces.
+    `ir.convenience.extract` indexes the entire graph at each call, which is too slow to do for every layer.
     """
     nodes = between(inputs, outputs)
-    sources: dict[Any, Any] = {node: {v.producer() for v in values_read(node)} & nodes for node in nodes}
     weights = {value for node in nodes for value in values_read(node) if value.producer() is None} - {*inputs}
     if missing := [value.name for value in weights if value.const_value is None]:
         raise ValueError(f"{outputs[0].name} also depends on the input {missing[0]}")
+    sources = {node: nodes & {value.producer() for value in values_read(node)} for node in nodes}
     ordered = TopologicalSorter(sources).static_order()
-    view = ir.GraphView(inputs, outputs, nodes=ordered, initializers=[*weights], name="part")
-    part = view.clone()
-    part.opset_imports.update(model.opset_imports)
-    for node in () if tags else part:
-        node.metadata_props.clear()
-    return ir.Model(part, ir_version=model.ir_version)
-
-
-def between(known: Container[ir.Value], wanted: Iterable[ir.Value]) -> set[ir.Node]:
-    """The nodes that compute `wanted` from the known values."""
-    nodes, pending = set(), list(wanted)
-    while pending:
-        value = pending.pop()
-        if value not in known and (node := value.producer()) is not None and node not in nodes:
-            nodes.add(node)
-            pending += values_read(node)
-    return nodes
-
-
-def values_read(node: ir.Node) -> list[ir.Value]:
-    """A node's inputs, and what the body of an If or a Loop takes from around it."""
-    bodies = (each.as_graph() for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH)
-    inner = (value for body in bodies for each in body.all_nodes() for value in each.inputs)
-    around = [value for value in inner if value is not None and value.graph is node.graph]
-    return [*(value for value in node.inputs if value is not None), *around]
+    copy = ir.GraphView(inputs, outputs, nodes=ordered, initializers=[*weights], name="subgraph").clone()
+    copy.opset_imports.update(model.opset_imports)
+    if not tags:
+        for node in copy:
+            node.metadata_props.clear()
+    return ir.Model(copy, ir_version=model.ir_version)

@@ -1,4 +1,4 @@
-"""Running a graph a node at a time, on a GPU or a CPU, so that its size does not decide the memory."""
+"""Running a graph in PyTorch one node at a time, on a GPU or a CPU, in memory that is bounded by a node."""
 
 from collections import ChainMap, Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -15,112 +15,128 @@ from trtcmp._core.graph.layers import Attention, attentions
 from trtcmp._core.graph.operators import compute, load
 from trtcmp._core.graph.session import PIECE_BYTES, open_session
 
+Values = Mapping[ir.Value, Tensor]
+
 
 class Evaluator:
-    """Computes what `open_session` would. Each weight stays on disk until a node uses it."""
+    """Computes the same outputs as `open_session`, but leaves each weight on disk until a node uses it.
+
+    It runs the graph in steps. A step is one node, or an entire attention, for which its last node stands.
+    """
 
     def __init__(self, model: ir.Model, device: torch.device, piece_bytes: int = PIECE_BYTES) -> None:
         self.model, self.device, self._piece_bytes = model, device, piece_bytes
-        self._order = {node: position for position, node in enumerate(model.graph)}
-        self._attentions = {each.nodes[-1]: each for each in attentions(model.graph)}
-        self._in_pieces = {node for each in self._attentions.values() for node in each.nodes[:-1]}
+        self._positions = {node: position for position, node in enumerate(model.graph)}
+        self._attentions = {attention.nodes[-1]: attention for attention in attentions(model.graph)}
+        self._inner_nodes = {node for attention in self._attentions.values() for node in attention.nodes[:-1]}
 
     def given(self, feeds: Mapping[str, Tensor]) -> dict[ir.Value, Tensor]:
+        """Bind tensors to the graph's inputs by name, and move them to the device."""
         return {value: feeds[str(value.name)].to(self.device) for value in self.model.graph.inputs}
 
-    def run(self, *feeds: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """From each rank's feeds, the first one's outputs. They take turns, up to each collective."""
+    def run(self, *rank_feeds: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Run the graph on each rank's feeds, and return the first rank's outputs.
+
+        The ranks of a split graph take turns, each running up to the next collective.
+        """
         outputs, exchanges = list(self.model.graph.outputs), collectives(self.model.graph)
-        wanted, received = [*map(operand, exchanges), *outputs], [node.outputs[0] for node in exchanges]
-        walks = [Walk(self, self.given(each), wanted, received) for each in feeds]
+        taken, received = [*map(operand, exchanges), *outputs], [node.outputs[0] for node in exchanges]
+        walks = [Walk(self, self.given(feeds), taken, received) for feeds in rank_feeds]
         for node in exchanges:
             sent = [walk.take([operand(node)])[0] for walk in walks]
             for walk, tensor in zip(walks, results(operation_of(node), sent), strict=True):
                 walk.give(node.outputs[0], tensor)
         return {str(value.name): t for value, t in zip(outputs, walks[0].take(outputs), strict=True)}
 
-    def steps(self, known: Container[ir.Value], wanted: Iterable[ir.Value]) -> list[ir.Node]:
-        """The nodes to run, in the graph's order. The last node of an attention stands for all of it."""
-        return sorted(between(known, wanted) - self._in_pieces, key=self._order.__getitem__)
+    def steps(self, inputs: Container[ir.Value], outputs: Iterable[ir.Value]) -> list[ir.Node]:
+        """Return the steps that compute `outputs` from `inputs`, in graph order."""
+        return sorted(between(inputs, outputs) - self._inner_nodes, key=self._positions.__getitem__)
 
-    def reads(self, node: ir.Node) -> list[ir.Value]:
-        nodes = self._attentions[node].nodes if node in self._attentions else [node]
-        return [value for each in nodes for value in values_read(each) if value.producer() not in nodes]
+    def step_inputs(self, step: ir.Node) -> list[ir.Value]:
+        nodes = self._attentions[step].nodes if step in self._attentions else [step]
+        return [value for node in nodes for value in values_read(node) if value.producer() not in nodes]
 
-    def step(self, node: ir.Node, held: Mapping[ir.Value, Tensor]) -> list[Tensor]:
-        known = {value: self.read(value, held) for value in self.reads(node)}
-        if node in self._attentions:
-            return [self._attend(self._attentions[node], known)]
-        return self._compute(node, known)
+    def run_step(self, step: ir.Node, computed: Values) -> list[Tensor]:
+        operands = {value: self.read(value, computed) for value in self.step_inputs(step)}
+        if step in self._attentions:
+            return [self._run_attention(self._attentions[step], operands)]
+        return self._run_node(step, operands)
 
-    def read(self, value: ir.Value, held: Mapping[ir.Value, Tensor]) -> Tensor:
-        if value in held:
-            return held[value]
+    def read(self, value: ir.Value, computed: Values) -> Tensor:
+        """Return a computed value, or load a weight."""
+        if value in computed:
+            return computed[value]
         if value.const_value is None:
-            raise ValueError(f"{value.name} is needed, and was not given")
+            raise ValueError(f"{value.name} is needed, but it is neither a weight nor among the inputs")
         return load(value.const_value, self.device)
 
-    def _compute(self, node: ir.Node, known: Mapping[ir.Value, Tensor]) -> list[Tensor]:
-        inputs = [None if value is None else known[value] for value in node.inputs]
+    def _run_node(self, node: ir.Node, operands: Values) -> list[Tensor]:
+        """Run a node in PyTorch, or on ONNX Runtime if `operators` does not cover it."""
+        inputs = [None if value is None else operands[value] for value in node.inputs]
         if (outputs := compute(node, inputs, self.device)) is not None:
             return outputs
-        feeds = {value: known[value].cpu().contiguous().numpy() for value in values_read(node)}
-        part = subgraph(self.model, list(feeds), list(node.outputs))
-        for value, array in zip(part.graph.inputs, feeds.values(), strict=True):
+        feeds = {value: operands[value].cpu().contiguous().numpy() for value in values_read(node)}
+        model = subgraph(self.model, list(feeds), list(node.outputs))
+        for value, array in zip(model.graph.inputs, feeds.values(), strict=True):
             value.type = ir.TensorType(ir.DataType.from_numpy(array.dtype))
-        arrays = open_session(part, Path(), optimize=False).run(None, {v.name: a for v, a in feeds.items()})
+        arrays = open_session(model, Path(), optimize=False).run(None, {v.name: a for v, a in feeds.items()})
         return [torch.from_numpy(array).to(self.device) for array in arrays]
 
-    def _attend(self, attention: Attention, known: Mapping[ir.Value, Tensor]) -> Tensor:
-        cut = [value for value in (attention.query, attention.mask) if value is not None]
-        # Or the products would copy their other operands again for every piece.
-        known = {value: tensor if value in cut else tensor.contiguous() for value, tensor in known.items()}
-        *heads, count, _ = known[attention.query].shape
-        rows = max(1, self._piece_bytes // max(1, 4 * prod(heads) * known[attention.key].shape[-1]))
-        cut = [value for value in cut if known[value].ndim > 1 and known[value].shape[-2] == count]
+    def _run_attention(self, attention: Attention, operands: Values) -> Tensor:
+        """Run an attention on a few queries at a time, so that its logits stay within the byte limit."""
+        sliced = [value for value in (attention.query, attention.mask) if value is not None]
+        # Otherwise the MatMuls would copy their other operands again for every piece.
+        operands = {value: t if value in sliced else t.contiguous() for value, t in operands.items()}
+        *heads, queries, _ = operands[attention.query].shape
+        rows = max(1, self._piece_bytes // max(1, 4 * prod(heads) * operands[attention.key].shape[-1]))
+        sliced = [v for v in sliced if operands[v].ndim > 1 and operands[v].shape[-2] == queries]
 
         def piece(start: int) -> Tensor:
-            latest = {value: known[value][..., start : start + rows, :] for value in cut}
-            operands = {**known, **latest}
+            inputs = {**operands, **{v: operands[v][..., start : start + rows, :] for v in sliced}}
+            latest: dict[ir.Value, Tensor] = {}  # only the last node's output, so that earlier ones are freed
             for node in attention.nodes:
-                latest = {node.outputs[0]: self._compute(node, ChainMap(latest, operands))[0]}
+                latest = {node.outputs[0]: self._run_node(node, ChainMap(latest, inputs))[0]}
             return latest[attention.nodes[-1].outputs[0]]
 
-        return torch.cat([piece(start) for start in range(0, max(1, count), rows)], -2)
+        return torch.cat([piece(start) for start in range(0, max(1, queries), rows)], -2)
 
 
 class Walk:
-    """One pass from `given` to `wanted`, in the graph's order. A value is held until its last use."""
+    """One lazy pass through a graph, which runs steps as values are taken and frees each after its last use.
+
+    `outputs` lists a value once for every time that it will be taken. `supplied_later` are the values that
+    the caller passes to `give` along the way.
+    """
 
     def __init__(
         self,
         evaluator: Evaluator,
-        given: Mapping[ir.Value, Tensor],
-        wanted: Sequence[ir.Value],
-        given_later: Sequence[ir.Value] = (),
+        inputs: Values,
+        outputs: Sequence[ir.Value],
+        supplied_later: Sequence[ir.Value] = (),
     ) -> None:
-        """`wanted` has a value once for every time that it will be taken."""
-        nodes = evaluator.steps({*given, *given_later}, wanted)
-        self._evaluator, self._nodes, self._held = evaluator, iter(nodes), dict(given)
-        self._uses = Counter([*wanted, *(value for node in nodes for value in evaluator.reads(node))])
+        steps = evaluator.steps({*inputs, *supplied_later}, outputs)
+        self._evaluator, self._steps, self._held = evaluator, iter(steps), dict(inputs)
+        self._uses_left = Counter([*outputs, *(v for step in steps for v in evaluator.step_inputs(step))])
 
     def give(self, value: ir.Value, tensor: Tensor) -> None:
         self._held[value] = tensor
 
     def take(self, values: Sequence[ir.Value]) -> list[Tensor]:
+        """Run as far as these values, and return them."""
         while not all(value in self._held or value.producer() is None for value in values):
-            self._advance(next(self._nodes))
-        found = [self._evaluator.read(value, self._held) for value in values]
-        self._used(values)
-        return found
+            self._advance(next(self._steps))
+        tensors = [self._evaluator.read(value, self._held) for value in values]
+        self._release(values)
+        return tensors
 
-    def _advance(self, node: ir.Node) -> None:
-        outputs = zip(node.outputs, self._evaluator.step(node, self._held), strict=True)
-        self._held |= {value: tensor for value, tensor in outputs if self._uses[value]}
-        self._used(self._evaluator.reads(node))
+    def _advance(self, step: ir.Node) -> None:
+        outputs = zip(step.outputs, self._evaluator.run_step(step, self._held), strict=True)
+        self._held |= {value: tensor for value, tensor in outputs if self._uses_left[value]}
+        self._release(self._evaluator.step_inputs(step))
 
-    def _used(self, values: Iterable[ir.Value]) -> None:
+    def _release(self, values: Iterable[ir.Value]) -> None:
         for value in values:
-            self._uses[value] -= 1
-            if not self._uses[value]:
+            self._uses_left[value] -= 1
+            if not self._uses_left[value]:
                 self._held.pop(value, None)

@@ -1,4 +1,4 @@
-"""A graph on disk: NAME.onnx, and its weights in NAME.onnx.data beside it."""
+"""Loading and saving a graph as two files: NAME.onnx, and its weights in NAME.onnx.data."""
 
 from itertools import chain
 from pathlib import Path
@@ -8,13 +8,16 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
+from trtcmp._core.graph.editing import tensor_of
 from trtcmp._util.errors import InputError
 
-_INLINE_BYTES = 1024  # parsers read shapes, axes and scales before they open the data file
+# Smaller tensors stay in NAME.onnx, because parsers read shapes, axes and scales before they open the data.
+_INLINE_BYTES = 1024
+_ALIGNMENT_BYTES = 64
 
 
 def load_graph(path: Path) -> ir.Model:
-    """The graph, with its weights left on disk until they are read."""
+    """Load a graph, leaving its weights on disk. Refuse one that refers to any file but its own data."""
     try:
         model = ir.load(path)
     except DecodeError as error:
@@ -32,28 +35,30 @@ def load_graph(path: Path) -> ir.Model:
 
 
 def save_graph(model: ir.Model, path: Path) -> None:
-    """Write the graph one weight at a time, so that lazy weights are never all in memory."""
-    data = path.with_name(f"{path.name}.data")
-    with data.open("wb") as file:
-        for value in model.graph.initializers.values():
-            tensor = value.const_value
-            assert tensor is not None
+    """Write a graph one weight at a time, so that lazy weights are never all in memory.
+
+    Afterwards the model's weights refer to the new files.
+    """
+    data_path = path.with_name(f"{path.name}.data")
+    with data_path.open("wb") as file:
+        for name, value in model.graph.initializers.items():
+            tensor = tensor_of(value)
             content, shape = stored_bytes(tensor).data, ir.Shape(tensor.shape.numpy())
             if len(content) <= _INLINE_BYTES:
                 proto = TensorProto(dims=shape.numpy(), data_type=int(tensor.dtype), raw_data=bytes(content))
                 value.const_value = ir.serde.deserialize_tensor(proto)
-                continue
-            file.write(bytes(-file.tell() % 64))
-            place = data.name, file.tell(), len(content)
-            value.const_value = ir.ExternalTensor(
-                *place, tensor.dtype, shape=shape, name=value.name or "", base_dir=path.parent
-            )
-            file.write(content)
+            else:
+                file.write(bytes(-file.tell() % _ALIGNMENT_BYTES))
+                location = data_path.name, file.tell(), len(content)
+                value.const_value = ir.ExternalTensor(
+                    *location, tensor.dtype, shape=shape, name=name, base_dir=path.parent
+                )
+                file.write(content)
     ir.save(model, path)
 
 
 def stored_bytes(tensor: ir.TensorProtocol) -> np.ndarray:
-    """Read from its file, since a mapping would stay resident."""
+    """Return a tensor's raw bytes. An external one is read, because a memory map would stay resident."""
     if isinstance(tensor, ir.ExternalTensor):
         return np.fromfile(tensor.path, np.uint8, tensor.nbytes, offset=tensor.offset or 0)
     return np.frombuffer(tensor.tobytes(), np.uint8)

@@ -1,4 +1,7 @@
-"""Finding the source model's layers, attentions and blocks in a graph, by their module names."""
+"""Finding the source model's layers, attentions and blocks in a graph, by their module names.
+
+A layer is a Linear or a convolution. A module that is called several times has a "run" for each call.
+"""
 
 import re
 from collections import defaultdict
@@ -8,30 +11,32 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtcmp._config.precisions import NAMES
-from trtcmp._core.graph.editing import dtype_of, operand, produced_by, producer, trail
+from trtcmp._core.graph.editing import dtype_of, operand, produced_by, trace_back
 
-# Metadata that the export leaves: on a layer's Conv, MatMul or Gemm; on an attention's last MatMul;
-# on the values that a block returns.
-LAYER = "trtcmp.layer"
-ATTENTION = "trtcmp.attention"
-BLOCK = "trtcmp.block"
+# Tags: the metadata keys under which the export leaves a module's name.
+LAYER = "trtcmp.layer"  # on a layer's Conv, MatMul or Gemm
+ATTENTION = "trtcmp.attention"  # on an attention's last MatMul
+BLOCK = "trtcmp.block"  # on the values that a block returns
 
-# Of each layer's input. An attention's is batch, heads, queries, keys and head size.
+# By module name, the shape of a layer's input. An attention's is (batch, heads, queries, keys, head size).
 Shapes = Mapping[str, tuple[int, ...]]
-Key = tuple[str, str, int]  # a tag, a module, and which of its runs or outputs
+Key = tuple[str, str, int]  # a tag, a module name, and the index of the module's run or output
 
-SMOOTH = "/smooth"  # ends the name of the Mul that smooths an input
-TOKENS = "/by_token"  # is in the names of the nodes that scale each token of an input
-ROWS, RESTORE = "/rows", "/restore"  # the same for those that make it a matrix, and the product as it was
-AFTER = "/output/"  # is in the names of the nodes that quantization puts after a layer's product
+# The nodes that quantization adds around a layer are recognized by these parts of their names.
+SMOOTH = "/smooth"  # the Mul that smooths the input
+TOKENS = "/by_token"  # the nodes that scale each token of the input
+ROWS = "/rows"  # the nodes that flatten the input to a matrix
+RESTORE = "/restore"  # the Reshape that gives the product the input's leading axes back
+AFTER = "/output/"  # the other nodes that follow the product
+_PREPARES_INPUT = re.compile(rf"({SMOOTH}|({TOKENS}|{ROWS})/[A-Za-z]+_\d+)$")
+
 COMPUTE_OPS = ("Conv", "MatMul", "Gemm")
 QUANTIZING_OPS = ("QuantizeLinear", "DequantizeLinear", "TRT_FP4DynamicQuantize")
-_PREPARING = re.compile(rf"({SMOOTH}|({TOKENS}|{ROWS})/[A-Za-z]+_\d+)$")
 
 
 @dataclass(frozen=True)
 class Span:
-    """One run of a layer or attention, with its Q/DQ and its bias."""
+    """The values that enter and leave one run of a layer or attention. Its Q/DQ and bias lie inside."""
 
     inputs: list[ir.Value]
     output: ir.Value
@@ -39,44 +44,43 @@ class Span:
 
 @dataclass(frozen=True)
 class Attention:
-    nodes: list[ir.Node]  # from the first product to the last
+    """The nodes of one attention, and the operands of its logits."""
+
+    nodes: list[ir.Node]  # from the first MatMul to the last
     query: ir.Value
     key: ir.Value  # transposed
-    mask: ir.Value | None  # may have one row for all queries, or no such axis
+    mask: ir.Value | None  # its axis of queries may have size 1, or be missing
 
 
 def tagged(graph: ir.Graph, tag: str) -> dict[str, list[ir.Node]]:
-    """Each module's nodes, one for every time that it runs, in the graph's order."""
-    found = defaultdict(list)
+    """Return the nodes that have this tag, by module name, with one node for each run in graph order."""
+    runs: dict[str, list[ir.Node]] = {}
     for node in graph:
         if tag in node.metadata_props:
-            found[node.metadata_props[tag]].append(node)
-    return dict(found)
-
-
-def block_outputs(graph: ir.Graph) -> list[tuple[str, ir.Value]]:
-    values = (value for node in graph for value in node.outputs)
-    return [(value.metadata_props[BLOCK], value) for value in values if BLOCK in value.metadata_props]
-
-
-def layer_span(node: ir.Node) -> Span:
-    bias, end = f"{node.metadata_props[LAYER]}.bias", node
-
-    def is_its_own(user: ir.Node) -> bool:
-        adds_bias = user.op_type == "Add" and bias in (operand(user, 0).name, operand(user, 1).name)
-        return adds_bias or str(user.name).startswith((f"{node.name}{AFTER}", f"{node.name}{RESTORE}"))
-
-    while following := next(filter(is_its_own, end.successors()), None):
-        end = following
-    return Span([_unquantized(operand(node))], end.outputs[0])
+            runs.setdefault(node.metadata_props[tag], []).append(node)
+    return runs
 
 
 def weight_dtype(graph: ir.Graph, layer: str) -> ir.DataType:
     return dtype_of(graph.initializers[f"{layer}.weight"])
 
 
+def layer_span(node: ir.Node) -> Span:
+    """Return a layer's span: from its input before quantization to its output after bias and scales."""
+    bias, last = f"{node.metadata_props[LAYER]}.bias", node
+
+    def belongs_to_layer(user: ir.Node) -> bool:
+        adds_bias = user.op_type == "Add" and bias in (operand(user, 0).name, operand(user, 1).name)
+        return adds_bias or str(user.name).startswith((f"{node.name}{AFTER}", f"{node.name}{RESTORE}"))
+
+    while following := next(filter(belongs_to_layer, last.successors()), None):
+        last = following
+    return Span([_before_quantization(operand(node))], last.outputs[0])
+
+
 def attention_of(last: ir.Node) -> Attention:
-    nodes = [*trail(operand(last), "MatMul"), last]
+    """Return the attention that ends in this MatMul."""
+    nodes = [*trace_back(operand(last), "MatMul"), last]
     mask = next((operand(node, 1) for node in nodes if node.op_type == "Add"), None)
     return Attention(nodes, operand(nodes[0], 0), operand(nodes[0], 1), mask)
 
@@ -86,69 +90,80 @@ def attentions(graph: ir.Graph) -> list[Attention]:
 
 
 def attention_operands(last: ir.Node) -> list[ir.Value]:
-    """The query, key and value in heads, of an attention that is not quantized."""
+    """Return the query, key and value of an unquantized attention, split into heads but not yet scaled."""
     scalings = attention_of(last).nodes[0].predecessors()
     return [*map(operand, scalings), operand(last, 1)]
 
 
-def bare_projections(attention: ir.Node) -> list[ir.Node]:
-    """The layers whose products reach it with nothing but a change of layout and its own scaling."""
-    found = []
-    for value in attention_operands(attention):
-        while moved := produced_by(value, "Transpose", "Reshape"):
-            value = operand(moved)
-        found += [node for node in [value.producer()] if node and LAYER in node.metadata_props]
-    return found
-
-
 def attention_span(last: ir.Node) -> Span:
-    """From the scaled query, the scaled and transposed key, the value and any mask."""
+    """Return an attention's span, whose inputs are the scaled query and key, the value and any mask."""
     attention = attention_of(last)
-    inputs = [_unquantized(value) for value in (attention.query, attention.key, operand(last, 1))]
-    narrowed = last.successors()[0] if _dequantizer(operand(last, 1)) else last
-    return Span(inputs + ([attention.mask] if attention.mask else []), narrowed.outputs[0])
+    inputs = [_before_quantization(value) for value in (attention.query, attention.key, operand(last, 1))]
+    end = last.successors()[0] if _dequantizer(operand(last, 1)) else last  # in FP8, a Cast follows
+    return Span(inputs + ([attention.mask] if attention.mask else []), end.outputs[0])
+
+
+def direct_projections(last: ir.Node) -> list[ir.Node]:
+    """Return the layers whose products reach this attention with only a change of layout and its scaling."""
+    sources = (_before(value, "Transpose", "Reshape").producer() for value in attention_operands(last))
+    return [node for node in sources if node and LAYER in node.metadata_props]
+
+
+def all_direct_projections(graph: ir.Graph) -> dict[ir.Node, str]:
+    """Map the direct projections of every attention to that attention's name."""
+    runs = tagged(graph, ATTENTION)
+    return {node: name for name in runs for node in direct_projections(runs[name][0])}
 
 
 def spans_of(graph: ir.Graph) -> dict[Key, Span]:
-    """Of layers, attentions and blocks, in the order in which they finish. A block's has no inputs."""
-    runs = {(LAYER, name): [*map(layer_span, nodes)] for name, nodes in tagged(graph, LAYER).items()}
-    runs |= {(ATTENTION, n): [*map(attention_span, nodes)] for n, nodes in tagged(graph, ATTENTION).items()}
-    for name, value in block_outputs(graph):
-        runs.setdefault((BLOCK, name), []).append(Span([], value))
-    spans = [((*key, index), span) for key, own in runs.items() for index, span in enumerate(own)]
-    order = {value: position for position, node in enumerate(graph) for value in node.outputs}
-    return dict(sorted(spans, key=lambda item: order[item[1].output]))
+    """Return the spans of all layers, attentions and blocks as they finish. A block's span has no inputs."""
+    by_module = {
+        (tag, name): [*map(span_of, runs)]
+        for tag, span_of in ((LAYER, layer_span), (ATTENTION, attention_span))
+        for name, runs in tagged(graph, tag).items()
+    }
+    positions = {value: position for position, node in enumerate(graph) for value in node.outputs}
+    for value in positions:
+        if BLOCK in value.metadata_props:
+            by_module.setdefault((BLOCK, value.metadata_props[BLOCK]), []).append(Span([], value))
+    spans = [((*key, index), span) for key, runs in by_module.items() for index, span in enumerate(runs)]
+    return dict(sorted(spans, key=lambda item: positions[item[1].output]))
 
 
 def products(graph: ir.Graph) -> dict[ir.Node, str]:
-    """The module of each layer's node, and of both products of each attention."""
-    found = {node: name for name, runs in tagged(graph, LAYER).items() for node in runs}
+    """Map each layer's node, and both MatMuls of each attention, to the module's name."""
+    modules = {node: name for name, runs in tagged(graph, LAYER).items() for node in runs}
     for name, runs in tagged(graph, ATTENTION).items():
-        found |= {node: name for last in runs for node in (attention_of(last).nodes[0], last)}
-    return found
+        modules |= {node: name for last in runs for node in (attention_of(last).nodes[0], last)}
+    return modules
 
 
 def quantized_nodes(graph: ir.Graph) -> dict[str, str]:
-    """The precision of every Conv and product that has a quantized operand, read from the graph itself.
+    """Read from the graph the precision of every Conv, MatMul and Gemm that has a quantized operand.
 
-    Names are modules' where there is one. "mixed" means that its operands or runs disagree.
+    The keys are module names, or node names where no module is known. The precision is "mixed" if a
+    module's operands or runs disagree.
     """
     modules = products(graph)
-    seen: dict[str, set[str | None]] = defaultdict(set)
+    precisions: dict[str, set[str | None]] = defaultdict(set)
     for node in graph:
         if node.op_type in COMPUTE_OPS:
             name = modules.get(node) or str(node.name)
-            seen[name] |= {_precision(operand(node, index)) for index in (0, 1)}
+            precisions[name] |= {_precision(operand(node, index)) for index in (0, 1)}
     return {
-        name: str(*kinds) if len(kinds) == 1 else "mixed" for name, kinds in seen.items() if kinds != {None}
+        name: str(*seen) if len(seen) == 1 else "mixed" for name, seen in precisions.items() if seen != {None}
     }
 
 
+def _before(value: ir.Value, *ops: str) -> ir.Value:
+    """Step back over any chain of these operators."""
+    while node := produced_by(value, *ops):
+        value = operand(node)
+    return value
+
+
 def _dequantizer(value: ir.Value) -> ir.Node | None:
-    node = value.producer()
-    while node is not None and node.op_type in ("Transpose", "Cast"):
-        node = producer(node)
-    return node if node is not None and node.op_type == "DequantizeLinear" else None
+    return produced_by(_before(value, "Transpose", "Cast"), "DequantizeLinear")
 
 
 def _precision(value: ir.Value) -> str | None:
@@ -157,10 +172,10 @@ def _precision(value: ir.Value) -> str | None:
     return NAMES.get(stored.numpy().name, str(stored)) if stored else None
 
 
-def _unquantized(value: ir.Value) -> ir.Value:
-    """The value before the nodes that quantization put in front of an operand."""
+def _before_quantization(value: ir.Value) -> ir.Value:
+    """Step back over the nodes that quantization put in front of an operand."""
     node = _dequantizer(value)
-    while node is not None and (node.op_type in QUANTIZING_OPS or _PREPARING.search(str(node.name))):
+    while node is not None and (node.op_type in QUANTIZING_OPS or _PREPARES_INPUT.search(str(node.name))):
         value = operand(node)
         node = value.producer()
     return value

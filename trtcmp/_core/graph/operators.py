@@ -1,14 +1,13 @@
 """ONNX's common operators in PyTorch, so that a graph runs on a GPU with no plan.
 
-Every floating type of 16 bits or more is FP32, as in `open_session`. Each function takes a node's inputs,
-and its attributes by their ONNX names. No function writes into its inputs.
+FP16 and BF16 are computed in FP32, as in `open_session`. Each operator's function takes the node's inputs as
+positional arguments, and its attributes as keywords with their ONNX names. None writes into its inputs.
 """
 
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from math import prod
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -21,37 +20,38 @@ from trtcmp._config.precisions import FP8, LEAST_BLOCK_SCALE, NVFP4
 from trtcmp._core.graph.files import stored_bytes
 
 _FP8 = torch.float8_e4m3fn
+_Operator = Callable[..., Tensor | Sequence[Tensor]]
 
 
-class _Unusual(Exception):
-    """A use of an operator that its function here does not cover."""
+class _NotCovered(Exception):
+    """Raised by an operator's function for a case that it does not cover."""
 
 
 def compute(node: ir.Node, inputs: Sequence[Tensor | None], device: torch.device) -> list[Tensor] | None:
-    """The node's outputs; None for an operator or an attribute that is not covered."""
+    """Compute a node's outputs. Return None if its operator, attributes or inputs are not covered here."""
     if (function := _OPERATORS.get(node.op_type)) is None:
         return None
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-    if not attributes.keys() <= _attributes(function):
+    if not attributes.keys() <= _known_attributes(function):
         return None
-    if isinstance(held := attributes.get("value"), ir.TensorProtocol):
-        attributes["value"] = load(held, device)
+    if isinstance(stored := attributes.get("value"), ir.TensorProtocol):
+        attributes["value"] = load(stored, device)
     try:
-        found = function(*inputs, **attributes)
-    except _Unusual:
+        result = function(*inputs, **attributes)
+    except _NotCovered:
         return None
-    outputs = [found] if isinstance(found, Tensor) else found
+    outputs = [result] if isinstance(result, Tensor) else result
     return [output.to(device) for output in outputs] if len(outputs) == len(node.outputs) else None
 
 
 @cache
-def _attributes(function: Callable[..., Any]) -> set[str]:
+def _known_attributes(function: _Operator) -> set[str]:
     parameters = inspect.signature(function).parameters.values() if inspect.isfunction(function) else ()
     return {parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY}
 
 
 def load(stored: ir.TensorProtocol, device: torch.device) -> Tensor:
-    """Widened only once it is on the device."""
+    """Load a stored tensor. A 16-bit one is widened to FP32 only once it is on the device."""
     shape = stored.shape.numpy()
     if not prod(shape):
         return torch.empty(shape, dtype=_wide(stored.dtype), device=device)
@@ -66,13 +66,13 @@ def _wide(dtype: ir.DataType) -> torch.dtype:
 
 
 def _along(scale: Tensor, x: Tensor, axis: int) -> Tensor:
-    """A scale or a zero point, in a shape that broadcasts along `axis` of `x`."""
-    return scale.float().reshape([-1 if each == axis % x.ndim else 1 for each in range(x.ndim)])
+    """Reshape a scale or a zero point so that it broadcasts along `axis` of `x`."""
+    return scale.float().reshape([-1 if dim == axis % x.ndim else 1 for dim in range(x.ndim)])
 
 
 def _quantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1) -> Tensor:
     if zero is None or zero.dtype not in (torch.int8, _FP8):
-        raise _Unusual
+        raise _NotCovered
     steps = x / _along(scale, x, axis)
     if zero.dtype == _FP8:
         return _to_fp8(steps)
@@ -87,23 +87,24 @@ def _dequantize(
     x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0
 ) -> Tensor:
     wide = x.to(torch.float32, copy=True)
-    if block_size and (zero is not None or axis not in (-1, x.ndim - 1)):
-        raise _Unusual
     if block_size:
+        if zero is not None or axis not in (-1, x.ndim - 1):
+            raise _NotCovered
         return wide.unflatten(-1, (-1, block_size)).mul_(scale[..., None]).flatten(-2)
     return (wide if zero is None else wide.sub_(_along(zero, x, axis))).mul_(_along(scale, x, axis))
 
 
 def _quantize_fp4(x: Tensor, scale: Tensor, *, axis: int, block_size: int, scale_type: int) -> list[Tensor]:
-    """TensorRT's own operator, by the definition of NVFP4. Gives the codes, as FP32, and the block scales."""
+    """Compute TensorRT's operator by the definition of NVFP4: the codes, as FP32, and the block scales."""
     blocks = x.unflatten(-1, (-1, block_size))
     scales = _to_fp8((blocks.abs().amax(-1) / (NVFP4.largest * scale)).clamp_(min=LEAST_BLOCK_SCALE))
     return [nearest_fp4(blocks / (scales.float() * scale)[..., None]).flatten(-2), scales]
 
 
 def nearest_fp4(steps: Tensor) -> Tensor:
+    """Round to the nearest values that FP4 holds, without changing the dtype."""
     steps = steps.clamp(-NVFP4.largest, NVFP4.largest)
-    spacing = steps.abs().div_(2).floor_().clamp_(0.5, 2)  # of the codes: below 2, below 4, and beyond
+    spacing = steps.abs().div_(2).floor_().clamp_(0.5, 2)  # 0.5 below 2, 1 below 4, and 2 beyond
     return steps.div_(spacing).round_().mul_(spacing)
 
 
@@ -112,16 +113,16 @@ def _conv(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    kernel_shape: Any = None,
-    strides: Any = 1,
-    dilations: Any = 1,
+    kernel_shape: Sequence[int] = (),
+    strides: Sequence[int] | int = 1,
+    dilations: Sequence[int] | int = 1,
     group: int = 1,
     pads: Sequence[int] = (),
 ) -> Tensor:
-    rank = x.ndim - 2
-    if pads[:rank] != pads[rank:]:
-        raise _Unusual
-    return getattr(functional, f"conv{rank}d")(x, weight, bias, strides, pads[:rank] or 0, dilations, group)
+    dims = x.ndim - 2
+    if pads[:dims] != pads[dims:]:
+        raise _NotCovered
+    return getattr(functional, f"conv{dims}d")(x, weight, bias, strides, pads[:dims] or 0, dilations, group)
 
 
 def _gemm(
@@ -152,7 +153,7 @@ def _instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1
 def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def reduced(x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1) -> Tensor:
         if not x.is_floating_point():
-            raise _Unusual
+            raise _NotCovered
         return function(x, [*range(x.ndim)] if axes is None else axes.tolist(), keepdim=bool(keepdims))
 
     return reduced
@@ -164,40 +165,41 @@ def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
 
 
 def _unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
-    places = axes.flatten().tolist()
-    return reduce(torch.unsqueeze, sorted(axis % (x.ndim + len(places)) for axis in places), x)
+    dims = axes.flatten().tolist()
+    return reduce(torch.unsqueeze, sorted(axis % (x.ndim + len(dims)) for axis in dims), x)
 
 
 def _slice(
     x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
 ) -> Tensor:
-    chosen = [slice(None)] * x.ndim
+    slices = [slice(None)] * x.ndim
     strides = [1] * len(starts) if steps is None else steps.tolist()
     if min(strides) < 0:
-        raise _Unusual
-    places = range(len(starts)) if axes is None else axes.tolist()
-    for axis, *bounds in zip(places, starts.tolist(), ends.tolist(), strides, strict=True):
-        chosen[axis] = slice(*slice(*bounds).indices(x.shape[axis]))
-    return x[tuple(chosen)]
+        raise _NotCovered
+    dims = range(len(starts)) if axes is None else axes.tolist()
+    for axis, *bounds in zip(dims, starts.tolist(), ends.tolist(), strides, strict=True):
+        slices[axis] = slice(*slice(*bounds).indices(x.shape[axis]))
+    return x[tuple(slices)]
 
 
 def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    if ((indices >= x.shape[axis]) | (indices < -x.shape[axis])).any():  # it would end the GPU's context
+    if ((indices >= x.shape[axis]) | (indices < -x.shape[axis])).any():  # it would kill the CUDA context
         raise IndexError(f"an index lies outside an axis of {x.shape[axis]}")
-    chosen: list[Any] = [slice(None)] * (axis % x.ndim)
-    return x[(*chosen, indices.long())]
+    return x[(slice(None),) * (axis % x.ndim) + (indices.long(),)]
 
 
-def _split(x: Tensor, sizes: Tensor | None = None, *, axis: int = 0, num_outputs: int = 1) -> Any:
+def _split(
+    x: Tensor, sizes: Tensor | None = None, *, axis: int = 0, num_outputs: int = 1
+) -> Sequence[Tensor]:
     return x.chunk(num_outputs, axis) if sizes is None else x.split(sizes.tolist(), axis)
 
 
-def _filled(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
+def _constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
     return (torch.zeros(()) if value is None else value.reshape(())).expand(shape.tolist())
 
 
 _UNARY = ("Abs", "Cos", "Erf", "Exp", "Neg", "Reciprocal", "Relu", "Sigmoid", "Sin", "Sqrt", "Tanh")
-_OPERATORS: dict[str, Callable[..., Any]] = {
+_OPERATORS: dict[str, _Operator] = {
     **{name: getattr(torch, name.lower()) for name in (*_UNARY, "Add", "Sub", "Mul", "MatMul", "Where")},
     "QuantizeLinear": _quantize,
     "DequantizeLinear": _dequantize,
@@ -219,7 +221,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Cast": lambda x, *, to: x.to(_wide(ir.DataType(to))),
     "Identity": lambda x: x,
     "Constant": lambda *, value: value,
-    "ConstantOfShape": _filled,
+    "ConstantOfShape": _constant_of_shape,
     "Shape": lambda x, *, start=0, end=None: torch.tensor(x.shape[start:end], dtype=torch.int64),
     "Reshape": _reshape,
     "Unsqueeze": _unsqueeze,

@@ -1,7 +1,8 @@
-"""Rewriting the tracer's graph into one that TensorRT accepts, fuses well, and can name the layers of.
+"""Rewriting a traced graph into one that TensorRT accepts and fuses well, and whose layers have names.
 
-The compiler ends a kernel after a reduction unless the layout stays as it is, and stores whatever both
-halves read. So a norm's statistics get a cast of their own, or the FP32 copy would be what is stored.
+Several of the rewrites are of norms. TensorRT ends a kernel after a reduction unless the layout stays the
+same, and stores whatever tensor both kernels read. So a norm's statistics get a Cast of their own, and the
+tensor that is stored is the 16-bit input, not its FP32 copy.
 """
 
 from collections.abc import Container, Iterable, Mapping
@@ -32,12 +33,91 @@ from trtcmp._core.graph.editing import (
 from trtcmp._core.graph.layers import ATTENTION, COMPUTE_OPS, LAYER, Shapes
 
 MARK_DOMAIN = "trtcmp"  # of the Mark nodes, which carry a module's name through the exporter
-REVISION = 4  # of the rewrites. A change that should reach stored bundles at their next build raises it.
+REVISION = 4  # Raise this when a rewrite changes, so that the next build of a bundle exports it again.
 _IR_VERSION = 10  # the first with metadata on nodes and values
 
 
-def narrow_rms_norms(graph: ir.Graph) -> None:
-    """Square the input's magnitude, which the compiler does not take for the input itself."""
+def tidy(
+    model: ir.Model,
+    signature: Signature,
+    weights: Mapping[str, ir.TensorProtocol],
+    layers: Iterable[str],
+    shapes: Shapes,
+) -> None:
+    """Rewrite a traced model in place. Its inputs that are named in `weights` become initializers."""
+    graph = model.graph
+    model.ir_version = max(model.ir_version, _IR_VERSION)
+    traced = {str(value.name): value for value in graph.inputs}
+    graph.inputs.clear()
+    # The exporter drops the inputs that nothing reads, but the pipeline still passes them.
+    graph.inputs.extend(traced.get(spec.name) or ir.Value(name=spec.name) for spec in signature.inputs)
+    for name, value in traced.items():
+        if name in weights:
+            value.const_value = weights[name]
+            graph.register_initializer(value)
+    _turn_marks_into_tags(graph)
+    model.opset_imports.pop(MARK_DOMAIN, None)
+    retype(graph, (ir.DataType.DOUBLE,), ir.DataType.FLOAT)  # TensorRT has no FP64
+    RemoveUnusedNodesPass()(model)
+    CommonSubexpressionEliminationPass()(model)  # repeated constants and sizes are most of a trace
+    # The exporter records no types between the inputs and the outputs, and later edits need them.
+    ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+    _tag_layers(graph, layers)
+    for node in list(graph):
+        if node.op_type == "Resize" and operand(node).dtype == ir.DataType.BFLOAT16:
+            compute_in_fp32(node, 1, ir.DataType.BFLOAT16)  # TensorRT has no BF16 Resize
+    _separate_rms_statistics(graph)
+    inputs = zip(graph.inputs, signature.inputs, strict=True)
+    tag_projections(graph, shapes, (value for value, spec in inputs if _declared_shape(spec).is_dynamic()))
+    put_tokens_first(graph, shapes)
+    # In a batch of one, the shift is a bias and costs nothing.
+    if any(len(shape) == 4 and shape[0] > 1 for shape in shapes.values()):
+        _expand_shifted_group_norms(graph)
+    RemoveUnusedNodesPass()(model)
+    for node in graph.all_nodes():
+        for value in node.outputs:
+            value.shape = None  # traced sizes would bind the graph to them
+    for values, specs in ((graph.inputs, signature.inputs), (graph.outputs, signature.outputs)):
+        for value, spec in zip(values, specs, strict=True):
+            value.type, value.shape = ir.TensorType(DTYPES[spec.dtype]), _declared_shape(spec)
+
+
+def _turn_marks_into_tags(graph: ir.Graph) -> None:
+    """Remove the Mark nodes, and keep the module name of each as metadata."""
+    for node in [node for node in graph if node.domain == MARK_DOMAIN]:
+        value, marked = operand(node), node.outputs[0]
+        tag, name = node.attributes["tag"].as_string(), node.attributes["module"].as_string()
+        owner = value.producer() if tag == ATTENTION else value
+        assert owner is not None
+        owner.metadata_props.setdefault(tag, name)
+        value.type = value.type or marked.type
+        if marked.is_graph_output():
+            node.domain, node.op_type = "", "Identity"
+            node.attributes.clear()
+        else:
+            marked.replace_all_uses_with(value)
+            graph.remove(node, safe=True)
+
+
+def _tag_layers(graph: ir.Graph, layers: Iterable[str]) -> None:
+    """Tag each Conv, MatMul and Gemm that takes a layer's weight, transposed or not, as its second input."""
+    for layer in layers:
+        if (weight := graph.initializers.get(f"{layer}.weight")) is None:
+            continue
+        views = [weight, *(user.outputs[0] for user in weight.consumers() if user.op_type == "Transpose")]
+        for node, index in (use for view in views for use in view.uses()):
+            if node.op_type in COMPUTE_OPS and index == 1:
+                node.metadata_props[LAYER] = layer
+
+
+def _declared_shape(spec: TensorSpec) -> ir.Shape:
+    """Return the shape of an input or output, with a symbol for each axis whose size varies."""
+    bounds = enumerate(zip(spec.min_shape or spec.shape, spec.max_shape or spec.shape, strict=True))
+    return ir.Shape([least if least == most else f"{spec.name}.{axis}" for axis, (least, most) in bounds])
+
+
+def _separate_rms_statistics(graph: ir.Graph) -> None:
+    """Make each RMSNorm square a Cast of its own. An Abs keeps TensorRT from merging the two Casts again."""
     for square in [node for node in graph if _is_square(node)]:
         cast = produced_by(operand(square), "Cast")
         if cast and operand(cast).dtype != ir.DataType.FLOAT and sole_reader(square.outputs[0], "ReduceMean"):
@@ -56,7 +136,7 @@ def _is_square(node: ir.Node) -> bool:
 
 @dataclass(frozen=True)
 class _GroupNorm:
-    """Of an image, as the exporter writes it: Reshape, InstanceNormalization, Reshape, Mul and Add."""
+    """A GroupNorm of an image, which is exported as Reshape, InstanceNormalization, Reshape, Mul and Add."""
 
     input: ir.Value
     groups: int
@@ -66,45 +146,56 @@ class _GroupNorm:
     last: ir.Node
 
 
-def open_shifted_group_norms(graph: ir.Graph) -> None:
-    """A shift by sample and channel, as a time embedding is, would be a pass of its own over the image."""
-    for norm in list(filter(None, map(_group_norm, graph))):
+def _expand_shifted_group_norms(graph: ir.Graph) -> None:
+    """Expand each GroupNorm that follows a shift by sample and channel, such as a time embedding.
+
+    The shift then fuses into the norm. Otherwise it would be a separate pass over the image.
+    """
+    for norm in list(filter(None, map(_match_group_norm, graph))):
         add = produced_by(norm.input, "Add")
         outer = produced_by(add.inputs[1], "Unsqueeze") if add and len(readers(norm.input)) == 1 else None
         inner = produced_by(outer.inputs[0], "Unsqueeze") if outer else None
         if add and outer and inner and (literal(inner.inputs[1]), literal(outer.inputs[1])) == ([2], [3]):
-            _write_out(norm, operand(add), operand(add, 1))
+            _expand_group_norm(norm, operand(add), shift=operand(add, 1))
 
 
-def open_group_norms_before(graph: ir.Graph, products: Container[ir.Node]) -> None:
-    """The compiler's own GroupNorm takes in a quantize only after an activation."""
-    for norm in list(filter(None, map(_group_norm, graph))):
+def expand_group_norms_before(graph: ir.Graph, quantized_products: Container[ir.Node]) -> None:
+    """Expand each GroupNorm that only these products read, so that their QuantizeLinear fuses into it.
+
+    TensorRT's own GroupNorm kernel fuses a QuantizeLinear only if an activation comes between.
+    """
+    for norm in list(filter(None, map(_match_group_norm, graph))):
         value = norm.last.outputs[0]
-        while moved := sole_reader(value, "Transpose", "Reshape"):
-            value = moved.outputs[0]
-        if all(node in products for node in readers(value)) and not value.is_graph_output():
-            _write_out(norm, norm.input, None)
+        while layout_change := sole_reader(value, "Transpose", "Reshape"):
+            value = layout_change.outputs[0]
+        if all(node in quantized_products for node in readers(value)) and not value.is_graph_output():
+            _expand_group_norm(norm, norm.input, shift=None)
 
 
-def _group_norm(node: ir.Node) -> _GroupNorm | None:
-    grouped = produced_by(operand(node), "Reshape") if node.op_type == "InstanceNormalization" else None
-    if not grouped or not (shape := literal(grouped.inputs[1])):
+def _match_group_norm(node: ir.Node) -> _GroupNorm | None:
+    """Return the GroupNorm whose InstanceNormalization is this node, if it is one."""
+    grouping = produced_by(operand(node), "Reshape") if node.op_type == "InstanceNormalization" else None
+    if not grouping or not (shape := literal(grouping.inputs[1])):
         return None
     last, affine = node, []
     for op in ("Reshape", "Mul", "Add"):
         if (following := sole_reader(last.outputs[0], op)) is None:
             return None
         last = following
-        if (spread := produced_by(last.inputs[1], "Unsqueeze")) and literal(spread.inputs[1]) == [1, 2]:
-            affine.append(operand(spread))
+        if (unsqueeze := produced_by(last.inputs[1], "Unsqueeze")) and literal(unsqueeze.inputs[1]) == [1, 2]:
+            affine.append(operand(unsqueeze))
     if len(affine) != 2 or last.outputs[0].dtype is None:
         return None
     weight, bias = affine
-    return _GroupNorm(operand(grouped), shape[1], node.attributes["epsilon"].as_float(), weight, bias, last)
+    return _GroupNorm(operand(grouping), shape[1], node.attributes["epsilon"].as_float(), weight, bias, last)
 
 
-def _write_out(norm: _GroupNorm, x: ir.Value, shift: ir.Value | None) -> None:
-    """Moments by row, which leaves every multiprocessor some work; then a factor and an offset by channel."""
+def _expand_group_norm(norm: _GroupNorm, x: ir.Value, shift: ir.Value | None) -> None:
+    """Replace a GroupNorm of `x + shift` with elementary operators in FP32.
+
+    Moments are first taken for each row of the image, which gives every multiprocessor some work. They are
+    combined by group, and applied as one factor and one offset for each channel.
+    """
     write, result = writer(norm.last, str(norm.last.name)), norm.last.outputs[0]
 
     def wide(value: ir.Value) -> ir.Value:
@@ -116,15 +207,15 @@ def _write_out(norm: _GroupNorm, x: ir.Value, shift: ir.Value | None) -> None:
     def by_channel(value: ir.Value) -> ir.Value:
         return write("Reshape", value, [0, -1, 1, 1])
 
-    negated = wide(write("Neg", x))
+    negated = wide(write("Neg", x))  # the Neg keeps this Cast apart from the one of `x` below
     row_means = write("Neg", write("ReduceMean", negated, [3]))
     row_squares = write("ReduceMean", write("Mul", negated, negated), [3])
-    within = write("Relu", write("Sub", row_squares, write("Mul", row_means, row_means)))
+    row_variances = write("Relu", write("Sub", row_squares, write("Mul", row_means, row_means)))
     row_means = by_group(write("Add", row_means, wide(shift)) if shift else row_means)
     mean = write("ReduceMean", row_means, [2])
-    apart = write("Sub", row_means, mean)
-    variance = write("ReduceMean", write("Add", by_group(within), write("Mul", apart, apart)), [2])
-    mean, variance = (write("Unsqueeze", each, [3, 4]) for each in (mean, variance))
+    gaps = write("Sub", row_means, mean)
+    variance = write("ReduceMean", write("Add", by_group(row_variances), write("Mul", gaps, gaps)), [2])
+    mean, variance = (write("Unsqueeze", moment, [3, 4]) for moment in (mean, variance))
     weight, bias = (write("Reshape", wide(v), [norm.groups, -1, 1, 1]) for v in (norm.weight, norm.bias))
     factor = write("Div", weight, write("Sqrt", write("Add", variance, norm.epsilon)))
     offset = by_channel(write("Sub", bias, write("Mul", mean, factor)))
@@ -133,79 +224,3 @@ def _write_out(norm: _GroupNorm, x: ir.Value, shift: ir.Value | None) -> None:
     narrow = write("Cast", normed, to=int(dtype_of(result)))
     narrow.type = result.type
     result.replace_all_uses_with(narrow, replace_graph_outputs=True)
-
-
-def tidy(
-    model: ir.Model,
-    signature: Signature,
-    weights: Mapping[str, ir.TensorProtocol],
-    layers: Iterable[str],
-    shapes: Shapes,
-) -> None:
-    """`weights` were traced as inputs of the same names."""
-    graph = model.graph
-    model.ir_version = max(model.ir_version, _IR_VERSION)
-    traced = {str(value.name): value for value in graph.inputs}
-    graph.inputs.clear()
-    # The exporter drops the inputs that nothing reads, but the pipeline still passes them.
-    graph.inputs.extend(traced.get(spec.name) or ir.Value(name=spec.name) for spec in signature.inputs)
-    for name in traced:
-        if name in weights:
-            traced[name].const_value = weights[name]
-            graph.register_initializer(traced[name])
-    _read_marks(graph)
-    model.opset_imports.pop(MARK_DOMAIN, None)
-    retype(graph, (ir.DataType.DOUBLE,), ir.DataType.FLOAT)  # TensorRT has no FP64
-    RemoveUnusedNodesPass()(model)
-    CommonSubexpressionEliminationPass()(model)  # repeated constants and sizes are most of a trace
-    # The exporter records no type between the inputs and the outputs, and later edits need them.
-    ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
-    _tag_layers(graph, layers)
-    for resize in [node for node in graph if node.op_type == "Resize"]:
-        if operand(resize).dtype == ir.DataType.BFLOAT16:  # TensorRT has no such Resize
-            compute_in_fp32(resize, 1, ir.DataType.BFLOAT16)
-    narrow_rms_norms(graph)
-    inputs = zip(graph.inputs, signature.inputs, strict=True)
-    tag_projections(graph, shapes, (value for value, spec in inputs if _shape(spec).is_dynamic()))
-    put_tokens_first(graph, shapes)
-    if any(len(shape) == 4 and shape[0] > 1 for shape in shapes.values()):  # one sample's shift is a bias
-        open_shifted_group_norms(graph)
-    RemoveUnusedNodesPass()(model)
-    for node in graph.all_nodes():
-        for value in node.outputs:
-            value.shape = None  # traced sizes would bind the graph to them
-    for values, specs in ((graph.inputs, signature.inputs), (graph.outputs, signature.outputs)):
-        for value, spec in zip(values, specs, strict=True):
-            value.type, value.shape = ir.TensorType(DTYPES[spec.dtype]), _shape(spec)
-
-
-def _read_marks(graph: ir.Graph) -> None:
-    for node in [node for node in graph if node.domain == MARK_DOMAIN]:
-        value, marked = operand(node), node.outputs[0]
-        tag, name = node.attributes["tag"].as_string(), node.attributes["module"].as_string()
-        owner = value.producer() if tag == ATTENTION else value
-        assert owner is not None
-        owner.metadata_props.setdefault(tag, name)
-        value.type = value.type or marked.type
-        if marked.is_graph_output():
-            node.domain, node.op_type = "", "Identity"
-            node.attributes.clear()
-        else:
-            marked.replace_all_uses_with(value)
-            graph.remove(node, safe=True)
-
-
-def _tag_layers(graph: ir.Graph, layers: Iterable[str]) -> None:
-    for layer in layers:
-        weight = graph.initializers.get(f"{layer}.weight")
-        if weight is None:
-            continue
-        views = [weight, *(user.outputs[0] for user in weight.consumers() if user.op_type == "Transpose")]
-        for node, index in (use for view in views for use in view.uses()):
-            if node.op_type in COMPUTE_OPS and index == 1:
-                node.metadata_props[LAYER] = layer
-
-
-def _shape(spec: TensorSpec) -> ir.Shape:
-    ends = enumerate(zip(spec.min_shape or spec.shape, spec.max_shape or spec.shape, strict=True))
-    return ir.Shape([least if least == most else f"{spec.name}.{axis}" for axis, (least, most) in ends])

@@ -1,11 +1,14 @@
-"""Corrections that cost nothing at run time. Each must clearly help on held-out trajectories."""
+"""Corrections that cost nothing at run time: "ranges", "rounding", "bias" and "output".
+
+Each is fitted on most of the calibration's trajectories, and kept only if it clearly lowers the denoiser's
+error on the others, which are held out. That test is called a trial.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -16,197 +19,215 @@ from trtcmp._core.device import cuda
 from trtcmp._core.graph.epilogue import Offsets
 from trtcmp._core.graph.layers import Shapes
 from trtcmp._core.pipelines.calls import TIMESTEP
+from trtcmp._core.quantization.modules import LayerModule, layer_module
 from trtcmp._core.quantization.quantizers import Scales
 from trtcmp._core.quantization.rounding import gather_moments, round_weight
-from trtcmp._core.quantization.simulation import Attentions, QuantizedLayer, simulated
+from trtcmp._core.quantization.simulation import AttentionScales, QuantizedLayer, simulated
 from trtcmp._core.quantization.statistics import CalibrationInput, is_held_out, spread
 from trtcmp._util.console import progress
 
 Layers = dict[str, QuantizedLayer]
-Drifts = dict[tuple[int, int, str], torch.Tensor]  # by trajectory, branch of guidance and output
+_Calls = Sequence[CalibrationInput]
+# A drift is the sum of the errors along a trajectory. The key is the trajectory, guidance branch and output.
+_Drifts = dict[tuple[int, int, str], torch.Tensor]
 
+# The most calls that each job uses.
 _MOMENT_CALLS = 48
 _OFFSET_CALLS = 256
 _HELD_OUT_CALLS = 128
 _SPEEDUP_CALLS = 32
+
 # Two standard deviations of a trial on one trajectory, from rounding alone (benchmarks/trial_noise.py).
 _NOISE_DB = 0.6
-_OFFSET_NOISE_DB = 0.01  # offsets come after the last layer, so they round nothing anew
+_OFFSET_NOISE_DB = 0.01  # offsets come after the last layer, so they change no rounding
 
 
 @dataclass(frozen=True)
 class Denoiser:
-    """The source module, and the means to run it again on the calls that calibration kept."""
+    """A component's source module, and the means to run it again on the calls that calibration kept."""
 
     root: torch.nn.Module
     run: Callable[[Tensors], Tensors]
     calls: Sequence[CalibrationInput]
-    guided: Callable[[torch.Tensor], torch.Tensor] = lambda output: output  # what the sampler takes from one
-    shapes: Shapes = field(default_factory=dict)  # at the bundle's own size, whatever the size of those calls
+    guided: Callable[[torch.Tensor], torch.Tensor] = lambda output: output  # applies guidance to a batch
+    shapes: Shapes = field(default_factory=dict)  # at the bundle's size, whatever the size of those calls
 
-    def module(self, name: str) -> Any:
-        return self.root.get_submodule(name)
+    def module(self, name: str) -> LayerModule:
+        return layer_module(self.root, name)
+
+    @property
+    def fitting_calls(self) -> list[CalibrationInput]:
+        return [call for call in self.calls if not is_held_out(call.trajectory)]
+
+    @property
+    def held_out_calls(self) -> list[CalibrationInput]:
+        return [call for call in self.calls if is_held_out(call.trajectory)]
 
     @property
     def speedup_calls(self) -> list[CalibrationInput]:
         """The held-out calls that a speed-up is tried on. They are few, since simulated attention is slow."""
-        return spread([call for call in self.calls if is_held_out(call.trajectory)], _SPEEDUP_CALLS)
+        return spread(self.held_out_calls, _SPEEDUP_CALLS)
 
-
-def trial(
-    before: float,
-    after: float,
-    calls: Sequence[CalibrationInput],
-    allowed_loss_db: float = 0.0,
-    noise_db: float = _NOISE_DB,
-) -> Trial:
-    """Keep a change only if it beats its bar by more than the noise of a trial on these calls.
-
-    Any change to a quantized model rounds all its later layers anew, as another CPU or GPU does too.
-    """
-    margin_db = noise_db / len({call.trajectory for call in calls}) ** 0.5
-    kept = after < before * 10 ** ((allowed_loss_db - margin_db) / 20)
-    return Trial(kept=kept, error_before=before, error_after=after)
+    def replay(self, calls: _Calls) -> None:
+        """Run these calls for the sake of the hooks that watch the module."""
+        for call in calls:
+            self.run(call.load()[0])
 
 
 @dataclass(frozen=True)
 class Candidates:
     """One layer's scales by the recipe, and those that the "ranges" correction would put in their place."""
 
-    own: Scales
-    ranges: Scales | None = None
-    on_trial: Scales | None = None  # the same from the fitting trajectories alone, so that clipping shows
+    base: Scales
+    tighter: Scales | None = None
+    tighter_on_trial: Scales | None = None  # from the fitting trajectories alone, so that clipping shows
 
-    def with_weight_scale(self, weight: torch.Tensor) -> "Candidates":
-        ranges, on_trial = (each and replace(each, weight=weight) for each in (self.ranges, self.on_trial))
-        return Candidates(replace(self.own, weight=weight), ranges, on_trial)
+    def map(self, change: Callable[[Scales], Scales]) -> "Candidates":
+        """Make the same change to all of them."""
+        others = (scales and change(scales) for scales in (self.tighter, self.tighter_on_trial))
+        return Candidates(change(self.base), *others)
 
 
 @dataclass(frozen=True)
 class Corrected:
+    """The layers and output offsets with the corrections that were kept, and the result of every trial."""
+
     layers: Layers
     offsets: Offsets | None = None
     trials: dict[str, Trial] = field(default_factory=dict)
 
 
+def uncorrected(candidates: Mapping[str, Candidates]) -> Layers:
+    return {name: QuantizedLayer(layer.base) for name, layer in candidates.items()}
+
+
+def trial(
+    before: float, after: float, calls: _Calls, allowed_loss_db: float = 0.0, noise_db: float = _NOISE_DB
+) -> Trial:
+    """Judge a change by its errors on these calls. It must clear its bar by more than the trial's noise.
+
+    The noise arises because any change to a quantized model makes all later layers round differently, as
+    another CPU or GPU does too.
+    """
+    margin_db = noise_db / len({call.trajectory for call in calls}) ** 0.5
+    kept = after < before * 10 ** ((allowed_loss_db - margin_db) / 20)
+    return Trial(kept=kept, error_before=before, error_after=after)
+
+
 def correct(
-    denoiser: Denoiser, candidates: Mapping[str, Candidates], asked: Sequence[str], scratch: Path
+    denoiser: Denoiser, candidates: Mapping[str, Candidates], corrections: Sequence[str], scratch: Path
 ) -> Corrected:
-    layers = {name: QuantizedLayer(each.own) for name, each in candidates.items()}
-    fitting = [call for call in denoiser.calls if not is_held_out(call.trajectory)]
-    held_out = [call for call in denoiser.calls if is_held_out(call.trajectory)][:_HELD_OUT_CALLS]
-    tried_here = ["rounding", "bias", "output", *{"ranges" for each in candidates.values() if each.ranges}]
-    asked = [name for name in asked if name in tried_here]
-    if not (asked and fitting and held_out):
+    """Try these corrections, each on top of those kept before it. Rounded weights are stored in `scratch`."""
+    layers = uncorrected(candidates)
+    fitting, held_out = denoiser.fitting_calls, denoiser.held_out_calls[:_HELD_OUT_CALLS]
+    to_try = {"ranges", "rounding", "bias", "output"} & set(corrections)
+    if not any(layer.tighter for layer in candidates.values()):
+        to_try.discard("ranges")
+    if not (to_try and fitting and held_out):
         return Corrected(layers)
     trials: dict[str, Trial] = {}
-    with progress("Testing corrections", len(asked)) as advance:
+    with progress("Testing corrections", len(to_try)) as advance:
 
-        def tried_out(without: Drifts, with_it: Drifts, noise_db: float = _NOISE_DB) -> Trial:
-            before, after = (_size(denoiser, drifts, held_out) for drifts in (without, with_it))
+        def drifts(layers: Layers) -> _Drifts:
+            return _drifts(denoiser, layers, held_out)
+
+        def compare(without: _Drifts, with_it: _Drifts, noise_db: float = _NOISE_DB) -> Trial:
+            before, after = _size(denoiser, without, held_out), _size(denoiser, with_it, held_out)
             return trial(before, after, held_out, noise_db=noise_db)
 
-        def helps(name: str, without: Drifts, with_it: Drifts, noise_db: float = _NOISE_DB) -> bool:
-            trials[name] = tried_out(without, with_it, noise_db)
+        def helps(name: str, without: _Drifts, with_it: _Drifts, noise_db: float = _NOISE_DB) -> bool:
+            trials[name] = compare(without, with_it, noise_db)
             advance(1)
             return trials[name].kept
 
-        if "ranges" in asked:
-            tried = {name: QuantizedLayer(each.on_trial or each.own) for name, each in candidates.items()}
-            if helps("ranges", _drifts(denoiser, layers, held_out), _drifts(denoiser, tried, held_out)):
-                layers = {name: QuantizedLayer(each.ranges or each.own) for name, each in candidates.items()}
+        if "ranges" in to_try:
+            on_trial = {name: QuantizedLayer(c.tighter_on_trial or c.base) for name, c in candidates.items()}
+            if helps("ranges", drifts(layers), drifts(on_trial)):
+                layers = {name: QuantizedLayer(c.tighter or c.base) for name, c in candidates.items()}
 
-        best = None
-        if by_layer := [name for name in ("rounding", "bias") if name in asked]:
-            # Rounding leaves the mean to the bias, so they start together, and each is taken away in turn.
+        best = None  # the drifts of `layers`, once they are known
+        if by_layer := [name for name in ("rounding", "bias") if name in to_try]:
+            # Rounding leaves the mean error to the bias, so they start together, and each is removed in turn.
             layers_with = _prepare(denoiser, layers, by_layer, spread(fitting, _MOMENT_CALLS), scratch)
             kept = by_layer
-            best = together = _drifts(denoiser, layers_with(kept), held_out)
+            best = together = drifts(layers_with(kept))
             for name in by_layer:
                 rest = [other for other in kept if other != name]
-                if not helps(name, without := _drifts(denoiser, layers_with(rest), held_out), best):
+                if not helps(name, without := drifts(layers_with(rest)), best):
                     kept, best = rest, without
             # Two gains that are each within the noise may be a clear one together.
-            if not kept and (joint := tried_out(best, together)).kept:
+            if not kept and (joint := compare(best, together)).kept:
                 kept, best = by_layer, together
                 trials.update(dict.fromkeys(by_layer, joint))
             layers = layers_with(kept)
 
-        if "output" in asked:
-            best = best or _drifts(denoiser, layers, held_out)
-            # A mean by channel settles quickly, so of a small calibration set half will do.
+        if "output" in to_try:
+            best = best or drifts(layers)
+            # A mean by channel settles quickly, so half of a small calibration set is enough.
             offset_calls = min(max(len(fitting) // 2, _MOMENT_CALLS), _OFFSET_CALLS)
             offsets = _fit_offsets(denoiser, layers, spread(fitting, offset_calls))
-            if helps(
-                "output", best, _with_offsets(best, offsets, held_out) if offsets else best, _OFFSET_NOISE_DB
-            ):
+            if helps("output", best, _after_offsets(best, offsets, held_out), _OFFSET_NOISE_DB):
                 return Corrected(layers, offsets, trials)
     return Corrected(layers, None, trials)
 
 
 def held_out_error(
-    denoiser: Denoiser, layers: Layers, attentions: Attentions, offsets: Offsets | None
-) -> float | None:
-    """None if calibration held no call out."""
-    if not (calls := denoiser.speedup_calls):
-        return None
+    denoiser: Denoiser,
+    layers: Layers,
+    attentions: AttentionScales | None = None,
+    offsets: Offsets | None = None,
+) -> float:
+    """Measure the quantized denoiser's error on its `speedup_calls`, of which there must be some."""
+    calls = denoiser.speedup_calls
     drifts = _drifts(denoiser, layers, calls, attentions)
-    return _size(denoiser, _with_offsets(drifts, offsets, calls) if offsets else drifts, calls)
+    return _size(denoiser, _after_offsets(drifts, offsets, calls), calls)
 
 
 def _prepare(
-    denoiser: Denoiser, plain: Layers, asked: Sequence[str], calls: Sequence[CalibrationInput], scratch: Path
+    denoiser: Denoiser, layers: Layers, corrections: Sequence[str], calls: _Calls, scratch: Path
 ) -> Callable[[Sequence[str]], Layers]:
-    """Work out "rounding" and "bias", alone and together, and return a way to pick among them."""
-    versions: dict[str, dict[bool, QuantizedLayer]] = defaultdict(dict)  # without and with rounding
-    scales, stream = {name: layer.scales for name, layer in plain.items()}, cache(cuda.new_stream)
-
-    def replay() -> None:
-        for call in calls:
-            denoiser.run(call.load()[0])
-
-    for position, (name, moments) in enumerate(gather_moments(denoiser.root, scales, replay)):
-        module, own = denoiser.module(name), scales[name]
-        weight, rounded = own.smoothed(module.weight.detach().float().cpu()), None
-        if "rounding" in asked and moments.seen and getattr(module, "groups", 1) == 1:
-            rounded = scratch / f"{position}.safetensors"
-            save_file(round_weight(weight, own, moments.channels(), moments.taps, stream), rounded)
-        for rounding, path in ((False, None), (True, rounded)):
-            change = None
+    """Fit "rounding" and "bias", and return a function that gives the layers with any subset of the two."""
+    to_nearest: Layers = {}  # both have the bias correction that suits their rounding
+    with_gptq: Layers = {}
+    all_scales, stream = {name: layer.scales for name, layer in layers.items()}, cache(cuda.new_stream)
+    all_moments = gather_moments(denoiser.root, all_scales, lambda: denoiser.replay(calls))
+    for position, (name, moments) in enumerate(all_moments):
+        module, scales = denoiser.module(name), all_scales[name]
+        weight, packed_file = layers[name].unrounded(module), None
+        if "rounding" in corrections and moments.seen and getattr(module, "groups", 1) == 1:
+            packed_file = scratch / f"{position}.safetensors"
+            save_file(round_weight(weight, scales, moments.channels(), moments.taps, stream), packed_file)
+        for version, path in ((to_nearest, None), (with_gptq, packed_file)):
+            version[name] = QuantizedLayer(scales, path)
             if moments.seen:
-                quantized = QuantizedLayer(own, path).weight(module).cpu()
-                change = moments.mean_output(weight) - moments.mean_output(quantized, rounded=True)
-            versions[name][rounding] = QuantizedLayer(own, path, change)
+                quantized_mean = moments.mean_output(version[name].weight(module).cpu(), rounded=True)
+                version[name] = QuantizedLayer(scales, path, moments.mean_output(weight) - quantized_mean)
 
     def layers_with(chosen: Sequence[str]) -> Layers:
-        layers = {name: each["rounding" in chosen] for name, each in versions.items()}
-        return layers if "bias" in chosen else {n: replace(q, bias_change=None) for n, q in layers.items()}
+        version = with_gptq if "rounding" in chosen else to_nearest
+        return {
+            n: layer if "bias" in chosen else replace(layer, bias_change=None) for n, layer in version.items()
+        }
 
     return layers_with
 
 
 def _errors(
-    denoiser: Denoiser,
-    layers: Layers,
-    calls: Sequence[CalibrationInput],
-    attentions: Attentions | None = None,
+    denoiser: Denoiser, layers: Layers, calls: _Calls, attentions: AttentionScales | None = None
 ) -> Iterator[tuple[CalibrationInput, Tensors, Tensors]]:
-    """Each call, its inputs, and what the quantized module's outputs lack."""
+    """Yield each call, its inputs, and its stored outputs minus those of the quantized module."""
     with simulated(denoiser.root, layers, attentions):
         for call in calls:
-            inputs, outputs = call.load()
-            found = denoiser.run(inputs)
-            yield call, inputs, {name: t.float() - found[name].float().cpu() for name, t in outputs.items()}
+            inputs, expected = call.load()
+            actual = denoiser.run(inputs)
+            yield call, inputs, {name: t.float() - actual[name].float().cpu() for name, t in expected.items()}
 
 
 def _drifts(
-    denoiser: Denoiser,
-    layers: Layers,
-    calls: Sequence[CalibrationInput],
-    attentions: Attentions | None = None,
-) -> Drifts:
-    """Errors summed along each trajectory, as a sampler sums them: noise cancels, and what repeats grows."""
-    drifts: Drifts = {}
+    denoiser: Denoiser, layers: Layers, calls: _Calls, attentions: AttentionScales | None = None
+) -> _Drifts:
+    """Sum the errors along each trajectory, as a scheduler does: noise cancels, and what repeats grows."""
+    drifts: _Drifts = {}
     for call, _, errors in _errors(denoiser, layers, calls, attentions):
         for name, error in errors.items():
             key = call.trajectory, call.branch, name
@@ -214,19 +235,19 @@ def _drifts(
     return drifts
 
 
-def _size(denoiser: Denoiser, drifts: Drifts, calls: Sequence[CalibrationInput]) -> float:
-    """Root mean square for each call, after guidance, which multiplies what its two sides do not share."""
-    sides = defaultdict(list)
-    for trajectory, branch, name in sorted(drifts, reverse=True):  # as in a batch: the conditional one last
-        sides[trajectory, name].append(drifts[trajectory, branch, name])
-    guided = [denoiser.guided(torch.cat(each)) for each in sides.values()]
+def _size(denoiser: Denoiser, drifts: _Drifts, calls: _Calls) -> float:
+    """Return the drifts' RMS per call after guidance, which amplifies what its two branches do not share."""
+    branches = defaultdict(list)
+    for trajectory, branch, name in sorted(drifts, reverse=True):  # the conditional one last, as in a batch
+        branches[trajectory, name].append(drifts[trajectory, branch, name])
+    guided = [denoiser.guided(torch.cat(tensors)) for tensors in branches.values()]
     total = sum(float(drift.double().square().sum()) for drift in guided)
-    trajectories = len({(call.trajectory, call.branch) for call in calls})
-    return (total / sum(drift.numel() for drift in guided)) ** 0.5 * trajectories / len(calls)
+    sums = len({(call.trajectory, call.branch) for call in calls})
+    return (total / sum(drift.numel() for drift in guided)) ** 0.5 * sums / len(calls)
 
 
-def _fit_offsets(denoiser: Denoiser, layers: Layers, calls: Sequence[CalibrationInput]) -> Offsets | None:
-    """The mean error by timestep and channel, for a denoiser with one output and one timestep a call."""
+def _fit_offsets(denoiser: Denoiser, layers: Layers, calls: _Calls) -> Offsets | None:
+    """Average the error by timestep and channel. Return None unless calls have one output and timestep."""
     by_timestep = defaultdict(list)
     for _, inputs, errors in _errors(denoiser, layers, calls):
         timestep, (error, *others) = inputs.get(TIMESTEP), errors.values()
@@ -239,10 +260,13 @@ def _fit_offsets(denoiser: Denoiser, layers: Layers, calls: Sequence[Calibration
     return Offsets(torch.tensor(timesteps).numpy(), table.numpy(), axis, error.ndim)
 
 
-def _with_offsets(drifts: Drifts, offsets: Offsets, calls: Sequence[CalibrationInput]) -> Drifts:
-    drifts = dict(drifts)
+def _after_offsets(drifts: _Drifts, offsets: Offsets | None, calls: _Calls) -> _Drifts:
+    """Return the drifts that remain if each call's output gets its offset."""
+    if offsets is None:
+        return drifts
+    remaining = dict(drifts)
     for call in calls:
-        inputs, outputs = call.load()
-        key = (call.trajectory, call.branch, *outputs)
-        drifts[key] = drifts[key] - torch.from_numpy(offsets.at(float(inputs[TIMESTEP][0])))  # type: ignore[index]
-    return drifts
+        inputs, (output_name,) = call.load()
+        key = call.trajectory, call.branch, output_name
+        remaining[key] = remaining[key] - torch.from_numpy(offsets.at(float(inputs[TIMESTEP][0])))
+    return remaining

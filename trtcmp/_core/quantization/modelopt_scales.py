@@ -1,7 +1,4 @@
-"""The layers, ranges and smoothing of a checkpoint that ModelOpt quantized."""
-
-from collections.abc import Mapping
-from typing import Any
+"""Reading the precisions, activation ranges and smoothing of a checkpoint that ModelOpt quantized."""
 
 import torch
 
@@ -12,88 +9,99 @@ from trtcmp._core.loaders.modelopt_state import Checkpoint, checkpoints
 from trtcmp._core.quantization.quantizers import Scales, to_scale
 from trtcmp._util.errors import InputError
 
-_ATTENTION = {"query": "q_bmm_quantizer", "key": "k_bmm_quantizer", "value": "v_bmm_quantizer"}
+_ATTENTION_QUANTIZERS = {"query": "q_bmm_quantizer", "key": "k_bmm_quantizer", "value": "v_bmm_quantizer"}
 _UNSUPPORTED = {"_unsigned": "unsigned", "_dynamic": "dynamic", "_bias": "offset"}
+_SUPPORTED_TENSORS = {"_amax", "_pre_quant_scale"}
 
 
-def survey(source: ModelRef, given: Any) -> Found:
-    """The precision of each quantized module in each component. Refuses what no graph here can hold."""
+def survey(source: ModelRef, given: object) -> Found:
+    """Return the precision of each quantized module in each component, and refuse what cannot be built.
+
+    `given` is a quantized pipeline in memory. If it is None, the checkpoints are read from `source`.
+    """
     return {name: _modules(checkpoint) for name, checkpoint in checkpoints(source, given).items()}
 
 
-def layer_scales_from(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Scales:
+def layer_scales(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Scales:
     precision = _precision(checkpoint, f"{name}.weight_quantizer")
-    ranges = (_amax(checkpoint, f"{name}.{role}_quantizer") for role in ("input", "weight"))
-    input_scale, weight_scale = (to_scale(amax, precision, dtype) for amax in ranges)
+    input_scale, weight_scale = (
+        to_scale(_amax(checkpoint, f"{name}.{role}_quantizer"), precision, dtype)
+        for role in ("input", "weight")
+    )
     smoothing = checkpoint.smoothing(f"{name}.input_quantizer")
     smoothing = None if smoothing is None else smoothing.to(dtype).float()
     return Scales(precision, input_scale, weight_scale, smoothing)
 
 
-def attention_ranges(checkpoint: Checkpoint, name: str, root: torch.Tensor) -> dict[str, torch.Tensor]:
-    """ModelOpt measures query and key before `root` multiplies them, and the graph rounds them after."""
+def attention_amax(checkpoint: Checkpoint, name: str, sqrt_scale: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Return the amax of an attention's query, key and value as the graph rounds them.
+
+    ModelOpt measures query and key before `sqrt_scale` multiplies them, and the graph rounds them after.
+    """
     return {
-        f"amax/{name}/{role}": _amax(checkpoint, f"{name}.{quantizer}") * (1 if role == "value" else root)
-        for role, quantizer in _ATTENTION.items()
+        role: _amax(checkpoint, f"{name}.{quantizer}") * (1 if role == "value" else sqrt_scale)
+        for role, quantizer in _ATTENTION_QUANTIZERS.items()
     }
 
 
 def _modules(checkpoint: Checkpoint) -> dict[str, str]:
+    """Return the precision of each quantized layer and attention, and "other" for any further quantizer."""
     enabled = {name for name, state in checkpoint.quantizers.items() if not state.get("_disabled")}
-    found = {}
+    modules = {}
     for module in dict.fromkeys(name.rpartition(".")[0] for name in checkpoint.quantizers):
         weight = checkpoint.tensors.get(f"{module}.weight")
         is_layer = f"{module}.weight_quantizer" in checkpoint.quantizers and weight is not None
-        roles = ("input_quantizer", "weight_quantizer") if is_layer else tuple(_ATTENTION.values())
+        roles = ("input_quantizer", "weight_quantizer") if is_layer else tuple(_ATTENTION_QUANTIZERS.values())
         names = [f"{module}.{role}" for role in roles]
         if not enabled & set(names):
             continue
         precisions = {name: _precision(checkpoint, name) if name in enabled else "16 bits" for name in names}
         precision, *others = set(precisions.values())
         if others or not (is_layer or precision == FP8.name):
-            listed = ", ".join(f"{name.rpartition('.')[2]} in {each}" for name, each in precisions.items())
+            listed = ", ".join(f"{name.rpartition('.')[2]} in {kind}" for name, kind in precisions.items())
             raise _refusal(module, f"has its {listed}")
         number = PRECISIONS[precision]
         if weight is not None and number.for_layer(weight.shape) != number:
-            raise _refusal(module, f"is in NVFP4, but is no Linear layer with whole blocks of {NVFP4.block}")
+            raise _refusal(
+                module, f"is in NVFP4, which needs a Linear with a multiple of {NVFP4.block} inputs"
+            )
         calibrated = all(f"{name}._amax" in checkpoint.tensors for name in names)
-        found[module] = precision if calibrated else UNCALIBRATED
+        modules[module] = precision if calibrated else UNCALIBRATED
         enabled -= {*names, f"{module}.softmax_quantizer"}
-    # The presets leave a softmax quantizer on, which does nothing without the query's, key's and value's.
-    return found | {name: "other" for name in sorted(enabled) if not name.endswith("softmax_quantizer")}
+    # The presets leave a softmax quantizer on, which does nothing without those of query, key and value.
+    return modules | {name: "other" for name in sorted(enabled) if not name.endswith("softmax_quantizer")}
 
 
 def _precision(checkpoint: Checkpoint, name: str) -> str:
+    """Return a quantizer's precision. Refuse any setting that Q/DQ nodes cannot express."""
     state = checkpoint.quantizers[name]
     if state.get("is_sequential_quantizer"):
-        raise _refusal(name, "rounds twice")
+        raise _refusal(name, "is a sequence of quantizers")
     if not state.get("_fake_quant", True):
         raise InputError(f"{name} has packed its weights. Save the model before mtq.compress.")
     bits, blocks = state.get("_num_bits"), state.get("_block_sizes") or {}
     bits = tuple(bits) if isinstance(bits, list) else bits
-    precision = next((each for each, number in PRECISIONS.items() if number.bits == bits), None)
-    in_blocks = (blocks.get(-1), blocks.get("type"), tuple(blocks.get("scale_bits") or ()))
+    precision = next((number.name for number in PRECISIONS.values() if number.bits == bits), None)
+    block_format = (blocks.get(-1), blocks.get("type"), tuple(blocks.get("scale_bits") or ()))
     if precision is None or (
-        in_blocks != (NVFP4.block, "dynamic", (4, 3)) if PRECISIONS[precision].block else blocks
+        block_format != (NVFP4.block, "dynamic", (4, 3)) if PRECISIONS[precision].block else blocks
     ):
         raise _refusal(name, f"has num_bits {bits} and block_sizes {blocks or None}")
-    odd = [word for key, word in _UNSUPPORTED.items() if state.get(key)] + ["rotated"] * _rotates(state)
-    buffers = state.get("_pytorch_state_metadata", {})
-    held = {*buffers.get("buffers", ()), *buffers.get("params", ())}
-    if odd := odd + sorted(held - {"_amax", "_pre_quant_scale"}):
-        raise _refusal(name, f"is of another kind ({', '.join(odd)})")
+    features = [word for key, word in _UNSUPPORTED.items() if state.get(key)]
+    rotate = state.get("_rotate")  # a bool, or a dict or config object with "enable"
+    if rotate.get("enable") if isinstance(rotate, dict) else getattr(rotate, "enable", rotate):
+        features.append("rotated")
+    metadata = state.get("_pytorch_state_metadata", {})
+    features += sorted({*metadata.get("buffers", ()), *metadata.get("params", ())} - _SUPPORTED_TENSORS)
+    if features:
+        raise _refusal(name, f"has unsupported features ({', '.join(features)})")
     if (amax := checkpoint.tensors.get(f"{name}._amax")) is not None:
         by_row = name.endswith("weight_quantizer") and state.get("_axis") in (0, (0,), [0])
         if amax.numel() > 1 and (PRECISIONS[precision].block or not by_row):
-            raise _refusal(name, f"has ranges along axis {state.get('_axis')}")
+            raise _refusal(name, f"has an amax along axis {state.get('_axis')}")
         if not (amax.isfinite() & (amax >= 0)).all():
-            raise InputError(f"{name} has a range that is negative or not finite. Calibrate the model again.")
+            raise InputError(f"{name} has an amax that is negative or not finite. Calibrate the model again.")
     return precision
-
-
-def _rotates(state: Mapping[str, Any]) -> bool:
-    rotate = state.get("_rotate")
-    return bool(rotate.get("enable") if isinstance(rotate, dict) else getattr(rotate, "enable", rotate))
 
 
 def _amax(checkpoint: Checkpoint, quantizer: str) -> torch.Tensor:

@@ -1,12 +1,15 @@
-"""One layer's scales and packed weights in each number format, by ModelOpt's quantizers and algorithms."""
+"""Choosing one layer's scales, and rounding tensors with them, in each number format.
+
+A "code" is a value that the format holds, and a "step" is what a code is multiplied by. `fake_quantize` is
+ModelOpt's rounding, which graphs are checked against. `pack` and `round_trip` are the faster equivalents
+that produce the stored weights.
+"""
 
 import contextlib
 import io
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import modelopt.torch.quantization as mtq
 import torch
@@ -14,124 +17,31 @@ from modelopt.torch.quantization.calib import MseCalibrator
 from modelopt.torch.quantization.config import QuantizerAttributeConfig
 from modelopt.torch.quantization.nn import TensorQuantizer
 from modelopt.torch.quantization.qtensor import NVFP4QTensor
+from torch import Tensor
 
 from trtcmp._config.precisions import FP8, LEAST_BLOCK_SCALE, NVFP4, PRECISIONS, TOKEN_FLOOR
 from trtcmp._core.graph.operators import nearest_fp4
 from trtcmp._core.quantization.recipes import Recipe
 from trtcmp._core.quantization.statistics import bin_magnitudes
 
-# The code that a block's largest value may take. Towards 4 the steps below it are more even.
+Packed = dict[str, Tensor]  # the codes under "weight", and in NVFP4 the block scales under "blocks"
+
+# The codes that an NVFP4 block's largest value is tried at. Near 4, the codes below it are more even.
 _LARGEST_CODES = (6, 7, 6.5, 5.5, 5, 4.5, 4, 3.7)
-
-Packed = dict[str, torch.Tensor]  # a "weight" of codes; in NVFP4, also the scales of its "blocks"
-
-# Ranges to try, as multiples of the largest value. FP8 can gain from a grid that is shifted upwards.
+# The amax values to try, as multiples of the largest magnitude. FP8 can gain from a grid shifted upwards.
 _MSE_SEARCH = {"step_size": 0.02, "start_multiplier": 0.3, "stop_multiplier": 1.3}
-_DEAD = 2**-24  # ModelOpt and TensorRT both treat smaller ranges as nothing
-_UNCLIPPED_CALLS = 0.8  # the share of a trajectory, from its start
+_DEAD_AMAX = 2**-24  # ModelOpt and TensorRT both treat a smaller amax as zero
+_UNCLIPPED_SHARE = 0.8  # of a trajectory's calls, counted from its start
 
 
-def block_scales(x: torch.Tensor, scale: torch.Tensor, largest: float = NVFP4.largest) -> torch.Tensor:
-    wanted = _blocks(x).abs().amax(-1) / (largest * scale)
-    return wanted.masked_fill_(wanted == 0, 1).clamp_(LEAST_BLOCK_SCALE, FP8.largest).to(torch.float8_e4m3fn)
-
-
-def steps_of(blocks: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    """What each code is multiplied by."""
-    return (blocks.float() * scale).repeat_interleave(NVFP4.block, -1)
-
-
-def searched_block_scales(weight: torch.Tensor, scale: torch.Tensor, energy: torch.Tensor) -> torch.Tensor:
-    """Those with the least error, where each column counts by the `energy` of its input."""
-    best = least = None
-    for largest in _LARGEST_CODES:
-        tried = block_scales(weight, scale, largest).float()
-        steps = steps_of(tried, scale)
-        error = _blocks((nearest_fp4(weight / steps).mul_(steps) - weight).square_().mul_(energy)).sum(-1)
-        best = tried if best is None or least is None else torch.where(error < least, tried, best)
-        least = error if least is None else torch.minimum(error, least)
-    assert best is not None
-    return best.to(torch.float8_e4m3fn)
-
-
-def as_modelopt_rounds(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    packed, blocks, _ = NVFP4QTensor.quantize(x, NVFP4.block, weights_scaling_factor_2=scale)
-    return packed.dequantize(torch.float32, scale=blocks, double_scale=scale, block_sizes={-1: NVFP4.block})
-
-
-def _blocks(x: torch.Tensor) -> torch.Tensor:
-    return x.unflatten(-1, (-1, NVFP4.block))
-
-
-@dataclass(frozen=True)
-class Scales:
-    """FP32 tensors whose values the graph's dtype holds exactly."""
-
-    precision: str
-    input: torch.Tensor
-    weight: torch.Tensor  # of rank 0, or one for each output channel
-    smoothing: torch.Tensor | None
-    output: torch.Tensor | None = None  # of the product before its bias, where that is rounded too
-    per_token: bool = False  # then `input` is for a token that was brought within -1 and 1
-
-    def tensors(self) -> dict[str, torch.Tensor]:
-        """As a bundle's scales file has them."""
-        found = {"token_scale" if self.per_token else "input_scale": self.input, "weight_scale": self.weight}
-        found_or_not = {"smoothing": self.smoothing, "output_scale": self.output}
-        return found | {name: tensor for name, tensor in found_or_not.items() if tensor is not None}
-
-    @classmethod
-    def stored(cls, precision: str, tensors: Mapping[str, torch.Tensor], layer: str) -> "Scales":
-        token, static, weight, smoothing, output = (
-            tensors.get(f"{layer}.{field}")
-            for field in ("token_scale", "input_scale", "weight_scale", "smoothing", "output_scale")
-        )
-        scale = static if token is None else token
-        assert scale is not None and weight is not None
-        return cls(precision, scale, weight, smoothing, output, per_token=token is not None)
-
-    def arrays(self) -> dict[str, Any]:
-        """As a PackedLayer has them."""
-        arrays = {name: tensor.numpy() for name, tensor in replace(self, per_token=False).tensors().items()}
-        return arrays | {"per_token": self.per_token}
-
-    @property
-    def centred(self) -> bool:
-        """Even steps are wasted on the side that a token does not reach. FP8's are not."""
-        return self.per_token and PRECISIONS[self.precision].integer
-
-    def smoothed(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight if self.smoothing is None else weight / self.smoothing.to(weight.device)
-
-    def smooth_input(self, x: torch.Tensor) -> torch.Tensor:
-        return x if self.smoothing is None else x * self.smoothing.to(x.device)
-
-    def round_input(self, x: torch.Tensor, rounding: Callable[..., Any] | None = None) -> torch.Tensor:
-        x, rounded = self.smooth_input(x), partial(rounding or round_trip, precision=self.precision)
-        if not self.per_token:
-            return rounded(x, self.input)
-        scale, centre = self.of_tokens(x)
-        return rounded((x / scale).sub_(centre), self.input).add_(centre).mul_(scale)
-
-    def of_tokens(self, smoothed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each one's scale, and its centre in units of that."""
-        least, most = smoothed.aminmax(dim=-1, keepdim=True)
-        above, below = ((side / (1 + self.centred)).clamp_(TOKEN_FLOOR) for side in (most, -least))
-        scale = above + below if self.centred else torch.maximum(above, below)
-        return scale, (above - below) / scale * self.centred
-
-    def round_output(self, y: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        if self.output is None:
-            return y
-        offset = 0 if bias is None else bias.float()
-        return (round_trip(y.float() - offset, self.output, self.precision) + offset).to(y.dtype)
-
-
-def fake_quantize(x: torch.Tensor, scale: torch.Tensor, precision: str) -> torch.Tensor:
-    """`x` as ModelOpt rounds it. `scale` is of rank 0, or runs along the first axis."""
+def fake_quantize(x: Tensor, scale: Tensor, precision: str) -> Tensor:
+    """Quantize and dequantize `x` with ModelOpt. `scale` is a scalar, or runs along the first axis."""
     number = PRECISIONS[precision]
     if number.block:
-        return as_modelopt_rounds(x, scale)
+        codes, blocks, _ = NVFP4QTensor.quantize(x, NVFP4.block, weights_scaling_factor_2=scale)
+        return codes.dequantize(
+            torch.float32, scale=blocks, double_scale=scale, block_sizes={-1: NVFP4.block}
+        )
     quantizer = TensorQuantizer(
         QuantizerAttributeConfig(num_bits=number.bits, axis=0 if scale.ndim else None)
     )
@@ -139,71 +49,147 @@ def fake_quantize(x: torch.Tensor, scale: torch.Tensor, precision: str) -> torch
     return quantizer(x)
 
 
-def nearest(steps: torch.Tensor, precision: str) -> torch.Tensor:
-    """The codes, in the type that holds them. It may write into `steps`."""
+def nearest(x: Tensor, precision: str) -> Tensor:
+    """Round `x`, which is in units of the step and may be overwritten, to codes. FP4's are held in FP8."""
     number = PRECISIONS[precision]
     if number.block:
-        return nearest_fp4(steps).to(getattr(torch, FP8.dtype))
-    steps = steps.round_() if number.integer else steps
-    return steps.clamp_(-number.largest - number.integer, number.largest).to(getattr(torch, number.dtype))
+        return nearest_fp4(x).to(torch.float8_e4m3fn)
+    x, smallest = (x.round_(), -number.largest - 1) if number.integer else (x, -number.largest)
+    return x.clamp_(smallest, number.largest).to(getattr(torch, number.dtype))
 
 
-def pack(weight: torch.Tensor, scale: torch.Tensor, precision: str) -> Packed:
-    blocks = {"blocks": block_scales(weight, scale)} if PRECISIONS[precision].block else {}
+def pack(weight: Tensor, scale: Tensor, precision: str) -> Packed:
+    blocks = {"blocks": _block_scales(weight, scale)} if PRECISIONS[precision].block else {}
     return {"weight": nearest(weight / _steps(blocks, scale, weight), precision), **blocks}
 
 
-def unpack(packed: Packed, scale: torch.Tensor) -> torch.Tensor:
+def unpack(packed: Packed, scale: Tensor) -> Tensor:
     return packed["weight"].float().mul_(_steps(packed, scale, packed["weight"]))
 
 
-def round_trip(x: torch.Tensor, scale: torch.Tensor, precision: str) -> torch.Tensor:
+def round_trip(x: Tensor, scale: Tensor, precision: str) -> Tensor:
     return unpack(pack(x, scale, precision), scale)
 
 
-def with_token_scales(scales: Scales, dtype: torch.dtype) -> Scales:
-    return replace(scales, input=to_scale(torch.tensor(1.0), scales.precision, dtype), per_token=True)
+def _steps(packed: Packed, scale: Tensor, x: Tensor) -> Tensor:
+    return block_steps(packed["blocks"], scale) if "blocks" in packed else _along_rows(scale, x)
 
 
-def with_tighter_input(
-    scales: Scales, by_call: torch.Tensor, histogram: torch.Tensor, dtype: torch.dtype
-) -> Scales:
-    """`by_call` has the input's largest magnitude at each call of a trajectory.
-
-    INT8's step grows with its range, which a few outliers of the last steps often set. Clipping those
-    touches only details, while any clipping in the first steps changes the whole picture. FP8's step
-    does not grow, so its range goes to where rounding and clipping together cost least.
-    """
-    if scales.smoothing is not None:  # the statistics are of the input before it
-        return scales
-    if PRECISIONS[scales.precision].integer:
-        amax = by_call[: math.ceil(_UNCLIPPED_CALLS * len(by_call))].max()
-    else:
-        amax = _least_squares(bin_magnitudes(), by_call.max(), scales.precision, histogram.float())
-    return replace(scales, input=to_scale(amax, scales.precision, dtype))
+def _along_rows(scale: Tensor, x: Tensor) -> Tensor:
+    return scale.reshape(-1, *[1] * (x.ndim - 1)) if scale.ndim else scale
 
 
-def to_scale(amax: torch.Tensor, precision: str, dtype: torch.dtype) -> torch.Tensor:
-    """The nearest scale that `dtype` holds without cutting the range short. A dead range gets 1."""
+def block_steps(block_scales: Tensor, scale: Tensor) -> Tensor:
+    """Return the step of each value in an NVFP4 tensor."""
+    return (block_scales.float() * scale).repeat_interleave(NVFP4.block, -1)
+
+
+def search_block_scales(weight: Tensor, scale: Tensor, energy: Tensor) -> Tensor:
+    """Find the NVFP4 block scales with the least error, weighting each column by its input's `energy`."""
+
+    def attempt(largest_code: float) -> tuple[Tensor, Tensor]:
+        scales = _block_scales(weight, scale, largest_code).float()
+        steps = block_steps(scales, scale)
+        errors = (nearest_fp4(weight / steps).mul_(steps) - weight).square_().mul_(energy)
+        return scales, errors.unflatten(-1, (-1, NVFP4.block)).sum(-1)
+
+    best, least_error = attempt(_LARGEST_CODES[0])
+    for scales, error in map(attempt, _LARGEST_CODES[1:]):
+        best, least_error = torch.where(error < least_error, scales, best), torch.minimum(error, least_error)
+    return best.to(torch.float8_e4m3fn)
+
+
+def _block_scales(x: Tensor, scale: Tensor, largest_code: float = NVFP4.largest) -> Tensor:
+    exact = x.unflatten(-1, (-1, NVFP4.block)).abs().amax(-1) / (largest_code * scale)
+    return exact.masked_fill_(exact == 0, 1).clamp_(LEAST_BLOCK_SCALE, FP8.largest).to(torch.float8_e4m3fn)
+
+
+@dataclass(frozen=True)
+class Scales:
+    """One layer's scales, as FP32 tensors whose values the graph's dtype holds exactly."""
+
+    precision: str
+    input: Tensor
+    weight: Tensor  # a scalar, or one for each output channel
+    smoothing: Tensor | None  # multiplies each input channel; the weight is divided by it
+    output: Tensor | None = None  # if the product is quantized too, before its bias
+    per_token: bool = False  # each token is scaled into [-1, 1] before `input` applies
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the scales by their field names in a bundle's scales file."""
+        fields = {
+            "token_scale" if self.per_token else "input_scale": self.input,
+            "weight_scale": self.weight,
+            "smoothing": self.smoothing,
+            "output_scale": self.output,
+        }
+        return {field: tensor for field, tensor in fields.items() if tensor is not None}
+
+    @classmethod
+    def stored(cls, precision: str, tensors: Mapping[str, Tensor], layer: str) -> "Scales":
+        """Read a layer's scales from the tensors of a bundle's scales file."""
+        per_token = f"{layer}.token_scale" in tensors
+        return cls(
+            precision,
+            input=tensors[f"{layer}.token_scale" if per_token else f"{layer}.input_scale"],
+            weight=tensors[f"{layer}.weight_scale"],
+            smoothing=tensors.get(f"{layer}.smoothing"),
+            output=tensors.get(f"{layer}.output_scale"),
+            per_token=per_token,
+        )
+
+    @property
+    def centred(self) -> bool:
+        """Whether each token is centred too. INT8 would waste codes on a sign that a token hardly has."""
+        return self.per_token and PRECISIONS[self.precision].integer
+
+    def smooth_weight(self, weight: Tensor) -> Tensor:
+        return weight if self.smoothing is None else weight / self.smoothing.to(weight.device)
+
+    def smooth_input(self, x: Tensor) -> Tensor:
+        return x if self.smoothing is None else x * self.smoothing.to(x.device)
+
+    def round_input(
+        self, x: Tensor, rounding: Callable[[Tensor, Tensor, str], Tensor] = round_trip
+    ) -> Tensor:
+        """Smooth, quantize and dequantize an input as the graph does."""
+        x = self.smooth_input(x)
+        if not self.per_token:
+            return rounding(x, self.input, self.precision)
+        scale, centre = self.token_scales(x)
+        return rounding((x / scale).sub_(centre), self.input, self.precision).add_(centre).mul_(scale)
+
+    def token_scales(self, smoothed: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each token's scale, and its centre in units of that scale."""
+        low, high = smoothed.aminmax(dim=-1, keepdim=True)
+        above, below = ((reach / (2 if self.centred else 1)).clamp_(TOKEN_FLOOR) for reach in (high, -low))
+        scale = above + below if self.centred else torch.maximum(above, below)
+        return scale, (above - below) / scale * self.centred
+
+    def round_output(self, y: Tensor, bias: Tensor | None) -> Tensor:
+        """Quantize and dequantize the product within a layer's output, if the layer has an output scale."""
+        if self.output is None:
+            return y
+        offset = 0 if bias is None else bias.float()
+        return (round_trip(y.float() - offset, self.output, self.precision) + offset).to(y.dtype)
+
+
+def to_scale(amax: Tensor, precision: str, dtype: torch.dtype) -> Tensor:
+    """Return the scale for an amax: the nearest that `dtype` holds without clipping, or 1 if amax is zero."""
     number = PRECISIONS[precision]
-    if number.block:  # it stays in FP32, and under it the largest block takes the largest FP8 scale
-        return torch.where(amax > _DEAD, amax.float() / (number.largest * FP8.largest), 1.0).reshape(())
+    if number.block:  # It stays in FP32, and gives the largest block the largest FP8 scale.
+        return torch.where(amax > _DEAD_AMAX, amax.float() / (number.largest * FP8.largest), 1.0).reshape(())
     exact = amax.float() / number.largest
     scale = exact.to(dtype)
     # Below FP16's normal numbers the nearest scale can be far too small, or zero.
     larger = torch.nextafter(scale, torch.full_like(scale, torch.inf))
-    return torch.where(amax > _DEAD, torch.where(scale < exact * 0.995, larger, scale).float(), 1.0)
+    return torch.where(amax > _DEAD_AMAX, torch.where(scale < exact * 0.995, larger, scale).float(), 1.0)
 
 
 def choose_scales(
-    weight: torch.Tensor,
-    amax: torch.Tensor,
-    histogram: torch.Tensor,
-    recipe: Recipe,
-    precision: str,
-    dtype: torch.dtype,
+    weight: Tensor, amax: Tensor, histogram: Tensor, recipe: Recipe, precision: str, dtype: torch.dtype
 ) -> Scales:
-    """`amax` has the largest magnitude of each input channel, and `histogram` counts magnitudes."""
+    """Choose INT8 or FP8 scales by the recipe, from the input's `amax` by channel and its histogram."""
     smoothing = None
     if recipe.smoothquant_alpha is not None and weight.ndim == 2:
         smoothing = _smoothquant(weight, amax, recipe.smoothquant_alpha).to(dtype).float()
@@ -212,24 +198,38 @@ def choose_scales(
     weight_amax = weight.flatten(1).abs().amax(1) if per_channel else weight.abs().amax()
     input_amax = amax.max()
     if recipe.ranges == "percentile" and recipe.percentile < 100:
-        reached = torch.searchsorted(histogram.cumsum(0), histogram.sum().double() * recipe.percentile / 100)
-        input_amax = torch.minimum(bin_magnitudes()[reached], input_amax)
+        last_bin = torch.searchsorted(histogram.cumsum(0), histogram.sum().double() * recipe.percentile / 100)
+        input_amax = torch.minimum(bin_magnitudes()[last_bin], input_amax)
     elif recipe.ranges == "mse":
-        input_amax = _least_squares(bin_magnitudes(), input_amax, precision, histogram.float())
-        weight_amax = _least_squares(weight.flatten(1), weight_amax, precision, 1.0)
-    input_scale, weight_scale = (to_scale(each, precision, dtype) for each in (input_amax, weight_amax))
-    return Scales(precision, input_scale, weight_scale, smoothing)
+        input_amax = _mse_amax(bin_magnitudes(), input_amax, precision, histogram.float())
+        weight_amax = _mse_amax(weight.flatten(1), weight_amax, precision)
+    return Scales(
+        precision, to_scale(input_amax, precision, dtype), to_scale(weight_amax, precision, dtype), smoothing
+    )
 
 
-def _steps(packed: Packed, scale: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    return steps_of(packed["blocks"], scale) if "blocks" in packed else _along_rows(scale, x)
+def with_token_scales(scales: Scales, dtype: torch.dtype) -> Scales:
+    return replace(scales, input=to_scale(torch.tensor(1.0), scales.precision, dtype), per_token=True)
 
 
-def _along_rows(scale: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    return scale.reshape(-1, *[1] * (x.ndim - 1)) if scale.ndim else scale
+def with_tighter_input(scales: Scales, amax_by_call: Tensor, histogram: Tensor, dtype: torch.dtype) -> Scales:
+    """Apply the "ranges" correction, which narrows the input's activation range.
+
+    INT8's step grows with the amax, which a few outliers in the last denoising steps often set. Clipping
+    those changes only details, while any clipping in the first steps changes the entire image. FP8's step
+    does not grow, so its amax goes to where rounding and clipping together cost least.
+    """
+    if scales.smoothing is not None:  # the statistics describe the input before smoothing
+        return scales
+    if PRECISIONS[scales.precision].integer:
+        amax = amax_by_call[: math.ceil(_UNCLIPPED_SHARE * len(amax_by_call))].max()
+    else:
+        amax = _mse_amax(bin_magnitudes(), amax_by_call.max(), scales.precision, histogram.float())
+    return replace(scales, input=to_scale(amax, scales.precision, dtype))
 
 
-def _least_squares(x: torch.Tensor, amax: torch.Tensor, precision: str, counts: Any) -> torch.Tensor:
+def _mse_amax(x: Tensor, amax: Tensor, precision: str, counts: Tensor | float = 1.0) -> Tensor:
+    """Search around `amax` for the one with the least squared error, where `counts` weights each value."""
     largest = PRECISIONS[precision].largest
     calibrator = MseCalibrator(
         amax,
@@ -242,8 +242,8 @@ def _least_squares(x: torch.Tensor, amax: torch.Tensor, precision: str, counts: 
     return calibrator.compute_amax()
 
 
-def _smoothquant(weight: torch.Tensor, amax: torch.Tensor, alpha: float) -> torch.Tensor:
-    """ModelOpt's factors for a copy of the layer, which it calibrates on the channels' ranges."""
+def _smoothquant(weight: Tensor, amax: Tensor, alpha: float) -> Tensor:
+    """Get ModelOpt's SmoothQuant factors, by calibrating a copy of the layer on the channels' amax."""
     if len(amax) == 1:
         return torch.ones(1)
     layer = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")

@@ -1,4 +1,4 @@
-"""Recipes: how ranges are chosen, and which layers are quantized."""
+"""Recipes, which say what layers are quantized and how their activation ranges are chosen."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,10 +18,20 @@ from trtcmp._util.files import data_dir
 from trtcmp._util.records import Record
 
 _MAX_RECIPE_BYTES = 1 << 20
-_SETTING_RANGES = ("tokens", "smoothing", "ranges")  # of the corrections
+_RANGE_CORRECTIONS = ("tokens", "smoothing", "ranges")  # the corrections that replace activation ranges
+# The fields that have an effect only at some precisions. An error suggests the first.
+_FIELD_PRECISIONS = {
+    "smoothquant_alpha": (INT8,),
+    "fp8_attention": (FP8, NVFP4),
+    "fp8_per_channel": (FP8,),
+    "per_token": (INT8, FP8),
+    "fp8_layers": (NVFP4,),
+}
 
 
 class Recipe(Record):
+    """The settings of one quantized variant. docs/reference/recipes.md explains each field."""
+
     ranges: Literal["max", "percentile", "mse"] = "max"
     percentile: float = Field(default=99.999, gt=50, le=100)
     smoothquant_alpha: float | None = Field(default=None, ge=0, le=1)
@@ -35,48 +45,48 @@ class Recipe(Record):
     family_skip_list: bool = True
     avoid_slow_layers: bool = False
     ignored_layers: tuple[str, ...] = ()  # each must match something
-    # By component, exact names that stay in 16 bits. Unlike a pattern, an attention's spares its layers.
+    # By component, exact names to keep in 16 bits. Unlike a pattern, an attention's name spares its layers.
     unquantized_layers: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     fp8_layers: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # the same for FP8 in place of NVFP4
 
     @field_validator("ranges", mode="before")
     @classmethod
-    def _any_case(cls, value: Any) -> Any:
+    def _any_case(cls, value: object) -> object:
         return value.lower() if isinstance(value, str) else value
 
 
 @dataclass(frozen=True)
 class QuantizeArgs:
-    """What to do to one component's graph."""
+    """How to quantize one component's reference graph."""
 
     reference: Path
     recipe: Recipe
     precision: str
-    selected: Sequence[str]  # layers and attentions
-    swappable: bool = False  # whether adapters will change its weights
+    selected: Sequence[str]  # the names of the layers and attentions to quantize
+    swappable: bool = False  # whether LoRA adapters will change its weights
 
 
-def load_recipe(given: str | Path | Mapping[str, Any]) -> Recipe:
-    """A recipe by name, from a JSON file, or from JSON itself. Unset fields come from its `base`."""
-    data: Any = given
+def load_recipe(source: str | Path | Mapping[str, object]) -> Recipe:
+    """Load a recipe from a name, a JSON file, JSON text or a mapping. Unset fields come from its `base`."""
+    data: object = source
     what = "The recipe"
-    if isinstance(given, str | Path):
-        text = str(given).strip()
+    if isinstance(source, str | Path):
+        text = str(source).strip()
         if text.startswith(("{", "[")):
             data = parse_json(text, what)
-        elif isinstance(given, Path) or Path(text).suffix or "/" in text:
+        elif isinstance(source, Path) or Path(text).suffix or "/" in text:
             what = f"The recipe {text}"
             data = parse_json(read_text(Path(text), "The recipe", _MAX_RECIPE_BYTES), what)
         else:
-            return Recipe.parse(_named(text), what)
+            return Recipe.parse(_shipped_fields(text), what)
     if not isinstance(data, Mapping):
         raise InputError(f'{what} must be a JSON object, such as {{"ranges": "mse"}}.')
     fields = dict(data)
     if not isinstance(name := fields.pop("base", "default"), str):
         raise InputError(f'{what}: base must be the name of a recipe, such as "stock".')
-    base = _named(name)
-    if fields.keys() & {"ranges", "smoothquant_alpha"}:  # the ranges that are asked for are the ones used
-        base["corrections"] = [each for each in base.get("corrections", ()) if each not in _SETTING_RANGES]
+    base = _shipped_fields(name)
+    if fields.keys() & {"ranges", "smoothquant_alpha"}:  # no correction may override an explicit choice
+        base["corrections"] = [c for c in base.get("corrections", ()) if c not in _RANGE_CORRECTIONS]
     recipe = Recipe.parse(base | fields, what)
     if recipe.ranges != "percentile" and fields.get("percentile", Recipe().percentile) != Recipe().percentile:
         raise InputError(f'{what}: percentile would have no effect unless "ranges" is "percentile".')
@@ -85,18 +95,17 @@ def load_recipe(given: str | Path | Mapping[str, Any]) -> Recipe:
     return recipe
 
 
-def _named(name: str) -> dict[str, Any]:
+def _shipped_fields(name: str) -> dict[str, Any]:
+    """Read the fields of a recipe that ships with trtcmp, with those of its bases."""
     shipped = {path.stem: path for path in sorted(data_dir("recipes").glob("*.json"))}
     path = shipped[choose("recipe", name.replace("_", "-"), shipped)]
     fields = parse_json(path.read_text(encoding="utf-8"), str(path))
-    return _named(fields.pop("base")) | fields if "base" in fields else fields
+    return _shipped_fields(fields.pop("base")) | fields if "base" in fields else fields
 
 
 def check_recipe(recipe: Recipe, precision: str) -> None:
-    """Refuse what would have no effect at this precision."""
-    fitting = {"smoothquant_alpha": [INT8], "fp8_attention": [FP8, NVFP4], "fp8_per_channel": [FP8]}
-    fitting |= {"per_token": [INT8, FP8], "fp8_layers": [NVFP4]}
-    for field, numbers in fitting.items():
+    """Refuse a recipe with a field that would have no effect at this precision."""
+    for field, numbers in _FIELD_PRECISIONS.items():
         if getattr(recipe, field) != getattr(Recipe(), field) and PRECISIONS[precision] not in numbers:
             only = numbers[0].name
             raise InputError(
@@ -110,7 +119,7 @@ def check_recipe(recipe: Recipe, precision: str) -> None:
 
 
 def recipe_for(recipe: Recipe, precision: str) -> Recipe:
-    """The recipe as it applies to this precision. NVFP4's blocks find their own ranges."""
+    """Adapt a recipe to a precision. NVFP4 scales its blocks at run time, and has no speed-ups."""
     if precision != NVFP4.name:
         return recipe
     if recipe.ranges != "max":
@@ -118,8 +127,8 @@ def recipe_for(recipe: Recipe, precision: str) -> Recipe:
             f'"ranges": "{recipe.ranges}" is for fp8 and int8: nvfp4 finds each block\'s range as it runs. '
             "Add nvfp4 in a second build with another recipe."
         )
-    corrections = tuple(name for name in recipe.corrections if name not in _SETTING_RANGES)
-    if left_out := [name for name in recipe.corrections if name in _SETTING_RANGES]:
+    corrections = tuple(name for name in recipe.corrections if name not in _RANGE_CORRECTIONS)
+    if left_out := [name for name in recipe.corrections if name in _RANGE_CORRECTIONS]:
         say(f"The recipe's corrections {', '.join(left_out)} do not apply to nvfp4")
     return recipe.with_(corrections=corrections, speedups=())
 
@@ -127,51 +136,68 @@ def recipe_for(recipe: Recipe, precision: str) -> Recipe:
 def select_layers(
     recipe: Recipe, precisions: Mapping[str, str], recorded: Mapping[str, ComponentInfo]
 ) -> dict[str, list[str]]:
-    """The layers and attentions to quantize in each component that has a precision.
+    """Return the layers and attentions to quantize in each component that has a precision.
 
-    The attentions that a speed-up may take come last. Their lengths and its trial decide on them.
+    The attentions that the "attention" speed-up may take come last. `quantize` decides on those, by their
+    lengths and a trial.
     """
-    names = [name for part in precisions for name in recorded[part].layers]
-    ignored = {name for each in recipe.ignored_layers for name in matching(each, names, "The ignored layer")}
+    all_names = [name for component in precisions for name in recorded[component].layers]
+    ignored = {
+        n for pattern in recipe.ignored_layers for n in matching(pattern, all_names, "The ignored layer")
+    }
     selected, optional = {}, {}
-    for part, precision in precisions.items():
-        component = recorded[part]
-        skipped = [*recipe.skip_list, *(component.skip_list if recipe.family_skip_list else ())]
-        if precision == NVFP4.name and part == "unet" and recipe.family_skip_list:
+    for component, precision in precisions.items():
+        info = recorded[component]
+        skipped = [*recipe.skip_list, *(info.skip_list if recipe.family_skip_list else ())]
+        if precision == NVFP4.name and component == "unet" and recipe.family_skip_list:
             skipped.append("*to_[qkv]")  # as in ModelOpt's NVFP4 preset for UNets
         allowed = {
             name: layer
-            for name, layer in component.layers.items()
+            for name, layer in info.layers.items()
             if name not in ignored and not any(within(name, pattern) for pattern in skipped)
         }
-        selected[part] = [
-            name
+        selected[component] = {
+            name: layer
             for name, layer in allowed.items()
             if (layer.kind != "attention" or (recipe.fp8_attention and not PRECISIONS[precision].integer))
             and not (recipe.avoid_slow_layers and why_slow(layer, precision))
-        ]
-        optional[part] = [
+        }
+        if not selected[component]:
+            raise InputError(
+                f"Nothing in {component} would be quantized to {precision}: the recipe and --ignored-layers "
+                f"({', '.join(recipe.ignored_layers) or 'none'}) leave out every layer."
+            )
+        shapes = (layer.weight_shape for layer in selected[component].values())
+        if precision == NVFP4.name and all(NVFP4.for_layer(shape) != NVFP4 for shape in shapes):
+            raise InputError(
+                f"Nothing in {component} would be in nvfp4, which is for Linear layers whose input width is "
+                f"a multiple of {NVFP4.block}. Use fp8."
+            )
+        optional[component] = [
             name
             for name, layer in allowed.items()
             if "attention" in recipe.speedups
             and not recipe.fp8_attention
-            and (layer.kind, component.role) == ("attention", "denoiser")
+            and (layer.kind, info.role) == ("attention", "denoiser")
             and not why_slow(layer, precision)
-            and name not in recipe.unquantized_layers.get(part, ())
         ]
-        if not selected[part]:
+    _check_layer_kinds(recipe, {layer.kind for layers in selected.values() for layer in layers.values()})
+    _check_exact_names(recipe, {component: recorded[component].layers for component in precisions})
+
+    result = {}
+    for component, layers in selected.items():
+        in_16_bits = set(recipe.unquantized_layers.get(component, ()))
+        if in_16_bits.issuperset(layers):
             raise InputError(
-                f"Nothing in {part} would be quantized to {precision}: the recipe and --ignored-layers "
-                f"({', '.join(recipe.ignored_layers) or 'none'}) leave out every layer."
+                f"Nothing in {component} would be quantized: unquantized_layers names every layer that the "
+                "recipe leaves."
             )
-    for part in (part for part, precision in precisions.items() if precision == NVFP4.name):
-        shapes = (recorded[part].layers[name].weight_shape for name in selected[part])
-        if all(NVFP4.for_layer(shape) != NVFP4 for shape in shapes):
-            raise InputError(
-                f"Nothing in {part} would be in nvfp4, which is for Linear layers whose input width is a "
-                f"multiple of {NVFP4.block}. Use fp8."
-            )
-    kinds = {recorded[part].layers[name].kind for part in selected for name in selected[part]}
+        result[component] = [name for name in (*layers, *optional[component]) if name not in in_16_bits]
+    return result
+
+
+def _check_layer_kinds(recipe: Recipe, kinds: Collection[str]) -> None:
+    """Refuse a field that applies to none of the kinds of layer which are selected."""
     if recipe.fp8_attention and "attention" not in kinds:
         raise InputError(
             "fp8_attention would have no effect: no attention is left whose head size is a multiple of 16. "
@@ -182,25 +208,20 @@ def select_layers(
     if recipe.per_token and "linear" not in kinds:
         raise InputError("per_token would have no effect: it is for Linear layers, and none is quantized.")
     if recipe.per_token and recipe.ranges == "percentile" and "conv" not in kinds:
-        raise InputError('"ranges": "percentile" would have no effect: with per_token, no input has a range.')
+        raise InputError(
+            '"ranges": "percentile" would have no effect: with per_token, no input has a calibrated '
+            "activation range."
+        )
+
+
+def _check_exact_names(recipe: Recipe, layers: Mapping[str, Collection[str]]) -> None:
+    """Refuse a name in `unquantized_layers` or `fp8_layers` that is no layer of a quantized component."""
     for field in ("unquantized_layers", "fp8_layers"):
-        _check_named(field, getattr(recipe, field), selected, recorded)
-    for part, names in selected.items():
-        selected[part] = [name for name in names if name not in recipe.unquantized_layers.get(part, ())]
-        if not selected[part]:
-            raise InputError(f"Nothing in {part} would be quantized: unquantized_layers names all the rest.")
-    return {part: [*names, *optional[part]] for part, names in selected.items()}
-
-
-def _check_named(
-    field: str,
-    named: Mapping[str, Sequence[str]],
-    parts: Collection[str],
-    recorded: Mapping[str, ComponentInfo],
-) -> None:
-    for part, names in named.items():
-        if part not in parts:
-            raise InputError(f"{field}: {part!r} is not quantized. {suggest(part, parts)}")
-        known = recorded[part].layers
-        if (unknown := next((name for name in names if name not in known), None)) is not None:
-            raise InputError(f"{field}: {part} has no {unknown!r}. {suggest(unknown, known)}")
+        for component, names in getattr(recipe, field).items():
+            if component not in layers:
+                raise InputError(f"{field}: {component!r} is not quantized. {suggest(component, layers)}")
+            for name in names:
+                if name not in layers[component]:
+                    raise InputError(
+                        f"{field}: {component} has no {name!r}. {suggest(name, layers[component])}"
+                    )

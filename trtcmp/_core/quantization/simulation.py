@@ -1,4 +1,4 @@
-"""A source module that computes as its quantized graph will, for the span of a block."""
+"""Making a source module compute in PyTorch what its quantized graph will compute."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -9,43 +9,50 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
+from torch import Tensor
 
 from trtcmp._config.precisions import FP8
 from trtcmp._core.pipelines.offload import spare_bytes
 from trtcmp._core.pipelines.patching import intercepted_attention
+from trtcmp._core.quantization.modules import LayerModule
 from trtcmp._core.quantization.quantizers import Packed, Scales, pack, round_trip, unpack
 
-Attentions = Mapping[str, Mapping[str, torch.Tensor]]  # the FP8 scales of each, by role
+AttentionScales = Mapping[str, Mapping[str, Tensor]]  # by attention, and by query, key, value and softmax
 
 _LOGITS_AT_A_TIME = 1 << 24
-_HELD_ON_HOST_BYTES = 1 << 30  # of weights that stay unpacked. The others are unpacked again at each call.
+_HOST_CACHE_BYTES = 1 << 30  # for unpacked weights. Those beyond it are unpacked again at each call.
 
 
 @dataclass(frozen=True)
 class QuantizedLayer:
-    scales: Scales
-    rounded: Path | None = None  # a packed weight; None for the nearest to the module's own
-    bias_change: torch.Tensor | None = None
-    smoothed: Callable[[], torch.Tensor] | None = None  # a checkpoint's weight, in place of the module's
+    """How one layer is quantized. It holds no weight, so its methods take the layer's module."""
 
-    def packed(self, module: Any) -> Packed:
-        if self.rounded:
-            return load_file(self.rounded)
+    scales: Scales
+    packed_file: Path | None = None  # a weight that is rounded already; None rounds to the nearest codes
+    bias_change: Tensor | None = None
+    checkpoint_weight: Callable[[], Tensor] | None = None  # smoothed already; replaces the module's weight
+
+    def unrounded(self, module: LayerModule) -> Tensor:
+        """Return the smoothed FP32 weight, on the host."""
+        if self.checkpoint_weight:
+            return self.checkpoint_weight()
+        return self.scales.smooth_weight(module.weight.detach().float().cpu())
+
+    def packed(self, module: LayerModule) -> Packed:
+        if self.packed_file:
+            return load_file(self.packed_file)
         return pack(self.unrounded(module), self.scales.weight, self.scales.precision)
 
-    def unrounded(self, module: Any) -> torch.Tensor:
-        if self.smoothed:
-            return self.smoothed()
-        return self.scales.smoothed(module.weight.detach().float().cpu())
-
-    def weight(self, module: Any) -> torch.Tensor:
-        """Worked out where the module is. On the host, that would take far longer than the call."""
+    def weight(self, module: LayerModule) -> Tensor:
+        """Compute the dequantized weight on the module's device. The host would take longer than the call."""
         scale = self.scales.weight.to(module.weight.device)
-        if self.rounded or self.smoothed:
-            return unpack({key: each.to(scale.device) for key, each in self.packed(module).items()}, scale)
-        return round_trip(self.scales.smoothed(module.weight.detach().float()), scale, self.scales.precision)
+        if self.packed_file or self.checkpoint_weight:
+            return unpack({key: t.to(scale.device) for key, t in self.packed(module).items()}, scale)
+        smoothed = self.scales.smooth_weight(module.weight.detach().float())
+        return round_trip(smoothed, scale, self.scales.precision)
 
-    def bias(self, module: Any) -> torch.Tensor | None:
+    def bias(self, module: LayerModule) -> Tensor | None:
+        """Return the corrected FP32 bias, on the host."""
         if module.bias is None:
             return None
         return module.bias.detach().float().cpu() + (0 if self.bias_change is None else self.bias_change)
@@ -53,62 +60,72 @@ class QuantizedLayer:
 
 @contextmanager
 def simulated(
-    root: torch.nn.Module, layers: Mapping[str, QuantizedLayer], attentions: Attentions | None = None
+    root: torch.nn.Module, layers: Mapping[str, QuantizedLayer], attentions: AttentionScales | None = None
 ) -> Iterator[None]:
-    held: dict[str, dict[str, Any]] = {}
-    own: dict[str, dict[str, Any]] = {}
-    room: int | None = None
+    """Quantize these layers and attentions within the block. A layer's parameters are swapped as it runs."""
+    cached: dict[str, dict[str, Any]] = {}  # plain tensors, which stand in for Parameters
+    originals: dict[str, dict[str, torch.nn.Parameter | None]] = {}
+    free_bytes: int | None = None  # measured at the first call, when the module is on its device
 
-    def enter(name: str, module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        nonlocal room
-        layer, (x, *rest) = layers[name], inputs
-        own[name] = dict(module._parameters)
-        room = (spare_bytes(root) or _HELD_ON_HOST_BYTES) if room is None else room
-        if (parameters := held.get(name)) is None:
+    def before_layer(name: str, module: LayerModule, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        nonlocal free_bytes
+        layer, (x, *other_inputs) = layers[name], inputs
+        originals[name] = dict(module._parameters)
+        if free_bytes is None:
+            free_bytes = spare_bytes(root) or _HOST_CACHE_BYTES
+        if (parameters := cached.get(name)) is None:
             parameters = {"weight": torch.empty_like(module.weight).copy_(layer.weight(module))}
-            parameters |= {} if (bias := layer.bias(module)) is None else {"bias": bias.to(module.bias)}
-            if module.weight.nbytes <= room:
-                held[name], room = parameters, room - module.weight.nbytes
+            if (bias := layer.bias(module)) is not None:
+                parameters["bias"] = bias.to(module.bias)
+            if module.weight.nbytes <= free_bytes:
+                cached[name], free_bytes = parameters, free_bytes - module.weight.nbytes
         module._parameters.update(parameters)
-        return (layer.scales.round_input(x.float()).to(x.dtype), *rest)
+        return (layer.scales.round_input(x.float()).to(x.dtype), *other_inputs)
 
-    def leave(name: str, module: Any, _: Any, output: torch.Tensor | None) -> torch.Tensor | None:
-        bias = module.bias
-        module._parameters.update(own.pop(name, {}))
-        return None if output is None else layers[name].scales.round_output(output, bias)
+    def after_layer(name: str, module: LayerModule, inputs: object, output: Tensor | None) -> Tensor | None:
+        """Restore the parameters. This also runs, with no output, if the layer raised."""
+        corrected_bias = module.bias
+        module._parameters.update(originals.pop(name, {}))
+        return None if output is None else layers[name].scales.round_output(output, corrected_bias)
 
     with ExitStack() as stack:
         for name in layers:
             module = root.get_submodule(name)
-            stack.enter_context(module.register_forward_pre_hook(partial(enter, name)))
-            stack.enter_context(module.register_forward_hook(partial(leave, name), always_call=True))
+            stack.enter_context(module.register_forward_pre_hook(partial(before_layer, name)))
+            stack.enter_context(module.register_forward_hook(partial(after_layer, name), always_call=True))
         if attentions:
-            stack.enter_context(intercepted_attention(root, partial(_attention, attentions)))
+            stack.enter_context(intercepted_attention(root, partial(_fp8_attention, attentions)))
         yield
 
 
-def _attention(
-    attentions: Attentions, name: str, original: Any, query: Any, key: Any, value: Any, **options: Any
-) -> torch.Tensor:
-    """Some queries at a time, since PyTorch's fused kernel has no way in to round the softmax."""
+def _fp8_attention(
+    attentions: AttentionScales,
+    name: str,
+    original: Callable[..., Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    **options: Any,
+) -> Tensor:
+    """Compute an attention a few queries at a time. PyTorch's fused kernel cannot round the softmax."""
     if name not in attentions:
         return original(query, key, value, **options)
 
-    def rounded(role: str, x: torch.Tensor) -> torch.Tensor:
+    def rounded(role: str, x: Tensor) -> Tensor:
         return round_trip(x.float(), attentions[name][role], FP8.name)
 
-    root, mask, dtype = options["scale"] ** 0.5, options["attn_mask"], query.dtype
+    sqrt_scale, mask, dtype = options["scale"] ** 0.5, options["attn_mask"], query.dtype
     if options["enable_gqa"]:
         key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], dim=-3) for t in (key, value))
-    query, key, value = rounded("query", query * root), rounded("key", key * root).mT, rounded("value", value)
-    queries, keys = query.shape[-2], key.shape[-1]
+    query, key = rounded("query", query * sqrt_scale), rounded("key", key * sqrt_scale).mT
+    value, queries, keys = rounded("value", value), query.shape[-2], key.shape[-1]
     if options["is_causal"]:
         mask = query.new_ones(queries, keys, dtype=torch.bool).tril()
     rows, pieces = max(1, _LOGITS_AT_A_TIME // (query.shape[:-2].numel() * keys)), []
     for start in range(0, queries, rows):
         logits = query[..., start : start + rows, :] @ key
         if mask is not None:
-            own = mask.expand(*mask.shape[:-2], queries, keys)[..., start : start + rows, :]
-            logits += ~own * torch.finfo(dtype).min / 2 if own.dtype == torch.bool else own
+            mask_rows = mask.expand(*mask.shape[:-2], queries, keys)[..., start : start + rows, :]
+            logits += ~mask_rows * torch.finfo(dtype).min / 2 if mask.dtype == torch.bool else mask_rows
         pieces.append(rounded("softmax", logits.softmax(-1)) @ value)
     return torch.cat(pieces, -2).to(dtype)
