@@ -3,8 +3,21 @@
 The trace uses the shapes of the layers' weights and not their values, so it costs little time or memory
 for a model of any size. The source module is left as it was.
 
-The TorchScript exporter is deprecated, but the dynamo one emits an Attention op that TensorRT-RTX
-refuses at several shapes.
+The TorchScript exporter is deprecated, but its successor, torch.export (`dynamo=True`), does not yet
+export every supported model. With torch 2.13 and onnxscript 0.7, these things block it:
+
+- Cosmos calls `np.sqrt` on a symbolic size, LTX-Video's modulation fails to broadcast against a symbolic
+  size, and Qwen-Image-Edit's text length is frozen into the graph.
+- Qwen-Image, Z-Image, Lumina 2 and HunyuanVideo get GatherND, or Equal and scatters of booleans, which are
+  not among the operators that have been checked against classic TensorRT's parser.
+- A trace takes 6 to 15 times as long.
+
+The other miniatures' denoisers match PyTorch, and TensorRT-RTX needs no more kernels, if a port does the
+following. It makes attention and the marks custom ops, and writes them, Linear, GroupNorm and a `cat` of
+mixed dtypes through `custom_translation_table`. It keeps `RealPairs`, and the workarounds for `squeeze`
+and `masked_fill`. It traces a dynamic axis at a size of 2 or more, because a 1 is silently frozen. For the
+rewrites in `tidy`, it merges consecutive Transposes, turns Split into Slice, and clears Reshape's
+`allowzero`. Text encoders, VAE decoders, `Selections` and context parallelism are untried.
 """
 
 import io
