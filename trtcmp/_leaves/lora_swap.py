@@ -21,34 +21,37 @@ from trtcmp._runtime.engine import Engine, Engines
 from trtcmp._runtime.engine_weights import stored_weights
 from trtcmp._util.errors import InputError, some
 
-# By module, since the variants of a comparison share one pipeline.
+# The weights as they were before any adapter. They are kept by module, since the variants of a comparison
+# share one pipeline.
 _originals: "WeakKeyDictionary[torch.nn.Module, dict[str, torch.Tensor]]" = WeakKeyDictionary()
 
 Weighted = tuple[Change, float]  # one layer of an adapter, and its strength
-_Place = tuple[str, str]  # a component, and a name in its state dict
+_WeightName = tuple[str, str]  # a component, and a name in its state dict
 
 
 class Weights(Protocol):
-    """One component's, by the names of its state dict."""
+    """One component's weights, by their names in its state dict."""
 
     def reads(self, name: str) -> bool:
-        """Whether any output depends on it."""
+        """Tell whether any output depends on this weight."""
 
     def can_change(self, name: str) -> bool: ...
 
     def base(self, name: str) -> torch.Tensor:
-        """With no adapter, in FP32, and where the merging is best done."""
+        """Return the weight with no adapter, in FP32, on the device where the merging is best done."""
 
     def write(self, name: str, value: torch.Tensor) -> None:
-        """In place, so that a captured graph reads it."""
+        """Change the weight in place, so that a captured CUDA graph reads the new value."""
 
     def restore(self, name: str) -> None:
-        """To the very bytes that it had."""
+        """Put back the very bytes that the weight had."""
 
 
 class ModuleWeights:
+    """The `Weights` of a component that runs in PyTorch."""
+
     def __init__(self, module: torch.nn.Module) -> None:
-        self._state, self._kept = module.state_dict(keep_vars=True), _originals.setdefault(module, {})
+        self._state, self._originals = module.state_dict(keep_vars=True), _originals.setdefault(module, {})
 
     def reads(self, name: str) -> bool:
         return True
@@ -56,32 +59,32 @@ class ModuleWeights:
     can_change = reads
 
     def base(self, name: str) -> torch.Tensor:
-        own = self._state[name].detach()
-        return self._kept.get(name, own).to(own.device, torch.float32)
+        weight = self._state[name].detach()
+        return self._originals.get(name, weight).to(weight.device, torch.float32)
 
     def write(self, name: str, value: torch.Tensor) -> None:
-        own = self._state[name].data
-        if name not in self._kept:
-            self._kept[name] = own.to("cpu", copy=True)
-        own.copy_(_narrowed(name, value, own.dtype))
+        weight = self._state[name].data
+        if name not in self._originals:
+            self._originals[name] = weight.to("cpu", copy=True)
+        weight.copy_(_narrowed(name, value, weight.dtype))
 
     def restore(self, name: str) -> None:
-        if name in self._kept:
-            self._state[name].data.copy_(self._kept[name])
-            del self._kept[name]
+        if name in self._originals:
+            self._state[name].data.copy_(self._originals[name])
+            del self._originals[name]
 
 
 class EngineWeights:
-    """The base weights stay on disk, in the reference's graph.
+    """The `Weights` of an engine. The base weights stay on disk, in the reference's graph.
 
     Every file is opened now, so that a later build which replaces it changes nothing in this process.
     """
 
-    def __init__(self, bundle: Bundle, part: str, component: Component, engine: Engine) -> None:
+    def __init__(self, bundle: Bundle, name: str, component: Component, engine: Engine) -> None:
         self._component, self._engine = component, engine
-        reference = bundle.manifest.variants[REFERENCE].components[part]
-        self._own = stored_weights(bundle, component)
-        self._reference = self._own if component == reference else stored_weights(bundle, reference)
+        reference = bundle.manifest.variants[REFERENCE].components[name]
+        self._stored = stored_weights(bundle, component)
+        self._reference = self._stored if component == reference else stored_weights(bundle, reference)
         self._scales = load_file(bundle.file(component.scales)) if component.scales else {}
 
     def reads(self, name: str) -> bool:
@@ -102,33 +105,34 @@ class EngineWeights:
 
     def restore(self, name: str) -> None:
         layer = name.removesuffix(".weight")
-        for key in {
-            name,
-            _packed(name),
-            f"{layer}.{FACTORS}",
-            f"{layer}.{ROW_SUMS}",
-        } & self._engine.weights.keys():
-            self._engine.weights[key].copy_(self._own[key])
+        derived = {f"{layer}.{suffix}" for suffix in (PACKED, FACTORS, ROW_SUMS)}
+        for key in {name, *derived} & self._engine.weights.keys():
+            self._engine.weights[key].copy_(self._stored[key])
 
     def _quantized(self, layer: str, weight: torch.Tensor) -> dict[str, torch.Tensor]:
-        """Q/DQ's scale is a constant of the plan. Factors by channel follow the product, and may change."""
-        number, constant = PRECISIONS[self._component.quantized[layer]], self._own[f"{layer}.weight_scale"]
+        """Quantize a weight, and return it with the buffers that are derived from it.
+
+        Q/DQ's scale is a constant of the plan. Where the layer has per-channel factors, which are applied
+        after the product, those take up any growth. Otherwise a weight that outgrows the scale is refused.
+        """
+        precision = PRECISIONS[self._component.quantized[layer]]
+        constant = self._stored[f"{layer}.weight_scale"]
         if (smoothing := self._scales.get(f"{layer}.smoothing")) is not None:
             weight = weight / smoothing.to(weight.device)
         scale, rows, changed = constant.to(weight.device).float(), weight.flatten(1), {}
-        steps, peaks = rows / scale, rows.abs().amax(1, keepdim=True) / scale / number.largest
+        scaled, peaks = rows / scale, rows.abs().amax(1, keepdim=True) / scale / precision.largest
         if (key := f"{layer}.{FACTORS}") in self._engine.weights:
             # Rounded upwards, whatever the graph's type.
             factors = torch.where(peaks > 0, peaks * (1 + torch.finfo(constant.dtype).eps), 1)
             factors = _narrowed(layer, factors.clamp(min=torch.finfo(constant.dtype).tiny), constant.dtype)
-            steps, scale = steps / factors, scale * factors.float()
+            scaled, scale = scaled / factors, scale * factors.float()
             changed[key] = factors.reshape(self._engine.weights[key].shape)
         elif (peak := float(peaks.max())) > 1:
             raise InputError(
-                f"{layer} grows to {peak:.3g} times what its {number.name.upper()} scale can hold. Lower the "
-                "adapter's scale, or fuse it with `trtcmp build --lora`."
+                f"{layer} grows to {peak:.3g} times what its {precision.name.upper()} scale can hold. "
+                "Lower the adapter's scale, or fuse it with `trtcmp build --lora`."
             )
-        codes = (steps.round() if number.integer else steps).to(getattr(torch, number.dtype))
+        codes = (scaled.round() if precision.integer else scaled).to(getattr(torch, precision.dtype))
         if (key := f"{layer}.{ROW_SUMS}") in self._engine.weights:
             changed[key] = _narrowed(layer, (codes.float() * scale).sum(1), constant.dtype)
         return changed | {f"{layer}.{PACKED}": codes.view(weight.shape)}
@@ -139,23 +143,26 @@ def _packed(name: str) -> str:
 
 
 def _narrowed(name: str, value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Cast a value to a narrower dtype, and refuse it if it is not finite there."""
     if not (value := value.to(dtype)).isfinite().all():
         raise InputError(f"{name} becomes NaN or infinite. Check the adapter and its scale.")
     return value
 
 
 class Adapters:
-    def __init__(self, spec: RunConfig, pipeline: Pipeline) -> None:
-        self._spec, self._pipeline = spec, pipeline
-        self._engines = {} if spec.whole else spec.variant.components
+    """The LoRAs that are merged into one open variant, in its engines and in its PyTorch modules."""
+
+    def __init__(self, run_config: RunConfig, pipeline: Pipeline) -> None:
+        self._bundle, self._pipeline = run_config.bundle, pipeline
+        self._compiled = {} if run_config.whole else run_config.variant.components
         self._weights: dict[str, Weights] = {}
         self._merged: Sequence[Weighted] = ()
-        self._written: set[_Place] = set()  # the weights that may differ from the base
+        self._written: set[_WeightName] = set()  # the weights that may differ from the base
         self._torn = False  # whether they hold part of one set of adapters and part of another
 
     def read(self, loras: Iterable[Lora]) -> list[Weighted]:
-        """Their layers, held in memory."""
-        found = []
+        """Read the layers of these LoRAs into memory, and refuse one that does not match the model."""
+        layers = []
         for lora in loras:
             adapter = matched(lora, modules_of(self._pipeline), type(self._pipeline))
             if adapter.left_out:
@@ -164,17 +171,19 @@ class Adapters:
                 )
             for change in adapter.changes:  # the file is mapped, and may be replaced
                 change.layer.tensors = {role: t.clone() for role, t in change.layer.tensors.items()}
-            found += [(change, lora.scale) for change in adapter.changes]
-        return found
+            layers += [(change, lora.scale) for change in adapter.changes]
+        return layers
 
     def attach(self, engines: Engines) -> None:
-        """Until now, only the components that run in PyTorch have changed."""
-        for part, engine in engines.items():
-            self._weights[part] = EngineWeights(self._spec.bundle, part, self._engines[part], engine)
+        """Merge the adapters into engines that have just been opened. Until then only modules have them."""
+        for component, engine in engines.items():
+            self._weights[component] = EngineWeights(
+                self._bundle, component, self._compiled[component], engine
+            )
         self._write(self._merged)
 
     def merge(self, layers: Sequence[Weighted]) -> None:
-        """These take the place of those merged before, which stay if these are refused."""
+        """Replace the merged layers with these. If they are refused, the earlier ones stay."""
         try:
             self._write(layers)
         except BaseException:
@@ -190,6 +199,7 @@ class Adapters:
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
+        """Take the adapters out for one block."""
         merged = self._merged
         self.merge(())
         try:
@@ -199,7 +209,9 @@ class Adapters:
 
     def close(self) -> None:
         """Leave the pipeline as it was. The engines are closed already."""
-        self._written = {place for place in self._written if place[0] not in self._engines}
+        self._written = {
+            (component, name) for component, name in self._written if component not in self._compiled
+        }
         self.merge(())
 
     @torch.no_grad()
@@ -215,16 +227,16 @@ class Adapters:
             weights.write(name, sum((difference(index)[name] for index in indices), weights.base(name)))
         self._torn = False
 
-    def _changing(self, layers: Sequence[Weighted]) -> dict[_Place, list[int]]:
-        """Which of the layers change each weight."""
+    def _changing(self, layers: Sequence[Weighted]) -> dict[_WeightName, list[int]]:
+        """Map each weight to the indices of the layers that change it. Refuse one that cannot be swapped."""
         changing, fixed = defaultdict(list), []
         for index, (change, strength) in enumerate(layers):
-            if (part := change.component) not in self._weights and part not in self._engines:
-                self._weights[part] = ModuleWeights(getattr(self._pipeline, part))
-            if (weights := self._weights.get(part)) and any(map(weights.reads, change.slot.parts)):
-                fixed += [f"{part}.{name}" for name in change.slot.parts if not weights.can_change(name)]
+            if (component := change.component) not in self._weights and component not in self._compiled:
+                self._weights[component] = ModuleWeights(getattr(self._pipeline, component))
+            if (weights := self._weights.get(component)) and any(map(weights.reads, change.slot.parts)):
+                fixed += [f"{component}.{name}" for name in change.slot.parts if not weights.can_change(name)]
                 for name in change.slot.parts if strength else ():
-                    changing[part, name].append(index)
+                    changing[component, name].append(index)
         if fixed:
             raise InputError(
                 f"The adapter changes {some(fixed)}, which cannot be swapped: only the weights of Linear "
@@ -237,7 +249,10 @@ class Adapters:
 def _differences(
     layers: Sequence[Weighted], weights: dict[str, Weights]
 ) -> Callable[[int], dict[str, torch.Tensor]]:
-    """What a layer adds to the base, as in PEFT. It may span several weights, which come in a row."""
+    """Return a function that computes what a layer adds to the base weights, as PEFT would.
+
+    A layer may span several weights. Those are written one after another, so a small cache is enough.
+    """
 
     @lru_cache(maxsize=4)
     def difference(index: int) -> dict[str, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Choosing a runtime, and opening a variant's engines on it. Imports no torch until they are opened."""
+"""Choosing a runtime, and opening a variant's engines on it. Only the latter imports torch."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -20,9 +20,9 @@ TENSORRT, ONNXRUNTIME = "tensorrt", "onnxruntime"
 RUNTIMES = ("auto", TENSORRT, ONNXRUNTIME)
 
 
-def choose_runtime(asked: str) -> str:
-    """TensorRT wherever there is a GPU. A GPU that cannot be used is an error, with no falling back."""
-    runtime, gpu = choose("runtime", asked, RUNTIMES), hardware.find_gpu()
+def choose_runtime(name: str) -> str:
+    """Resolve --runtime. "auto" is TensorRT wherever there is a GPU, with no fallback if that then fails."""
+    runtime, gpu = choose("runtime", name, RUNTIMES), hardware.find_gpu()
     if runtime == TENSORRT and gpu is None:
         raise InputError(
             "--runtime tensorrt needs an NVIDIA GPU, and none was found. Check the driver (and `--gpus all` "
@@ -45,7 +45,7 @@ def runtime_device(runtime: str) -> "torch.device":
 
 
 def why_unrunnable(variant: Variant, runtime: str) -> str | None:
-    """Why no file of this variant could run here, however it was compiled."""
+    """Say why no plan of this variant could run here, however it was compiled, or return None."""
     if runtime == TENSORRT and (gpu := hardware.find_gpu()) and (lacking := lacking_precision(variant, gpu)):
         return (
             f"this GPU ({gpu.target}) has no {lacking.name.upper()}, which needs sm{lacking.oldest_gpu} "
@@ -55,17 +55,17 @@ def why_unrunnable(variant: Variant, runtime: str) -> str | None:
 
 
 def is_emulated(variant: Variant, runtime: str) -> bool:
-    """ONNX Runtime has no NVFP4, so it is given standard operators that round alike."""
+    """Tell whether NVFP4 is emulated: ONNX Runtime lacks it, and gets standard operators that round alike."""
     return runtime == ONNXRUNTIME and any(
         NVFP4.name in c.quantized.values() for c in variant.components.values()
     )
 
 
 def files_to_run(bundle: Bundle, variant: str, runtime: str) -> dict[str, str]:
-    """The hash of each file that the runtime would run, after checking it."""
-    own = bundle.manifest.variants[variant]
-    paths = [own.skipping.path] if own.skipping else []
-    for component in own.components.values():
+    """Check each file that the runtime would run, and return their hashes by path."""
+    record = bundle.manifest.variants[variant]
+    paths = [record.skipping.path] if record.skipping else []
+    for component in record.components.values():
         paths += (
             [plan_for_this_machine(bundle, component).path, *component.weight_paths()]
             if runtime == TENSORRT
@@ -83,7 +83,10 @@ def open_engine(
     leave_bytes: int | None = None,
     team: "Peers | None" = None,
 ) -> "Engine":
-    """A split graph takes the `team` that runs it."""
+    """Open one component, and fill its weight buffers if it has any.
+
+    A plan that streams its weights leaves `leave_bytes` of the GPU free. A split graph needs its `team`.
+    """
     engine = _bare_engine(bundle, component, runtime, leave_bytes, team)
     if component.signature.weights:
         from trtcmp._runtime.engine_weights import stored_weights
@@ -114,7 +117,7 @@ def _bare_engine(
 def open_engines(
     bundle: Bundle, variant: str, runtime: str, open_denoiser: Callable[..., "Engine"] | None = None
 ) -> Iterator[dict[str, "Engine"]]:
-    """`open_denoiser` stands in for `open_engine` with the main denoisers."""
+    """Open all of a variant's engines. `open_denoiser` replaces `open_engine` for the main denoisers."""
     from trtcmp._core.device.memory import sharing_the_gpu
 
     with ExitStack() as stack:

@@ -17,79 +17,86 @@ from trtcmp._core.pipelines.family import Arguments
 from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._util.errors import InputError
 
-_PICTURES = ("image", "mask_image", "control_image")
+_IMAGES = ("image", "mask_image", "control_image")
+
+# Takes a batch's arguments and the positions of its outputs in the call, and returns the pipeline's result.
+_RunBatch = Callable[[Arguments, Sequence[int]], Any]
 
 
 def in_batches(
-    pipeline: Pipeline,
-    arguments: Arguments,
-    served: tuple[int, int],
-    call: Callable[[Arguments, Sequence[int]], Any],
-) -> Any:
-    """`call` gets a batch's arguments and its outputs' places. A short batch repeats its last output."""
-    (least, most), count = served, _count(arguments)
+    pipeline: Pipeline, arguments: Arguments, batch_range: tuple[int, int], run_batch: _RunBatch
+) -> object:
+    """Split a call into batches whose sizes are in `batch_range`, and join their results."""
+    (least, most), count = batch_range, _count(arguments)
     if least <= count <= most or count < 1:
-        return call(arguments, range(count))
-    given = tree_leaves(arguments.get("generator") or torch.default_generator)
-    states = [generator.get_state() for generator in given]
+        return run_batch(arguments, range(count))
+    generators = tree_leaves(arguments.get("generator") or torch.default_generator)
+    states = [generator.get_state() for generator in generators]
     shared = {name: arguments[name] for name in shared_pictures(pipeline) if name in arguments}
-    own = {name: value for name, value in arguments.items() if name not in shared}
+    divisible = {name: value for name, value in arguments.items() if name not in shared}
     try:
-        return _split(own, count, least, most, lambda batch, places: call(batch | shared, places))
-    except InputError as refusal:  # with guidance turned on or off, the call may fit the engines as it is
-        for generator, state in zip(given, states, strict=True):
+        return _split(divisible, count, batch_range, lambda batch, rows: run_batch(batch | shared, rows))
+    except InputError as refusal:  # with guidance turned on or off, the engines may take the call as it is
+        for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
         with suppress(InputError, ValueError):  # diffusers refuses with the latter
-            return call(arguments, range(count))
+            return run_batch(arguments, range(count))
         raise refusal
 
 
-def _split(arguments: Arguments, count: int, least: int, most: int, call: Callable[..., Any]) -> Any:
+def _split(arguments: Arguments, count: int, batch_range: tuple[int, int], run_batch: _RunBatch) -> object:
+    """Run the batches. One that is too short is filled up with repeats of its last output."""
+    least, most = batch_range
     results = []
     for start in range(0, count, most):
-        places = list(range(start, min(start + most, count)))
-        spares = max(least - len(places), 0)
-        places += places[-1:] * spares
-        batch = {name: _taken(name, value, places, count) for name, value in arguments.items()}
+        positions = list(range(start, min(start + most, count)))
+        spares = max(least - len(positions), 0)
+        positions += positions[-1:] * spares
+        batch = {name: _select(name, value, positions, count) for name, value in arguments.items()}
         if spares and (generators := batch.get("generator")):  # or a spare would draw the last output's noise
             generators[-spares:] = [torch.Generator(generators[0].device)] * spares
-        results.append(call(batch, places))
+        results.append(run_batch(batch, positions))
     if isinstance(first := results[0], tuple):
-        return tuple(_joined(parts, count) for parts in zip(*results, strict=True))
-    return replace(first, **{name: _joined([each[name] for each in results], count) for name in first})
+        return tuple(_joined(pieces, count) for pieces in zip(*results, strict=True))
+    return replace(first, **{name: _joined([result[name] for result in results], count) for name in first})
 
 
 def _count(arguments: Arguments) -> int:
+    """Count the outputs that a call asks for."""
     prompts = arguments.get("prompt") or arguments.get("prompt_embeds")
     if prompts is None:
         return arguments.get("batch_size") or 1
-    each = next(filter(None, map(arguments.get, PER_PROMPT)), 1)
-    return each * (1 if isinstance(prompts, str) else len(prompts))
+    per_prompt = next(filter(None, map(arguments.get, PER_PROMPT)), 1)
+    return per_prompt * (1 if isinstance(prompts, str) else len(prompts))
 
 
-def _taken(name: str, value: Any, places: Sequence[int], count: int) -> Any:
-    """An argument for those of `count` outputs. It may have one item, one for each prompt or one for each."""
+def _select(name: str, value: Any, positions: Sequence[int], count: int) -> Any:
+    """Cut an argument down to the outputs at `positions`, out of `count`.
+
+    It may hold a single item for all outputs, one for each prompt, or one for each output.
+    """
     if name in (*PER_PROMPT, "batch_size"):
-        return len(places) if name == "batch_size" else 1
-    if "prompt" not in name and name not in (*_PICTURES, "latents", "generator"):
+        return len(positions) if name == "batch_size" else 1
+    if "prompt" not in name and name not in (*_IMAGES, "latents", "generator"):
         return value
-    if isinstance(value, Image.Image) and len(places) == 1:
+    if isinstance(value, Image.Image) and len(positions) == 1:
         return value
     if isinstance(value, str | Image.Image | torch.Generator):
-        return [value] * len(places)
-    if not isinstance(value, list) and getattr(value, "ndim", 0) < (4 if name in _PICTURES else 1):
+        return [value] * len(positions)
+    if not isinstance(value, list) and getattr(value, "ndim", 0) < (4 if name in _IMAGES else 1):
         return value
     if not len(value) or count % len(value):
         raise InputError(
             f"{name} has {len(value)} items, but the call asks for {count} outputs. Give as many."
         )
-    rows = [place * len(value) // count for place in places]
+    rows = [position * len(value) // count for position in positions]
     return [value[row] for row in rows] if isinstance(value, list) else value[rows]
 
 
-def _joined(parts: Sequence[Any], count: int) -> Any:
-    if isinstance(parts[0], torch.Tensor):
-        return torch.cat(list(parts))[:count]
-    if isinstance(parts[0], np.ndarray):
-        return np.concatenate(parts)[:count]
-    return list(chain(*parts))[:count] if isinstance(parts[0], list) else parts[0]
+def _joined(pieces: Sequence[Any], count: int) -> object:
+    """Join one field of the batches' results, and drop the repeats that filled up the last batch."""
+    if isinstance(pieces[0], torch.Tensor):
+        return torch.cat(list(pieces))[:count]
+    if isinstance(pieces[0], np.ndarray):
+        return np.concatenate(pieces)[:count]
+    return list(chain(*pieces))[:count] if isinstance(pieces[0], list) else pieces[0]

@@ -1,4 +1,4 @@
-"""One variant, and how it is to run here. Imports no torch, so that a refusal comes at once."""
+"""Which variant is to run, and how. This module imports no torch, so that a refusal comes at once."""
 
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
@@ -39,6 +39,8 @@ rank_driver: ContextVar[RankDriver | None] = ContextVar("rank_driver", default=N
 
 @dataclass(frozen=True)
 class RunConfig:
+    """Everything that `open_runner` needs to know to run one variant."""
+
     bundle: Bundle
     name: str  # of the variant
     sampling: Sampling
@@ -46,15 +48,15 @@ class RunConfig:
     loop: str = "pipeline"  # or "fused"
     model: Any = None  # in place of the bundle's source: a Hub id, a path, or a pipeline to use as it is
     offload: bool = False
-    whole: bool = False  # no engines: PyTorch runs the source model's own weights
+    whole: bool = False  # if set, eager PyTorch runs the source model, with no engines
     label: str = ""  # in a comparison, its name in the report and its folder in the run
-    skips: bool | SkipSchedule = True  # the variant's own skipped steps, none, or those of a trial
+    skips: bool | SkipSchedule = True  # True for the variant's skip schedule, False for none, or another
     loras: tuple[Lora, ...] = ()  # to swap in
     cfg_parallel: bool = False
 
     @property
     def ranks(self) -> int:
-        return 1 if self.whole else self.variant.ranks * (1 + self.cfg_parallel)
+        return 1 if self.whole else self.variant.ranks * (2 if self.cfg_parallel else 1)
 
     @property
     def variant(self) -> Variant:
@@ -76,7 +78,7 @@ class RunConfig:
 
     @property
     def control(self) -> "RunConfig | None":
-        """Where it skips steps: plain sampling on its engines, with as many calls."""
+        """For a variant that skips steps, equal-cost sampling: its engines, with fewer steps and no skips."""
         if not (skipping := self.variant.skipping):
             return None
         fewer = self.sampling.with_steps(skipping.control_steps)
@@ -89,13 +91,17 @@ class RunConfig:
             f"{self.name}'s NVFP4 is emulated: ONNX Runtime rounds to the same values with standard "
             "operators. Its time says nothing of a GPU's."
         )
-        return [emulated] * is_emulated(self.variant, self.runtime)
+        return [emulated] if is_emulated(self.variant, self.runtime) else []
 
     def files(self) -> dict[str, str]:
+        """Check the files that will run, and return their hashes by path."""
         return files_to_run(self.bundle, self.name, self.runtime)
 
     def check(self, *, pictures_later: bool = False) -> None:
-        """Sizes, hashes, compiler, version and GPU, before anything is loaded or deserialized."""
+        """Check the sizes, hashes, compiler, version and GPU, before anything is loaded or deserialized.
+
+        With `pictures_later`, input images may be missing, since each call will bring its own.
+        """
         _check_served(self.bundle, self.sampling)
         if not pictures_later:
             self.bundle.refuse_blanks(self.sampling)
@@ -108,30 +114,33 @@ class RunConfig:
         self.files()
 
 
-def check_ranks(specs: Sequence[RunConfig]) -> None:
-    """The one that needs most must use them all."""
-    widest, started = max(specs, key=lambda spec: spec.ranks), torchrun.world_size()
-    if widest.ranks != started and (widest.ranks > 1 or rank_driver.get()):
-        raise InputError(
-            torchrun.wrong_count(widest.name + " with --cfg-parallel" * widest.cfg_parallel, widest.ranks)
-        )
+def check_ranks(run_configs: Sequence[RunConfig]) -> None:
+    """Refuse a command unless the variant that needs the most ranks uses all that torchrun started."""
+    widest = max(run_configs, key=lambda run_config: run_config.ranks)
+    if widest.ranks != torchrun.world_size() and (widest.ranks > 1 or rank_driver.get()):
+        name = f"{widest.name} with --cfg-parallel" if widest.cfg_parallel else widest.name
+        raise InputError(torchrun.wrong_count(name, widest.ranks))
 
 
 def reference_config(config: LoopOptions, *, whole: bool = False) -> RunConfig:
-    """`whole` is for a command that also runs the source model in PyTorch."""
+    """Open the bundle that a command names, and return how its reference is to run.
+
+    Set `whole` if the command also runs the source model in eager PyTorch.
+    """
     bundle = for_running(open_bundle(config.bundle), config, whole=whole)
     sampling = with_options(bundle, bundle.sampling, config.sampling)
     loop = "fused" if choose("loop", config.loop, ("auto", "fused", "pipeline")) == "fused" else "pipeline"
-    spec = RunConfig(
-        bundle, REFERENCE, sampling, choose_runtime(config.runtime), loop, config.model, config.offload
-    )
+    runtime = choose_runtime(config.runtime)
+    run_config = RunConfig(bundle, REFERENCE, sampling, runtime, loop, config.model, config.offload)
     if isinstance(config, SampleOptions):
         components = {*bundle.manifest.recorded, *bundle.manifest.origins}
-        spec = replace(spec, loras=find_loras(config.lora or (), components, bool(config.allow_pickle)))
-    return replace(spec, cfg_parallel=isinstance(config, RankOptions) and config.cfg_parallel)
+        loras = find_loras(config.lora or (), components, bool(config.allow_pickle))
+        run_config = replace(run_config, loras=loras)
+    return replace(run_config, cfg_parallel=isinstance(config, RankOptions) and config.cfg_parallel)
 
 
 def require_swapping(bundle: Bundle, option: str) -> None:
+    """Refuse `option` unless the bundle was built with --swap-lora."""
     if not bundle.manifest.layout.swap_lora:
         raise InputError(
             f"{option} cannot reach the weights, which are compiled into the engines of {bundle.root}. "
@@ -140,23 +149,29 @@ def require_swapping(bundle: Bundle, option: str) -> None:
 
 
 def with_options(bundle: Bundle, sampling: Sampling, options: Mapping[str, object]) -> Sampling:
-    """A picture of another size is scaled to the engines' own."""
+    """Apply options to a sampling. An input image of another size is scaled to the engines' size."""
     sampling = sampling.updated(options)
     if _has_other_size(sampling.image, bundle.sampling.image) or options.get("control_image"):
-        sides = {name: bundle.manifest.served[name][0] for name in ("height", "width")}
-        sampling = sampling.with_(**{name: getattr(sampling, name) or size for name, size in sides.items()})
+        smallest = {name: bundle.manifest.served[name][0] for name in ("height", "width")}
+        sampling = sampling.with_(
+            **{name: getattr(sampling, name) or size for name, size in smallest.items()}
+        )
     return sampling
 
 
-def _has_other_size(picture: str | None, built: str | None) -> bool:
-    """Where a pipeline's output is not of its picture's size, the size that was built must stay as it is."""
-    if picture is None or picture == built:
+def _has_other_size(image: str | None, built: str | None) -> bool:
+    """Tell whether an input image may differ in size from the one that the bundle was built with.
+
+    If it does not, no size must be set, since some pipelines' outputs are not of their input's size.
+    """
+    if image is None or image == built:
         return False
-    known = built is not None and Path(built).is_file() and Path(picture).is_file()
-    return not known or read_image(picture).shape != read_image(str(built)).shape
+    readable = built is not None and Path(built).is_file() and Path(image).is_file()
+    return not readable or read_image(image).shape != read_image(str(built)).shape
 
 
 def _check_served(bundle: Bundle, sampling: Sampling) -> None:
+    """Refuse a size outside the engines' shape range, with the command that builds for it."""
     manifest = bundle.manifest
     for name, (least, most) in manifest.served.items():
         value = getattr(sampling, name)

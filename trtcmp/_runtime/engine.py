@@ -1,8 +1,9 @@
-"""The one seam for execution. Loops, metrics and reports do not know what is underneath."""
+"""The interface of an engine. Loops, metrics and reports do not know which runtime is behind it."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Protocol
 
+import numpy as np
 import torch
 
 from trtcmp._bundle.manifest import Signature, TensorSpec
@@ -22,15 +23,13 @@ class Engine(Protocol):
     memory_bytes: int | None  # weights, scratch and I/O on the GPU; None where that is not known
     streamed_bytes: int  # weights that did not fit on the GPU, and are read from the host in each call
     uncapturable: str | None  # why `enqueue` cannot be part of a CUDA graph on this GPU, if it cannot
-    weights: (
-        Tensors  # those that it reads from buffers, by their names in its graph. They are written in place.
-    )
+    weights: Tensors  # with --swap-lora, its weight buffers by initializer name, to be written in place
 
     def run(self, inputs: Tensors) -> dict[str, torch.Tensor]:
-        """One call, by the fastest way that the engine has, ordered with torch's current stream."""
+        """Run one call in the fastest way that the engine has, in order with torch's current stream."""
 
     def enqueue(self, inputs: Tensors) -> dict[str, torch.Tensor]:
-        """One call on torch's current stream with no graph of its own, for a caller's graph to hold."""
+        """Run one call on torch's current stream with no CUDA graph, so that the caller's can hold it."""
 
     def close(self) -> None:
         """Give the device's memory back."""
@@ -39,25 +38,25 @@ class Engine(Protocol):
 class Peers(Protocol):
     """The ranks that run a split graph together."""
 
-    def exchange(self, operation: str, given: Any) -> Any:
-        """One collective, on NumPy's arrays."""
+    def exchange(self, operation: str, array: np.ndarray) -> np.ndarray:
+        """Take part in one collective, and return what this rank receives."""
 
-    def communicator(self) -> Any:
-        """NCCL's, for a plan to do its own."""
+    def communicator(self) -> object:
+        """Return the NCCL communicator, with which a plan runs its collectives itself."""
 
 
 Engines = Mapping[str, Engine]  # one variant's, by component
 
 
 def unserved(spec: TensorSpec, shape: tuple[int, ...]) -> str | None:
-    """The shapes that an input does take, if it does not take this one."""
+    """Return None if an input takes this shape, and otherwise a description of those that it takes."""
     least, most = spec.min_shape or spec.shape, spec.max_shape or spec.shape
     if len(shape) == len(least) and all(a <= n <= b for a, n, b in zip(least, shape, most, strict=True)):
         return None
     return str(least) if least == most else f"{least} to {most}"
 
 
-def relative_l2(found: Tensors, wanted: Tensors) -> float:
-    """The error of the worst output, over that output's norm; NaN if either side has one."""
-    pairs = [(found[name].cpu().double(), tensor.cpu().double()) for name, tensor in wanted.items()]
+def relative_l2(actual: Tensors, expected: Tensors) -> float:
+    """Return the largest error among the expected tensors, each over its norm, or NaN if any holds one."""
+    pairs = [(actual[name].cpu().double(), tensor.cpu().double()) for name, tensor in expected.items()]
     return torch.stack([(a - b).norm() / b.norm().clamp(min=1e-15) for a, b in pairs]).max().item()

@@ -18,7 +18,7 @@ from trtcmp._util.errors import InputError, StageError
 
 
 class OnnxEngine:
-    """Inputs and outputs are rounded to the graph's own types. In between it computes in FP32."""
+    """An `Engine` that rounds its inputs and outputs to the graph's dtypes, and computes in FP32 between."""
 
     device = torch.device("cpu")
     memory_bytes: int | None = None
@@ -26,21 +26,21 @@ class OnnxEngine:
     uncapturable: str | None = None
 
     def __init__(self, path: Path, signature: Signature, exchange: Exchange | None = None) -> None:
-        """`exchange` does the collectives of a split graph."""
+        """Open the graph. A split one needs `exchange`, to run its collectives."""
         self._path, self.signature = path, signature
         lift(model := load_graph(path), signature.weights)
-        with torch.inference_mode(False):  # whose tensors do not count their writes
-            buffers = {s.name: torch.zeros(s.shape, dtype=_held_as(s.dtype)) for s in signature.weights}
+        with torch.inference_mode(False):  # or their writes would not be counted, which other ranks rely on
+            buffers = {s.name: torch.zeros(s.shape, dtype=_buffer_dtype(s.dtype)) for s in signature.weights}
         self.weights: Tensors = by_initializer(signature.weights, buffers)
-        self._fed = {name: _shared(buffer) for name, buffer in buffers.items()}
+        self._fed = {name: _ort_view(buffer) for name, buffer in buffers.items()}
         try:
-            opened = partial(SplitSession, exchange=exchange) if exchange else open_session
-            self._session: Any = opened(model, path.parent, optimize=True)
+            make_session = partial(SplitSession, exchange=exchange) if exchange else open_session
+            self._session: Any = make_session(model, path.parent, optimize=True)
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise InputError(f"ONNX Runtime cannot open {path}: {error}") from None
 
     def run(self, inputs: Tensors) -> dict[str, torch.Tensor]:
-        feeds: dict[str, Any] = dict(self._fed)
+        feeds: dict[str, object] = dict(self._fed)
         for spec in self.signature.inputs:
             tensor = inputs[spec.name].to("cpu", getattr(torch, spec.dtype))
             feeds[spec.name] = (tensor.float() if tensor.is_floating_point() else tensor).contiguous().numpy()
@@ -60,12 +60,13 @@ class OnnxEngine:
         self._session, self._fed, self.weights = None, {}, {}
 
 
-def _held_as(name: str) -> torch.dtype:
+def _buffer_dtype(name: str) -> torch.dtype:
+    """Widen 16-bit weights to FP32, in which the session computes. 8-bit ones stay as they are."""
     dtype = getattr(torch, name)
     return dtype if dtype.itemsize == 1 else torch.float32
 
 
-def _shared(buffer: torch.Tensor) -> OrtValue:
-    """Over the same memory. NumPy has no FP8 that ONNX Runtime takes."""
+def _ort_view(buffer: torch.Tensor) -> OrtValue:
+    """Wrap a buffer without copying it. 8-bit ones pass as bytes, as NumPy has no FP8 that ORT takes."""
     raw = buffer.view(torch.uint8) if buffer.itemsize == 1 else buffer
     return OrtValue.ortvalue_from_numpy_with_onnx_type(raw.numpy(), int(from_torch_dtype(buffer.dtype)))

@@ -27,15 +27,16 @@ class Binding:
     """A context fixed to one set of shapes and buffers. A graph freezes all three, so none changes."""
 
     graph: cuda.CudaGraph[None] | None
-    context: Any
+    context: Any  # TensorRT's IExecutionContext, whose module is chosen at run time
     plan: LoadedPlan  # after `context`, which must be dropped first
     inputs: dict[str, torch.Tensor]
     outputs: dict[str, torch.Tensor]
     warm: bool = False
-    holders: WeakSet[cuda.CudaGraph[Any]] = field(default_factory=WeakSet)  # callers' graphs
+    holders: WeakSet[cuda.CudaGraph[Any]] = field(default_factory=WeakSet)  # callers' graphs that use it
 
 
 def _allocate(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Allocate zeros on the GPU, at the alignment that TensorRT requires."""
     size = math.prod(shape) * dtype.itemsize
     with torch.inference_mode(False):  # or it could not be written outside that mode
         block = torch.zeros(size + _ALIGNMENT_BYTES, dtype=torch.uint8, device=cuda.device())
@@ -52,9 +53,9 @@ class TensorRTEngine:
         plan: Plan,
         signature: Signature,
         leave_bytes: int | None = None,
-        communicator: Any = None,
+        communicator: object = None,
     ) -> None:
-        """A split plan takes its ranks' NCCL `communicator`, and they must all make the same calls."""
+        """Load the plan. A split one takes its ranks' NCCL `communicator`, and all must call it alike."""
         self._path, self._communicator = path, communicator
         self.signature, self.device = signature, cuda.device()
         self._bindings: dict[Shapes, Binding] = {}  # the least recently used first
@@ -70,17 +71,22 @@ class TensorRTEngine:
         try:
             self._stream = cuda.new_stream()
             self._scratch = self._buffer((self.plan.engine.device_memory_size_v2,), "uint8")
-            self._held = {spec.name: self._weight_buffer(spec) for spec in signature.weights}
-            self.weights: Tensors = by_initializer(signature.weights, self._held)
+            self._weight_buffers = {spec.name: self._weight_buffer(spec) for spec in signature.weights}
+            self.weights: Tensors = by_initializer(signature.weights, self._weight_buffers)
             binding = self._binding(tuple(spec.shape for spec in signature.inputs))
-            # A call on zeros: loads kernels, ends just-in-time work, and shows whether graphs are possible.
+            # A call on zeros loads kernels, ends just-in-time work, and shows whether graphs are possible.
             self.execute(binding)
             cuda.synchronize()
         except BaseException:
             self.close()
             raise
         self.plan.save_kernels()
-        buffers = (self._scratch, *self._held.values(), *binding.inputs.values(), *binding.outputs.values())
+        buffers = (
+            self._scratch,
+            *self._weight_buffers.values(),
+            *binding.inputs.values(),
+            *binding.outputs.values(),
+        )
         weights = self.plan.weights_bytes
         # Resident weights, scratch for the largest shape, and I/O at the signature's own shape.
         self.memory_bytes = None if weights is None else weights + sum(buffer.nbytes for buffer in buffers)
@@ -130,10 +136,10 @@ class TensorRTEngine:
         finally:
             self._bindings.clear()
             self._plan = None
-            self._scratch, self._held, self.weights = torch.empty(0), {}, {}
+            self._scratch, self._weight_buffers, self.weights = torch.empty(0), {}, {}
         cuda.release()
 
-    # The steps of a call. The profiler takes them too, on a binding of its own.
+    # These four make up a call. They are public for the profiler, which uses a binding of its own.
 
     def shapes(self, inputs: Tensors) -> Shapes:
         names = [spec.name for spec in self.signature.inputs]
@@ -142,6 +148,7 @@ class TensorRTEngine:
         return tuple(tuple(inputs[name].shape) for name in names)
 
     def bind(self, shapes: Shapes) -> Binding:
+        """Create an execution context and buffers for these input shapes."""
         plan, signature = self.plan, self.signature
         for spec, shape in zip(signature.inputs, shapes, strict=True):
             if served := unserved(spec, shape):
@@ -158,14 +165,14 @@ class TensorRTEngine:
             inputs[spec.name] = self._buffer(shape, spec.dtype)
         try:
             unspecified = context.infer_shapes()
-        except RuntimeError:  # each is in its range, but together they make no sense
+        except RuntimeError:  # each is in its shape range, but together they make no sense
             raise plan.failure(f"run on shapes {shapes}") from None
         plan.check(not unspecified, f"infer the shapes of {unspecified}")
         for spec in signature.outputs:
             shape = tuple(context.get_tensor_shape(spec.name))
             plan.check(min(shape, default=0) >= 0, f"tell the shape of {spec.name} before running")
             outputs[spec.name] = self._buffer(shape, spec.dtype)
-        for name, buffer in (inputs | outputs | self._held).items():
+        for name, buffer in (inputs | outputs | self._weight_buffers).items():
             plan.check(context.set_tensor_address(name, buffer.data_ptr()), f"bind {name}")
         return Binding(None, context, plan, inputs, outputs)
 
@@ -194,12 +201,14 @@ class TensorRTEngine:
             ) from error
 
     def _weight_buffer(self, spec: WeightInput) -> torch.Tensor:
+        """Allocate a buffer in the plan's layout, and view it with its axes in the graph's order."""
         if spec.layout == "LINEAR":
             return self._buffer(spec.shape, spec.dtype)
         rows, channels, *kernel = spec.shape
         return self._buffer((rows, *kernel, channels), spec.dtype).permute(0, 3, 1, 2)
 
     def _binding(self, shapes: Shapes) -> Binding:
+        """Return the cached binding for these shapes, or make one and evict the least recently used."""
         if (binding := self._bindings.pop(shapes, None)) is not None:
             self._bindings[shapes] = binding
             return binding

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from trtcmp._bundle.manifest import Plan, Signature
 from trtcmp._config.precisions import FP8
@@ -18,20 +18,22 @@ from trtcmp._util.errors import InputError, StageError
 from trtcmp._util.files import atomic, cache_dir, digest
 from trtcmp._util.hardware import RTX, Gpu, find_gpu, installed_compilers
 
-# Other types have torch's names.
+_Result = TypeVar("_Result")
+
+# TensorRT's other dtypes have the same names as torch's.
 _FLOAT_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", FP8.name.upper(): FP8.dtype}
 
 
 @cache
 def _logger(trt: ModuleType) -> Any:
-    """One for the process, since TensorRT keeps the first that it is given. Its own prints to stdout."""
+    """Make one logger for the process, since TensorRT keeps the first. The default prints to stdout."""
 
     class Logger(trt.ILogger):  # type: ignore[name-defined]
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.errors: deque[str] = deque(maxlen=3)
 
-        def log(self, severity: Any, msg: str) -> None:
+        def log(self, severity: object, msg: str) -> None:
             if severity in (trt.ILogger.Severity.INTERNAL_ERROR, trt.ILogger.Severity.ERROR):
                 self.errors.append(msg.strip())
             elif severity == trt.ILogger.Severity.WARNING:
@@ -41,6 +43,7 @@ def _logger(trt: ModuleType) -> Any:
 
 
 def _gpu_for(path: Path, plan: Plan) -> Gpu:
+    """Return this machine's GPU, after checking that the plan exists and may run on it."""
     if (gpu := find_gpu()) is None:
         raise InputError(f"{path} needs an NVIDIA GPU, and none was found. Run `trtcmp doctor`.")
     if mismatch := plan_mismatch(plan, gpu, installed_compilers()):
@@ -68,12 +71,12 @@ class LoadedPlan:
     """The weights of one plan. Contexts point into it, so whoever holds one must hold this too."""
 
     def __init__(self, path: Path, plan: Plan, signature: Signature, leave_bytes: int | None = None) -> None:
-        """A plan that can stream leaves `leave_bytes` of the GPU free: by default, a quarter of what is."""
+        """A plan that can stream leaves `leave_bytes` free, or else a quarter of the free memory."""
         gpu = _gpu_for(path, plan)
         self.path = path
         self.is_rtx = plan.compiler == RTX
         self.trt = trt = _import_compiler(plan.compiler)
-        # Attributes are dropped in the order in which they were first set, and TensorRT wants this one.
+        # Attributes are dropped in the order in which they were first set, and TensorRT needs this order.
         self._config: Any = None
         self._kernels: Any = None
         self.engine: Any = None
@@ -97,25 +100,26 @@ class LoadedPlan:
             self._configure_rtx()
 
     def failure(self, action: str) -> StageError:
+        """Make the error for a failed action, out of the messages that TensorRT has logged."""
         errors = _logger(self.trt).errors
-        said = " ".join(errors) or "It logged no reason."
+        logged = " ".join(errors) or "It logged no reason."
         errors.clear()
-        return StageError(f"{self.path}: TensorRT could not {action}. {said}")
+        return StageError(f"{self.path}: TensorRT could not {action}. {logged}")
 
-    def check(self, result: Any, action: str) -> Any:
-        """TensorRT reports failure by returning False or None, and logs the reason."""
+    def check(self, result: _Result | None, action: str) -> _Result:
+        """Return a result, or raise for False or None, which is how TensorRT reports a failure."""
         if result is None or result is False:
             raise self.failure(action)
         return result
 
     @property
     def weights_bytes(self) -> int | None:
-        """The weights that stay on the GPU."""
+        """The size of the weights that stay on the GPU, if TensorRT reports it."""
         total = self.engine.get_engine_stat(self.trt.EngineStat.TOTAL_WEIGHTS_SIZE)
         return total - self.streamed_bytes if total >= self.streamed_bytes else None
 
     def new_context(self) -> Any:
-        """A context with no scratch memory of its own."""
+        """Create an execution context with no scratch memory of its own."""
         return self.check(self.engine.create_execution_context(self._config), "create an execution context")
 
     def save_kernels(self) -> None:
@@ -140,7 +144,7 @@ class LoadedPlan:
             saved = (cache_dir("rtx-kernels") / self._kernels_name).read_bytes()
             if not self._kernels.deserialize(saved):  # leaves the cache empty and usable
                 _logger(trt).errors.clear()
-                warn(f"{self.path}: its saved kernels do not fit this machine, and are compiled again.")
+                warn(f"{self.path}: its saved kernels do not match this machine, and are compiled again.")
         self.check(config.set_runtime_cache(self._kernels), "attach the runtime cache")
 
     def _budget_weights(self, leave_bytes: int | None) -> int:
@@ -150,18 +154,18 @@ class LoadedPlan:
         engine, free = self.engine, cuda.free_bytes()
         room = free - (free // 4 if leave_bytes is None else leave_bytes) - engine.device_memory_size_v2
         # With all of its weights there, TensorRT stops streaming, and needs no scratch for that.
-        whole = engine.streamable_weights_size <= room + engine.weight_streaming_scratch_memory_size
-        budget = engine.streamable_weights_size if whole else max(0, room)
+        all_fit = engine.streamable_weights_size <= room + engine.weight_streaming_scratch_memory_size
+        budget = engine.streamable_weights_size if all_fit else max(0, room)
         self._set_budget(budget)
         return self.engine.streamable_weights_size - budget
 
     def _set_budget(self, budget_bytes: int) -> None:
         self.engine.weight_streaming_budget_v2 = budget_bytes  # the setter drops TensorRT's False
-        taken = self.engine.weight_streaming_budget_v2 == budget_bytes
-        self.check(taken, f"keep {budget_bytes} bytes of weights on the GPU")
+        accepted = self.engine.weight_streaming_budget_v2 == budget_bytes
+        self.check(accepted, f"keep {budget_bytes} bytes of weights on the GPU")
 
     def _check_tensors(self, signature: Signature) -> None:
-        """An address carries no type or layout, so a difference here would be garbage, not an error."""
+        """Refuse a plan whose tensors differ from the signature's, since it would silently give garbage."""
         if problem := next(iter(self._differences(signature)), None):
             raise InputError(
                 f"{self.path} does not match its manifest: {problem}. Rebuild it with `trtcmp build --force`."
@@ -170,14 +174,14 @@ class LoadedPlan:
     def _differences(self, signature: Signature) -> list[str]:
         trt, engine = self.trt, self.engine
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-        sides = {
+        groups = {
             "inputs": (trt.TensorIOMode.INPUT, (*signature.inputs, *signature.weights)),
             "outputs": (trt.TensorIOMode.OUTPUT, signature.outputs),
         }
-        for side, (mode, specs) in sides.items():
-            found = sorted(name for name in names if engine.get_tensor_mode(name) == mode)
-            if found != (expected := sorted(spec.name for spec in specs)):
-                return [f"its {side} are {found}, not {expected}"]
+        for group, (mode, specs) in groups.items():
+            actual = sorted(name for name in names if engine.get_tensor_mode(name) == mode)
+            if actual != (expected := sorted(spec.name for spec in specs)):
+                return [f"its {group} are {actual}, not {expected}"]
         problems = []
         layouts = {spec.name: spec.layout for spec in signature.weights}
         for spec in (*signature.inputs, *signature.weights, *signature.outputs):
@@ -185,7 +189,7 @@ class LoadedPlan:
             if (dtype := _FLOAT_NAMES.get(kind, kind.lower())) != spec.dtype:
                 problems.append(f"{spec.name} is {dtype}, not {spec.dtype}")
             if len(shape) != len(spec.shape) or any(
-                size not in (-1, wanted) for size, wanted in zip(shape, spec.shape, strict=True)
+                size not in (-1, expected_size) for size, expected_size in zip(shape, spec.shape, strict=True)
             ):
                 problems.append(f"{spec.name} has shape {shape}, not {spec.shape}")
             if engine.get_tensor_location(spec.name) != trt.TensorLocation.DEVICE:

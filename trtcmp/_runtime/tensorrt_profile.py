@@ -11,7 +11,7 @@ from trtcmp._util.errors import StageError
 
 
 def profile(engine: TensorRTEngine, inputs: Tensors, runs: int = 5) -> EngineProfile:
-    """Each layer's median time over `runs` calls that follow a warm-up."""
+    """Measure each layer's median time over `runs` calls that follow a warm-up."""
     plan = engine.plan
     trt = plan.trt
     calls: list[dict[str, float]] = []
@@ -38,8 +38,8 @@ def profile(engine: TensorRTEngine, inputs: Tensors, runs: int = 5) -> EnginePro
     plan.check(all(calls), "time the layers")
     times_ms = {name: median(call[name] for call in calls) for name in list(calls[-1])}
     try:
-        found = read_inspector(trt, plan.engine, context, times_ms)
+        result = read_inspector(trt, plan.engine, context, times_ms)
     except ValueError as error:
         raise StageError(f"{plan.path}: the engine inspector's answer is not JSON: {error}") from error
-    plan.check(bool(found.layers), "describe the layers")
-    return found
+    plan.check(bool(result.layers), "describe the layers")
+    return result

@@ -6,6 +6,7 @@ table look-ups, host reads and uploads are gone from the tape, and its arithmeti
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -23,24 +24,30 @@ Denoise = Callable[[dict[str, torch.Tensor]], torch.Tensor]
 
 
 class CannotFuse(Exception):
-    """Its message completes "The loop is not fused: ..."."""
+    """The reason that a loop cannot be fused. Its message completes "--loop fused cannot be had: ..."."""
 
 
 @dataclass(frozen=True)
 class _Slot:
+    """Stands for a tensor that depends on the tape's inputs."""
+
     index: int
 
 
 @dataclass(frozen=True)
 class _Entry:
-    function: Callable[..., Any] | None  # None for a call of the denoiser
-    arguments: list[Any]  # slots and constants, flat
+    """One recorded call."""
+
+    function: Callable[..., object] | None  # None for a call of the denoiser
+    arguments: list[object]  # slots and constants, flat
     nesting: TreeSpec
     results: list[_Slot | None]
 
 
 @dataclass(frozen=True)
 class Tape(Generic[Outputs]):
+    """Torch calls that can be run again on other inputs, with any function in the denoiser's place."""
+
     inputs: dict[str, _Slot]
     entries: list[_Entry]
     outputs: object  # nested as `run` returns them, with a slot in place of each tensor
@@ -49,25 +56,25 @@ class Tape(Generic[Outputs]):
     def run(self, inputs: Mapping[str, torch.Tensor], denoise: Denoise) -> Outputs:
         values = {slot: inputs[name] for name, slot in self.inputs.items()}
 
-        def value(leaf: Any) -> Any:
+        def value(leaf: object) -> object:
             return values[leaf] if isinstance(leaf, _Slot) else leaf
 
         for entry, spent in zip(self.entries, self.spent, strict=True):
             args, kwargs = tree_unflatten(map(value, entry.arguments), entry.nesting)
             results = tree_leaves((entry.function or denoise)(*args, **kwargs))
-            values.update((slot, one) for slot, one in zip(entry.results, results, strict=True) if slot)
+            values.update((slot, tensor) for slot, tensor in zip(entry.results, results, strict=True) if slot)
             for slot in spent:  # so that a graph's memory does not grow with the number of steps
                 del values[slot]
         return tree_map(value, self.outputs)
 
 
 class Recorder(TorchFunctionMode):
-    """Not a dispatch mode, which would miss `tolist` and `numpy` on a CPU."""
+    """Records a tape. It is a function mode, as a dispatch mode would miss `tolist` and `numpy` on a CPU."""
 
     def __init__(self) -> None:
         super().__init__()
         self._slots = WeakIdKeyDictionary()
-        self._count = 0
+        self._indices = count()
         self._inputs: dict[str, _Slot] = {}
         self._entries: list[_Entry] = []
 
@@ -76,12 +83,14 @@ class Recorder(TorchFunctionMode):
         return tensor
 
     def denoise(self, inputs: dict[str, torch.Tensor], stand_in: torch.Tensor) -> torch.Tensor:
+        """Record a call of the denoiser without making it. `stand_in` takes the place of its output."""
         leaves, nesting = tree_flatten(((inputs,), {}))
         arguments = [self._frozen(leaf) for leaf in leaves]
         self._entries.append(_Entry(None, arguments, nesting, [self._new_slot(stand_in)]))
         return stand_in
 
     def tape(self, outputs: Outputs) -> Tape[Outputs]:
+        """Finish the recording, with the tensors that the tape is to return."""
         outputs = tree_map(self._frozen, outputs)
         last_use = {
             leaf: index
@@ -95,7 +104,7 @@ class Recorder(TorchFunctionMode):
             spent[last_use[slot]].append(slot)
         return Tape(self._inputs, self._entries, outputs, spent)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name.startswith(_RANDOM):
             raise CannotFuse(f"the scheduler draws noise in a way of its own ({name})")
@@ -108,25 +117,25 @@ class Recorder(TorchFunctionMode):
             raise CannotFuse(f"the scheduler writes the latents into a tensor of its own ({name})")
         result = func(*args, **kwargs)
         results = tree_leaves(result)
-        tensors_only = all(one is None or isinstance(one, torch.Tensor) for one in results)
+        tensors_only = all(tensor is None or isinstance(tensor, torch.Tensor) for tensor in results)
         if name in _METADATA and not isinstance(result, torch.Tensor):
             return result
         if not tensors_only or name.startswith(_SHAPED_BY_VALUES):
             raise CannotFuse(f"the scheduler reads the latents on the host ({name})")
         arguments = [self._frozen(leaf) for leaf in leaves]
-        slots = [None if one is None else self._new_slot(one) for one in results]
+        slots = [None if tensor is None else self._new_slot(tensor) for tensor in results]
         self._entries.append(_Entry(func, arguments, nesting, slots))
         return result
 
-    def _depends(self, leaf: Any) -> bool:
+    def _depends(self, leaf: object) -> bool:
         return isinstance(leaf, torch.Tensor) and leaf in self._slots
 
-    def _frozen(self, leaf: Any) -> Any:
+    def _frozen(self, leaf: object) -> object:
+        """Return the slot of a tensor that depends on the inputs, and anything else as a constant."""
         if self._depends(leaf):
             return self._slots[leaf]
         return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf  # its owner may change it later
 
     def _new_slot(self, tensor: torch.Tensor) -> _Slot:
-        self._count += 1
-        slot = self._slots[tensor] = _Slot(self._count)
+        slot = self._slots[tensor] = _Slot(next(self._indices))
         return slot

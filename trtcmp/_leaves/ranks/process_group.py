@@ -12,11 +12,11 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from itertools import count
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -33,16 +33,19 @@ _ROLL_CALL_S = 4.0  # of silence, once a signal or a broken connection has shown
 _VERDICT = "verdict"
 _KEPT = "Finished samples are kept, and the same `trtcmp compare` continues from them."
 
-_FOREVER = timedelta(days=3650)  # a server's ranks idle between requests, and the watch keeps the time
+_FOREVER = timedelta(days=3650)  # a server's ranks idle between requests, and the watchdog keeps the time
 _CAPSULE_NAME = b"ncclComm_t"  # a capsule keeps the pointer, and no copy
 _joins = count()
+_Value = TypeVar("_Value")
 
 
-def _deferred(number: int, frame: Any) -> None:
-    """torchrun sends SIGTERM when a rank dies. The watching thread first finds out which."""
+def _deferred(number: int, frame: object) -> None:
+    """Ignore a signal. torchrun sends SIGTERM when a rank dies, and the watchdog first finds out which."""
 
 
 class Watchdog:
+    """Ends this process, with a message that names the cause, once any rank dies, hangs or fails."""
+
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self._store, self._rank, self._size, self._limit_s = store, rank, size, torchrun.timeout_s()
         self._waiting_since: float | None = None
@@ -52,6 +55,7 @@ class Watchdog:
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Run the watching thread for one block, and send it the signals that would end the process."""
         with ExitStack() as stack:
             stack.enter_context(self._signals)
             if threading.current_thread() is threading.main_thread():
@@ -67,7 +71,7 @@ class Watchdog:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """For another rank, within an engine's call."""
+        """Mark a block in which this rank waits for another, so that a hang can be timed and blamed."""
         self._waiting_since = time.monotonic()
         try:
             yield
@@ -76,7 +80,7 @@ class Watchdog:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """The other ranks count on this block's messages, so a failure in it ends them all."""
+        """Mark a block whose messages the other ranks count on, so that a failure in it ends them all."""
         try:
             yield
         except BaseException as error:
@@ -96,11 +100,14 @@ class Watchdog:
             self._end(message, int(speaker))
 
     def _verdict(self) -> str | None:
-        """The first that any rank reaches, after the rank that is to print it. None at a normal end."""
+        """Exchange heartbeats until some rank finds a fault, or return None at a normal end.
+
+        A verdict is the number of the rank that is to print it, a space, and the message.
+        """
         keys = [f"beat/{rank}" for rank in range(self._size)]
         for key in keys:
             self._store.compare_set(key, "", "0 0")
-        # Some may still be importing.
+        # Some ranks may still be importing, so each gets at least the usual timeout for its first beat.
         first = time.monotonic() + max(torchrun.USUAL_TIMEOUT_S - self._limit_s, 0)
         heard, last = [first] * self._size, [b"0 0"] * self._size
         while not self._store.check([_VERDICT]):
@@ -109,8 +116,8 @@ class Watchdog:
             beats = self._store.multi_get(keys)
             heard = [now if new != old else at for new, old, at in zip(beats, last, heard, strict=True)]
             last = beats
-            if found := self._fault(now, heard, [float(beat.split()[1]) for beat in beats]):
-                self._store.compare_set(_VERDICT, "", found)
+            if verdict := self._fault(now, heard, [float(beat.split()[1]) for beat in beats]):
+                self._store.compare_set(_VERDICT, "", verdict)
             elif select.select([self._signals], [], [], _BEAT_S)[0]:
                 if not (numbers := self._signals.recv(64)):
                     return None
@@ -120,14 +127,15 @@ class Watchdog:
         return self._store.get(_VERDICT).decode()
 
     def _fault(self, now: float, heard: list[float], waited_s: list[float]) -> str | None:
+        """Reach a verdict from when each rank was last heard and how long it has waited, or return None."""
         ranks, alarm = range(self._size), self._alarm
         limit = f"{self._limit_s:g} s ({torchrun.TIMEOUT_VARIABLE})"
-        called = alarm and now - alarm[0] > _ROLL_CALL_S + 2 * _BEAT_S
-        if called and (lost := [r for r in ranks if now - heard[r] > _ROLL_CALL_S or heard[r] > now]):
+        roll_call_over = alarm and now - alarm[0] > _ROLL_CALL_S + 2 * _BEAT_S
+        if roll_call_over and (lost := [r for r in ranks if now - heard[r] > _ROLL_CALL_S or heard[r] > now]):
             return _blame(lost, "died")
         if lost := [rank for rank in ranks if now - heard[rank] > self._limit_s]:
             return _blame(lost, f"gave no sign of life for {limit}")
-        if alarm and called and alarm[1]:
+        if alarm and roll_call_over and alarm[1]:
             return f"0 {alarm[1]}"
         if max(waited_s) > self._limit_s + 2 * _BEAT_S and not alarm:
             if late := [rank for rank in ranks if not waited_s[rank]]:
@@ -144,10 +152,11 @@ class Watchdog:
 
 
 def _named(ranks: list[int]) -> str:
-    return f"Rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+    return f"{'Ranks' if len(ranks) > 1 else 'Rank'} {', '.join(map(str, ranks))}"
 
 
 def _blame(lost: list[int], what: str) -> str:
+    """Word a verdict on lost ranks, for the lowest surviving rank to print."""
     speaker = min({*range(len(lost) + 1)} - {*lost})
     return f"{speaker} {_named(lost)} {what}, so every rank stops. {_KEPT}"
 
@@ -155,74 +164,76 @@ def _blame(lost: list[int], what: str) -> str:
 class Subgroup:
     """The ranks that share one sample's tokens."""
 
-    def __init__(self, group: Any, watch: Watchdog) -> None:
+    def __init__(self, group: dist.ProcessGroup, watch: Watchdog) -> None:
         self._group, self._watch = group, watch
         self.place = dist.get_rank(group)
 
-    def collective(self, operation: str, given: torch.Tensor) -> torch.Tensor:
+    def collective(self, operation: str, tensor: torch.Tensor) -> torch.Tensor:
         copies = self._group.size() if operation == ALL_GATHER else 1
-        result = given.new_empty((copies * len(given), *given.shape[1:]))
+        result = tensor.new_empty((copies * len(tensor), *tensor.shape[1:]))
         with self._watch.waiting():
             if operation == ALL_GATHER:
-                dist.all_gather(list(result.chunk(copies)), given.contiguous(), self._group)
+                dist.all_gather(list(result.chunk(copies)), tensor.contiguous(), self._group)
             else:
-                dist.all_to_all_single(result, given.contiguous(), group=self._group)
+                dist.all_to_all_single(result, tensor.contiguous(), group=self._group)
         return result
 
-    def exchange(self, operation: str, given: np.ndarray) -> np.ndarray:
-        return self.collective(operation, torch.from_numpy(given)).numpy()
+    def exchange(self, operation: str, array: np.ndarray) -> np.ndarray:
+        return self.collective(operation, torch.from_numpy(array)).numpy()
 
-    def communicator(self) -> Any:
-        """PyTorch's own for this team, as TensorRT takes it. It exists once a collective has run."""
+    def communicator(self) -> object:
+        """Return PyTorch's NCCL communicator as TensorRT takes it. It exists once a collective has run."""
         self.collective(ALL_GATHER, torch.zeros(1, device=cuda.device()))
         cuda.synchronize()
         capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
-        address = self._group._get_backend(cuda.device())._comm_ptr()
-        return capsule(("PyCapsule_New", ctypes.pythonapi))(address, _CAPSULE_NAME, None)
+        backend: Any = self._group._get_backend(cuda.device())  # only NCCL's has the pointer
+        return capsule(("PyCapsule_New", ctypes.pythonapi))(backend._comm_ptr(), _CAPSULE_NAME, None)
 
 
 class ProcessGroup:
-    """Every rank must make the same calls of `team` and `connect`, in the same order."""
+    """Messages between ranks. All must make the same calls of `team` and `connect`, in the same order."""
 
     def __init__(self, rank: int, size: int, watch: Watchdog, closing: ExitStack) -> None:
         self.rank, self.size, self.watch, self._closing = rank, size, watch, closing
-        self._orders = self._data = self._new(range(size), "gloo")
+        self._messages = self._data = self._new(range(size), "gloo")
         self._backend, self._device = "gloo", torch.device("cpu")
         self._teams: dict[int, Subgroup | None] = {}
 
     def connect(self, *, on_gpu: bool) -> None:
+        """Send tensors over NCCL from now on, if they are on GPUs. Messages always go over gloo."""
         if on_gpu and self._backend != "nccl":
             self._backend, self._device, self._teams = "nccl", cuda.device(), {}
             self._data = self._new(range(self.size), self._backend)
 
     def team(self, size: int) -> Subgroup | None:
-        """This rank's, where each `size` neighbours form one."""
+        """Divide the ranks into teams of `size` neighbours, and return this rank's, if it has one."""
         if size not in self._teams:
             starts = range(0, self.size - size + 1, size)
             groups = [self._new(range(start, start + size), self._backend) for start in starts]
-            own = self.rank // size
-            self._teams[size] = Subgroup(groups[own], self.watch) if own < len(groups) else None
+            index = self.rank // size
+            self._teams[size] = Subgroup(groups[index], self.watch) if index < len(groups) else None
         return self._teams[size]
 
-    def everyones(self, own: Any) -> list[Any]:
-        gathered: list[Any] = [None] * self.size
-        dist.all_gather_object(gathered, own, self._orders)
+    def everyones(self, value: _Value) -> list[_Value]:
+        """Gather a value from every rank."""
+        gathered = [value] * self.size
+        dist.all_gather_object(gathered, value, self._messages)
         return gathered
 
-    def send(self, rank: int, message: Any, tensors: Tensors | None = None) -> int:
-        """Returns the bytes of the tensors."""
+    def send(self, rank: int, message: object, tensors: Tensors | None = None) -> int:
+        """Send a picklable message and any tensors, and return the size of the tensors in bytes."""
         moved = {
             name: tensor.detach().to(self._device).contiguous() for name, tensor in (tensors or {}).items()
         }
         kinds = {name: (tensor.shape, tensor.dtype) for name, tensor in moved.items()}
-        dist.send_object_list([(message, kinds)], rank, self._orders)
+        dist.send_object_list([(message, kinds)], rank, self._messages)
         for tensor in moved.values():
             dist.send(_bytes(tensor), rank, self._data)
         return sum(tensor.nbytes for tensor in moved.values())
 
-    def receive(self, rank: int) -> tuple[Any, Mapping[str, torch.Tensor]]:
+    def receive(self, rank: int) -> tuple[Any, Tensors]:
         box: list[Any] = [None]
-        dist.recv_object_list(box, rank, self._orders)
+        dist.recv_object_list(box, rank, self._messages)
         message, kinds = box[0]
         tensors = {
             n: torch.empty(shape, dtype=dtype, device=self._device) for n, (shape, dtype) in kinds.items()
@@ -231,7 +242,7 @@ class ProcessGroup:
             dist.recv(_bytes(tensor), rank, self._data)
         return message, tensors
 
-    def _new(self, ranks: Sequence[int], backend: str) -> Any:
+    def _new(self, ranks: Sequence[int], backend: str) -> dist.ProcessGroup:
         group = dist.new_group(list(ranks), _FOREVER, backend)
         if self.rank in ranks:
             self._closing.callback(dist.destroy_process_group, group)
@@ -239,13 +250,16 @@ class ProcessGroup:
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Neither backend takes every type. A contiguous tensor of one value may have any stride."""
+    """View a contiguous tensor as bytes, since neither backend takes every dtype.
+
+    The stride is set by hand, because a contiguous tensor of one value may have any.
+    """
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 @contextmanager
 def joined() -> Iterator[ProcessGroup]:
-    """A default process group that the caller's program has made is left as it is."""
+    """Join the other ranks. A default process group that the caller's program has made is left as it is."""
     if os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"]:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     store, rank, size = next(dist.rendezvous("env://"))
@@ -254,8 +268,8 @@ def joined() -> Iterator[ProcessGroup]:
     with ExitStack() as stack, watch.running():
         with watch.together():
             if not dist.is_initialized():
-                own = dist.PrefixStore(prefix, store)
-                dist.init_process_group("gloo", timeout=_FOREVER, store=own, rank=rank, world_size=size)
+                prefixed = dist.PrefixStore(prefix, store)
+                dist.init_process_group("gloo", timeout=_FOREVER, store=prefixed, rank=rank, world_size=size)
                 stack.callback(dist.destroy_process_group)
             group = ProcessGroup(rank, size, watch, stack)
         yield group
