@@ -23,10 +23,9 @@ from pathlib import Path
 from trtcmp._bundle.bundle import open_bundle
 from trtcmp._core.compiler.estimate import BEST, WORST, find_card, module_times_ms
 from trtcmp._core.compiler.kernels import Listing, summarize
-from trtcmp._core.compiler.plans import load_compiler
+from trtcmp._core.compiler.plans import compile_in_worker
 from trtcmp._core.compiler.targets import choose_toolchain
 from trtcmp._leaves.report.wording import attention_runs, number
-from trtcmp._util import stages
 
 RELEASE = "d4d4069"
 CHECKOUT = Path(__file__).parents[1]
@@ -89,10 +88,7 @@ def bundles(name, folder):
 def listed(onnx, component, target, folder):
     stored = folder / f"{onnx.parent.name}-{component.key}-{target}.json"
     if not stored.exists():
-        with (
-            tempfile.TemporaryDirectory(dir=folder) as scratch,
-            stages.child(load_compiler) as call,
-        ):
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
             arguments = (
                 onnx,
                 Path(scratch) / "plan",
@@ -100,7 +96,7 @@ def listed(onnx, component, target, folder):
                 choose_toolchain(target, "tensorrt_rtx"),
                 None,
             )
-            stored.write_text(call(f"Compiling {onnx}", "compile_plan", *arguments).model_dump_json())
+            stored.write_text(compile_in_worker(f"Compiling {onnx}", *arguments).model_dump_json())
     return Listing.model_validate_json(stored.read_text())
 
 

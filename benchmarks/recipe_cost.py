@@ -20,7 +20,7 @@ from benchmarks.full_size_sdxl import make_pipeline
 from trtcmp._build import build
 from trtcmp._core.quantization import corrections
 from trtcmp._util import hardware
-from trtcmp._util import stages as processes
+from trtcmp._util.worker import Worker
 
 GIB = 2**30
 RECIPES = ("stock", "default")
@@ -43,7 +43,7 @@ def main():
     with torch.device("cuda"):
         pipeline = make_pipeline()
     weights_bytes, stages = torch.cuda.memory_allocated(), {}
-    perform, prepare = processes._perform, corrections._prepare
+    perform, prepare = Worker._run_here, corrections._prepare
 
     @contextmanager
     def row(label):
@@ -54,14 +54,14 @@ def main():
         over = (torch.cuda.max_memory_allocated() - weights_bytes) / GIB
         print(f"| {label} | {stages[label]:.1f} | {over:.2f} |", flush=True)
 
-    def measured(hosts, target, arguments, doing, method, given):
-        with row(doing):
-            return perform(hosts, target, arguments, doing, method, given)
+    def measured(worker, title, task):
+        with row(title):
+            return perform(worker, title, task)
 
     print(f"{gpu.name}, {options}, {weights_bytes / GIB:.2f} GiB of weights\n")
     print("| Stage | Wall, s | GPU memory over the weights, GiB |\n|---|--:|--:|")
     with (
-        mock.patch.multiple(processes, child=processes.in_process, _perform=measured),
+        mock.patch.multiple(Worker, _run_in_child=measured, _run_here=measured),
         mock.patch.object(corrections, "_prepare", row(WITHIN)(prepare)),
         mock.patch.object(hardware, "installed_compilers", lambda: {hardware.CLASSIC: "11"}),
         mock.patch.object(build, "with_plans", lambda update, variants, *_: variants),

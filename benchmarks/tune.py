@@ -15,9 +15,8 @@ import time
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from unittest import mock
 
-from trtcmp._util import stages
+from harness.building import stages_in_process
 from trtcmp._util.console import quiet_libraries
 
 UNSEEN = 200  # a set of confirmation seeds that no search gets as far as
@@ -51,15 +50,16 @@ def as_much_as(chosen, order):
 
 
 def search(options, out):
-    from trtcmp._bundle.bundle import WORK
     from trtcmp._config.commands import TuneConfig
     from trtcmp._leaves.tuning.layer_search import Trials, run_tuning
     from trtcmp._leaves.tuning.report import summary
     from trtcmp._leaves.tuning.request import TuneRequest
     from trtcmp._util.files import cache_dir
 
-    if saved := len(list(cache_dir("tune").iterdir())):
-        print(f"{cache_dir('tune')} holds {saved} measurements. Any that fit are reused, and not timed.")
+    if saved := len(list(cache_dir("sample-scores").iterdir())):
+        print(
+            f"{cache_dir('sample-scores')} holds {saved} measurements. Any that fit are reused, and not timed."
+        )
     config = TuneConfig.read(
         bundle=options.bundle,
         variant=options.variant,
@@ -70,7 +70,8 @@ def search(options, out):
     )
     asked = TuneRequest(config)
     if options.min_psnr is None:  # the search's own first steps, which it then finds saved
-        own_db = Trials(asked, asked.bundle.root / WORK / "tune").measure([], "search")
+        with asked.updating() as update:
+            own_db = Trials(asked, update).measure([], "search")
         asked.min_psnr_db = round(own_db + options.gain, 1)
     print(summary(run_tuning(asked)))
     return asked
@@ -80,11 +81,10 @@ def compare_choices(asked, options):
     from trtcmp._core.metrics.stats import summarize
     from trtcmp._leaves.tuning.groups import macs_shares, within_budget
     from trtcmp._leaves.tuning.layer_search import Trials
-    from trtcmp._leaves.tuning.rebuilding import work_folder
 
     asked.counts["confirmation"] = options.samples
-    with work_folder(asked.bundle) as work:
-        trials = Trials(asked, work)
+    with asked.updating() as update:
+        trials = Trials(asked, update)
         groups = trials.ranking.groups
         running = list(macs_shares(asked.bundle.manifest, asked.variant))
         in_order = sorted(groups, key=lambda group: running.index(group.ids[0]))
@@ -136,7 +136,7 @@ def main():
         asked = search(options, options.out or Path(scratch, "tuning"))
         print(f"\nOne search, on {os.cpu_count()} cores: {whole()}", flush=True)
         # These rows' times are not the result, so they need not pay for each child's imports.
-        with mock.patch.object(stages, "child", stages.in_process):
+        with stages_in_process():
             compare_choices(asked, options)
         print(f"\nIn all: {whole()}")
 

@@ -1,7 +1,6 @@
 """Whatever stops a build, the old bundle or the new one is whole, and a rerun finishes the job."""
 
 import errno
-import importlib
 import os
 import shutil
 import signal
@@ -25,7 +24,7 @@ from trtcmp._bundle.bundle import open_bundle
 from trtcmp._core.compiler import compiler
 from trtcmp._core.compiler.targets import choose_toolchain
 from trtcmp._core.quantization import quantize
-from trtcmp._util import stages
+from trtcmp._util.worker import Worker
 
 STOCK = {"precision": "int8", "recipe": "stock"}
 CHANGED = STOCK | {"batch_size": 2}
@@ -104,9 +103,9 @@ def test_a_commit_that_is_cut_short_is_never_taken_for_whole(model, bundle, caps
 def test_a_child_that_dies_is_a_failed_stage(number, cause):
     with (
         pytest.raises(StageError, match=f"Compiling failed: .*{cause}"),
-        stages.child(importlib.import_module, "signal") as call,
+        Worker() as worker,
     ):
-        call("Compiling", "raise_signal", number)
+        worker.call("Compiling", signal.raise_signal, number)
 
 
 @contextmanager
@@ -129,7 +128,9 @@ def test_no_child_outlives_the_command(bundle, number):
         process.send_signal(number)
         assert "Traceback" not in process.communicate(timeout=120)[1]  # until the child's stderr closes too
     assert process.returncode != 0
-    assert not list(bundle.glob(".trtcmp/staging/*/plan"))  # which a child that lived on would have written
+    assert not list(
+        bundle.glob(".trtcmp/staging/compile/**/plan")
+    )  # which a child that lived on would have written
     assert (bundle / "manifest.json").read_bytes() == before
     assert whole_at_batch(bundle) == 1
 

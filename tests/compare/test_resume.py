@@ -20,9 +20,8 @@ from tests.support.stock import command
 from trtcmp import InputError
 from trtcmp._compare import compare as comparing
 from trtcmp._compare import provenance
-from trtcmp._compare.reference_cache import ReferenceCache
 from trtcmp._compare.run_folder import Slot, claim_extras, clear_other_slots, read_report, writing_run
-from trtcmp._compare.sample_files import Encoded, Outcome, encode
+from trtcmp._compare.sample_files import Encoded, Outcome, ReferenceSamples, encode
 from trtcmp._config.sampling import CALIBRATION_SEED
 from trtcmp._core.pipelines.generation import Generated
 from trtcmp._runtime.runner import Runner
@@ -101,8 +100,8 @@ def test_reference_outputs_are_shared_unless_they_are_damaged(compare, built, ca
     moved = shutil.copytree(smallest(built), tmp_path / "moved")
     assert compare("second", bundle=moved)[1] == [0, 1, 2]
     cut, swapped, intact = sorted(cache.iterdir())
-    cut.write_bytes(cut.read_bytes()[:-30])
-    swapped.write_bytes(intact.read_bytes())
+    (cut / "sample.png").write_bytes((cut / "sample.png").read_bytes()[:-30])
+    shutil.copytree(intact, swapped, dirs_exist_ok=True)
     assert len(compare("third")[1]) == 2 + 3
     assert images(tmp_path / "run") == images(tmp_path / "second") == images(tmp_path / "third")
 
@@ -268,8 +267,8 @@ def test_a_video_is_stored_as_its_frames(tmp_path):
     slot = Slot(tmp_path, "fp8", 7)
     with writing_run(tmp_path):
         slot.write("key", generated)
-    ReferenceCache().write("key", generated)
-    assert slot.read("key") == ReferenceCache().read("key") == generated
+    ReferenceSamples().write("key", generated)
+    assert slot.read("key") == ReferenceSamples().read("key") == generated
     assert len(list((tmp_path / slot.judged_file(generated.outcome)).iterdir())) == 3
 
 
@@ -287,13 +286,14 @@ def test_a_run_has_one_writer_and_clears_its_own_extras(tmp_path):
 def test_the_cache_is_bounded_and_keeps_what_is_used(cache, monkeypatch):
     limit = 100_000
     monkeypatch.setenv("TRTCMP_REFERENCE_CACHE_GIB", str(limit / 2**30))
-    shared, generated = ReferenceCache(), Encoded(Outcome(endings=(".png",)), {".png": bytes(3000)})
+    shared, generated = ReferenceSamples(), Encoded(Outcome(endings=(".png",)), {".png": bytes(3000)})
     for number in range(100):
+        before = set(cache.glob("*"))
         shared.write(str(number), generated)
-        os.utime(cache / f"{number}.zip", (number, number))
+        os.utime(*set(cache.iterdir()) - before, (number, number))
         assert shared.read("0") == generated
-        assert sum(path.stat().st_size for path in cache.iterdir()) <= limit
+        assert sum(path.stat().st_size for path in cache.rglob("*")) <= limit
     assert (shared.read("1"), shared.read("99")) == (None, generated)
     monkeypatch.setenv("TRTCMP_REFERENCE_CACHE_GIB", "lots")
     with pytest.raises(InputError, match="must be a number of GiB"):
-        ReferenceCache()
+        ReferenceSamples()

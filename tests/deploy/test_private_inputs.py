@@ -75,7 +75,7 @@ def test_they_are_packed_if_asked_for_and_packing_again_takes_them_out(home, tmp
 def test_a_pack_that_is_not_self_contained_keeps_only_where_its_source_is(home, tmp_path):
     manifest = open_bundle(trtcmp.pack(home / "bundle", tmp_path / "pack", self_contained=False)).manifest
     assert manifest.source.model == str(home / "model")
-    assert "SECRET" not in manifest.model_dump_json(exclude={"source", "origins"})
+    assert "SECRET" not in manifest.model_dump_json(exclude={"source"})
 
 
 @pytest.mark.slow

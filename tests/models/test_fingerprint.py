@@ -63,7 +63,7 @@ def verify(capsys):
 )
 def test_all_but_an_engines_weights_count(bundle, saved, tmp_path, file, changed):
     opened, moved = open_bundle(bundle), shutil.copytree(saved(unets.sd15), tmp_path / "moved")
-    assert fingerprint(opened, moved) == fingerprint(opened) == opened.manifest.fingerprint
+    assert fingerprint(opened, moved) == fingerprint(opened) == opened.manifest.source.fingerprint
     flip_a_byte(moved / file)
     assert fingerprint(opened, moved).differences(fingerprint(opened)) == changed
     assert fingerprint(opened, moved, whole=True) != fingerprint(opened, whole=True)

@@ -14,6 +14,7 @@ from harness import torchrun
 from harness.building import stages_in_process
 from tests.release.record import interface
 from tests.support.stock import command, saved_image
+from trtcmp._bundle.bundle import open_bundle
 
 RELEASES = ("d4d4069", "bd22694")
 
@@ -50,6 +51,15 @@ NEW_DEFAULTS = {
 
 def stored(path):
     return json.loads(Path(path).read_text())
+
+
+def holds(actual, expected):
+    """Whether `actual` has everything that `expected` has."""
+    if isinstance(expected, dict):
+        return all(holds(actual[key], item) for key, item in expected.items())
+    if isinstance(expected, list):
+        return all(holds(*pair) for pair in zip(actual, expected, strict=True))
+    return actual == expected
 
 
 def files_of(variant):
@@ -96,13 +106,31 @@ def test_what_has_no_fingerprint_says_so(capsys):
     assert command("verify", "bundle", "--report", "run", "--graphs") == 0
     assert "not checked" in capsys.readouterr().out
     trtcmp.compare("bundle", "again", samples=4, model="model", baseline="run")
-    assert "was not checked: the run is older than fingerprints" in capsys.readouterr().err
+    assert "was not checked: the run does not record the model's fingerprint" in capsys.readouterr().err
     trtcmp.pack("bundle", "copy", model="model")
     manifest = stored("copy/manifest.json")
-    del manifest["fingerprint"]
+    del manifest["source"]["fingerprint"]
     Path("copy/manifest.json").write_text(json.dumps(manifest))
     assert command("verify", "copy", "--report", "again", "--graphs") == 0
-    assert "the pack is older than fingerprints" in capsys.readouterr().out
+    assert "the bundle does not record the model's fingerprint" in " ".join(capsys.readouterr().out.split())
+
+
+def test_its_manifests_migrate_whole_and_are_never_written_to():
+    for path in Path().glob("*/manifest.json"):
+        text, then = path.read_text(), stored(path)
+        now = open_bundle(path.parent).manifest.model_dump(mode="json")
+        assert (path.read_text(), then.pop("format_version"), now["format_version"]) == (text, 1, 2)
+        for old, new in (("fingerprint", "fingerprint"), ("origins", "files"), ("lora_fits", "lora_matches")):
+            then["source"] |= {new: then.pop(old)} if old in then else {}
+        for gone in ("controlnet", "more_controlnets", "allow_pickle", "trust_remote_code"):
+            assert not then["source"].pop(gone, None)
+        for name, variant in then["variants"].items():
+            skipped = (variant.get("skipping") or {}).pop("source", "reference")
+            variant["parent"] = None if name == "reference" else skipped
+            for component in variant["components"].values():
+                del component["basis"]
+        assert holds(now, then), path
+        assert not any(v.has_stale_schedule for v in open_bundle(path.parent).manifest.variants.values())
 
 
 def test_its_bundle_generates_and_packs():
@@ -118,10 +146,14 @@ def test_tuning_it_keeps_its_reference_and_its_variant():
 
 
 @only("d4d4069")
-def test_a_build_brings_the_reference_up_to_date_and_keeps_the_other_variants():
+def test_a_build_brings_the_reference_up_to_date_and_derives_the_other_variants_again():
     before = files_of("int8/"), files_of("reference/unet.onnx")
     trtcmp.build("model", "bundle", precision="fp8", recipe="stock", calibration_size=2)
-    assert files_of("int8/") == before[0] and files_of("reference/unet.onnx") != before[1]
+    assert (
+        files_of("int8/").keys() >= before[0].keys()
+        and files_of("int8/") != before[0]
+        and files_of("reference/unet.onnx") != before[1]
+    )
     report = trtcmp.compare("bundle", "again", samples=2, layers=True, gate="none")
     assert all(candidate.metrics["psnr_db"].min > 25 for candidate in report.candidates.values())
 

@@ -18,6 +18,7 @@ from harness.building import build, stages_in_process
 from miniatures import unets
 from trtcmp._bundle.bundle import open_bundle
 from trtcmp._bundle.calls import control_calls
+from trtcmp._bundle.update import updating
 from trtcmp._cli.main import app
 from trtcmp._config.commands import TuneConfig
 from trtcmp._core.graph.editing import subgraph
@@ -229,7 +230,8 @@ def test_with_tensorrt_a_layer_that_saves_no_time_ranks_above_its_error(tuned, o
         return None, {name: Ran(precision="int8", time_ms=ms) for name, ms in times_ms.items()}
 
     asked = TuneRequest(TuneConfig.read(bundle=original, variant="int8", min_psnr=TARGET_DB))
-    setting = rebuilding.Rebuilder(asked, tmp_path).setting
+    with updating(original) as update:
+        setting = rebuilding.TrialBuilder(asked, update).setting
     with (
         mock.patch.multiple(ranking, profile_component=profile, files_to_run=lambda *_: {}),
         mock.patch("trtcmp._runtime.host_pipeline.runtime_device", lambda _: torch.device("cpu")),

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from trtcmp._build.stages import GraphInfo
 from trtcmp._bundle.calls import EXPECTED, Tensors, save_groups
 from trtcmp._bundle.manifest import Signature, Split, TensorSpec
 from trtcmp._core.exporter.tracing import trace
@@ -36,10 +36,10 @@ class Export:
     control: Tensors  # a real call at the bundle's own, as "input/NAME" and "output/NAME"
     folder: Path
 
-    def whole(self) -> dict[str, Any]:
-        return {"signature": self._write(self._method)}
+    def whole(self) -> GraphInfo:
+        return GraphInfo(signature=self._write(self._method))
 
-    def split(self, ranks: int) -> dict[str, Any]:
+    def split(self, ranks: int) -> GraphInfo:
         """The graph of one rank of several."""
         pipeline, part, module = self.pipeline, self.part, self.part.module(self.pipeline)
         found = survey(pipeline, part, [each.call for each in (self.own, *self._ends)], ranks)
@@ -55,7 +55,7 @@ class Export:
             input_bytes=sum(prod(s.shape) * getattr(torch, s.dtype).itemsize for s in signature.inputs),
             macs={name: layer.macs for name, layer in layers.items()},
         )
-        return {"signature": signature, "split": figures}
+        return GraphInfo(signature=signature, split=figures)
 
     @property
     def _ends(self) -> list[Probe]:

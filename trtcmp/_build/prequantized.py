@@ -1,47 +1,54 @@
 """The request for a model that ModelOpt has quantized already. Imports no torch."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-from trtcmp._build.request import UNQUANTIZED, Options
-from trtcmp._build.stages import CalibrationConfig
-from trtcmp._bundle.bundle import Bundle
-from trtcmp._bundle.manifest import ComponentInfo, ModelRef
+from trtcmp._build.request import UNQUANTIZED
+from trtcmp._build.stages import CalibrationConfig, Prequantized
+from trtcmp._bundle.manifest import ComponentInfo, Manifest
+from trtcmp._bundle.model_ref import ModelRef
+from trtcmp._config.commands import BuildConfig
 from trtcmp._config.precisions import PRECISIONS
 from trtcmp._core.loaders.modelopt_files import UNCALIBRATED, Found, by_denoiser, saved_files
-from trtcmp._util import stages
 from trtcmp._util.console import say, warn
 from trtcmp._util.errors import InputError, some
+from trtcmp._util.worker import Worker, in_worker
+
+if TYPE_CHECKING:
+    from trtcmp._core.quantization import modelopt_scales
+else:
+    modelopt_scales = in_worker(import_module, "trtcmp._core.quantization.modelopt_scales")
 
 
-def adopt(source: ModelRef, given: Any, options: Options) -> Options:
-    """`options`, completed from ModelOpt's quantizers in the `given` object or in `source`'s files."""
-    if given is None and not saved_files(source):
-        return options
-    if given is None:
-        _refuse_idle(options)  # before seconds of imports
-    host = stages.child if given is None else stages.in_process
-    with host(_reader) as call:
-        found: Found = call("Reading ModelOpt's quantizers", "survey", source, given)
-    if not found:
-        return options
-    _refuse_idle(options)
-    precision = narrowest({each for modules in found.values() for each in modules.values()})
+def adopt(source: ModelRef, config: BuildConfig) -> tuple[BuildConfig, Prequantized | None]:
+    """Read ModelOpt's quantizers from the model, and return them with the config that builds them."""
+    pipeline = config.model if source.kind == "object" else None
+    if pipeline is None:
+        if not saved_files(source):
+            return config, None
+        _refuse_unused_options(config)  # before seconds of imports
+    with Worker(in_process=pipeline is not None) as worker:
+        quantizers = worker.call("Reading ModelOpt's quantizers", modelopt_scales.survey, source, pipeline)
+    if not quantizers:
+        return config, None
+    _refuse_unused_options(config)
+    precision = narrowest({name for modules in quantizers.values() for name in modules.values()})
     if precision is None:
         raise InputError(
             "ModelOpt left no layer of this model quantized and calibrated. Give mtq.quantize a forward "
             "loop, or build the original model."
         )
-    asked = {each.lower() for each in options.precision or ()}
-    if asked - {precision, UNQUANTIZED}:
+    requested = {name.lower() for name in config.precision or ()}
+    if requested - {precision, UNQUANTIZED}:
         raise InputError(
-            f"--precision is {','.join(sorted(asked))}, but ModelOpt quantized this model to {precision}. "
-            "Leave it out, or build the original model."
+            f"--precision is {','.join(sorted(requested))}, but ModelOpt quantized this model to "
+            f"{precision}. Leave it out, or build the original model."
         )
     say(f"ModelOpt quantized this model to {precision}: its ranges are kept, and nothing is calibrated")
-    precision = UNQUANTIZED if asked == {UNQUANTIZED} else precision
-    # Nothing is corrected, so no calls need keeping.
-    return options.with_(precision=(precision,), prequantized=found, calibration_size=1, calibration_budget=0)
+    precision = UNQUANTIZED if requested == {UNQUANTIZED} else precision
+    # One sample records the model's calls. Nothing is corrected, so none of them needs keeping.
+    return config.with_(precision=(precision,), calibration_size=1, calibration_budget=0), quantizers
 
 
 def narrowest(precisions: Collection[str]) -> str | None:
@@ -67,7 +74,7 @@ def selection(found: Found, recorded: Mapping[str, ComponentInfo]) -> dict[str, 
     return selected
 
 
-def warn_of_the_rest(found: Found, recorded: Mapping[str, ComponentInfo]) -> None:
+def warn_of_unused_quantizers(found: Found, recorded: Mapping[str, ComponentInfo]) -> None:
     denoisers = [name for name, part in recorded.items() if part.role == "denoiser"]
     for part, modules in by_denoiser(found, denoisers).items():
         idle = (name for name in modules if name not in recorded[part].layers)
@@ -78,38 +85,31 @@ def warn_of_the_rest(found: Found, recorded: Mapping[str, ComponentInfo]) -> Non
             )
 
 
-def refuse_mixing(previous: Bundle | None, job: CalibrationConfig, wanted: Collection[str]) -> None:
-    """A bundle's variants share one reference, and one of these kinds cannot be remade from the other's."""
-    if previous is None or previous.manifest.source.digest == job.source.digest:
+def refuse_mixing(previous: Manifest | None, config: CalibrationConfig, requested: Collection[str]) -> None:
+    """Refuse to keep a variant that could not be made again from the new model.
+
+    A bundle's variants share one reference. ModelOpt's variant needs its checkpoint, and trtcmp's own need an
+    unquantized model.
+    """
+    if previous is None or previous.source.digest == config.source.digest:
         return
-    for name, variant in previous.manifest.variants.items():
-        if variant.skipping and variant.skipping.source in previous.manifest.variants:
-            continue  # it follows that one
+    for name, variant in previous.variants.items():
+        if variant.skipping and variant.parent in previous.variants:
+            continue  # it follows its parent
         quantized = variant.precision in PRECISIONS
-        if quantized and name not in wanted and (job.prequantized or variant.calibration is None):
+        if quantized and name not in requested and (config.prequantized or variant.calibration is None):
             raise InputError(
                 f"The bundle's variant {name} is of other weights, and a ModelOpt checkpoint shares a "
                 "bundle with none. Choose another --out, and compare with --candidate BUNDLE:VARIANT."
             )
 
 
-def _refuse_idle(options: Options) -> None:
-    own = options.component_precision or {}
-    idle = [
-        each.flag
-        for each in options.options()
-        if each.name.startswith(("recipe", "ignored_layers", "calibration_"))
-        and getattr(options, each.name) not in (each.default, "", ())
-    ]
-    idle += ["A quantized --component-precision"] * any(each.lower() in PRECISIONS for each in own.values())
+def _refuse_unused_options(config: BuildConfig) -> None:
+    idle = config.flags_given("recipe", "ignored_layers", "parent", "calibration_")
+    if any(name.lower() in PRECISIONS for name in (config.component_precision or {}).values()):
+        idle.append("A quantized --component-precision")
     if idle:
         raise InputError(
             f"{', '.join(idle)} would have no effect: ModelOpt quantized this model already, so its layers "
             "and ranges are kept and nothing is calibrated. Leave that out, or build the original model."
         )
-
-
-def _reader() -> Any:
-    from trtcmp._core.quantization import modelopt_scales
-
-    return modelopt_scales

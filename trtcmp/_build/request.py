@@ -4,18 +4,22 @@ import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Self
 
-from trtcmp._build.stages import CalibrationConfig, samples_of, seeded
+from trtcmp._build.stages import CalibrationConfig, Prequantized, samples_of, seeded
+from trtcmp._bundle.bundle import open_bundle
 from trtcmp._bundle.manifest import (
     REFERENCE,
     VARIANT_NAME,
     WITHHELD,
     Calibration,
+    ComponentInfo,
+    Derivation,
     ExportConfig,
     Manifest,
-    ModelRef,
+    Variant,
 )
+from trtcmp._bundle.model_ref import ModelRef
 from trtcmp._config.commands import RUNTIME_VARIABLE, BuildConfig
 from trtcmp._config.precisions import FLOAT_DTYPES, FP8, INT8, PRECISIONS
 from trtcmp._config.sampling import CALIBRATION_SEED, MAX_SEED, Sampling, flag, warn_of_large_seeds
@@ -36,28 +40,22 @@ _RESERVED = (REFERENCE, "controls", "pytorch", "source")
 CALIBRATION_SAMPLING = {"height": "height", "width": "width", "num_inference_steps": "steps"}
 
 
-class Options(BuildConfig):
-    """The options of `build`, and these that no user gives."""
-
-    prequantized: dict[str, dict[str, str]] | None = None  # found in the model
-    keep_reference: bool = False  # even if it lacks today's rewrites
-    stand_in: str = ""  # tells another model, given in the source's place, from the source
-
-
 @dataclass(frozen=True)
 class VariantConfig:
-    """How a variant is built. What is None is as the build's options say."""
+    """How one variant is built. A field that is None takes the build's own setting."""
 
     precision: str
     recipe: Recipe
     calibration: Calibration | None = None  # its sampling holds only what differs from the bundle's
     toolchain: Toolchain | None = None
     ranks: int = 1  # that share a sample's tokens
+    parent: str = REFERENCE
+    derivation: Derivation | None = None  # what it changes in a parent other than the reference
+    parent_key: str | None = None  # of that parent, once the derivation has been applied to it
 
     @classmethod
-    def as_built(cls, manifest: Manifest, name: str, toolchain: Toolchain | None) -> "VariantConfig":
-        """What a rebuild and `tune` start from. `toolchain` is that of one of the variant's plans."""
-        variant = manifest.variants[name]
+    def as_built(cls, name: str, variant: Variant, sampling: Sampling) -> Self:
+        """Return the config that makes `variant` again from the reference. `sampling` is its bundle's."""
         if calibration := variant.calibration:
             if calibration.prompts == WITHHELD:
                 raise InputError(
@@ -65,48 +63,127 @@ class VariantConfig:
                     "Use the bundle that it was packed from."
                 )
             sizes = {field: getattr(calibration.sampling, field) for field in CALIBRATION_SAMPLING}
-            own = {field: size for field, size in sizes.items() if size != getattr(manifest.sampling, field)}
-            calibration = calibration.with_(sampling=Sampling(**own))
+            differing = {field: size for field, size in sizes.items() if size != getattr(sampling, field)}
+            calibration = calibration.with_(sampling=Sampling(**differing))
         recipe = Recipe.parse(variant.recipe or {}, "The bundle's recipe")
         precision = variant.precision if variant.precision in PRECISIONS else UNQUANTIZED
-        return cls(precision, recipe, calibration, toolchain, variant.ranks)
+        return cls(precision, recipe, calibration, ranks=variant.ranks)
+
+    @classmethod
+    def child_of(cls, manifest: Manifest, parent: str, derivation: Derivation) -> Self:
+        """Return the config of a variant that is made from one of a bundle's others."""
+        child = cls(UNQUANTIZED, Recipe(), parent=parent, derivation=derivation)
+        return child.derived_from(manifest.variants[parent], manifest.sampling, manifest.recorded)
+
+    def derived_from(self, parent: Variant, sampling: Sampling, recorded: dict[str, ComponentInfo]) -> Self:
+        """Apply the derivation to the parent as it is now."""
+        assert self.derivation is not None
+        base = self.as_built(self.parent, parent, sampling)
+        return replace(
+            self,
+            precision=base.precision,
+            recipe=_derived_recipe(base.recipe, parent, self.derivation, recorded),
+            calibration=base.calibration,
+            ranks=self.derivation.ranks or base.ranks,
+            parent_key=parent.key,
+        )
 
 
-def variant_configs(options: Options, toolchain: Toolchain) -> dict[str, VariantConfig]:
-    usual = filter(toolchain.supports, (FP8.name, INT8.name))
-    given = usual if options.precision is None else options.precision
-    precisions = list(dict.fromkeys(choose("precision", each, [*PRECISIONS, UNQUANTIZED]) for each in given))
+def _derived_recipe(
+    recipe: Recipe, parent: Variant, derivation: Derivation, recorded: dict[str, ComponentInfo]
+) -> Recipe:
+    """Add the derivation's layers to the parent's recipe, and keep exactly the speed-ups that the parent has.
+
+    They get no new trial, since a variant with less error could fail one that its parent passed.
+    """
+    unquantized, in_fp8 = {}, {}
+    for name, component in parent.components.items():
+        if not component.precision:
+            continue
+        layers = recorded[name].layers
+        kept = {*recipe.unquantized_layers.get(name, ()), *derivation.unquantized_layers.get(name, ())}
+        if (trial := component.speedups.get("attention")) and not trial.kept:
+            kept |= {layer for layer in layers if layers[layer].kind == "attention"}
+        unquantized[name] = tuple(layer for layer in layers if layer in kept)
+        if wider := {*recipe.fp8_layers.get(name, ()), *derivation.fp8_layers.get(name, ())} - kept:
+            in_fp8[name] = tuple(layer for layer in layers if layer in wider)
+    trials = [trial for component in parent.components.values() for trial in component.speedups.items()]
+    failed = {name for name, trial in trials if not trial.kept and name != "attention"}
+    return recipe.with_(
+        ignored_layers=tuple(dict.fromkeys([*recipe.ignored_layers, *derivation.ignored_layers])),
+        unquantized_layers=unquantized,
+        fp8_layers=in_fp8,
+        speedups=tuple(name for name in recipe.speedups if name not in failed),
+        speedup_limit_db=None if trials else recipe.speedup_limit_db,
+    )
+
+
+def variant_configs(
+    config: BuildConfig, toolchain: Toolchain, *, prequantized: bool = False
+) -> dict[str, VariantConfig]:
+    """Return the variants that a build asks for, by name."""
+    if config.parent is not None:
+        return _child_config(config, config.parent, toolchain)
+    names = (
+        filter(toolchain.supports, (FP8.name, INT8.name)) if config.precision is None else config.precision
+    )
+    precisions = list(dict.fromkeys(choose("precision", name, [*PRECISIONS, UNQUANTIZED]) for name in names))
     if not precisions:
         raise InputError("--precision is empty. Give fp8, int8, nvfp4, or none for the reference alone.")
     precisions = [precision for precision in precisions if precision != UNQUANTIZED]
-    if not precisions and (options.recipe or options.ignored_layers):
+    if not precisions and (config.recipe or config.ignored_layers):
         raise InputError("--recipe and --ignored-layers would have no effect with --precision none.")
     toolchain.require(precisions)
-    recipe = load_recipe("default" if options.recipe is None else options.recipe)
-    recipe = Recipe() if options.prequantized else recipe
+    recipe = Recipe() if prequantized else load_recipe("default" if config.recipe is None else config.recipe)
     recipe = recipe.with_(
-        ignored_layers=tuple(dict.fromkeys([*recipe.ignored_layers, *(options.ignored_layers or ())]))
+        ignored_layers=tuple(dict.fromkeys([*recipe.ignored_layers, *(config.ignored_layers or ())]))
     )
     for precision in precisions:
         check_recipe(recipe, precision)
-    ranks = options.context_parallel or 1
+    ranks = config.context_parallel or 1
     toolchain.require_ranks(ranks)
-    wanted = {each: VariantConfig(each, recipe_for(recipe, each), ranks=ranks) for each in precisions}
-    if ranks > 1 and not wanted:
-        wanted = {"split": VariantConfig(UNQUANTIZED, Recipe(), ranks=ranks)}
-    if options.name is None:
-        return wanted
-    if len(wanted) != 1:
-        raise InputError(f"--name names one variant, but --precision gives {len(wanted)}.")
-    return {variant_name(options.name): wanted.popitem()[1]}
+    variants = {name: VariantConfig(name, recipe_for(recipe, name), ranks=ranks) for name in precisions}
+    if ranks > 1 and not variants:
+        variants = {"split": VariantConfig(UNQUANTIZED, Recipe(), ranks=ranks)}
+    if config.name is None:
+        return variants
+    if len(variants) != 1:
+        raise InputError(f"--name names one variant, but --precision gives {len(variants)}.")
+    return {variant_name(config.name): variants.popitem()[1]}
 
 
-def variant_name(given: str) -> str:
+def _child_config(config: BuildConfig, parent: str, toolchain: Toolchain) -> dict[str, VariantConfig]:
+    """Return the one variant that --parent asks for."""
+    if config.name is None or config.out is None:
+        raise InputError("--parent needs the bundle as --out, and the new variant's --name.")
+    if inherited := config.flags_given("precision", "recipe", "calibration_"):
+        raise InputError(f"{', '.join(inherited)} cannot be given with --parent, whose own setting is used.")
+    bundle, name = open_bundle(config.out), variant_name(config.name)
+    parent, variant = bundle.variant(parent)
+    if variant.skipping:
+        raise InputError(
+            f"{parent} skips steps. Give --parent {variant.parent}, whose engines it runs, and then skip the "
+            "new variant's steps with `trtcmp tune`."
+        )
+    if variant.recipe is None:
+        raise InputError(
+            f"{parent} is not a variant that trtcmp quantized. Give --parent an fp8 or int8 one."
+        )
+    if name in (parent, *bundle.manifest.ancestors(parent)):
+        raise InputError(f"{name} cannot be derived from itself. Give --name another name.")
+    derivation = Derivation(ignored_layers=config.ignored_layers or (), ranks=config.context_parallel)
+    child = VariantConfig.child_of(bundle.manifest, parent, derivation)
+    toolchain.require([child.precision])
+    toolchain.require_ranks(child.ranks)
+    return {name: child}
+
+
+def variant_name(text: str) -> str:
     """Names become folders, in bundles and in runs, on file systems that may ignore case."""
-    name = given.lower()
+    name = text.lower()
     if not re.fullmatch(VARIANT_NAME, name) or name in _RESERVED:
         raise InputError(
-            f"{given!r} cannot name a variant: use letters, digits, - and _, and no reserved word."
+            f"{text!r} cannot name a variant: use letters, digits, - and _, and no reserved word."
         )
     return name
 
@@ -121,7 +198,7 @@ def check_gpu() -> None:
         )
 
 
-def _calibration_gpu(pipeline: Any) -> hardware.Gpu | None:
+def _calibration_gpu(pipeline: object) -> hardware.Gpu | None:
     """None for the CPU. `pipeline` is the user's own object, which stays where it is, or None."""
     if (gpu := hardware.find_gpu()) is None:
         return None
@@ -142,52 +219,65 @@ def _calibration_gpu(pipeline: Any) -> hardware.Gpu | None:
     return gpu
 
 
-def plan_job(
-    source: ModelRef, options: Options, previous: Manifest | None, pipeline: Any, toolchain: Toolchain
+def configure_calibration(
+    config: BuildConfig,
+    source: ModelRef,
+    previous: Manifest | None,
+    toolchain: Toolchain,
+    prequantized: Prequantized | None = None,
 ) -> CalibrationConfig:
-    """Sampling and layout that are not given stay as the bundle has them, if it is of the same model."""
+    """Decide how the model is sampled. For the same model, what is not given stays as the bundle has it."""
     stored, layout = Sampling(), ExportConfig()
     if previous and (previous.source.model == source.model or previous.source.digest == source.digest):
         stored, layout = previous.sampling, previous.layout
-        if previous.source.controlnet and not source.controlnet:
+        if previous.source.controlnets and not source.controlnets:
             stored = stored.with_(control_image=None)
         if previous.source.ip_adapter and not source.ip_adapter:
             stored = stored.with_(ip_adapter_image=None, ip_adapter_scale=None)
         kept = stored.model_dump(exclude_defaults=True)
-        if unset := [flag(name) for name in kept if options.sampling.get(name) is None]:
+        if unset := [flag(name) for name in kept if config.sampling.get(name) is None]:
             say(f"Keeping the bundle's {', '.join(unset)}")
-    sampling = stored.updated(options.sampling)
-    layout = _layout(layout, options, sampling)
-    gpu, loaded = _calibration_gpu(pipeline), source.kind == "object"
-    if options.offload and (gpu is None or loaded):
+    sampling = stored.updated(config.sampling)
+    layout = _layout(layout, config, sampling)
+    loaded = not isinstance(config.model, str | Path | None)
+    gpu = _calibration_gpu(config.model if loaded else None)
+    if config.offload and (gpu is None or loaded):
         reason = "a model that is loaded already stays put" if loaded else "there is no GPU to calibrate on"
         raise InputError(f"--offload would have no effect: {reason}. Leave it out.")
-    if source.controlnet and not sampling.control_image:
+    if source.controlnets and not sampling.control_image:
         raise InputError("--controlnet needs --control-image.")
     if source.ip_adapter and not sampling.ip_adapter_image:
         raise InputError("--ip-adapter needs --ip-adapter-image.")
-    calibration = _calibration(source, options, gpu.name if gpu else "cpu")
-    how = (options.offload, toolchain.weight_streaming, options.prequantized, options.stand_in)
-    return CalibrationConfig(source, sampling, layout, _fitted(calibration, sampling), *how)
+    calibration = _calibration(source, config, gpu.name if gpu else "cpu")
+    return CalibrationConfig(
+        source,
+        sampling,
+        layout,
+        _completed(calibration, sampling),
+        config.offload,
+        toolchain.weight_streaming,
+        prequantized,
+    )
 
 
-def job_for(job: CalibrationConfig, wanted: VariantConfig) -> CalibrationConfig:
-    """`job`, with the variant's own calibration if it has one."""
-    if wanted.calibration is None:
-        return job
-    own = wanted.calibration.with_(device=job.calibration.device)
-    return replace(job, calibration=_fitted(own, job.sampling))
+def calibration_for(config: CalibrationConfig, variant: VariantConfig) -> CalibrationConfig:
+    """Return `config` with the variant's own calibration, if it has one."""
+    if variant.calibration is None:
+        return config
+    calibration = variant.calibration.with_(device=config.calibration.device)
+    return replace(config, calibration=_completed(calibration, config.sampling))
 
 
-def _fitted(calibration: Calibration, sampling: Sampling) -> Calibration:
-    """With the bundle's `sampling` under its own, and with the digest of its samples as they are now."""
-    own = calibration.sampling.model_dump(exclude_defaults=True)
-    rows = [(each.seed, each.prompt, each.negative_prompt) for each in samples_of(calibration)]
-    return calibration.with_(sampling=sampling.with_(latents=None).updated(own), prompts_digest=digest(rows))
+def _completed(calibration: Calibration, sampling: Sampling) -> Calibration:
+    """Fill in a calibration's sampling from the bundle's, and the digest of its samples as they are now."""
+    overrides = calibration.sampling.model_dump(exclude_defaults=True)
+    rows = [(sample.seed, sample.prompt, sample.negative_prompt) for sample in samples_of(calibration)]
+    sampling = sampling.with_(latents=None).updated(overrides)
+    return calibration.with_(sampling=sampling, prompts_digest=digest(rows))
 
 
-def _calibration(source: ModelRef, options: Options, device: str) -> Calibration:
-    file, size, first = options.calibration_prompts, options.calibration_size, options.calibration_seed
+def _calibration(source: ModelRef, config: BuildConfig, device: str) -> Calibration:
+    file, size, first = config.calibration_prompts, config.calibration_size, config.calibration_seed
     prompts = [] if file is None else read_prompts(file)
     if size is None:
         size = len(prompts) or (_UNPROMPTED_SIZE if source.pipeline_class in _UNPROMPTED else _PROMPTED_SIZE)
@@ -195,7 +285,7 @@ def _calibration(source: ModelRef, options: Options, device: str) -> Calibration
     if not 0 <= first <= MAX_SEED - size:
         raise InputError(f"--calibration-seed is {first}, but must be from 0 to {MAX_SEED - size}.")
     samples = seeded(prompts, size, first)
-    own = {name: getattr(options, f"calibration_{word}") for name, word in CALIBRATION_SAMPLING.items()}
+    own = {name: getattr(config, f"calibration_{word}") for name, word in CALIBRATION_SAMPLING.items()}
     warn_of_large_seeds(samples)
     return Calibration(
         prompts=Path(file).name if file else "built-in",
@@ -203,29 +293,29 @@ def _calibration(source: ModelRef, options: Options, device: str) -> Calibration
         size=size,
         first_seed=samples[0].seed if samples else first,
         samples=samples,
-        budget_gib=options.calibration_budget,
+        budget_gib=config.calibration_budget,
         sampling=Sampling().updated(own),
         device=device,
     )
 
 
-def _layout(layout: ExportConfig, options: Options, sampling: Sampling) -> ExportConfig:
-    if options.components is not None:
+def _layout(layout: ExportConfig, config: BuildConfig, sampling: Sampling) -> ExportConfig:
+    if config.components is not None:
         layout = layout.with_(
-            components=tuple(sorted({name.lower() for name in options.components})), precisions={}
+            components=tuple(sorted({name.lower() for name in config.components})), precisions={}
         )
     chosen = {
         name.lower(): choose("precision", value, [*FLOAT_DTYPES, *PRECISIONS])
-        for name, value in (options.component_precision or {}).items()
+        for name, value in (config.component_precision or {}).items()
     }
     layout = layout.with_(precisions=layout.precisions | chosen)
-    if options.dtype is not None:
-        layout = layout.with_(dtype=FLOAT_DTYPES.get(choose("dtype", options.dtype, ["auto", *FLOAT_DTYPES])))
-    if options.swap_lora is not None:
-        layout = layout.with_(swap_lora=options.swap_lora)
-    if options.cfg_parallel is not None:
-        layout = layout.with_(cfg_parallel=options.cfg_parallel)
-    asked = {"batch_size": options.batch_range, "height": options.height_range, "width": options.width_range}
+    if config.dtype is not None:
+        layout = layout.with_(dtype=FLOAT_DTYPES.get(choose("dtype", config.dtype, ["auto", *FLOAT_DTYPES])))
+    if config.swap_lora is not None:
+        layout = layout.with_(swap_lora=config.swap_lora)
+    if config.cfg_parallel is not None:
+        layout = layout.with_(cfg_parallel=config.cfg_parallel)
+    asked = {"batch_size": config.batch_range, "height": config.height_range, "width": config.width_range}
     ranges = layout.ranges | {name: ends for name, ends in asked.items() if ends is not None}
     for name, (least, most) in ranges.items():
         if not least <= (getattr(sampling, name) or 0) <= most:

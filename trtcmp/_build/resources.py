@@ -1,7 +1,6 @@
 """Disk and memory: what a build will need, and what old ones have left in the cache."""
 
 import shutil
-import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -12,12 +11,11 @@ from trtcmp._bundle.manifest import ComponentInfo
 from trtcmp._core.compiler.targets import Toolchain
 from trtcmp._util import hardware
 from trtcmp._util.console import say, warn
+from trtcmp._util.files import cache_dir
 
 _GIB = 2**30
 _COMPILER_PEAK = 3  # times the largest graph's 16-bit weights
 _FITTING_SHARE = 0.8  # of a GPU's memory. The rest is for its context and the engines' scratch.
-_KEPT_CALIBRATIONS = 8
-_IN_USE_S = 24 * 3600
 
 
 def warn_if_short(
@@ -29,7 +27,7 @@ def warn_if_short(
     disk = 2 * (sum(weights.values()) + 0.55 * variants * denoisers)
     memory = _COMPILER_PEAK * max(weights.values())
     say(f"This build needs about {disk / _GIB:.1f} GiB of disk and {memory / _GIB:.1f} GiB of memory")
-    cache, kept = job.cache.parent, min(job.calibration.budget_bytes, denoisers)
+    cache, kept = cache_dir(), min(job.calibration.budget_bytes, denoisers)
     for what, needed, there in (
         (f"free disk in {out}", disk, shutil.disk_usage(out).free),
         (f"free disk in {cache}", kept, shutil.disk_usage(cache).free),
@@ -71,12 +69,3 @@ def _memory_bytes() -> int:
     limit = Path("/sys/fs/cgroup/memory.max")  # a container's share
     text = limit.read_text().strip() if limit.exists() else ""
     return min(psutil.virtual_memory().total, int(text)) if text.isdigit() else psutil.virtual_memory().total
-
-
-def prune_calibrations(folder: Path) -> None:
-    """Keep the few that were used last, and any that another build may be using."""
-    entries = sorted(((entry.stat().st_mtime, entry) for entry in folder.iterdir()), reverse=True)
-    for position, (used, entry) in enumerate(entries):
-        spare = position >= _KEPT_CALIBRATIONS or entry.name.startswith(".")
-        if spare and time.time() - used > _IN_USE_S:
-            shutil.rmtree(entry, ignore_errors=True)

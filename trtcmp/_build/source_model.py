@@ -1,8 +1,6 @@
 """The stages of a build that need the source model. It is loaded once, in a child process."""
 
 import inspect
-import shutil
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +12,14 @@ import torch
 
 from trtcmp._build.calibration import calibrate
 from trtcmp._build.export import Export, check_split
-from trtcmp._build.stages import RECORDING, CalibrationConfig, samples_of
+from trtcmp._build.stages import (
+    CalibrationConfig,
+    CalibrationResult,
+    ExportInput,
+    GraphInfo,
+    ShapeRanges,
+    samples_of,
+)
 from trtcmp._bundle.calls import load_group
 from trtcmp._bundle.manifest import MAIN_DENOISERS, ComponentInfo
 from trtcmp._config.sampling import Sample, Sampling
@@ -44,9 +49,7 @@ from trtcmp._core.quantization.recipes import QuantizeArgs
 from trtcmp._core.quantization.statistics import CALLS, kept_calls
 from trtcmp._util.console import say, warn
 from trtcmp._util.errors import InputError
-from trtcmp._util.files import digest, write_text
-
-Served = dict[str, tuple[int, int]]
+from trtcmp._util.files import digest
 
 _SMALL_CALL = {"height": 128, "width": 128, "num_frames": 9}
 _USUAL_SIDE = 1024
@@ -145,22 +148,17 @@ class SourceModel:
                 self._pipeline, denoisers, sampling, first, for_shapes=True, steps_flag="--calibration-steps"
             )
 
-    def calibrate(self) -> None:
+    def calibrate(self, folder: Path) -> CalibrationResult:
         job, surveyed = self._job, self.survey()
         for name in unbuilt_denoisers(self._pipeline):
             warn(f"{name} looks like another denoiser, but gets no engine: it stays in PyTorch, unquantized.")
-        with tempfile.TemporaryDirectory(dir=job.cache.parent, prefix=".partial-") as scratch:
-            folder = Path(scratch) / job.key
-            folder.mkdir()
-            recording = calibrate(self._pipeline, surveyed, job, self._samples, folder)
-            if job.source.loras and self._given is None:
-                recording = recording.with_(lora_fits=check_files(job.source))
-            write_text(folder / RECORDING, recording.model_dump_json())
-            shutil.rmtree(job.cache, ignore_errors=True)
-            folder.rename(job.cache)
+        recording = calibrate(self._pipeline, surveyed, job, self._samples, folder)
+        if job.source.loras and self._given is None:
+            recording = recording.with_(lora_matches=check_files(job.source))
         self._drop_other_components(recording.served)
+        return recording
 
-    def _drop_other_components(self, served: Served) -> None:
+    def _drop_other_components(self, served: ShapeRanges) -> None:
         """Make the last calls that need the whole pipeline, then free the weights that no graph takes."""
         if self._given is None and not cuda.available():  # a GPU holds them outside the host's memory
             _ = self._other_probes(served), self._calibration_probes
@@ -173,24 +171,26 @@ class SourceModel:
         for name in filter(self._parts.get, MAIN_DENOISERS):
             check_split(self._pipeline, self._parts[name], self._own_probes[name], ranks)
 
-    def export(
-        self, name: str, dtype: str, controls: Path, served: Served, folder: Path, ranks: int
-    ) -> dict[str, Any]:
-        """What the manifest says of the graph."""
+    def export(self, args: ExportInput, golden_calls: Path, served: ShapeRanges, folder: Path) -> GraphInfo:
+        """Write a component's unquantized graph in `folder`."""
+        name = args.component
         others = {label: probes[name] for label, probes in self._other_probes(served).items()}
         own = replace(self._own_probes[name], call=self._lengths.traced[name].call)
-        graph = Export(
-            self._pipeline, self._parts[name], dtype, own, others, load_group(controls, "0"), folder
-        )
-        return graph.split(ranks) if ranks > 1 else graph.whole()
+        golden_call = load_group(golden_calls, "0")
+        graph = Export(self._pipeline, self._parts[name], args.dtype, own, others, golden_call, folder)
+        return graph.split(args.ranks) if args.ranks > 1 else graph.whole()
 
-    def quantize(self, name: str, order: QuantizeArgs, folder: Path) -> dict[str, Any]:
-        statistics = self._job.cache / f"{name}.statistics.safetensors"
+    def quantize(
+        self, name: str, args: QuantizeArgs, unquantized: GraphInfo, calibration: Path, folder: Path
+    ) -> GraphInfo:
+        """Write a component's quantized graph in `folder`, from the files in a calibration's folder."""
+        statistics = calibration / f"{name}.statistics.safetensors"
         denoisers = [part.name for part in self._parts.values() if part.role == "denoiser"]
         checkpoint = by_denoiser(checkpoints(self._job.source, self._given), denoisers).get(name)
-        return quantize(self._replayable(name), statistics, order, checkpoint, folder)
+        fields = quantize(self._replayable(name, calibration), statistics, args, checkpoint, folder)
+        return GraphInfo(**dict(unquantized) | fields)
 
-    def _replayable(self, name: str) -> Denoiser:
+    def _replayable(self, name: str, calibration: Path) -> Denoiser:
         module, first = self._parts[name].module(self._pipeline), self._calibration_probes[name].call
         if self._given is None and cuda.on_gpu(self._pipeline._execution_device):
             enable_offload(self._pipeline, self._working_bytes)  # the idle components make room
@@ -200,7 +200,7 @@ class SourceModel:
             return split_result(run_call(self._pipeline, self._parts[name], call, module))[0]
 
         with_guidance = partial(guided, self._pipeline, self._job.calibration.sampling)
-        kept = kept_calls(self._job.cache / CALLS, name)
+        kept = kept_calls(calibration / CALLS, name)
         return Denoiser(module, run, kept, guided=with_guidance, shapes=self._own_probes[name].shapes)
 
     def _probe(
@@ -243,7 +243,7 @@ class SourceModel:
                 warn(f"The {name} has no batched guidance, so --cfg-parallel changes nothing in it.")
         return ends
 
-    def _other_probes(self, served: Served) -> dict[str, dict[str, Probe]]:
+    def _other_probes(self, served: ShapeRanges) -> dict[str, dict[str, Probe]]:
         """The ranges' ends, or else a cheap real call at untraced shapes, if the model takes one."""
         if self._small is None and not self._range_probes:
             sizes = {name: min(served[name][0], most) for name, most in _SMALL_CALL.items() if name in served}

@@ -1,78 +1,132 @@
-"""What the parent of a build, which holds no weights, and its child processes tell each other."""
+"""The stages of a build: what each one takes, which is also its key in the store, and what it returns."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle
-from pathlib import Path
-from typing import Any
 
-from trtcmp._bundle.manifest import Calibration, ComponentInfo, ExportConfig, LoraMatch, ModelRef, StockSample
+from pydantic import Field, JsonValue
+
+from trtcmp._bundle.manifest import (
+    Calibration,
+    ComponentInfo,
+    ExportConfig,
+    Signature,
+    Split,
+    StockSample,
+    Trial,
+)
+from trtcmp._bundle.model_ref import LoraMatch, ModelRef
 from trtcmp._config.sampling import Sample, Sampling
+from trtcmp._core.graph.tidy import REVISION
 from trtcmp._core.inputs.prompt_fields import Prompt
 from trtcmp._core.inputs.prompts import builtin_prompts
-from trtcmp._util.files import cache_dir, digest, sha256, versions
+from trtcmp._util.files import digest, sha256, versions
 from trtcmp._util.records import Record
+from trtcmp._util.store import DAY_S, GIB, Stage
 
 MODEL_PACKAGES = ("torch", "diffusers", "transformers")
+GRAPH_PACKAGES = (*MODEL_PACKAGES, "onnx", "onnx-ir")
+
+Prequantized = dict[str, dict[str, str]]  # what ModelOpt quantized: component -> module -> precision
+ShapeRanges = dict[str, tuple[int, int]]  # the smallest and largest batch_size, height, width and num_frames
 
 
 @dataclass(frozen=True)
 class CalibrationConfig:
+    """How the source model is loaded and sampled. A worker holds the model for one of these at a time."""
+
     source: ModelRef
     sampling: Sampling
     layout: ExportConfig
     calibration: Calibration
     offload: bool
     weight_streaming: bool
-    prequantized: dict[str, dict[str, str]] | None  # by ModelOpt: component -> module -> precision
-    stand_in: str  # keeps the calibration of another model than `source` apart in the cache
+    prequantized: Prequantized | None
 
     @cached_property
     def key(self) -> str:
-        """Of the calibration."""
-        calibration, on_gpu = self.calibration, self.calibration.device != "cpu"  # a CPU is in FP32
+        """A digest of everything that the calibration's result depends on."""
+        calibration, layout_fields = self.calibration, {"components", "ranges"}
+        if calibration.device != "cpu":  # on a CPU the model runs in FP32, whatever the graphs' dtypes
+            layout_fields |= {"precisions", "dtype"}
         return digest(
-            "calibration",
             self.source.digest,
-            [_by_content(each) for each in (self.sampling, calibration.sampling)],
-            self.layout.model_dump(include={"components", "ranges", *["precisions", "dtype"] * on_gpu}),
+            [
+                sampling.model_dump() | {name: sha256(path) for name, path in sampling.files().items()}
+                for sampling in (self.sampling, calibration.sampling)
+            ],
+            self.layout.model_dump(include=layout_fields),
             (calibration.prompts_digest, calibration.device, calibration.budget_bytes),
             versions(*MODEL_PACKAGES, "nvidia-modelopt"),
         )
 
-    @property
-    def cache(self) -> Path:
-        return cache_dir("calibration") / f"{self.key}{self.stand_in}"
+
+class CalibrationResult(Record):
+    """Its folder holds each component's statistics and golden calls, and some of the denoisers' inputs."""
+
+    recorded: dict[str, ComponentInfo]
+    served: ShapeRanges
+    prompted: bool
+    stock_sample: StockSample | None = None
+    public_calls: bool = False
+    lora_matches: tuple[LoraMatch, ...] = ()
+
+
+class ExportInput(Record):
+    model_digest: str
+    component: str
+    shapes: str  # a digest of the recorded call
+    ranges: ShapeRanges
+    dtype: str
+    ranks: int
+    swappable: bool
+    cfg_parallel: bool
+    variant: str  # each variant has files of its own, since a commit moves them out of the store
+    versions: dict[str, str]
+
+
+class QuantizeInput(Record):
+    graph_key: str  # of the unquantized graph
+    calibration_key: str
+    precision: str
+    # The recipe, without the fields that choose `layers`. A change that picks the same layers costs nothing.
+    method: dict[str, JsonValue]
+    layers: list[str]
+    variant: str
+
+
+class GraphInfo(Record):
+    """What the manifest says of a graph that was exported or quantized."""
+
+    signature: Signature
+    split: Split | None = None
+    quantized: dict[str, str] = Field(default_factory=dict)
+    corrections: dict[str, Trial] = Field(default_factory=dict)
+    speedups: dict[str, Trial] = Field(default_factory=dict)
+
+
+# Calibrations are kept in the user's cache, where other bundles of the same model find them.
+CALIBRATE: Stage[str, CalibrationResult] = Stage(
+    "calibration", CalibrationResult, max_bytes=16 * GIB, in_use_s=DAY_S
+)
+# The others are kept in the bundle's own store, which is emptied when the build is committed.
+EXPORT: Stage[ExportInput, GraphInfo] = Stage("export", GraphInfo, REVISION, max_bytes=math.inf)
+QUANTIZE: Stage[QuantizeInput, GraphInfo] = Stage("quantize", GraphInfo, max_bytes=math.inf)
+CHECK: Stage[str, dict[str, JsonValue]] = Stage("check", dict[str, JsonValue])  # from a graph's key
 
 
 def samples_of(calibration: Calibration) -> tuple[Sample, ...]:
+    """Return the samples of the user's prompt file, or else those of the built-in prompts."""
     return calibration.samples or seeded(
         builtin_prompts("calibration"), calibration.size, calibration.first_seed
     )
 
 
-def seeded(prompts: Sequence[Prompt], size: int, first: int) -> tuple[Sample, ...]:
-    """Prompts repeat to make up `size`. One's own seed counts only the first time."""
+def seeded(prompts: Sequence[Prompt], size: int, first_seed: int) -> tuple[Sample, ...]:
+    """Repeat the prompts to make `size` samples. A prompt's own seed is used only the first time."""
     return tuple(
-        Sample(i, first + i if p.seed is None or i >= len(prompts) else p.seed, p.text, p.negative)
+        Sample(i, first_seed + i if p.seed is None or i >= len(prompts) else p.seed, p.text, p.negative)
         for i, p in zip(range(size), cycle(prompts))
     )
-
-
-def _by_content(sampling: Sampling) -> dict[str, Any]:
-    unset = {name for name in ("ip_adapter_image", "ip_adapter_scale") if getattr(sampling, name) is None}
-    fields = sampling.model_dump(exclude=unset)  # so that the keys of bundles from before those stand
-    return fields | {name: sha256(path) for name, path in sampling.files().items()}
-
-
-class CalibrationResult(Record):
-    recorded: dict[str, ComponentInfo]
-    served: dict[str, tuple[int, int]]
-    prompted: bool
-    lora_fits: tuple[LoraMatch, ...] = ()
-    stock_sample: StockSample | None = None
-    public_calls: bool = False
-
-
-RECORDING = "recording.json"  # in a calibration's folder

@@ -2,24 +2,31 @@
 
 from collections.abc import Sequence
 from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from trtcmp._build.build import build_bundle
 from trtcmp._build.prequantized import adopt
-from trtcmp._build.request import Options, check_gpu, variant_configs
-from trtcmp._bundle.manifest import ModelRef
+from trtcmp._build.request import check_gpu, variant_configs
+from trtcmp._build.stages import CALIBRATE
+from trtcmp._bundle.model_ref import ModelRef
 from trtcmp._config.commands import BuildConfig, CompilerOptions
 from trtcmp._core.compiler.plans import timing_cache_for
 from trtcmp._core.compiler.targets import Toolchain, choose_toolchain, default_target
 from trtcmp._core.loaders.modelopt_files import may_be_quantized, with_checkpoint
 from trtcmp._core.loaders.source import resolve
 from trtcmp._core.loaders.trust import remember_permissions
-from trtcmp._util import stages
 from trtcmp._util.console import announced
 from trtcmp._util.files import cache_dir, remembered_sha256, require_writable
+from trtcmp._util.worker import Worker, in_worker
 
-_SOURCE = (
+if TYPE_CHECKING:
+    from trtcmp._core.loaders import loading
+else:
+    loading = in_worker(import_module, "trtcmp._core.loaders.loading")
+
+_SOURCE_OPTIONS = (
     "revision",
     "weight_variant",
     "lora",
@@ -33,55 +40,51 @@ _QUICKLY_HASHED_BYTES = 1 << 30
 
 
 def start_build(config: BuildConfig) -> Path:
-    options = Options.model_construct(**dict(config))
-    toolchain, cache = compiling(config, options.precision or ())
+    """Run `trtcmp build`, and return the bundle's folder."""
+    toolchain, timing_cache = compiling(config, config.precision or ())
+    # Where ModelOpt may have quantized the model, the variants are known only once it has been read.
     deferred = may_be_quantized(config.model, config.modelopt_checkpoint)
-    wanted = None if deferred else variant_configs(options, toolchain)
+    variants = None if deferred else variant_configs(config, toolchain)
     check_gpu()
-    cache_dir("calibration", to_write=True)
+    cache_dir(CALIBRATE.name, to_write=True)
     require_writable(Path(config.out or "engines").expanduser(), "--out")
-    source = _found(config)
-    pipeline = config.model if source.kind == "object" else None
-    if wanted is None:
+    source, quantizers = _find_model(config), None
+    if variants is None:
         source = with_checkpoint(source, config.modelopt_checkpoint)
-        options = adopt(source, pipeline, options)
-        toolchain, cache = compiling(config, options.precision or ())
-        wanted = variant_configs(options, toolchain)
-    called = Path(source.model or source.pipeline_class)
-    folder = Path(
-        config.out or f"engines/{called.stem if source.kind == 'file' else called.name}"
-    ).expanduser()
-    bundle = build_bundle(source, pipeline, folder, options, wanted, toolchain, cache, config.force)
+        config, quantizers = adopt(source, config)
+        toolchain, timing_cache = compiling(config, config.precision or ())
+        variants = variant_configs(config, toolchain, prequantized=bool(quantizers))
+    name = Path(source.model or source.pipeline_class)
+    folder = Path(config.out or f"engines/{name.stem if source.kind == 'file' else name.name}").expanduser()
+    bundle = build_bundle(config, source, folder, variants, toolchain, timing_cache, quantizers)
     remember_permissions(source)
+    if any(variant.has_stale_schedule for variant in bundle.manifest.variants.values()):
+        from trtcmp._leaves.tuning.start import refit_stale_schedules
+
+        refit_stale_schedules(bundle, config)
     return bundle.root
 
 
-def _found(config: BuildConfig) -> ModelRef:
-    """Large files are checked by their headers before they are hashed. Loading checks the others."""
+def _find_model(config: BuildConfig) -> ModelRef:
+    """Resolve the model. Large files are checked by their headers first, since hashing them takes long."""
     find = partial(
         resolve,
         config.model,
         config=config.pipeline_config,
-        **{name: getattr(config, name) for name in _SOURCE},
+        **{name: getattr(config, name) for name in _SOURCE_OPTIONS},
     )
-    unread: list[int] = []
+    unhashed_sizes: list[int] = []
 
-    def put_off(path: Path) -> str:
+    def postpone_hash(path: Path) -> str:
         if not (known := remembered_sha256(path.stat())):
-            unread.append(path.stat().st_size)
+            unhashed_sizes.append(path.stat().st_size)
         return known or ""
 
-    draft = find(hashed=put_off)
-    if sum(unread) > _QUICKLY_HASHED_BYTES:
-        with announced(doing := f"Checking {draft.model}"), stages.child(_loading) as call:
-            call(doing, "check_files", draft)
-    return find() if unread else draft
-
-
-def _loading() -> Any:
-    from trtcmp._core.loaders import loading
-
-    return loading
+    draft = find(hashed=postpone_hash)
+    if sum(unhashed_sizes) > _QUICKLY_HASHED_BYTES:
+        with announced(title := f"Checking {draft.model}"), Worker() as worker:
+            worker.call(title, loading.check_files, draft)
+    return find() if unhashed_sizes else draft
 
 
 def compiling(config: CompilerOptions, precisions: Sequence[str]) -> tuple[Toolchain, Path | None]:

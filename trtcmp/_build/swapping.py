@@ -38,7 +38,7 @@ def refuse_fixed_weights(
             raise InputError(f"--swap-lora cannot change weights in {name}. Give that a bundle of its own.")
 
 
-def fitted(job: CalibrationConfig, name: str, wanted: VariantConfig) -> VariantConfig:
+def adjust_recipe(job: CalibrationConfig, name: str, wanted: VariantConfig) -> VariantConfig:
     corrections = wanted.recipe.corrections
     if not job.layout.swap_lora or _OF_ONE_ROUNDING not in corrections:
         return wanted

@@ -1,19 +1,14 @@
 """Opening a bundle, and checking its files against the manifest."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from trtcmp._bundle.manifest import (
-    FORMAT_VERSION,
-    PIPELINE_FOLDER,
-    Manifest,
-    ModelLocation,
-    ModelRef,
-    Packed,
-    Variant,
-)
+from trtcmp._bundle.manifest import FORMAT_VERSION, PIPELINE_FOLDER, Manifest, Packed, Variant
+from trtcmp._bundle.migration import MIGRATIONS
+from trtcmp._bundle.model_ref import ModelLocation, ModelRef
 from trtcmp._config.sampling import Sampling, flag
 from trtcmp._util.errors import InputError, choose
 from trtcmp._util.files import sha256
@@ -29,6 +24,7 @@ _MAX_MANIFEST_BYTES = 256 << 20
 class Bundle:
     root: Path
     manifest: Manifest
+    staged: Mapping[str, Path] = field(default_factory=dict)  # where files are that wait for a commit
 
     def variant(self, name: str) -> tuple[str, Variant]:
         found = choose(f"variant of {self.root}:", name, self.manifest.variants)
@@ -76,6 +72,8 @@ class Bundle:
 
     def file(self, relative: str) -> Path:
         """The path of a file that has been checked against its hash."""
+        if relative in self.staged:
+            return self.staged[relative]
         if self.manifest.packed.slim and relative not in self.manifest.files:
             raise InputError(
                 f"{self.root} is a slim bundle, without {relative}: it runs only as plans, on their GPU. "
@@ -111,12 +109,12 @@ def copy_in(folder: Path, source: ModelRef) -> ModelRef:
     if source.ip_adapter:
         file = str(folder / "added/ip_adapter.safetensors")
         copy = copy.with_(ip_adapter=ModelLocation(model=file, kind="file", digest=""))
-    if source.more_controlnets:
-        first, *more = (
-            ModelLocation(model=str(folder / "added" / n), kind="folder", digest="")
-            for n in source.controlnets
-        )
-        copy = copy.with_(controlnet=first, more_controlnets=tuple(more))
+    if len(source.controlnets) > 1:
+        nets = {
+            name: ModelLocation(model=str(folder / "added" / name), kind="folder", digest="")
+            for name in source.controlnets
+        }
+        copy = copy.with_(controlnets=nets)
     return copy
 
 
@@ -134,7 +132,7 @@ def open_bundle(folder: str | Path) -> Bundle:
         raise InputError(f"A build of {root} has not finished. Wait for it, or run it again.")
     if not path.is_file():
         raise InputError(f"{root} is not a bundle: it has no {MANIFEST}. Make one with `trtcmp build`.")
-    manifest = read_stored(Manifest, path, FORMAT_VERSION, _MAX_MANIFEST_BYTES)
+    manifest = read_stored(Manifest, path, FORMAT_VERSION, _MAX_MANIFEST_BYTES, MIGRATIONS)
     for relative in {*manifest.files, *manifest.paths()}:
         inside(root, relative)
     return Bundle(root, manifest)

@@ -1,22 +1,23 @@
 """manifest.json. Paths are relative to the bundle; dtypes are torch's names ("float16")."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
-from trtcmp._config.sampling import MAX_SIDE, Sample, Sampling
-from trtcmp._util.errors import some
+from trtcmp._bundle.model_ref import ModelRef
+from trtcmp._config.sampling import LOOP_ARGUMENTS, MAX_SIDE, Sample, Sampling
+from trtcmp._util.files import digest
 from trtcmp._util.records import Record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 REFERENCE = "reference"
 VARIANT_NAME = r"[a-z0-9][a-z0-9_.+-]{0,63}"
 PIPELINE_FOLDER = "source"
 WITHHELD = "(withheld)"  # in a pack, in place of one of the builder's paths or file names
 MAIN_DENOISERS = ("unet", "transformer", "transformer_2", "denoiser")  # a ControlNet is the other kind
 RANK = "context_rank"  # the input that tells a split graph which share of the tokens to take
-_LEFT_OUT_SHOWN = 20
 
 _Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 
@@ -116,8 +117,7 @@ class Component(Record):
     data: str  # the graph's weights
     plan: str | None = None  # the one of `plans` that was asked for last
     plans: tuple[Plan, ...] = ()
-    key: str
-    basis: str  # a key for what the reference graph computes, however it is written
+    key: str  # a digest of everything that the graph was made from
     dtype: str
     precision: str | None = None  # None where nothing is quantized
     signature: Signature
@@ -173,31 +173,70 @@ class Calibration(Record):
 
 
 class Skipping(Record):
-    """A variant that runs another's engines at only some of the steps."""
+    """How a variant runs its parent's engines at only some of the steps."""
 
-    source: str  # that other variant
-    path: str  # of its schedule
+    path: str  # of its skip schedule
     steps: int
     computed_steps: int
     control_steps: int  # the num_inference_steps at which plain sampling makes as many calls
-    fitted_with: dict[str, Any]  # Sampling.loop_options
+    fitted_with: dict[str, JsonValue]  # Sampling.loop_options
+    tuned_with: dict[str, JsonValue]  # the other options of `tune`, so that a build can fit it again
+
+
+class Derivation(Record):
+    """What a variant changes in its parent's recipe and split. It is applied anew if the parent changes."""
+
+    ignored_layers: tuple[str, ...] = ()  # these three add to the recipe's fields of the same names
+    unquantized_layers: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    fp8_layers: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    ranks: int | None = None  # None keeps the parent's
 
 
 class Variant(Record):
+    """One version of the model's engines. All but the reference are derived from a parent."""
+
     precision: str
-    recipe: dict[str, Any] | None = None
+    recipe: dict[str, JsonValue] | None = None
     calibration: Calibration | None = None
     components: dict[str, Component]
+    parent: str | None = None  # a pack may leave that variant out
+    parent_key: str | None = None  # the parent's key when this variant was derived
+    derivation: Derivation | None = None  # None where the parent is the reference, or only steps are skipped
     skipping: Skipping | None = None
+
+    @property
+    def key(self) -> str:
+        return variant_key({name: component.key for name, component in self.components.items()})
+
+    @property
+    def has_stale_schedule(self) -> bool:
+        """Whether its skip schedule was fitted to other engines than those that it now runs."""
+        return self.skipping is not None and self.parent_key != self.key
 
     @property
     def ranks(self) -> int:
         """That share each sample's tokens."""
         return max(component.ranks for component in self.components.values())
 
+    def refit_options(self, name: str) -> dict[str, object]:
+        """Return the options of `tune` that fit this variant's skip schedule again."""
+        assert self.skipping is not None
+        sampling = dict(self.skipping.fitted_with)
+        sampling["pipeline_args"] = {key: sampling.pop(key) for key in LOOP_ARGUMENTS if key in sampling}
+        tuning = {key: value for key, value in self.skipping.tuned_with.items() if value != WITHHELD}
+        return {"variant": self.parent, "name": name, **sampling, **tuning}
+
+    def own_components(self) -> dict[str, Component]:
+        """Return the graphs that it does not share with the reference."""
+        return {name: component for name, component in self.components.items() if component.own}
+
     def own_plans(self) -> list[Plan]:
-        """Without those that it shares with the reference."""
-        return [plan for each in self.components.values() if each.own for plan in each.plans]
+        return [plan for component in self.own_components().values() for plan in component.plans]
+
+
+def variant_key(component_keys: Mapping[str, str]) -> str:
+    """Return a key that changes whenever one of a variant's graphs does."""
+    return digest(component_keys)
 
 
 class Layer(Record):
@@ -235,79 +274,12 @@ class ComponentInfo(Record):
         return {name: layer.with_(macs=macs.get(name, layer.macs)) for name, layer in self.layers.items()}
 
 
-class Lora(Record):
-    path: str  # on the Hub, OWNER/NAME/FILE
-    revision: str | None = None  # a commit, for the Hub
-    scale: float = 1.0
-    sha256: str
-    config_sha256: str | None = None  # of PEFT's config beside it
-    into: tuple[str, ...] = ()  # the components for keys that name none; by default every denoiser
-
-
-class LoraMatch(Record):
-    """What a LoRA matched in the model."""
-
-    components: tuple[str, ...]
-    fused: int  # layers
-    left_out: tuple[str, ...]
-
-
 class StockSample(Record):
     """One that the source pipeline made in PyTorch. Its frames are beside the first component's controls."""
 
     sample: Sample
     num_inference_steps: int | None
     inputs: dict[str, str]  # hashes of sampling's pictures
-
-
-class ModelLocation(Record):
-    """Where some weights came from. `model` is None for an object handed over in Python."""
-
-    model: str | None
-    kind: Literal["hub", "folder", "file", "object"]
-    revision: str | None = None  # a commit, for the Hub
-    digest: str
-
-
-class ModelRef(ModelLocation):
-    """The model, and what was added to it. Its digest covers all of them."""
-
-    weight_variant: str | None = None
-    config: ModelLocation | None = None  # the pipeline that describes a single-file checkpoint
-    denoiser: str | None = None  # which of that pipeline's two the file holds
-    loras: tuple[Lora, ...] = ()
-    controlnet: ModelLocation | None = None
-    more_controlnets: tuple[ModelLocation, ...] = ()  # which share its engine
-    ip_adapter: ModelLocation | None = None
-    image_encoder: ModelLocation | None = None  # the IP-Adapter's, if it is not the pipeline's own
-    modelopt_checkpoint: str | None = None
-    # What the user of this process allows. A manifest can grant neither: see _sources/trust.py.
-    allow_pickle: bool = Field(default=False, exclude=True)
-    trust_remote_code: bool = Field(default=False, exclude=True)
-    pipeline_class: str  # the checkpoint's own, whichever task it is put to
-
-    @property
-    def controlnets(self) -> dict[str, ModelLocation]:
-        nets = enumerate(filter(None, (self.controlnet, *self.more_controlnets)), 1)
-        return {"controlnet" + f"_{number}" * (number > 1): net for number, net in nets}
-
-
-class Fingerprint(Record):
-    """Hashes of all of a model that is not an engine. Those of two forms cannot be compared."""
-
-    form: str  # the kind of its source, or "pack" for a pack's copy of which no original was noted
-    parts: dict[str, str]  # by the name that messages give each
-
-    def differences(self, other: "Fingerprint | None") -> str | None:
-        """The parts that differ, or None if that cannot be told. What is an engine in either is left out."""
-        if other is None or other.form != self.form:
-            return None
-        return ", ".join(name for name, own in self.parts.items() if other.parts.get(name, own) != own)
-
-    def why_unchecked(self, judged: "Fingerprint | None") -> str:
-        if judged is None or self.form == "pack":
-            return f"the {'pack' if judged else 'run'} is older than fingerprints"
-        return f"it was given as {judged.form} there, and as {self.form} here"
 
 
 class File(Record):
@@ -349,10 +321,6 @@ class Manifest(Record):
     files: dict[str, File]
     versions: dict[str, str]
     packed: Packed = Packed()
-    fingerprint: Fingerprint | None = None  # of `source`, or of the model that a pack has a copy of
-    # Each component's files, with the hashes of those that are not on the Hub.
-    origins: dict[str, dict[str, str | None]] = Field(default_factory=dict)
-    lora_fits: tuple[LoraMatch, ...] = ()  # one for each of the source's LoRAs
     stock_sample: StockSample | None = None
     public_calls: bool = False  # the stored calls come from no prompt, picture or sampler of the user's
 
@@ -371,15 +339,16 @@ class Manifest(Record):
                 raise ValueError(f"{name!r} cannot name a variant")
             if variant.components.keys() != self.recorded.keys() or not well_named:
                 raise ValueError(f"{name} does not have the bundle's components")
+            if (variant.parent is None) != (name == REFERENCE) or name in self.ancestors(name):
+                raise ValueError(f"{name} does not descend from the reference")
         return self
 
-    def lora_warnings(self) -> list[str]:
-        return [
-            f"Only {fit.fused} of the {fit.fused + len(fit.left_out)} layers in the LoRA {lora.path} match "
-            f"this model. Left out: {some(fit.left_out, _LEFT_OUT_SHOWN)}."
-            for lora, fit in zip(self.source.loras, self.lora_fits, strict=False)
-            if fit.left_out
-        ]
+    def ancestors(self, name: str) -> list[str]:
+        """Return a variant's parent, that variant's parent and so on, as far as the bundle holds them."""
+        names: list[str] = []
+        while (name := self.variants[name].parent or "") in self.variants and name not in names:
+            names.append(name)
+        return names
 
     def paths(self) -> set[str]:
         """Every file that the bundle needs."""

@@ -1,28 +1,27 @@
 """Changing a bundle so that a failure at any point leaves the old one, or the new one, whole.
 
-Stages work in folders of their own, named by key, where a rerun finds those that finished. Nothing
-in the bundle changes until `commit`, which writes down its renames before it makes them.
+Stages write into a store inside the bundle's folder, where a rerun finds those that finished. Nothing in the
+bundle itself changes until `commit`, which writes its renames in a journal before it makes them.
 """
 
 import json
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
-
-from pydantic_core import to_jsonable_python
 
 from trtcmp._bundle.bundle import JOURNAL, MANIFEST, WORK, Bundle, inside, open_bundle
 from trtcmp._bundle.manifest import File, Manifest
 from trtcmp._util.errors import InputError
 from trtcmp._util.files import locked, remember_sha256, require_writable, sha256, write_text
+from trtcmp._util.store import Store
 
 
 class Update:
     def __init__(self, root: Path, force: bool) -> None:
         self.root, self.force = root, force
         self._staging = root / WORK / "staging"
+        self.store = Store(self._staging)
         self._added: dict[str, Path] = {}
         _finish_commit(root)
         self.previous = open_bundle(root) if (root / MANIFEST).exists() else None
@@ -33,22 +32,11 @@ class Update:
         """Whether these files of the previous bundle can be kept."""
         return self.previous is not None and not any(map(self.previous.fault, paths))
 
-    def stage(self, key: str, make: Callable[[Path], Any]) -> tuple[Path, Any]:
-        """The folder that `make` filled, now or in an interrupted build, and its result as JSON."""
-        folder, receipt = self._staging / key, self._staging / f"{key}.json"
-        if receipt.exists() and folder.exists():
-            done = json.loads(receipt.read_text())
-            if done["files"] == _hashes(folder):
-                return folder, done["result"]
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        try:
-            result = to_jsonable_python(make(folder))
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)  # frees a full disk
-            raise
-        write_text(receipt, json.dumps({"files": _hashes(folder), "result": result}))
-        return folder, result
+    def write(self, relative: str, content: bytes) -> None:
+        """Have the commit put a small file with this content into the bundle."""
+        (staged := self._staging / "files" / relative).parent.mkdir(parents=True, exist_ok=True)
+        staged.write_bytes(content)
+        self.add(relative, staged)
 
     def add(self, relative: str, staged: Path) -> str:
         """Have the commit move a staged file into the bundle."""
@@ -63,13 +51,23 @@ class Update:
         """Where a file of the new bundle is now."""
         return self._added.get(relative) or inside(self.root, relative)
 
+    def discard(self) -> None:
+        """Forget the files that were added. The store keeps them."""
+        self._added.clear()
+
+    def preview(self, manifest: Manifest) -> Bundle:
+        """Return the bundle as a commit would make it, so that a variant can run before it is committed."""
+        paths = manifest.paths()
+        staged = {relative: path for relative, path in self._added.items() if relative in paths}
+        files = dict(self.previous.manifest.files) if self.previous else {}
+        files |= {name: File(sha256=sha256(path), bytes=path.stat().st_size) for name, path in staged.items()}
+        return Bundle(self.root, manifest.with_(files={name: files[name] for name in sorted(paths)}), staged)
+
     def commit(self, manifest: Manifest) -> Bundle:
+        """Move the added files into the bundle, and remove those that `manifest` no longer lists."""
         old = self.previous.manifest.files if self.previous else {}
-        moves = {relative: path for relative, path in self._added.items() if relative in manifest.paths()}
-        new = {name: File(sha256=sha256(path), bytes=path.stat().st_size) for name, path in moves.items()}
-        manifest = manifest.with_(
-            files={name: new.get(name) or old[name] for name in sorted(manifest.paths())}
-        )
+        bundle = self.preview(manifest)
+        manifest, moves = bundle.manifest, bundle.staged
         if moves or self.previous is None or manifest != self.previous.manifest:
             journal = {
                 "moves": {name: str(path.relative_to(self.root)) for name, path in moves.items()},
@@ -78,8 +76,8 @@ class Update:
             }
             write_text(self.root / WORK / JOURNAL, json.dumps(journal))
             _finish_commit(self.root)
-        for name, file in new.items():
-            remember_sha256((self.root / name).stat(), file.sha256)  # a rename changes ctime
+        for name in moves:
+            remember_sha256((self.root / name).stat(), manifest.files[name].sha256)  # a rename changes ctime
         shutil.rmtree(self._staging, ignore_errors=True)
         return Bundle(self.root, manifest)
 
@@ -99,14 +97,10 @@ def updating(root: Path, force: bool = False) -> Iterator[Update]:
             yield Update(root, force)
         finally:
             # A new folder in which nothing was finished is not left behind.
-            if created and not (root / MANIFEST).exists() and not any((root / WORK).glob("staging/*")):
+            if created and not (root / MANIFEST).exists() and not any((root / WORK).glob("staging/*/*")):
                 shutil.rmtree(root / WORK)
                 with suppress(OSError):
                     root.rmdir()
-
-
-def _hashes(folder: Path) -> dict[str, str]:
-    return {path.name: sha256(path) for path in folder.iterdir()}
 
 
 def _finish_commit(root: Path) -> None:

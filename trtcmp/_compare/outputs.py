@@ -8,10 +8,9 @@ from typing import Any
 
 from trtcmp._bundle.manifest import REFERENCE
 from trtcmp._compare.provenance import provenance
-from trtcmp._compare.reference_cache import ReferenceCache
 from trtcmp._compare.request import Comparison
 from trtcmp._compare.run_folder import Slot, clear_other_slots, writing_run
-from trtcmp._compare.sample_files import Encoded, Outcome, encode
+from trtcmp._compare.sample_files import Encoded, Outcome, ReferenceSamples, encode
 from trtcmp._config.sampling import Sample, batches
 from trtcmp._core.metrics.schema import Output
 from trtcmp._runtime.runner import Runner
@@ -33,7 +32,7 @@ class Outputs:
         label: str,
         samples: Sequence[Sample],
         origin: Mapping[str, Any],
-        cache: ReferenceCache | None,
+        cache: ReferenceSamples | None,
     ) -> None:
         """`folder` is where the run is being written, which is not `asked.run` while it is a draft."""
         self.label, self.origin, self._folder = label, origin, folder
@@ -117,7 +116,7 @@ def open_outputs(asked: Comparison, samples: Sequence[Sample]) -> Iterator[tuple
     for label in origins:
         for sample in samples:
             Slot(asked.run, label, sample.index).check_free()
-    cache = ReferenceCache()
+    cache = ReferenceSamples()
     with writing_run(asked.run) as folder:
         sides = {
             label: Outputs(

@@ -16,7 +16,10 @@ from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.engine import Engines, relative_l2
 from trtcmp._runtime.host_pipeline import Pipelines
 from trtcmp._runtime.runner import open_runner
-from trtcmp._util.files import cache_dir, digest, sha256, write_text
+from trtcmp._util.files import digest, sha256
+from trtcmp._util.store import Stage, Store
+
+_END_TO_END: Stage[str, EndToEnd] = Stage("end-to-end", EndToEnd)
 
 
 def replay_golden_calls(side: RunConfig, engines: Engines) -> tuple[Control, ...]:
@@ -41,8 +44,8 @@ def end_to_end(side: RunConfig, pipelines: Pipelines, origin: Any) -> EndToEnd:
     sampling = side.bundle.sampling.with_(num_inference_steps=stock.num_inference_steps, latents=None)
     sampling = sampling.with_files(side.sampling.with_(latents=None).files())
     key = digest(origin, stock, sampling, side.bundle.manifest.files)
-    with suppress(OSError, ValueError):
-        return EndToEnd.model_validate_json((cache_dir("end-to-end") / key).read_bytes())
+    if entry := Store().find(_END_TO_END, key):
+        return entry.result
     as_built = replace(side, sampling=sampling, loras=())
     with open_runner(as_built, pipelines.of(side), [stock.sample]) as runner:
         (made,) = runner.generate([stock.sample])
@@ -50,7 +53,7 @@ def end_to_end(side: RunConfig, pipelines: Pipelines, origin: Any) -> EndToEnd:
         return EndToEnd(reason=made.failure or "the safety checker blanked the sample")
     found = EndToEnd(psnr_db=measure(stock_frames(side.bundle), key_frames(made.frames))[0]["psnr_db"])
     with suppress(OSError):
-        write_text(cache_dir("end-to-end") / key, found.model_dump_json())
+        Store().add(_END_TO_END, key, lambda folder: found)
     return found
 
 
@@ -65,6 +68,6 @@ def _why_not(side: RunConfig) -> str | None:
     pictures = side.sampling.with_(latents=None).files()
     if {name: sha256(path) for name, path in pictures.items()} != manifest.stock_sample.inputs:
         return "this run's input pictures are not the build's"
-    if fingerprint(side.bundle, side.model).differences(manifest.fingerprint) != "":
+    if fingerprint(side.bundle, side.model).differences(manifest.source.fingerprint) != "":
         return "the model is not known to be the build's"
     return None

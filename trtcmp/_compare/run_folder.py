@@ -184,9 +184,7 @@ class Slot:
         scratch = self.run / _SCRATCH
         scratch.mkdir(exist_ok=True)
         (scratch / "record").write_text(encoded.sealed(key).model_dump_json(), encoding="utf-8")
-        for ending, data in encoded.files.items():
-            (path := scratch / f"sample{ending}").parent.mkdir(exist_ok=True)
-            path.write_bytes(data)
+        encoded.write(scratch)
         for folder in (self._record.parent, self.run / self.label):
             folder.mkdir(parents=True, exist_ok=True)
         (scratch / "record").replace(self._record)

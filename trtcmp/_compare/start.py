@@ -67,7 +67,7 @@ def start_comparison(config: CompareConfig) -> Report:
         changed = changes(
             side.bundle, side.model, whole=config.noise_floor and side.bundle is sides[0].bundle
         )
-        notes += (*side.bundle.manifest.lora_warnings(), *filter(None, [changed]))
+        notes += (*side.bundle.manifest.source.lora_warnings(), *filter(None, [changed]))
     if own.loras and config.layers:
         raise InputError("--layers reads the graphs, which lack --lora. Fuse it with `trtcmp build --lora`.")
     notes += tuple(f"Every side had the LoRA {as_argument(lora)} swapped in." for lora in own.loras)

@@ -61,6 +61,13 @@ class Config(Record):
         flags = [word for option in cls.options() for word in option.as_words(values.get(option.name))]
         return shlex.join(["trtcmp", cls.command, *map(str, arguments), *flags])
 
+    def flags_given(self, *prefixes: str) -> list[str]:
+        """Return the flags of the options whose names start so, and that are not at their defaults."""
+        options = (option for option in self.options() if option.name.startswith(prefixes))
+        return [
+            option.flag for option in options if getattr(self, option.name) not in (option.default, "", ())
+        ]
+
     def flat(self) -> dict[str, object]:
         """Each option's value by its name, with the sampling options among the rest."""
         return dict(self) | dict(self.sampling)

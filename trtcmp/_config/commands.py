@@ -142,6 +142,7 @@ class BuildConfig(CompilerOptions, HubOptions):
     recipe: RecipeOrName | None = option("A name (default, stock, mse, ...), a JSON file, or JSON.")
     ignored_layers: Names | None = option("Modules to keep in 16 bits: A,B or globs.")
     name: str | None = option("The variant's name. Default: its precision.")
+    parent: str | None = option("Start from this variant of the bundle, and follow it when it is rebuilt.")
     calibration_prompts: File | None = option(_PROMPT_FILE)
     calibration_size: int | None = option("Samples to calibrate on.", least=1, most=MAX_SAMPLES)
     calibration_seed: int | None = option("The first one's seed. Default: 1000000000.")

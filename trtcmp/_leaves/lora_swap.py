@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from trtcmp._bundle.bundle import Bundle
-from trtcmp._bundle.manifest import REFERENCE, Component, Lora
+from trtcmp._bundle.manifest import REFERENCE, Component
+from trtcmp._bundle.model_ref import Lora
 from trtcmp._config.precisions import PRECISIONS
 from trtcmp._core.graph.weight_inputs import FACTORS, PACKED, ROW_SUMS
 from trtcmp._core.loaders.lora import Change, matched

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from trtcmp._bundle.bundle import Bundle, open_bundle
-from trtcmp._bundle.manifest import REFERENCE, Lora, Variant
+from trtcmp._bundle.manifest import REFERENCE, Variant
+from trtcmp._bundle.model_ref import Lora
 from trtcmp._bundle.schedule import FORMAT_VERSION, MAX_BYTES, SkipSchedule
 from trtcmp._config.commands import LoopOptions, RankOptions, SampleOptions
 from trtcmp._config.sampling import Sampling, flag
@@ -111,7 +112,7 @@ def reference_config(config: LoopOptions, *, whole: bool = False) -> RunConfig:
         bundle, REFERENCE, sampling, choose_runtime(config.runtime), loop, config.model, config.offload
     )
     if isinstance(config, SampleOptions):
-        components = {*bundle.manifest.recorded, *bundle.manifest.origins}
+        components = {*bundle.manifest.recorded, *bundle.manifest.source.files}
         spec = replace(spec, loras=find_loras(config.lora or (), components, bool(config.allow_pickle)))
     return replace(spec, cfg_parallel=isinstance(config, RankOptions) and config.cfg_parallel)
 

@@ -22,6 +22,7 @@ from trtcmp._util.version import __version__
 
 # File times tick coarsely, so a file this young could change again and keep its times.
 _SETTLED_NS = 50_000_000
+_WORTH_REMEMBERING_BYTES = 1 << 20  # a smaller file is hashed about as quickly as its note is read
 
 
 class Unwritable(InputError, OSError):
@@ -148,9 +149,10 @@ def remembered_sha256(stat: os.stat_result) -> str | None:
 
 
 def remember_sha256(stat: os.stat_result, value: str) -> None:
-    with suppress(OSError):  # a read-only cache only costs time
-        entry, state = _hash_entry(stat)
-        write_text(entry, state + value)
+    if stat.st_size >= _WORTH_REMEMBERING_BYTES:
+        with suppress(OSError):  # a read-only cache only costs time
+            entry, state = _hash_entry(stat)
+            write_text(entry, state + value)
 
 
 def _hash_entry(stat: os.stat_result) -> tuple[Path, str]:

@@ -1,6 +1,7 @@
 """The base of every record that is stored as JSON or typed by a user."""
 
 import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -9,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from trtcmp._util.errors import InputError, suggest
 
 Stored = TypeVar("Stored", bound="Record")
+Migration = Callable[[dict[str, Any]], None]  # changes a file's JSON, in place, into the next format
 
 
 class Record(BaseModel):
@@ -58,8 +60,13 @@ def read_json(path: Path, max_bytes: int = 64 * 2**20) -> dict[str, Any]:
     return data
 
 
-def read_stored(kind: type[Stored], path: Path, newest: int, max_bytes: int) -> Stored:
-    """A file of ours, in the format `newest` or an older one."""
+def read_stored(
+    kind: type[Stored], path: Path, newest: int, max_bytes: int, migrations: Sequence[Migration] = ()
+) -> Stored:
+    """Read one of trtcmp's own files, in the format `newest` or an older one.
+
+    `migrations[0]` turns format 1 into format 2, and so on. They work in memory, and the file stays as it is.
+    """
     data = read_json(path, max_bytes)
     version = data.get("format_version")
     if not isinstance(version, int) or version < 1:
@@ -68,4 +75,9 @@ def read_stored(kind: type[Stored], path: Path, newest: int, max_bytes: int) -> 
         raise InputError(
             f"{path} has the newer format {version}; this one reads up to {newest}. Upgrade trtcmp."
         )
-    return kind.parse(data, f"{path} is damaged")
+    try:
+        for migrate in migrations[version - 1 :]:
+            migrate(data)
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise InputError(f"{path} is damaged: it is not valid in format {version} ({error!r}).") from None
+    return kind.parse(data | {"format_version": newest}, f"{path} is damaged")

@@ -1,21 +1,41 @@
 """Giving a bundle's graphs their plans: the last stage of `build`, and all of `compile`."""
 
+import math
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING
 
 from trtcmp._bundle.bundle import Bundle, open_bundle
-from trtcmp._bundle.manifest import REFERENCE, Component, Plan, Variant
+from trtcmp._bundle.manifest import REFERENCE, Component, Plan, Signature, Variant
 from trtcmp._bundle.update import Update, updating
 from trtcmp._core.compiler.kernels import Listing, fallbacks
 from trtcmp._core.compiler.targets import Toolchain
-from trtcmp._util import hardware, stages
+from trtcmp._util import hardware
 from trtcmp._util.console import announced, say, warn
 from trtcmp._util.errors import InputError, some
-from trtcmp._util.files import cache_dir, digest, write_text
+from trtcmp._util.files import cache_dir, write_text
 from trtcmp._util.hardware import RTX, card_label
+from trtcmp._util.store import Stage
+from trtcmp._util.worker import Worker, in_worker
 
-_LISTING = "kernels.json"
+if TYPE_CHECKING:
+    from trtcmp._core.compiler import compiler
+else:
+    compiler = in_worker(import_module, "trtcmp._core.compiler.compiler")
+
+_PLAN, _LISTING = "plan", "kernels.json"
+
+# From a graph's key and a toolchain to a plan. The result lists quantized layers that run in 16 bits.
+COMPILE: Stage[tuple[str, Toolchain], list[str]] = Stage("compile", list[str], max_bytes=math.inf)
+
+
+def compile_in_worker(
+    title: str, onnx: Path, plan: Path, signature: Signature, toolchain: Toolchain, timing_cache: Path | None
+) -> Listing | None:
+    """Compile one graph in a new process, which gives back the compiler's memory and survives its crash."""
+    with Worker() as worker:
+        return worker.call(title, compiler.compile_plan, onnx, plan, signature, toolchain, timing_cache)
 
 
 def timing_cache_for(toolchain: Toolchain, given: str | Path | None) -> Path | None:
@@ -91,7 +111,7 @@ def _with_plan(
 ) -> Component:
     """Plans for other targets and cards are kept. The first is NAME.plan, later ones NAME.TARGET.plan."""
     toolchain = toolchain.for_precision(component.precision)
-    key = digest("listed plan", component.key, toolchain)
+    key = COMPILE.key(args := (component.key, toolchain))
     others = tuple(plan for plan in component.plans if not toolchain.replaces(plan))
     old = next(filter(toolchain.replaces, component.plans), None)
     if old and old.key == key and not update.force and update.intact(*old.paths()):
@@ -102,29 +122,27 @@ def _with_plan(
     names = (str(PurePosixPath(component.onnx).with_suffix(ending)) for ending in endings)
     path = old.path if old else next(name for name in names if all(name != plan.path for plan in others))
 
-    def make(folder: Path) -> None:
-        doing = f"Compiling {component.onnx} for {toolchain.target} with {toolchain.compiler}"
-        onnx = update.locate(component.onnx)
-        with announced(doing), stages.child(load_compiler) as call:
-            arguments = (onnx, folder / "plan", component.signature, toolchain, timing_cache)
-            if listing := call(doing, "compile_plan", *arguments):
-                (folder / _LISTING).write_text(listing.model_dump_json())
-
-    folder, _ = update.stage(key, make)
-    plan = Plan(path=update.add(path, folder / "plan"), key=key, **dict(toolchain))
-    if (folder / _LISTING).exists():
-        listing = Listing.model_validate_json((folder / _LISTING).read_bytes())
-        if fell_back := fallbacks(listing, component.quantized):
-            warn(
-                f"{toolchain.compiler} left {len(fell_back)} quantized layers of {component.onnx} in 16 or "
-                f"32 bits, where rounding costs quality and saves no time: {some(fell_back)}. "
-                "`trtcmp inspect` lists them, and --ignored-layers leaves them out."
+    def compile_graph(folder: Path) -> list[str]:
+        with announced(
+            title := f"Compiling {component.onnx} for {toolchain.target} with {toolchain.compiler}"
+        ):
+            onnx = update.locate(component.onnx)
+            listing = compile_in_worker(
+                title, onnx, folder / _PLAN, component.signature, toolchain, timing_cache
             )
-        plan = plan.with_(listing=update.add(f"{path}.{_LISTING}", folder / _LISTING))
+        if listing is None:
+            return []
+        (folder / _LISTING).write_text(listing.model_dump_json())
+        return list(fallbacks(listing, component.quantized))
+
+    compiled = update.store.run(COMPILE, args, compile_graph)
+    if compiled.result:
+        warn(
+            f"{toolchain.compiler} left {len(compiled.result)} quantized layers of {component.onnx} in 16 or "
+            f"32 bits, where rounding costs quality and saves no time: {some(compiled.result)}. "
+            "`trtcmp inspect` lists them, and --ignored-layers leaves them out."
+        )
+    plan = Plan(path=update.add(path, compiled.folder / _PLAN), key=key, **dict(toolchain))
+    if (compiled.folder / _LISTING).exists():
+        plan = plan.with_(listing=update.add(f"{path}.{_LISTING}", compiled.folder / _LISTING))
     return component.with_(plan=path, plans=(*others, plan))
-
-
-def load_compiler() -> Any:
-    from trtcmp._core.compiler import compiler
-
-    return compiler

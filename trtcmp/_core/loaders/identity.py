@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from trtcmp._bundle.bundle import MANIFEST, Bundle, open_bundle
-from trtcmp._bundle.manifest import PIPELINE_FOLDER, Fingerprint, Manifest, ModelLocation, ModelRef
+from trtcmp._bundle.manifest import PIPELINE_FOLDER, Manifest
+from trtcmp._bundle.model_ref import Fingerprint, ModelLocation, ModelRef
 from trtcmp._core.loaders import model_files, single_file
 from trtcmp._core.loaders.hub import hub_file, local_path
 from trtcmp._core.loaders.model_files import CONFIG, INDEX, WEIGHTS, component_folders, loaded_files, present
@@ -17,9 +18,18 @@ from trtcmp._core.loaders.source import source_for
 from trtcmp._util.errors import InputError, some
 from trtcmp._util.files import digest, sha256
 
-Origins = dict[str, dict[str, str | None]]
 _STALE = "Earlier runs say nothing of it."
 PIPELINE = "pipeline"  # in place of a component, for the index and the code beside it
+
+
+def identified(source: ModelRef, pipeline: object, engines: Collection[str]) -> ModelRef:
+    """Add the hashes of the model as it is now. `pipeline` is the user's own object, or None."""
+    files = source_files(source) if pipeline is None else {}
+    hashes = {
+        component: {name: sha256(file) if name == str(file) else None for name, file in named.items()}
+        for component, named in files.items()
+    }
+    return source.with_(fingerprint=fingerprint_of(source, pipeline, engines), files=hashes)
 
 
 def fingerprint(bundle: Bundle, model: Any = None, *, whole: bool = False) -> Fingerprint:
@@ -33,8 +43,8 @@ def fingerprint(bundle: Bundle, model: Any = None, *, whole: bool = False) -> Fi
         if pack.manifest.packed.pipeline and not manifest.source.loras:  # which would be fused twice
             return fingerprint(pack)
     if model is None and manifest.packed.pipeline and not whole:
-        copy = bundle.host_source()  # which checks its files
-        return manifest.fingerprint or fingerprint_of(copy, None, ()).with_(form="pack")
+        bundle.host_source()  # checks the pack's copy against its hashes
+        return manifest.source.fingerprint
     pipeline = None if folder else model
     return fingerprint_of(source_for(bundle, model), pipeline, () if whole else manifest.recorded)
 
@@ -84,22 +94,12 @@ def _contents(files: Iterable[Path]) -> str:
     return digest({file.name: sha256(file) for file in files})
 
 
-def origins(source: ModelRef) -> Origins:
-    """Each component's files with their hashes. One on the Hub has none, and is named by its commit."""
-    found: Origins = {}
-    for name, files in source_files(source).items():
-        found[name] = {
-            called: None if called != str(file) else sha256(file) for called, file in files.items()
-        }
-    return found
-
-
 def weight_origins(manifest: Manifest) -> dict[str, tuple[str, ...]]:
     """Of the components that have weights, with the LoRAs that were fused into each."""
-    loras = list(zip(manifest.source.loras, manifest.lora_fits, strict=False))
+    loras = list(zip(manifest.source.loras, manifest.source.lora_matches, strict=False))
     found = {
         name: (*filter(is_weights, files), *(lora.path for lora, fit in loras if name in fit.components))
-        for name, files in manifest.origins.items()
+        for name, files in manifest.source.files.items()
     }
     return {name: files for name, files in found.items() if files}
 
@@ -163,8 +163,8 @@ def changes(bundle: Bundle, model: Any, *, whole: bool) -> str | None:
     manifest = bundle.manifest
     moved = model is not None and str(local_path(model)) != manifest.source.model
     with suppress(InputError):
-        if moved or not manifest.origins:
-            if parts := fingerprint(bundle, model).differences(manifest.fingerprint):
+        if moved or not manifest.source.files:
+            if parts := fingerprint(bundle, model).differences(manifest.source.fingerprint):
                 return f"This model differs from that of {bundle.root} in: {parts}. {_STALE}"
             return None
         engines = () if whole else manifest.recorded
@@ -175,7 +175,7 @@ def changes(bundle: Bundle, model: Any, *, whole: bool) -> str | None:
         }
         then = {
             called: value
-            for name, files in manifest.origins.items()
+            for name, files in manifest.source.files.items()
             for called, value in files.items()
             if value and (called in now or name not in engines or not is_weights(called))
         }

@@ -9,7 +9,7 @@ from typing import Any
 import diffusers
 from diffusers.utils import get_class_from_dynamic_module
 
-from trtcmp._bundle.manifest import ModelLocation, ModelRef
+from trtcmp._bundle.model_ref import ModelLocation, ModelRef
 from trtcmp._core.loaders import model_files, single_file
 from trtcmp._core.loaders.hub import hub_errors, hub_folder
 from trtcmp._core.loaders.lora import matched

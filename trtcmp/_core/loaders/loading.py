@@ -14,7 +14,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from trtcmp._bundle.manifest import LoraMatch, ModelRef
+from trtcmp._bundle.model_ref import LoraMatch, ModelRef
 from trtcmp._core.loaders import model_files
 from trtcmp._core.loaders.inventory import (
     CONTROLNET,

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from trtcmp._bundle.manifest import MAIN_DENOISERS, Lora, LoraMatch
+from trtcmp._bundle.manifest import MAIN_DENOISERS
+from trtcmp._bundle.model_ref import Lora, LoraMatch
 from trtcmp._core.loaders import scaled_fp8
 from trtcmp._core.loaders.key_maps import KeyTarget, Tensors, layouts
 from trtcmp._core.loaders.lora_files import unchanged_file

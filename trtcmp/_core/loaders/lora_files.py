@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from trtcmp._bundle.manifest import Lora
+from trtcmp._bundle.model_ref import Lora
 from trtcmp._config.options import GivenLora
 from trtcmp._core.loaders.hub import hub_errors, hub_file, local_path
 from trtcmp._core.loaders.model_files import PICKLES, check_file

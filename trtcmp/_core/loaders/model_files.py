@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from trtcmp._bundle.manifest import ModelLocation
+from trtcmp._bundle.model_ref import ModelLocation
 from trtcmp._util.errors import InputError, some
 from trtcmp._util.records import read_json
 

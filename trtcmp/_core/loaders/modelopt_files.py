@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from trtcmp._bundle.manifest import ModelRef
+from trtcmp._bundle.model_ref import ModelRef
 from trtcmp._core.loaders.model_files import INDEX
 from trtcmp._util.errors import InputError, suggest
 from trtcmp._util.files import digest, sha256

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from trtcmp._bundle.manifest import ModelRef
+from trtcmp._bundle.model_ref import ModelRef
 from trtcmp._core.loaders.model_files import CONFIG, read_header, safetensors_files
 from trtcmp._core.loaders.modelopt_files import STATE, by_denoiser, saved_files
 from trtcmp._core.pipelines.components import DENOISERS

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from trtcmp._bundle.manifest import ModelRef
+from trtcmp._bundle.model_ref import ModelRef
 from trtcmp._core.pipelines.model import Model
 from trtcmp._core.pipelines.own_sampler import as_pipeline
 from trtcmp._util.errors import InputError

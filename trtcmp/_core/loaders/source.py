@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from trtcmp._bundle.bundle import Bundle
-from trtcmp._bundle.manifest import WITHHELD, ModelLocation, ModelRef
+from trtcmp._bundle.manifest import WITHHELD
+from trtcmp._bundle.model_ref import ModelLocation, ModelRef, controlnet_name
 from trtcmp._config.options import GivenLora
 from trtcmp._core.loaders import model_files
 from trtcmp._core.loaders.hub import hub_file, local_path
@@ -95,8 +96,7 @@ def resolve(
         config=pipeline,
         denoiser=denoiser,
         loras=loras,
-        controlnet=control,
-        more_controlnets=more,
+        controlnets={controlnet_name(index): net for index, net in enumerate(found)},
         ip_adapter=adapter,
         image_encoder=encoder,
         allow_pickle=allow_pickle,

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trtcmp._bundle.bundle import Bundle
-from trtcmp._bundle.manifest import ModelRef
+from trtcmp._bundle.model_ref import ModelRef
 from trtcmp._config.commands import SourceOptions
 from trtcmp._config.options import flag
 from trtcmp._core.loaders import model_files

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
-from trtcmp._bundle.manifest import Fingerprint
+from trtcmp._bundle.model_ref import Fingerprint
 from trtcmp._config.sampling import Sample, Sampling
 from trtcmp._core.compiler.kernels import KernelSummary
 from trtcmp._util.records import Record
@@ -139,7 +139,7 @@ class Side(Record):
     variant: str
     precision: str
     files: dict[str, str]  # path in the bundle -> sha256, of the files that ran
-    fingerprint: Fingerprint | None = None  # of the model that they ran in
+    fingerprint: Fingerprint = Fingerprint()  # of the model that they ran in
     loop: Literal["fused", "pipeline"]
     loop_reason: str | None = None  # why it is not fused
     performance: Performance

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trtcmp._bundle.manifest import ModelRef
+from trtcmp._bundle.model_ref import ModelRef
 from trtcmp._config.precisions import FP8, NVFP4, PRECISIONS
 from trtcmp._core.loaders.modelopt_files import UNCALIBRATED, Found
 from trtcmp._core.loaders.modelopt_state import Checkpoint, checkpoints

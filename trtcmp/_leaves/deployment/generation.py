@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trtcmp._bundle.manifest import Lora
+from trtcmp._bundle.model_ref import Lora
 from trtcmp._compare.request import choose_samples
 from trtcmp._config.commands import GenerateConfig
 from trtcmp._config.sampling import Sample, Sampling, batches

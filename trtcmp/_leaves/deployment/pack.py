@@ -14,11 +14,11 @@ from trtcmp._bundle.manifest import (
     Component,
     File,
     Manifest,
-    ModelLocation,
-    ModelRef,
     Packed,
+    Skipping,
     Variant,
 )
+from trtcmp._bundle.model_ref import ModelLocation, ModelRef
 from trtcmp._config.commands import PackConfig
 from trtcmp._config.sampling import FILE_FIELDS, Sampling, flag
 from trtcmp._core.compiler.compatibility import plans_for
@@ -44,7 +44,10 @@ def without_build_inputs(manifest: Manifest, sampling: Sampling) -> Manifest:
     pictures = sampling.with_(latents=None).files()
     sizes = {name: read_image(path).shape[1::-1] for name, path in pictures.items()}
     variants = {
-        name: variant.with_(calibration=variant.calibration and _calibration(variant.calibration))
+        name: variant.with_(
+            calibration=variant.calibration and _calibration(variant.calibration),
+            skipping=variant.skipping and _skipping(variant.skipping),
+        )
         for name, variant in manifest.variants.items()
     }
     return manifest.with_(
@@ -59,9 +62,9 @@ def without_source_paths(manifest: Manifest) -> Manifest:
     """For a self-contained pack, which needs none of them. A Hub id is no path, and stays."""
     origins = {
         component: {name: sha256 for name, sha256 in files.items() if sha256 is None}
-        for component, files in manifest.origins.items()
+        for component, files in manifest.source.files.items()
     }
-    return manifest.with_(source=_source(manifest.source), origins=origins)
+    return manifest.with_(source=_source(manifest.source).with_(files=origins))
 
 
 def remove_paths_from_configs(folder: Path) -> None:
@@ -85,11 +88,16 @@ def _calibration(calibration: Calibration) -> Calibration:
     return calibration.with_(prompts=prompts, samples=(), sampling=_without_files(calibration.sampling))
 
 
+def _skipping(skipping: Skipping) -> Skipping:
+    withheld = {"prompts": WITHHELD} if "prompts" in skipping.tuned_with else {}
+    return skipping.with_(tuned_with=skipping.tuned_with | withheld)
+
+
 def _source(source: ModelRef) -> ModelRef:
-    added = ("config", "controlnet", "ip_adapter", "image_encoder")
+    added = ("config", "ip_adapter", "image_encoder")
     return _placeless(source).with_(
         **{name: _placeless(stored) for name in added if (stored := getattr(source, name))},
-        more_controlnets=tuple(map(_placeless, source.more_controlnets)),
+        controlnets={name: _placeless(net) for name, net in source.controlnets.items()},
         loras=tuple(lora if lora.revision else lora.with_(path=WITHHELD) for lora in source.loras),
         modelopt_checkpoint=source.modelopt_checkpoint and WITHHELD,
     )
@@ -116,7 +124,9 @@ def pack_bundle(config: PackConfig) -> Path:
         if config.self_contained:
             bundle = for_running(bundle, config)
             found = fingerprint(bundle, model)
-            if found.differences(manifest.fingerprint) != "":  # the sample is of another model, or may be
+            if (
+                found.differences(manifest.source.fingerprint) != ""
+            ):  # the sample is of another model, or may be
                 manifest = manifest.with_(stock_sample=None)
             files_of_build = bundle.sampling.files() if config.with_build_inputs else {}
             inputs = {
@@ -126,7 +136,7 @@ def pack_bundle(config: PackConfig) -> Path:
             }
             copies |= {relative: files_of_build[name] for name, relative in inputs.items()}
             packed = manifest.packed.with_(pipeline=_add_pipeline(bundle, model, partial), inputs=inputs)
-            manifest = manifest.with_(packed=packed, fingerprint=found)
+            manifest = manifest.with_(packed=packed, source=manifest.source.with_(fingerprint=found))
             if not config.with_build_inputs:
                 manifest = without_source_paths(manifest)
                 remove_paths_from_configs(partial / PIPELINE_FOLDER)

@@ -37,7 +37,7 @@ def save_host_pipeline(bundle: Bundle, model: Any, folder: Path) -> None:
     saved = copy_in(folder, source)
     if model is None or isinstance(model, str | Path):
         say(f"Saving the other components of {source.model}")
-        alone = source.with_(controlnet=None, more_controlnets=()) if source.more_controlnets else source
+        alone = source.with_(controlnets={}) if len(source.controlnets) > 1 else source
         model = load_pipeline(alone, torch.float32, parts)
         _narrow(model)
     elif controlnets(model) > 1 or any(processors(part.module(model)) for part in parts):

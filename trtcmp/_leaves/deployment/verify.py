@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtcmp._bundle.bundle import MANIFEST, Bundle, open_bundle
-from trtcmp._bundle.manifest import REFERENCE, Fingerprint
+from trtcmp._bundle.manifest import REFERENCE
 from trtcmp._compare.gates import REQUIREMENTS
 from trtcmp._compare.run_folder import read_report
 from trtcmp._core.compiler.compatibility import fitting_plan
@@ -84,21 +84,19 @@ def _verify_bundle(
 def _same_model(bundle: Bundle, reports: dict[str, Report], judged: set[str]) -> Iterator[Finding]:
     """Whether the files with these hashes were judged in the model that they would now go into."""
     try:
-        own: Fingerprint | None = fingerprint(bundle)
+        own = fingerprint(bundle)
     except InputError:  # the source is elsewhere, or was an object
-        own = bundle.manifest.fingerprint
+        own = bundle.manifest.source.fingerprint
     for run, report in reports.items():
         for side in (side for side in _sides(report) if judged & set(side.files.values())):
-            if own is None:
-                yield Finding(_MODEL, True, "not checked: the bundle's source is not on this machine")
-            elif changed := own.differences(side.fingerprint):
+            if changed := own.differences(side.fingerprint):
                 detail = f"differs from the one judged in {run}, in: {changed}. {_REMEDY}"
                 yield Finding(_MODEL, False, detail)
             elif changed is not None:
                 yield Finding(_MODEL, True, f"is the one judged in {run}")
             else:
-                # A pack ships its model, so there a doubt fails, unless either is older than fingerprints.
-                fails = bundle.manifest.packed.pipeline and side.fingerprint and own.form != "pack"
+                # A pack ships its model, so there a doubt fails, unless a fingerprint was never recorded.
+                fails = bundle.manifest.packed.pipeline and side.fingerprint.known and own.known
                 detail = f"not checked against {run}: {own.why_unchecked(side.fingerprint)}. {_REMEDY}"
                 yield Finding(_MODEL, not fails, detail)
 

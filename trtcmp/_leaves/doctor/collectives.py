@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 
 from trtcmp._bundle.manifest import Plan, Signature, TensorSpec
-from trtcmp._core.compiler.plans import load_compiler
+from trtcmp._core.compiler.plans import compile_in_worker
 from trtcmp._core.compiler.targets import choose_toolchain
 from trtcmp._core.device import cuda
 from trtcmp._core.graph.collectives import ALL_GATHER, ALL_TO_ALL, DOMAIN, OPERATOR, attributes, results
@@ -19,7 +19,7 @@ from trtcmp._core.graph.files import save_graph
 from trtcmp._leaves.doctor.doctor import Check
 from trtcmp._leaves.ranks.process_group import ProcessGroup, Subgroup, joined
 from trtcmp._runtime.tensorrt_engine import TensorRTEngine
-from trtcmp._util import hardware, stages
+from trtcmp._util import hardware
 from trtcmp._util.errors import TrtcmpError
 from trtcmp._util.files import digest
 
@@ -114,7 +114,6 @@ def compiled(folder: Path, operation: str, ranks: int, dtype: str) -> tuple[Path
         for name, n in rows.items()
     )
     signature = Signature(inputs=inputs, outputs=outputs, constants={}, result={"tensor": "result"})
-    with stages.child(load_compiler) as call:
-        call("Compiling", "compile_plan", onnx, path, signature, toolchain, None)
+    compile_in_worker("Compiling", onnx, path, signature, toolchain, None)
     plan = Plan(path=path.name, key=digest("doctor", operation, ranks, dtype, toolchain), **dict(toolchain))
     return path, plan, signature

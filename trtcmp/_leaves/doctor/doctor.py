@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from importlib import import_module, metadata
+from importlib import metadata
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -11,13 +11,14 @@ import pynvml
 
 from trtcmp._bundle.manifest import Plan
 from trtcmp._config.precisions import FP8, FP16, INT8, PRECISIONS, TOLERANCES
+from trtcmp._core.compiler import plans
 from trtcmp._core.compiler.compatibility import COMPILER_NAMES
-from trtcmp._core.compiler.plans import load_compiler
 from trtcmp._core.compiler.targets import Toolchain, choose_toolchain
 from trtcmp._leaves.doctor import miniature
-from trtcmp._util import hardware, stages
+from trtcmp._util import hardware
 from trtcmp._util.errors import TrtcmpError
 from trtcmp._util.files import cache_dir, digest
+from trtcmp._util.worker import Worker
 
 _OLDEST_DRIVER = {13: 580, 12: 525}  # by CUDA's major version
 _REPLAY_TOLERANCE = 1e-3  # both run the same kernels
@@ -56,11 +57,11 @@ def examine() -> Iterator[Check]:
     runs = torch.status == "ok" and cache.status == "ok"
     with (
         tempfile.TemporaryDirectory(prefix="trtcmp-doctor-") as folder,
-        stages.child(load_compiler) as compiler,
+        Worker() as worker,
     ):
         tried = [each.name for each in (FP16, INT8, FP8) if each.name in usable]
         for precision in tried if runs else tried[-1:]:
-            yield from _miniature(precision, toolchain, Path(folder), compiler, runs=runs)
+            yield from _miniature(precision, toolchain, Path(folder), worker, runs=runs)
     if not runs:
         why = "needs the problems above solved" if gpu else "needs a GPU"
         for name in ("plan against ONNX", "replay against a plain call"):
@@ -132,19 +133,21 @@ def _cache() -> Check:
 
 
 def _miniature(
-    precision: str, toolchain: Toolchain, folder: Path, compiler: stages.Caller, *, runs: bool
+    precision: str, toolchain: Toolchain, folder: Path, worker: Worker, *, runs: bool
 ) -> Iterator[Check]:
     onnx, path, name = folder / f"{precision}.onnx", folder / f"{precision}.plan", f"{precision} compile"
     miniature.write_graph(onnx, precision)
     try:
-        compiler("Compiling", "compile_plan", onnx, path, miniature.SIGNATURE, toolchain, None)
+        worker.call(
+            "Compiling", plans.compiler.compile_plan, onnx, path, miniature.SIGNATURE, toolchain, None
+        )
         yield Check(name, "ok", f"a miniature model, for {toolchain.target}")
         if not runs:
             return
         name = f"{precision} plan against ONNX"
         plan = Plan(path=path.name, key=digest("doctor", precision, toolchain), **dict(toolchain))
-        with stages.child(import_module, miniature.__name__) as call:
-            distance, replay = call("Running", "run_plan", onnx, path, plan)
+        with Worker() as runner:
+            distance, replay = runner.call("Running", miniature.run_plan, onnx, path, plan)
     except TrtcmpError as error:
         yield Check(name, "problem", str(error), _REINSTALL)
         return

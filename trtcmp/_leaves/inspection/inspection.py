@@ -126,6 +126,7 @@ class InspectedComponent(Record):
 class InspectedVariant(Record):
     precision: str
     components: dict[str, InspectedComponent]
+    parent: str | None = None
     skipping: Skipping | None = None
     estimate: Estimate | None = None  # for the card that was named
     estimate_reason: str | None = None
@@ -152,7 +153,10 @@ def inspect_bundle(bundle: Bundle, names: Sequence[str] = (), card_name: str | N
                 seen[component.onnx] = inspect_component(bundle, name, part, on_gpu=gpu is not None)
         components = {part: seen[component.onnx] for part, component in variant.components.items()}
         variants[name] = InspectedVariant(
-            precision=variant.precision, components=components, skipping=variant.skipping
+            precision=variant.precision,
+            components=components,
+            parent=variant.parent,
+            skipping=variant.skipping,
         )
         try:
             variants[name] = variants[name].with_(estimate=card and estimate(bundle, name, card))
@@ -163,7 +167,7 @@ def inspect_bundle(bundle: Bundle, names: Sequence[str] = (), card_name: str | N
         model=bundle.manifest.source.model,
         gpu=gpu.name if gpu else None,
         origins=weight_origins(bundle.manifest),
-        notes=tuple(bundle.manifest.lora_warnings()),
+        notes=tuple(bundle.manifest.source.lora_warnings()),
         variants=variants,
     )
 

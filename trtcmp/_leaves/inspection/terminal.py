@@ -31,7 +31,7 @@ def render(inspection: Inspection) -> str:
     for name, variant in inspection.variants.items():
         if own := variant.skipping:
             lines.append(
-                f"{name} runs {own.source}'s engines at {own.computed_steps} of {own.steps} steps. "
+                f"{name} runs {variant.parent}'s engines at {own.computed_steps} of {own.steps} steps. "
                 "An estimated speed-up includes that."
             )
     for onnx, component in graphs.items():

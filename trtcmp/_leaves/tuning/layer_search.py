@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trtcmp._bundle.bundle import Bundle
+from trtcmp._bundle.update import Update
 from trtcmp._config.commands import BuildConfig
 from trtcmp._core.device.memory import release_memory
 from trtcmp._core.loaders.source import as_arguments
@@ -17,21 +18,14 @@ from trtcmp._leaves.tuning.groups import (
     within_budget,
 )
 from trtcmp._leaves.tuning.ranking import rank
-from trtcmp._leaves.tuning.rebuilding import (
-    Rebuilder,
-    calibration_options,
-    recipe_without,
-    variant_plan,
-    work_folder,
-)
-from trtcmp._leaves.tuning.report import MARK, RECIPE, Trial, Tuning, write_results
+from trtcmp._leaves.tuning.rebuilding import TrialBuilder, calibration_options, child_config, variant_plan
+from trtcmp._leaves.tuning.report import RECIPE, Trial, Tuning, write_results
 from trtcmp._leaves.tuning.request import Purpose, TuneRequest
 from trtcmp._leaves.tuning.scoring import scores_by_seed
 from trtcmp._runtime.backends import TENSORRT, files_to_run
 from trtcmp._runtime.config import RunConfig
 from trtcmp._util.console import say
 from trtcmp._util.errors import some
-from trtcmp._util.files import write_text
 
 Find = Callable[[], tuple[Bundle, str]]
 
@@ -39,9 +33,9 @@ Find = Callable[[], tuple[Bundle, str]]
 class Trials:
     """Measures choices of layers, and lists what it measured."""
 
-    def __init__(self, asked: TuneRequest, work: Path) -> None:
-        self._asked, self._work = asked, work
-        self.rebuilder = Rebuilder(asked, work)
+    def __init__(self, asked: TuneRequest, update: Update) -> None:
+        self._asked, self._scratch = asked, update.store
+        self.rebuilder = TrialBuilder(asked, update)
         self.ranking = rank(asked, self.rebuilder.setting)
         release_memory()
         self.done: list[Trial] = []
@@ -54,16 +48,16 @@ class Trials:
 
     def measure(self, returned: Sequence[LayerGroup], purpose: Purpose, attempt: int = 0) -> float:
         """With nothing returned, this is the variant itself. A trial that was scored is not built again."""
-        asked, recipe = self._asked, recipe_without(self._asked, returned)
+        asked, config = self._asked, child_config(self._asked, returned)
         if not returned:
             return self._score(returned, purpose, attempt, *self._files(asked.bundle, asked.source_name))
         return self._score(
-            returned, purpose, attempt, recipe, lambda: (self.rebuilder.build(recipe), asked.name)
+            returned, purpose, attempt, config.recipe, lambda: (self.rebuilder.build(config), asked.name)
         )
 
     def confirm(self, returned: Sequence[LayerGroup], attempt: int) -> float:
         """On the very files that would be shipped. The choice that is confirmed last wins."""
-        self.returned, self.winner = returned, self.rebuilder.build(recipe_without(self._asked, returned))
+        self.returned, self.winner = returned, self.rebuilder.build(child_config(self._asked, returned))
         files = self._files(self.winner, self._asked.name)
         return self._score(returned, "confirmation", attempt, *files)
 
@@ -79,7 +73,7 @@ class Trials:
             bundle, name = find()
             return replace(self._asked.spec(name), bundle=bundle)
 
-        scores, _ = scores_by_seed(self._asked, self._work, self.rebuilder.setting, key, spec, samples)
+        scores, _ = scores_by_seed(self._asked, self._scratch, self.rebuilder.setting, key, spec, samples)
         trial = Trial(
             purpose=purpose,
             returned_layers=len({layer for group in returned for layer in group.ids}),
@@ -97,14 +91,13 @@ class Trials:
 
 
 def run_tuning(asked: TuneRequest) -> Tuning:
-    write_text(asked.out / MARK, "")  # first, so that a folder which cannot be written is found early
-    with work_folder(asked.bundle) as work:
-        trials = Trials(asked, work)
+    with asked.updating() as update:
+        trials = Trials(asked, update)
         if asked.min_psnr_db is None:
             _spend_budget(asked, trials)
         else:
             _reach_target(asked, trials, asked.min_psnr_db)
-        trials.rebuilder.adopt(trials.winner)
+        trials.rebuilder.commit(trials.winner)
     ranking, returned, result = trials.ranking, trials.returned, trials.done[-1]
     gains_db = predicted_gains_db(ranking.groups, ranking.returnable)
     tuning = Tuning(
@@ -129,7 +122,7 @@ def run_tuning(asked: TuneRequest) -> Tuning:
         recipe_file=str(asked.out / RECIPE),
         rebuild_command=_rebuild_command(asked),
     )
-    write_results(tuning, recipe_without(asked, returned).model_dump_json(indent=2), asked.out)
+    write_results(tuning, child_config(asked, returned).recipe.model_dump_json(indent=2), asked.out)
     return tuning
 
 
@@ -154,7 +147,7 @@ def _reach_target(asked: TuneRequest, trials: Trials, target_db: float) -> None:
 
     def score(count: int) -> float:
         if (psnr_db := trials.measure(returned(count), "search")) >= target_db:
-            trials.rebuilder.keep(recipe_without(asked, returned(count)))
+            trials.rebuilder.keep_latest()
         return psnr_db
 
     counts = range(trials.ranking.returnable - first + 1)

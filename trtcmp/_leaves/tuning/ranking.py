@@ -49,13 +49,17 @@ from trtcmp._leaves.tuning.groups import (
     with_savings,
 )
 from trtcmp._leaves.tuning.request import TuneRequest
-from trtcmp._leaves.tuning.saved import recall, remember
 from trtcmp._runtime.backends import TENSORRT, files_to_run
 from trtcmp._runtime.host_pipeline import host_pipeline
 from trtcmp._runtime.runner import open_runner
 from trtcmp._util.console import progress, say, warn
 from trtcmp._util.errors import InputError, StageError
 from trtcmp._util.files import digest
+from trtcmp._util.store import Stage, Store
+
+# A group's mean squared error on each sample, and each layer's time in a plan.
+_ERRORS: Stage[str, list[float | None]] = Stage("layer-errors", list[float | None])
+_TIMES: Stage[str, dict[str, float | None]] = Stage("layer-times", dict[str, float | None])
 
 _BATCH = 2
 _COMPARED_WEIGHTS = 32
@@ -202,22 +206,27 @@ def _with_errors(asked: TuneRequest, setting: str, groups: Sequence[LayerGroup])
     unquantized = cache(outputs)
     graphs = {part: load_graph(bundle.file(c.onnx)).graph for part, c in asked.quantized.items()}
     scales = {part: load_file(bundle.file(c.scales or "")) for part, c in asked.quantized.items()}
-    keys = [digest("errors", setting, samples, group.ids) for group in groups]
-    errors = [recall(key) for key in keys]
-    missing = [at for at, error in enumerate(errors) if error is None]
-    if len(missing) < len(groups):
-        say(f"Reusing the ranking of {len(groups) - len(missing)} of {len(groups)} groups of layers")
+    store, keys = Store(), [digest(setting, samples, group.ids) for group in groups]
+    missing = sum(store.find(_ERRORS, key) is None for key in keys)
+    if missing < len(groups):
+        say(f"Reusing the ranking of {len(groups) - missing} of {len(groups)} groups of layers")
+
+    def measure(group: LayerGroup, folder: Path) -> list[float | None]:
+        part, expected = group.component, unquantized()
+        root, precisions = PipelineComponent(part).module(pipeline), asked.quantized[part].quantized
+        with only_quantized(root, group.layers, precisions, graphs[part], scales[part]):
+            mses = _mses(expected, outputs())
+        advance(1)
+        return mses
+
     with (
         open_runner(whole, pipeline, samples if missing else ()) as runner,
-        progress("Ranking layers", len(missing)) as advance,
+        progress("Ranking layers", missing) as advance,
     ):
-        for at in missing:
-            part, wanted = groups[at].component, unquantized()
-            root, precisions = PipelineComponent(part).module(pipeline), asked.quantized[part].quantized
-            with only_quantized(root, groups[at].layers, precisions, graphs[part], scales[part]):
-                errors[at] = _mses(wanted, outputs())
-            remember(keys[at], errors[at])
-            advance(1)
+        errors = [
+            store.run(_ERRORS, key, partial(measure, group)).result
+            for group, key in zip(groups, keys, strict=True)
+        ]
     narrow = next(PipelineComponent(groups[0].component).module(pipeline).parameters()).dtype != torch.float32
     typical = typical_errors(errors)
     # In 16 bits, any change at all reshuffles the rounding of all that follows. That is no layer's own.
@@ -274,9 +283,11 @@ def _check_same_model(asked: TuneRequest, pipeline: Pipeline) -> None:
 
 
 def _profiled_ms(bundle: Bundle, setting: str, variant: str, part: str) -> dict[str, float | None]:
-    key = digest("profile", setting, files_to_run(bundle, variant, TENSORRT), variant, part)
-    if recall(key) is None:
-        remember(
-            key, {name: ran.time_ms for name, ran in profile_component(bundle, variant, part)[1].items()}
-        )
-    return recall(key)
+    def profile(folder: Path) -> dict[str, float | None]:
+        return {name: ran.time_ms for name, ran in profile_component(bundle, variant, part)[1].items()}
+
+    return (
+        Store()
+        .run(_TIMES, digest(setting, files_to_run(bundle, variant, TENSORRT), variant, part), profile)
+        .result
+    )

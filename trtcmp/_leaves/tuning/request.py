@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -9,6 +11,7 @@ from trtcmp._build.request import variant_name
 from trtcmp._build.stages import MODEL_PACKAGES
 from trtcmp._bundle.bundle import Bundle, open_bundle
 from trtcmp._bundle.manifest import REFERENCE, Variant
+from trtcmp._bundle.update import Update, updating
 from trtcmp._compare.run_folder import default_folder
 from trtcmp._config.commands import TuneConfig
 from trtcmp._config.options import flag
@@ -22,7 +25,7 @@ from trtcmp._runtime.backends import choose_runtime
 from trtcmp._runtime.config import RunConfig, check_ranks
 from trtcmp._util.console import warn
 from trtcmp._util.errors import InputError
-from trtcmp._util.files import cache_dir, is_taken, require_writable, versions
+from trtcmp._util.files import cache_dir, is_taken, require_writable, versions, write_text
 from trtcmp._util.records import read_json
 
 FIRST_SEED = 2_000_000_000  # far from compare's and calibration's
@@ -41,9 +44,9 @@ class TuneRequest:
         self.min_quantized: float | None = config.min_quantized
         self.bundle = for_running(open_bundle(config.bundle), config, whole=not self.skipping)
         self.source_name, self.variant = self.bundle.variant(config.variant)  # the one that is tuned
-        if skipped := self.variant.skipping:
+        if self.variant.skipping:
             raise InputError(
-                f"{self.source_name} skips steps already. Tune {skipped.source}, whose engines it runs."
+                f"{self.source_name} skips steps already. Tune {self.variant.parent}, whose engines it runs."
             )
         if not self.skipping:
             _check_tunable(self.bundle, self.source_name, self.variant, self.min_quantized)
@@ -57,7 +60,7 @@ class TuneRequest:
         variants = self.bundle.manifest.variants
         old, shared = (
             variants.get(self.name),
-            {each.skipping.source for each in variants.values() if each.skipping},
+            {variant.parent for variant in variants.values()},
         )
         of_its_kind = old and (
             old.skipping if self.skipping else (old.recipe or {}).get("unquantized_layers")
@@ -69,7 +72,7 @@ class TuneRequest:
         ).expanduser()
         require_writable(out, "--out")
         require_writable(self.bundle.root, "a copy of the bundle")
-        cache_dir("tune", to_write=True)
+        cache_dir(to_write=True)
         if not (out / MARK).exists() and is_taken(out):
             raise InputError(f"{out} holds files that are not a tuning's. Give --out a new or empty folder.")
 
@@ -93,6 +96,15 @@ class TuneRequest:
         self._calibrated = self.variant.calibration.samples if self.variant.calibration else ()
         if {prompt.text for prompt in self.prompts} & {each.prompt for each in self._calibrated}:
             warn(f"{self.source_name} was calibrated on some of these prompts, so it may score too well.")
+
+    @contextmanager
+    def updating(self) -> Iterator[Update]:
+        """Hold the bundle for the whole search, so that no build changes it in the meantime."""
+        write_text(self.out / MARK, "")  # first, so that a folder which cannot be written is found early
+        with updating(self.bundle.root) as update:
+            if not update.previous or update.previous.manifest.files != self.bundle.manifest.files:
+                raise InputError(f"{self.bundle.root} was rebuilt before the search began. Run it again.")
+            yield update
 
     def spec(self, variant: str) -> RunConfig:
         return RunConfig(
@@ -154,7 +166,7 @@ def _check_tunable(bundle: Bundle, name: str, variant: Variant, min_quantized: f
     if variant.ranks > 1:
         raise InputError(
             f"{name} is split over ranks, and layers are ranked in one process. Tune a variant that is not, "
-            "and build its recipe with --context-parallel."
+            "and then split the result with `trtcmp build --parent NAME --context-parallel N`."
         )
     if others := precisions - PRECISIONS.keys():
         raise InputError(f"{name} has layers in {min(others)}, which cannot be ranked. Tune fp8 or int8.")

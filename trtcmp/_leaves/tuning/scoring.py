@@ -1,6 +1,8 @@
 """A variant's PSNR against the reference, on the real runtime and as `compare` computes it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,18 +15,30 @@ from trtcmp._core.inputs.media import to_uint8
 from trtcmp._core.metrics.pixels import measure
 from trtcmp._core.pipelines.generation import Generated
 from trtcmp._leaves.tuning.request import TuneRequest
-from trtcmp._leaves.tuning.saved import recall, remember
 from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.host_pipeline import host_pipeline
 from trtcmp._runtime.runner import open_runner
 from trtcmp._util.console import progress, warn
 from trtcmp._util.errors import StageError
-from trtcmp._util.files import atomic, digest
+from trtcmp._util.files import digest
+from trtcmp._util.records import Record
+from trtcmp._util.store import Stage, Store
+
+
+class _Score(Record):
+    psnr_db: float | None  # None if the safety checker blanked the sample in either variant
+    extra_blank: int  # 1 if it blanked only the candidate's sample, and -1 if only the reference's
+    engine_calls: int
+
+
+_SCORE: Stage[str, _Score] = Stage("sample-scores", _Score)
+# The reference's pixels, which stay in the bundle's store until the search has ended.
+_REFERENCE: Stage[str, Path] = Stage("reference-pixels", Path, max_bytes=math.inf)
 
 
 def scores_by_seed(
     asked: TuneRequest,
-    work: Path,
+    scratch: Store,
     setting: str,
     identity: object,
     find: Callable[[], RunConfig],
@@ -39,28 +53,25 @@ def scores_by_seed(
     """
     reference = asked.spec(REFERENCE)
     setting = digest(setting, sorted(reference.files().values()))
-    keys = {sample: digest("scored", setting, identity, sample) for sample in samples}
-    found = {sample: recall(key) for sample, key in keys.items()}
-    if missing := [sample for sample in samples if found[sample] is None]:
-        paths = {sample: work / "reference" / f"{digest(setting, sample)}.npy" for sample in missing}
-        for sample, output in _generated(reference, reference, [s for s in missing if not paths[s].exists()]):
+    store, keys = Store(), {sample: digest(setting, identity, sample) for sample in samples}
+    found = {sample: entry.result for sample in samples if (entry := store.find(_SCORE, keys[sample]))}
+    if missing := [sample for sample in samples if sample not in found]:
+        references = {s: kept for s in missing if (kept := scratch.find(_REFERENCE, digest(setting, s)))}
+        for sample, output in _generated(reference, reference, [s for s in missing if s not in references]):
             if output.failure:
                 raise StageError(f"The reference gives {output.failure}, at seed {sample.seed}.")
-            with atomic(paths[sample]) as partial:
-                np.save(partial, np.empty(0) if output.blanked else _pixels(output))
+            references[sample] = scratch.add(
+                _REFERENCE, digest(setting, sample), partial(_save_pixels, output)
+            )
         for sample, output in _generated(find(), reference, missing):
-            wanted = np.load(paths[sample])
-            found[sample] = {
-                "psnr_db": _psnr_db(wanted, output),
-                "extra_blank": output.blanked - (not wanted.size),
-                "engine_calls": output.engine_calls,
-            }
-            remember(keys[sample], found[sample])
-    calls = found[samples[0]]["engine_calls"]
-    if too_often_blanked(extra := sum(one["extra_blank"] for one in found.values()), len(samples)):
+            expected = references[sample].folder / references[sample].result
+            found[sample] = store.add(_SCORE, keys[sample], partial(_score, expected, output)).result
+    found = {sample: found[sample] for sample in samples}
+    calls = found[samples[0]].engine_calls
+    if too_often_blanked(extra := sum(score.extra_blank for score in found.values()), len(samples)):
         warn(f"The safety checker blanked {extra} more of {len(samples)} samples than the reference's: 0 dB.")
-        return {sample.seed: 0.0 for sample, one in found.items() if one["extra_blank"] > 0}, calls
-    scores = {sample.seed: one["psnr_db"] for sample, one in found.items() if one["psnr_db"] is not None}
+        return {sample.seed: 0.0 for sample, score in found.items() if score.extra_blank > 0}, calls
+    scores = {sample.seed: score.psnr_db for sample, score in found.items() if score.psnr_db is not None}
     if not scores:
         raise StageError("The safety checker blanked every sample on one side or both. Give other --prompts.")
     return scores, calls
@@ -86,6 +97,20 @@ def _generated(
 def _pixels(output: Generated) -> np.ndarray:
     """FxHxWx3."""
     return np.stack([to_uint8(frame) for frame in output.frames.reshape(-1, *output.frames.shape[-3:])])
+
+
+def _save_pixels(output: Generated, folder: Path) -> Path:
+    """Save a sample in `folder`, and return the file's name. A blanked one is saved as an empty array."""
+    np.save(folder / "pixels.npy", np.empty(0) if output.blanked else _pixels(output))
+    return Path("pixels.npy")
+
+
+def _score(reference_file: Path, output: Generated, folder: Path) -> _Score:
+    reference = np.load(reference_file)
+    extra_blank = output.blanked - (not reference.size)
+    return _Score(
+        psnr_db=_psnr_db(reference, output), extra_blank=extra_blank, engine_calls=output.engine_calls or 0
+    )
 
 
 def _psnr_db(reference: np.ndarray, output: Generated) -> float | None:

@@ -6,16 +6,16 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+from pydantic import JsonValue
+
 from trtcmp._bundle.manifest import REFERENCE, Skipping
 from trtcmp._bundle.schedule import SCHEDULE, SkipSchedule
-from trtcmp._bundle.update import updating
+from trtcmp._bundle.update import Update
 from trtcmp._core.compiler.estimate import CARDS, NoEstimate, estimate
 from trtcmp._core.loaders.identity import fingerprint
 from trtcmp._core.metrics.stats import summarize
 from trtcmp._core.pipelines.prompts import prepare_prompts
 from trtcmp._leaves.tuning import step_fitting
-from trtcmp._leaves.tuning.rebuilding import work_folder
-from trtcmp._leaves.tuning.report import MARK
 from trtcmp._leaves.tuning.request import Purpose, TuneRequest
 from trtcmp._leaves.tuning.scoring import scores_by_seed
 from trtcmp._leaves.tuning.step_recording import record
@@ -27,14 +27,15 @@ from trtcmp._runtime.skipping import STEPS, settings_for
 from trtcmp._util import hardware
 from trtcmp._util.console import say
 from trtcmp._util.errors import InputError
-from trtcmp._util.files import digest, versions, write_text
+from trtcmp._util.files import digest, versions
+from trtcmp._util.store import Store
 
 
 class Trials:
     """Fits and measures counts of computed steps, and lists what it measured."""
 
-    def __init__(self, asked: TuneRequest, work: Path) -> None:
-        self._asked, self._work, self._spec = asked, work, asked.spec(asked.source_name)
+    def __init__(self, asked: TuneRequest, scratch: Store) -> None:
+        self._asked, self._scratch, self._spec = asked, scratch, asked.spec(asked.source_name)
         model = fingerprint(asked.bundle, asked.model)
         machine = (hardware.find_gpu(), hardware.installed_compilers()) if self._spec.on_gpu else None
         libraries = versions("torch", "diffusers", "onnxruntime")
@@ -45,7 +46,7 @@ class Trials:
         first = prepare_prompts(pipeline, every, given=asked.prompts_given)[0]
         check_requests(pipeline, self._spec, first)
         self._settings = settings_for(pipeline, self._spec.sampling, first)
-        self.runs = record(asked, pipeline, work, self._setting)
+        self.runs = record(asked, pipeline, scratch, self._setting)
         self.done: list[SkipTrial] = []
         self.best = cache(self._best)
 
@@ -76,7 +77,7 @@ class Trials:
         self, spec: RunConfig, key: object, purpose: Purpose, attempt: int, computed: tuple[int, ...] | None
     ) -> SkipTrial:
         samples = self._asked.samples(purpose, attempt)
-        scores, calls = scores_by_seed(self._asked, self._work, self._setting, key, lambda: spec, samples)
+        scores, calls = scores_by_seed(self._asked, self._scratch, self._setting, key, lambda: spec, samples)
         trial = SkipTrial(
             purpose=purpose if computed else "control",
             computed=computed,
@@ -91,9 +92,8 @@ class Trials:
 
 
 def run_skipping(asked: TuneRequest) -> SkipTuning:
-    write_text(asked.out / MARK, "")
-    with work_folder(asked.bundle) as work:
-        trials, target_db, attempt = Trials(asked, work), asked.min_psnr_db, 0
+    with asked.updating() as update:
+        trials, target_db, attempt = Trials(asked, update.store), asked.min_psnr_db, 0
         counts = range(len(trials.runs.starts), steps := len(trials.runs))
         count = _first_count(asked, trials, counts)
         while trials.score(trials.best(count), "confirmation", attempt) < (target_db or 0):
@@ -105,14 +105,14 @@ def run_skipping(asked: TuneRequest) -> SkipTuning:
         gain = summarize("gain_db", {seed: own[seed] - plain.get(seed, 0) for seed in own})
         if added := (gain.ci95 or [gain.mean])[-1] > 0:
             skipping = Skipping(
-                source=asked.source_name,
                 path=f"{asked.name}/{SCHEDULE}",
                 steps=steps,
                 computed_steps=count,
                 control_steps=trials.control_steps(count),
                 fitted_with=asked.sampling.loop_options(),
+                tuned_with=_tuned_with(asked),
             )
-            _adopt(asked, skipping, schedule)
+            _commit(asked, update, skipping, schedule)
     again = asked.config.flat() | {
         "name": asked.name,
         "computed_steps": count,
@@ -163,21 +163,23 @@ def _first_count(asked: TuneRequest, trials: Trials, counts: range) -> int:
     return counts[place] if place < len(counts) else max(tried, key=tried.__getitem__)
 
 
-def _adopt(asked: TuneRequest, skipping: Skipping, schedule: SkipSchedule) -> None:
-    with updating(asked.bundle.root) as update:
-        assert update.previous is not None
-        manifest = update.previous.manifest
-        source = manifest.variants.get(asked.source_name)
-        if source is None or any(
-            asked.variant.components[p].key != c.key for p, c in source.components.items()
-        ):
-            raise InputError(f"{asked.source_name} was rebuilt during the search. Run it again.")
-        text = schedule.model_dump_json(indent=1)
-        folder, _ = update.stage(digest(text), lambda staged: write_text(staged / SCHEDULE, text))
-        update.add(skipping.path, folder / SCHEDULE)
-        update.commit(
-            manifest.with_(variants=manifest.variants | {asked.name: source.with_(skipping=skipping)})
-        )
+def _tuned_with(request: TuneRequest) -> dict[str, JsonValue]:
+    """Return the options that a later fit needs, besides the sampling."""
+    goal = {"computed_steps", "skip_steps", "min_psnr", "fit_samples", "search_samples", "confirm_samples"}
+    options = request.config.model_dump(include=goal, exclude_defaults=True)
+    if request.config.prompts is not None:
+        options["prompts"] = str(Path(request.config.prompts).expanduser().resolve())
+    return options
+
+
+def _commit(request: TuneRequest, update: Update, skipping: Skipping, schedule: SkipSchedule) -> None:
+    """Add a variant that runs the tuned variant's engines by this schedule."""
+    update.write(skipping.path, schedule.model_dump_json(indent=1).encode())
+    parent, manifest = request.variant, request.bundle.manifest
+    variant = parent.with_(
+        parent=request.source_name, parent_key=parent.key, derivation=None, skipping=skipping
+    )
+    update.commit(manifest.with_(variants=manifest.variants | {request.name: variant}))
 
 
 def _estimated(asked: TuneRequest, by_calls: float) -> dict[str, float]:

@@ -23,26 +23,28 @@ def edit_manifest(bundle, old, new):
     (bundle / "manifest.json").write_text(text.replace(old, new))
 
 
-def test_a_format_1_manifest_opens_whole(tmp_path):
-    stored = Path(shutil.copy(Path(__file__).with_name("format-1.json"), tmp_path / "manifest.json"))
-
-    def holds(found, wanted):
-        if isinstance(wanted, dict):
-            return all(holds(found[key], item) for key, item in wanted.items())
-        if isinstance(wanted, list):
-            return all(holds(*pair) for pair in zip(found, wanted, strict=True))
-        return found == wanted
-
-    wanted = json.loads(stored.read_text())
-    # These were the permissions of whoever built it, and say nothing about the bundle.
-    del wanted["source"]["allow_pickle"], wanted["source"]["trust_remote_code"]
-    assert holds(open_bundle(tmp_path).manifest.model_dump(mode="json"), wanted)
+def test_a_format_1_manifest_keeps_its_controlnets_in_order(tmp_path):
+    stored = json.loads(Path(__file__).with_name("format-1.json").read_text())
+    first, *more = ({"model": name, "kind": "folder", "revision": None, "digest": name} for name in "abc")
+    stored["source"] |= {"controlnet": first, "more_controlnets": more}
+    (tmp_path / "manifest.json").write_text(json.dumps(stored))
+    source = open_bundle(tmp_path).manifest.source
+    assert [(name, net.model) for name, net in source.controlnets.items()] == [
+        ("controlnet", "a"),
+        ("controlnet_2", "b"),
+        ("controlnet_3", "c"),
+    ]
+    assert not source.fingerprint.known
+    del stored["variants"]["int8"]["components"]
+    (tmp_path / "manifest.json").write_text(json.dumps(stored))
+    with pytest.raises(InputError, match="is damaged"):
+        open_bundle(tmp_path)
 
 
 def test_the_layout_is_the_documented_one(bundle):
     manifest = json.loads((bundle / "manifest.json").read_text())
     unet = manifest["variants"]["int8"]["components"]["unet"]
-    assert (manifest["format_version"], unet["onnx"], unet["plan"]) == (1, "int8/unet.onnx", "int8/unet.plan")
+    assert (manifest["format_version"], unet["onnx"], unet["plan"]) == (2, "int8/unet.onnx", "int8/unet.plan")
     on_disk = {str(path.relative_to(bundle)) for path in bundle.glob("[!.]*/*")}
     assert on_disk == manifest["files"].keys()
     assert {Path(name).suffix for name in on_disk} == {".onnx", ".data", ".plan", ".safetensors"}
@@ -61,8 +63,9 @@ def test_a_damaged_file_is_named(bundle, tmp_path, name, damage, word):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format_version": 1', '"format_version": 2', "newer format 2"),
-        ('"format_version": 1', '"format_version": ', "is damaged"),
+        ('"format_version": 2', '"format_version": 3', "newer format 3"),
+        ('"parent": "reference"', '"parent": "int8"', "does not descend from the reference"),
+        ('"format_version": 2', '"format_version": ', "is damaged"),
         ('"variants"', '"varaints"', "is damaged"),
         ('"reference": {', '"other": {', "is damaged"),
         ('"int8": {', '"../int8": {', "is damaged"),
