@@ -57,9 +57,7 @@ def search(options, out):
     from trtcmp._util.files import cache_dir
 
     if saved := len(list(cache_dir("sample-scores").iterdir())):
-        print(
-            f"{cache_dir('sample-scores')} holds {saved} measurements. Any that fit are reused, and not timed."
-        )
+        print(f"{cache_dir('sample-scores')} holds {saved} scores. Any that fit are reused, and not timed.")
     config = TuneConfig.read(
         bundle=options.bundle,
         variant=options.variant,

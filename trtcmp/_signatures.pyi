@@ -18,6 +18,7 @@ def build(
     recipe: str | Path | Mapping[str, object] | None = None,
     ignored_layers: str | Sequence[str] | None = None,
     name: str | None = None,
+    parent: str | None = None,
     calibration_prompts: str | Path | None = None,
     calibration_size: int | None = None,
     calibration_seed: int | None = None,

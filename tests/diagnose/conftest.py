@@ -5,14 +5,14 @@ from unittest import mock
 import pytest
 
 from tests.support.fake_tensorrt import FakePlan, bundle_plans, fake_tensorrt
-from trtcmp._core.compiler.plans import load_compiler
+from trtcmp._core.compiler.plans import compiler
 from trtcmp._runtime.onnx_engine import OnnxEngine
-from trtcmp._util import stages
+from trtcmp._util.worker import Worker
 
 # These tests import Polygraphy here, where it fixes its choice of compiler for every later test.
 os.environ.setdefault("POLYGRAPHY_USE_TENSORRT_RTX", "1")
 
-_REAL_CHILD = stages.child
+_REAL_CHILD = Worker._run_in_child
 
 
 @contextmanager
@@ -25,25 +25,19 @@ def _stand_in(bundle=None, *, really_compile=False, alter=lambda onnx, function:
     def computes(onnx, signature):
         return alter(onnx, OnnxEngine(onnx, signature).run)
 
-    @contextmanager
-    def compiler():
-        with _REAL_CHILD(load_compiler) as real:
-
-            def call(doing, method, onnx, plan, signature, *rest):
-                if really_compile:
-                    real(doing, method, onnx, plan, signature, *rest)
-                else:
-                    plan.write_text(f"not a plan: {onnx}")
-                gpu.compiled.append(plan.read_bytes())
-                gpu.tensorrt.plans[plan.read_bytes()] = FakePlan(computes(onnx, signature), signature)
-
-            yield call
-
-    def child(target, *arguments):
-        return compiler() if target is load_compiler else stages.in_process(target, *arguments)
+    def run_in_child(worker, title, task):
+        if task.func != compiler.compile_plan:
+            return worker._run_here(title, task)
+        onnx, plan, signature, *_ = task.args
+        if really_compile:
+            _REAL_CHILD(worker, title, task)
+        else:
+            plan.write_text(f"not a plan: {onnx}")
+        gpu.compiled.append(plan.read_bytes())
+        gpu.tensorrt.plans[plan.read_bytes()] = FakePlan(computes(onnx, signature), signature)
 
     plans = bundle_plans(bundle, lambda c: computes(bundle / c.onnx, c.signature)) if bundle else {}
-    with fake_tensorrt(plans, **options) as gpu, mock.patch.object(stages, "child", child):
+    with fake_tensorrt(plans, **options) as gpu, mock.patch.object(Worker, "_run_in_child", run_in_child):
         gpu.compiled = []
         yield gpu
 

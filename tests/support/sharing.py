@@ -19,13 +19,12 @@ def shared_exports(made_once):
     """Bundles that differ only in their variants trace their reference once. Each still checks it."""
     export = SourceModel.export
 
-    def export_once(model, name, dtype, controls, served, folder, ranks):
+    def export_once(model, args, golden_calls, served, folder):
         def make(shared):
-            fields = export(model, name, dtype, controls, served, shared, ranks)
-            (shared / "fields.pickle").write_bytes(pickle.dumps(fields))
+            info = export(model, args, golden_calls, served, shared)
+            (shared / "fields.pickle").write_bytes(pickle.dumps(info))
 
-        job = model._job
-        shared = made_once((job.key, job.layout.cfg_parallel, name, dtype, ranks), make)
+        shared = made_once((model._job.key, args.cfg_parallel, args.component, args.dtype, args.ranks), make)
         shutil.copytree(shared, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.pickle"))
         return pickle.loads((shared / "fields.pickle").read_bytes())
 

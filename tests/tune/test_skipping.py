@@ -61,7 +61,7 @@ def judged(tuned, tmp_path_factory):
     run, seeds = tmp_path_factory.mktemp("run"), tuned.result.psnr_db_by_seed
     prompts = [
         each.prompt
-        for each in step_search.Request(
+        for each in step_search.TuneRequest(
             TuneConfig.read(bundle=tuned.bundle, variant="fp8", computed_steps=4)
         ).samples("confirmation")
     ]
@@ -188,7 +188,8 @@ def test_it_follows_its_source_through_a_rebuild(bundle, saved, capsys):
     build(saved(unets.sd21), bundle, precision="fp8", recipe="mse", **SAMPLING)
     variants = open_bundle(bundle).manifest.variants
     assert variants[NAME].skipping and variants[NAME].components == variants["fp8"].components
-    assert "was fitted to the old" in " ".join(capsys.readouterr().err.split())
+    assert f"Fitting the skipped steps of {NAME} again" in capsys.readouterr().err
+    assert not variants[NAME].has_stale_schedule
 
 
 @pytest.mark.slow

@@ -85,6 +85,7 @@ class GraphBuilder:
         ):
             say("Reusing the calibration")
             self.reuse_recording(previous)
+            self._refuse_mistakes(previous.recorded, variants)
         else:
             if self._calibrations.find(CALIBRATE, config.key):
                 say("Reusing the calibration")
@@ -95,11 +96,11 @@ class GraphBuilder:
                 warn_if_short(surveyed, len(variants), config, update.root)
             calibration = self._calibrate()
             self.recording = calibration.result
+            self._refuse_mistakes(self.recording.recorded, variants)
             for name, info in calibration.result.recorded.items():
                 update.write(
                     info.controls, (calibration.folder / f"{name}.controls.safetensors").read_bytes()
                 )
-        self._refuse_mistakes(self.recording.recorded, variants)
         return self.recording
 
     def reuse_recording(self, manifest: Manifest) -> None:

@@ -54,7 +54,7 @@ def _for_quality(comparison: Comparison, side: RunConfig, candidate: Candidate) 
     flags["min_psnr"] = max(better_db, comparison.limits.min_psnr or _LEAST_TARGET_DB)
     purpose = f"To return the worst layers of {side.name} to 16 bits"
     if variant.skipping:
-        flags |= {**comparison.config.sampling, "variant": variant.skipping.source, "skip_steps": True}
+        flags |= {**comparison.config.sampling, "variant": variant.parent, "skip_steps": True}
         flags["latents"] = None
         purpose = f"To skip fewer steps than {side.name} does"
     return NextStep(purpose=purpose, command=TuneConfig.command_line(side.bundle.root, values=flags))

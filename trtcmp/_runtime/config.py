@@ -10,7 +10,7 @@ from trtcmp._bundle.bundle import Bundle, open_bundle
 from trtcmp._bundle.manifest import REFERENCE, Variant
 from trtcmp._bundle.model_ref import Lora
 from trtcmp._bundle.schedule import FORMAT_VERSION, MAX_BYTES, SkipSchedule
-from trtcmp._config.commands import LoopOptions, RankOptions, SampleOptions
+from trtcmp._config.commands import LoopOptions, RankOptions, SampleOptions, TuneConfig
 from trtcmp._config.sampling import Sampling, flag
 from trtcmp._core.inputs.media import read_image
 from trtcmp._core.loaders.lora_files import find_loras
@@ -85,6 +85,12 @@ class RunConfig:
         _check_served(self.bundle, self.sampling)
         if not pictures_later:
             self.bundle.refuse_blanks(self.sampling)
+        if self.variant.has_stale_schedule and self.skips is True and not self.whole:
+            command = TuneConfig.command_line(self.bundle.root, values=self.variant.refit_options(self.name))
+            raise InputError(
+                f"{self.name}'s skipped steps were fitted to earlier engines of {self.variant.parent}. "
+                f"To fit them again: {command}"
+            )
         if self.loras:
             require_swapping(self.bundle, "--lora")
         if reason := why_unrunnable(self.variant, self.runtime):

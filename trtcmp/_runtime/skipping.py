@@ -111,8 +111,12 @@ def validate_schedule(spec: RunConfig, settings: Settings) -> None:
         return
     changes = [f"{name} {then.get(name)!s:.60}, not {now.get(name)!s:.60}" for name in changed]
     count = max(1, round(len(schedule.computed) * now.get(STEPS, 1) / then.get(STEPS, now.get(STEPS, 1))))
-    options = {"variant": skipping.source, "computed_steps": count, **_options(now, spec.sampling, changed)}
-    options["name"] = f"{skipping.source[:48]}-{count}calls-{digest(settings)[:4]}"
+    options = {
+        "variant": spec.variant.parent,
+        "computed_steps": count,
+        **_options(now, spec.sampling, changed),
+    }
+    options["name"] = f"{str(spec.variant.parent)[:48]}-{count}calls-{digest(settings)[:4]}"
     command = TuneConfig.command_line(spec.bundle.root, values=options)
     raise InputError(
         f"{spec.name}'s skipped steps hold only for what they were fitted to: {some(changes)}. "

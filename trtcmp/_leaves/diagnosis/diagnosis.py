@@ -4,14 +4,16 @@ import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from trtcmp._bundle.calls import load_group
 from trtcmp._config.precisions import TOLERANCES
 from trtcmp._config.sampling import Sample
 from trtcmp._core.metrics.schema import DriftStep, LayerDiff, LayerSummary
 from trtcmp._core.pipelines.protocol import Pipeline
+from trtcmp._core.quantization.recipes import Recipe
 from trtcmp._leaves.diagnosis import drift, probes
 from trtcmp._leaves.diagnosis.drift import Traced
 from trtcmp._leaves.diagnosis.findings import Findings, GraphFile, GraphPair, ranked, rows, suggestion
@@ -21,10 +23,15 @@ from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.engine import relative_l2
 from trtcmp._runtime.host_pipeline import Pipelines
 from trtcmp._runtime.runner import open_runner
-from trtcmp._util import stages
 from trtcmp._util.console import say, warn
 from trtcmp._util.errors import TrtcmpError
 from trtcmp._util.files import cache_dir
+from trtcmp._util.worker import Worker, in_worker
+
+if TYPE_CHECKING:
+    from trtcmp._leaves.diagnosis import layers as layer_diffs
+else:
+    layer_diffs = in_worker(import_module, "trtcmp._leaves.diagnosis.layers")
 
 _RESULTS = "polygraphy"  # in the run's folder
 _PROBED_CALLS = 3
@@ -49,7 +56,7 @@ def diagnose(
     reference, found = sides[0], {}
     with (
         tempfile.TemporaryDirectory(dir=cache_dir("traces")) as scratch,
-        stages.child(_layer_diffs) as worker,
+        Worker() as worker,
     ):
         with open_runner(reference, pipelines.of(reference)) as runner:
             calls = drift.trace(runner, sample, Path(scratch, "reference"))
@@ -69,7 +76,7 @@ class _Case:
     candidate: RunConfig
     run: Path
     budget_bytes: int
-    worker: stages.Caller
+    worker: Worker
     scratch: Path
     answers: dict[Traced, Path] = field(default_factory=dict)  # the candidate's, to the reference's calls
     errors: dict[Traced, float] = field(default_factory=dict)  # of those answers
@@ -116,7 +123,9 @@ class _Case:
             probe_relative_l2=max(distances) if distances and math.isfinite(sum(distances)) else None,
             probe_agrees=all(agrees for _, agrees in self.probe_checks) if distances else None,
             results_files=tuple(file.relative_to(self.run).as_posix() for file in self.files),
-            suggestion=suggestion(layers, (self.candidate.variant.recipe or {}).get("ignored_layers", ())),
+            suggestion=suggestion(
+                layers, Recipe.model_validate(self.candidate.variant.recipe or {}).ignored_layers
+            ),
         )
         return Diagnosis(tuple(layers), summary, steps, tuple(self.notes))
 
@@ -140,9 +149,9 @@ class _Case:
 
     def _diff(self, part: str, pair: GraphPair, calls: Sequence[Traced]) -> Findings:
         on_gpu = self.candidate.on_gpu
-        findings: Findings = self.worker(
+        findings: Findings = self.worker.call(
             f"Comparing the layers of {pair.candidate.component.onnx}",
-            "diff_layers",
+            layer_diffs.diff_layers,
             pair,
             {call.index: call.file for call in calls},
             self._results_file(part, "own"),
@@ -174,9 +183,9 @@ class _Case:
             self._check_probe(ours[call], call.file, pair.reference, call)
             self._check_probe(theirs[call], self.answers[call], pair.candidate, call)
         stored = {boundary: f"output/{probes.output_name(boundary)}" for boundary in shapes}
-        errors, faults = self.worker(
+        errors, faults = self.worker.call(
             f"Comparing the blocks of {pair.candidate.component.onnx}",
-            "diff_probes",
+            layer_diffs.diff_probes,
             {call.index: (ours[call], theirs[call]) for call in calls},
             {name: f"{block}#{index}" if index else block for (block, index), name in stored.items()},
             self._results_file(part, "accumulated"),
@@ -211,7 +220,7 @@ class _Case:
                 f"{graph} was held against its plan on {len(chosen)} of {len(calls)} calls, to save time."
             )
         files = {call.index: (call.file, self.answers[call]) for call in chosen}
-        found = self.worker(f"Holding {graph} against its plan", "diff_plan", pair, files)
+        found = self.worker.call(f"Holding {graph} against its plan", layer_diffs.diff_plan, pair, files)
         for call in chosen:
             distance, loss = found[call.index]
             if not distance <= _allowed(pair.candidate, loss):
@@ -228,9 +237,3 @@ def _allowed(side: GraphFile, quantization_error: float) -> float:
     """How far two right runs of one graph may be apart."""
     rounding = _ROUNDING_SPREAD * quantization_error if side.component.precision else 0
     return TOLERANCES[side.component.dtype] + rounding
-
-
-def _layer_diffs() -> Any:
-    from trtcmp._leaves.diagnosis import layers
-
-    return layers

@@ -1,6 +1,5 @@
 """Probe engines: a variant's graph with outputs at block boundaries, compiled once. They are never timed."""
 
-import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -10,11 +9,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from trtcmp._build.resources import prune_calibrations
 from trtcmp._bundle.bundle import Bundle
 from trtcmp._bundle.manifest import Component, Plan, Signature, TensorSpec
 from trtcmp._core.compiler.compatibility import plan_for_this_machine
-from trtcmp._core.compiler.plans import load_compiler, timing_cache_for
+from trtcmp._core.compiler.plans import compile_in_worker, timing_cache_for
 from trtcmp._core.compiler.targets import Toolchain
 from trtcmp._core.graph.editing import DTYPES, between
 from trtcmp._core.graph.files import save_graph
@@ -22,12 +20,16 @@ from trtcmp._core.graph.layers import BLOCK
 from trtcmp._leaves.diagnosis.drift import Traced, answer
 from trtcmp._leaves.diagnosis.spans import SpannedGraph
 from trtcmp._runtime.tensorrt_engine import TensorRTEngine
-from trtcmp._util import stages
 from trtcmp._util.console import announced
-from trtcmp._util.files import atomic, cache_dir, digest
+from trtcmp._util.store import DAY_S, GIB, Stage, Store
 
 Boundary = tuple[str, int]  # a block, and which of its outputs
 
+# From the hashes of a graph, its boundaries and a toolchain, to the name of a plan.
+_PROBE: Stage[tuple[list[str], list[Boundary], Toolchain], str] = Stage(
+    "probes", str, max_bytes=16 * GIB, in_use_s=DAY_S
+)
+_PLAN = "probe.plan"
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -92,24 +94,24 @@ def probe_engine(
     signature = component.signature.with_(outputs=(*component.signature.outputs, *specs), weights=())
 
     hashes = [bundle.manifest.files[file].sha256 for file in (component.onnx, component.data)]
-    key = digest("probe", hashes, list(shapes), toolchain)
-    path = cache_dir("probes", key) / "probe.plan"
-    os.utime(path.parent)  # for pruning
-    if not path.exists():
-        prune_calibrations(path.parent.parent)
-        doing = f"Compiling a probe engine of {component.onnx}"
+    args = (hashes, list(shapes), toolchain)
+
+    def compile_probe(folder: Path) -> str:
         with (
-            tempfile.TemporaryDirectory(dir=path.parent) as folder,
-            atomic(path) as partial,
-            announced(doing),
-            stages.child(load_compiler) as call,
+            tempfile.TemporaryDirectory(dir=folder) as scratch,
+            announced(title := f"Compiling a probe engine of {component.onnx}"),
         ):
-            copy = Path(folder, onnx.name)  # a parser reads weights only from beside the graph
+            copy = Path(scratch, onnx.name)  # a parser reads weights only from beside the graph
             save_graph(graph.model, copy)
-            call(
-                doing, "compile_plan", copy, partial, signature, toolchain, timing_cache_for(toolchain, None)
+            compile_in_worker(
+                title, copy, folder / _PLAN, signature, toolchain, timing_cache_for(toolchain, None)
             )
-    return ProbeEngine(path, shipped.with_(path=path.name, key=key), signature)
+        return _PLAN
+
+    entry = Store().run(_PROBE, args, compile_probe)
+    return ProbeEngine(
+        entry.folder / entry.result, shipped.with_(path=entry.result, key=_PROBE.key(args)), signature
+    )
 
 
 def run_probe(probe: ProbeEngine, calls: Sequence[Traced], folder: Path) -> dict[Traced, Path]:

@@ -1,5 +1,6 @@
 """Full runs of the reference and of the variant, reduced to inner products, one batch at a time."""
 
+import math
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -22,7 +23,6 @@ from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._core.pipelines.schedulers import STEP_ARGUMENTS
 from trtcmp._leaves.fused_loop.steps import copy_of
 from trtcmp._leaves.tuning.request import TuneRequest
-from trtcmp._leaves.tuning.saved import recall, remember
 from trtcmp._leaves.tuning.step_fitting import Runs
 from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.runner import Runner, open_runner
@@ -30,50 +30,74 @@ from trtcmp._runtime.skipping import before_steps
 from trtcmp._runtime.steps import around_loops
 from trtcmp._util.console import progress, say
 from trtcmp._util.errors import InputError, StageError
-from trtcmp._util.files import atomic, digest
+from trtcmp._util.files import digest
+from trtcmp._util.records import Record
+from trtcmp._util.store import Stage, Store
 
 _MOST_VALUES = 1 << 16  # of each tensor, at the same places in all
 _NUDGE = 1e-4  # too small for a scheduler to clip
 
 
-def record(asked: TuneRequest, pipeline: Pipeline, work: Path, setting: str) -> Runs:
+class _Recording(Record):
+    products: list[list[float]]
+    response: list[list[float]]
+    starts: tuple[int, ...]
+
+
+_RECORDING: Stage[str, _Recording] = Stage("step-recordings", _Recording)
+# One batch's latents and outputs, which stay in the bundle's store until the search has ended.
+_BATCH: Stage[str, str] = Stage("recorded-batch", str, max_bytes=math.inf)
+
+
+def record(asked: TuneRequest, pipeline: Pipeline, scratch: Store, setting: str) -> Runs:
+    """Run the reference and the variant with every step, unless the cache has such runs."""
     samples = asked.samples("ranking")
-    if (found := recall(key := digest("runs", setting, samples))) is None:
+
+    def record_runs(folder: Path) -> _Recording:
         every = list(batches(samples, asked.sampling.batch_size))
-        sides = (REFERENCE, asked.source_name)
-        paths = {side: [work / f"{digest(setting, side, batch)}.npz" for batch in every] for side in sides}
-        for side, own in paths.items():
-            due = {path: batch for path, batch in zip(own, every, strict=True) if not path.exists()}
-            _record_batches(replace(asked.spec(side), loop="pipeline"), pipeline, due)
-        products: Any = 0
-        for pair in zip(*(paths[side] for side in sides), strict=True):
-            values = np.concatenate([np.load(path)["values"] for path in pair], dtype=np.float64)
-            products += values @ values.T / (values.shape[1] * len(every))
-        with np.load(paths[REFERENCE][0]) as first:
-            found = {"products": products.tolist(), **{n: first[n].tolist() for n in ("response", "starts")}}
-        remember(key, found)
-    else:
+        files = [
+            _record_batches(replace(asked.spec(name), loop="pipeline"), pipeline, every, scratch, setting)
+            for name in (REFERENCE, asked.source_name)
+        ]
+        stacked = (
+            np.concatenate([np.load(f)["values"] for f in pair], dtype=np.float64)
+            for pair in zip(*files, strict=True)
+        )
+        products = sum(values @ values.T / (values.shape[1] * len(every)) for values in stacked)
+        with np.load(files[0][0]) as first:
+            return _Recording(
+                products=np.asarray(products).tolist(),
+                response=first["response"].tolist(),
+                starts=first["starts"].tolist(),
+            )
+
+    if Store().find(_RECORDING, key := digest(setting, samples)):
         say("Reusing the recorded runs")
+    runs = Store().run(_RECORDING, key, record_runs).result
     dtypes = (c.dtype for name, c in asked.variant.components.items() if name in MAIN_DENOISERS)
     epsilon = max(torch.finfo(getattr(torch, dtype)).eps for dtype in dtypes)
-    return Runs(np.array(found["products"]), np.array(found["response"]), tuple(found["starts"]), epsilon)
+    return Runs(np.array(runs.products), np.array(runs.response), runs.starts, epsilon)
 
 
-def _record_batches(spec: RunConfig, pipeline: Pipeline, due: dict[Path, Sequence[Sample]]) -> None:
-    if not due:
-        return
-    samples = [sample for batch in due.values() for sample in batch]
+def _record_batches(
+    run_config: RunConfig, pipeline: Pipeline, every: Sequence[Sequence[Sample]], scratch: Store, setting: str
+) -> list[Path]:
+    """Return a file of arrays for each batch. Those that an interrupted search finished are reused."""
+
+    def record_batch(batch: Sequence[Sample], folder: Path) -> str:
+        np.savez(folder / "run.npz", **_one_run(runner, batch))
+        advance(len(batch))
+        return "run.npz"
+
+    keys = {digest(setting, run_config.name, batch): batch for batch in every}
+    missing = [sample for key, batch in keys.items() if not scratch.find(_BATCH, key) for sample in batch]
     with (
-        open_runner(spec, pipeline, samples) as runner,
-        progress(f"Recording {spec.name}", len(samples)) as advance,
+        open_runner(run_config, pipeline, missing) as runner,
+        progress(f"Recording {run_config.name}", len(missing)) as advance,
     ):
-        for path, batch in due.items():
-            arrays = _one_run(runner, batch)
-            with atomic(path) as unfinished:
-                np.savez(unfinished, **arrays)
-            advance(len(batch))
-    del runner
+        entries = [scratch.run(_BATCH, key, partial(record_batch, batch)) for key, batch in keys.items()]
     release_memory()
+    return [entry.folder / entry.result for entry in entries]
 
 
 def _one_run(runner: Runner, batch: Sequence[Sample]) -> dict[str, Any]:
