@@ -1,4 +1,4 @@
-"""The kernels that TensorRT-RTX chooses for our graphs, beside the last release's and ModelOpt's.
+"""The kernels that TensorRT-RTX chooses for trtcmp's graphs, beside those of ModelOpt's own export.
 
     python -m benchmarks.kernel_counts FOLDER [--models flux-like,sdxl-like] [--targets sm89,sm120]
     python -m benchmarks.kernel_counts FOLDER --models sdxl --targets sm89
@@ -9,12 +9,9 @@ the listings, so a second call does only what is new. It needs no GPU: nothing i
 """
 
 import argparse
-import io
 import json
-import os
 import subprocess
 import sys
-import tarfile
 import tempfile
 from itertools import product
 from math import sqrt
@@ -27,7 +24,6 @@ from trtcmp._core.compiler.plans import compile_in_worker
 from trtcmp._core.compiler.targets import choose_toolchain
 from trtcmp._leaves.report.wording import attention_runs, number
 
-RELEASE = "d4d4069"
 CHECKOUT = Path(__file__).parents[1]
 PRECISIONS = ("fp8", "int8")
 MODELS = {
@@ -45,7 +41,7 @@ PUBLISHED_STEPS = {
     "L40S": {"int8": (78, 1.25), "fp8": (72, 1.35)},
 }
 
-# Each runs in a process of its own, in one checkout or the other. Plans are compiled later, for each target.
+# Each runs in a process of its own, which gives its memory back. Plans are compiled later, for each target.
 SAVE = "import pkgutil, sys; pkgutil.resolve_name(sys.argv[1])().save_pretrained(sys.argv[2])"
 EXPORT = "import sys; from benchmarks.modelopt_export import export; export(*sys.argv[1:])"
 BUILD = """
@@ -55,34 +51,26 @@ build(sys.argv[1], sys.argv[2], **json.loads(sys.argv[3]))
 """
 
 
-def python(checkout, code, *arguments):
-    cache = (
-        {} if checkout == CHECKOUT else {"TRTCMP_CACHE": str(checkout / "cache")}
-    )  # it cannot read today's
-    command = [sys.executable, "-c", code, *map(str, arguments)]
-    subprocess.run(command, cwd=checkout, env=os.environ | cache, check=True, stdout=sys.stderr)
+def python(code, *arguments):
+    subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)], cwd=CHECKOUT, check=True, stdout=sys.stderr
+    )
 
 
-def bundles(name, folder):
-    """The release's, and today's."""
+def bundle_of(name, folder):
     make, size = MODELS[name]
-    model, release = folder / name / "model", folder / RELEASE
-    if not release.exists():
-        archive = subprocess.run(["git", "archive", RELEASE], cwd=CHECKOUT, check=True, capture_output=True)
-        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-            files.extractall(release)
+    model, out = folder / name / "model", folder / name / "bundle"
     if not (model / "model_index.json").exists():
-        python(CHECKOUT, SAVE, make, model)
+        python(SAVE, make, model)
     options = {"height": size, "width": size, "calibration_height": 128, "calibration_width": 128}
     options |= {"num_inference_steps": 2, "target": "sm89"}
     if name == "sdxl":
         options |= {"num_inference_steps": 1, "calibration_size": 1}  # which leaves no call to hold out
-    for checkout, out in ((CHECKOUT, "today"), (release, RELEASE)):
-        python(checkout, BUILD, model, folder / name / out, json.dumps(options))
+    python(BUILD, model, out, json.dumps(options))
     for precision, recipe in product(PRECISIONS, ("stock", *OTHER_RECIPES.get(name, ()))):
         named = {"precision": precision, "recipe": recipe, "name": f"{precision}-{recipe}"}
-        python(CHECKOUT, BUILD, model, folder / name / "today", json.dumps(options | named))
-    return open_bundle(folder / name / RELEASE), open_bundle(folder / name / "today")
+        python(BUILD, model, out, json.dumps(options | named))
+    return open_bundle(out)
 
 
 def listed(onnx, component, target, folder):
@@ -102,23 +90,29 @@ def listed(onnx, component, target, folder):
 
 def graphs(name, folder):
     """The recorded layers, and each row's precision, source, graph and component."""
-    old, new = bundles(name, folder)
-    ((part, recorded),) = new.manifest.recorded.items()
+    bundle = bundle_of(name, folder)
+    ((part, recorded),) = bundle.manifest.recorded.items()
 
-    def row(precision, source, bundle, variant):
+    def row(precision, source, variant):
         component = bundle.manifest.variants[variant].components[part]
         return precision, source, bundle.root / component.onnx, component
 
-    rows = [row("16 bits", RELEASE, old, "reference"), row("16 bits", "reference", new, "reference")]
+    def modelopt_row(precision, variant):
+        onnx = folder / name / f"modelopt-{variant}" / f"{part}.onnx"
+        if not onnx.exists():
+            onnx.parent.mkdir(exist_ok=True)
+            python(EXPORT, folder / name / "model", bundle.root, variant, onnx)
+        return precision, "ModelOpt", onnx, bundle.manifest.variants[variant].components[part]
+
+    rows = [modelopt_row("16 bits", "reference"), row("16 bits", "reference", "reference")]
     for precision in PRECISIONS:
-        stock = row(precision, "stock", new, f"{precision}-stock")
-        theirs = folder / name / f"modelopt-{precision}" / f"{part}.onnx"
-        if not theirs.exists():
-            theirs.parent.mkdir(exist_ok=True)
-            python(CHECKOUT, EXPORT, folder / name / "model", new.root, precision, theirs)
-        rows += [row(precision, RELEASE, old, precision), (precision, "ModelOpt", theirs, stock[3]), stock]
-        rows += [row(precision, "default", new, precision)]
-        rows += [row(precision, each, new, f"{precision}-{each}") for each in OTHER_RECIPES.get(name, ())]
+        stock = f"{precision}-stock"
+        rows += [
+            modelopt_row(precision, stock),
+            row(precision, "stock", stock),
+            row(precision, "default", precision),
+        ]
+        rows += [row(precision, recipe, f"{precision}-{recipe}") for recipe in OTHER_RECIPES.get(name, ())]
     return recorded.layers, rows
 
 
@@ -154,19 +148,19 @@ def main():
         layers, rows = graphs(name, asked.folder)
         for target in asked.targets.split(","):
             print(
-                f"\n| {name}, {target} | Graph | Kernels | MB | Over {RELEASE} "
+                f"\n| {name}, {target} | Graph | Kernels | MB | Over ModelOpt "
                 "| In 8 bits | Fallbacks | Attention |"
             )
             print("|---|---|--:|--:|--:|--:|--:|---|")
             listings = {}
             for precision, source, onnx, component in rows:
                 listings[precision, source] = listed(onnx, component, target, asked.folder / name)
-                own, released = (
+                own, baseline = (
                     summarize(listings[precision, each], layers, component.quantized)
-                    for each in (source, RELEASE)
+                    for each in (source, "ModelOpt")
                 )
                 cells = [precision, source, own.count, f"{own.activation_bytes / 1e6:.0f}"]
-                cells += [f"{own.activation_bytes / released.activation_bytes:.2f}"]
+                cells += [f"{own.activation_bytes / baseline.activation_bytes:.2f}"]
                 if source != "ModelOpt":  # whose graph does not name its modules
                     cells += [number(own.quantized_share, ".0%"), len(own.fallbacks), attention_runs(own)]
                 print("|", " | ".join(map(str, cells)), "|", flush=True)

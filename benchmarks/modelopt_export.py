@@ -23,10 +23,10 @@ from trtcmp._core.pipelines.patching import replaced
 _TRACED_LATENT = 8  # 16-bit convolutions are slow on a CPU, so a UNet is traced small, with free axes
 
 
-def export(model, bundle, precision, onnx):
-    """With the layers that the bundle's `stock` variant of that precision quantizes."""
+def export(model, bundle, variant, onnx):
+    """Quantize the layers that one of the bundle's variants does, which for the reference is none."""
     bundle, onnx = open_bundle(bundle), Path(onnx)
-    ((part, stock),) = bundle.manifest.variants[f"{precision}-stock"].components.items()
+    ((part, stock),) = bundle.manifest.variants[variant].components.items()
     signature, dtype = stock.signature, getattr(torch, stock.dtype)
     module = diffusers.AutoModel.from_pretrained(model, subfolder=part, torch_dtype=dtype)
     given = control_calls(bundle, part)[0].inputs
@@ -46,14 +46,17 @@ def export(model, bundle, precision, onnx):
             return self.module(**call.arguments())[0]
 
     denoiser = Denoiser().eval()
-    preset = resources.files("modelopt_recipes") / f"configs/ptq/presets/diffusers/{precision}.yaml"
-    with torch.no_grad():
-        mtq.quantize(module, copy.deepcopy(dict(load_config(preset))), lambda _: denoiser(*inputs.values()))
-    kept = {f"{layer}.{role}_quantizer" for layer in stock.quantized for role in ("input", "weight")}
-    mtq.disable_quantizer(module, lambda name: name not in kept)
-    for each in module.modules():
-        if isinstance(each, mtq.nn.TensorQuantizer):
-            each.trt_high_precision_dtype = {torch.float16: "Half", torch.bfloat16: "BFloat16"}[dtype]
+    if stock.precision:
+        preset = resources.files("modelopt_recipes") / f"configs/ptq/presets/diffusers/{stock.precision}.yaml"
+        with torch.no_grad():
+            mtq.quantize(
+                module, copy.deepcopy(dict(load_config(preset))), lambda _: denoiser(*inputs.values())
+            )
+        kept = {f"{layer}.{role}_quantizer" for layer in stock.quantized for role in ("input", "weight")}
+        mtq.disable_quantizer(module, lambda name: name not in kept)
+        for each in module.modules():
+            if isinstance(each, mtq.nn.TensorQuantizer):
+                each.trt_high_precision_dtype = {torch.float16: "Half", torch.bfloat16: "BFloat16"}[dtype]
     with tempfile.TemporaryDirectory(dir=onnx.parent) as scratch, torch.no_grad():
         traced = Path(scratch) / onnx.name
         with replaced(functional, "rms_norm", _rms_norm):  # which the exporter lacks
