@@ -21,7 +21,7 @@ from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio
 
 import trtcmp
-from benchmarks.kernel_counts import BUILD, CHECKOUT, MODELS, SAVE, python
+from benchmarks.kernel_counts import BUILD, MODELS, SAVE, python
 from harness.building import build
 from miniatures.adapters import random_lora, swappable
 from trtcmp._bundle.bundle import open_bundle
@@ -95,10 +95,10 @@ def kernels(folder, names, batch_range):
     for name in names:
         (make, side), both = MODELS[name], []
         if not (model := folder / name).exists():
-            python(CHECKOUT, SAVE, make, model)
+            python(SAVE, make, model)
         for swap in (False, True):
             own = options | {"height": side, "width": side, "swap_lora": swap}
-            python(CHECKOUT, BUILD, model, folder / f"{name}-{swap}", json.dumps(own))
+            python(BUILD, model, folder / f"{name}-{swap}", json.dumps(own))
             both.append(open_bundle(folder / f"{name}-{swap}"))
         for variant in both[0].manifest.variants:
             plain, swapping = (
