@@ -70,7 +70,7 @@ def main():
             trtcmp.build(pipeline, folder / "bundle", recipe=recipe, name=recipe, **options)
     del stages[WITHIN]
     stock, default = (
-        sum(seconds for doing, seconds in stages.items() if f"{other}/" not in doing)
+        sum(seconds for title, seconds in stages.items() if f"{other}/" not in title)
         for other in RECIPES[::-1]
     )
     print(f"\nBefore compiling: stock {stock:.0f} s, default {default:.0f} s, {default / stock:.2f}x")

@@ -20,7 +20,7 @@ from harness.building import stages_in_process
 from trtcmp._util.console import quiet_libraries
 
 UNSEEN = 200  # a set of confirmation seeds that no search gets as far as
-SAME_SHARE = 0.001  # how much more than tune another choice may return
+SAME_SHARE = 0.001  # how much more than tune another choice may keep in 16 bits
 
 
 @contextmanager
@@ -51,13 +51,13 @@ def as_much_as(chosen, order):
 
 def search(options, out):
     from trtcmp._config.commands import TuneConfig
-    from trtcmp._leaves.tuning.layer_search import Trials, run_tuning
+    from trtcmp._leaves.tuning.layer_search import LayerTrials, run_tuning
     from trtcmp._leaves.tuning.report import summary
     from trtcmp._leaves.tuning.request import TuneRequest
     from trtcmp._util.files import cache_dir
 
     if saved := len(list(cache_dir("sample-scores").iterdir())):
-        print(f"{cache_dir('sample-scores')} holds {saved} scores. Any that fit are reused, and not timed.")
+        print(f"{cache_dir('sample-scores')} holds {saved} scores. Any that apply are reused, and not timed.")
     config = TuneConfig.read(
         bundle=options.bundle,
         variant=options.variant,
@@ -66,30 +66,30 @@ def search(options, out):
         out=out,
         runtime="onnxruntime",
     )
-    asked = TuneRequest(config)
+    request = TuneRequest(config)
     if options.min_psnr is None:  # the search's own first steps, which it then finds saved
-        with asked.updating() as update:
-            own_db = Trials(asked, update).measure([], "search")
-        asked.min_psnr_db = round(own_db + options.gain, 1)
-    print(summary(run_tuning(asked)))
-    return asked
+        with request.updating() as update:
+            untuned_db = LayerTrials(request, update).measure([], "search")
+        request.config = config.with_(min_psnr=round(untuned_db + options.gain, 1))
+    print(summary(run_tuning(request)))
+    return request
 
 
-def compare_choices(asked, options):
+def compare_choices(request, options):
     from trtcmp._core.metrics.stats import summarize
     from trtcmp._leaves.tuning.groups import macs_shares, within_budget
-    from trtcmp._leaves.tuning.layer_search import Trials
+    from trtcmp._leaves.tuning.layer_search import LayerTrials
 
-    asked.counts["confirmation"] = options.samples
-    with asked.updating() as update:
-        trials = Trials(asked, update)
+    request.counts["confirmation"] = options.samples
+    with request.updating() as update:
+        trials = LayerTrials(request, update)
         groups = trials.ranking.groups
-        running = list(macs_shares(asked.bundle.manifest, asked.variant))
+        running = list(macs_shares(request.bundle.manifest, request.variant))
         in_order = sorted(groups, key=lambda group: running.index(group.ids[0]))
 
-        def row(label, returned, tuned=None):
+        def row(label, kept, tuned=None):
             with timed() as took:
-                trials.measure(returned, "confirmation", UNSEEN)
+                trials.measure(kept, "confirmation", UNSEEN)
             trial, lead = trials.done[-1], ""
             if tuned:
                 pairs = {seed: tuned[seed] - psnr_db for seed, psnr_db in trial.psnr_db_by_seed.items()}
@@ -100,11 +100,13 @@ def compare_choices(asked, options):
             print("|", " | ".join(map(str, cells)), "|", flush=True)
             return trial.psnr_db_by_seed
 
-        print("\n| Choice | 8-bit share | Layers returned | PSNR dB | Worst | tune's lead (95%) | Time |")
+        print(
+            "\n| Choice | 8-bit share | Layers kept in 16 bits | PSNR dB | Worst | tune's lead (95%) | Time |"
+        )
         print("|---|---|---|---|---|---|---|", flush=True)
-        row(asked.source_name, [])
+        row(request.source_name, [])
         for share in options.shares:
-            chosen = within_budget(groups, trials.ranking.returnable, share)
+            chosen = within_budget(groups, trials.ranking.keepable, share)
             tuned = row("tune", chosen)
             shuffled = (
                 random.Random(f"{share} {n}").sample(in_order, len(groups)) for n in range(options.draws)
@@ -130,13 +132,13 @@ def main():
     if options.samples < 2:
         parser.error("--samples must be 2 or more")
     quiet_libraries()
-    with tempfile.TemporaryDirectory() as scratch, timed() as whole:
-        asked = search(options, options.out or Path(scratch, "tuning"))
-        print(f"\nOne search, on {os.cpu_count()} cores: {whole()}", flush=True)
+    with tempfile.TemporaryDirectory() as scratch, timed() as elapsed:
+        request = search(options, options.out or Path(scratch, "tuning"))
+        print(f"\nOne search, on {os.cpu_count()} cores: {elapsed()}", flush=True)
         # These rows' times are not the result, so they need not pay for each child's imports.
         with stages_in_process():
-            compare_choices(asked, options)
-        print(f"\nIn all: {whole()}")
+            compare_choices(request, options)
+        print(f"\nIn all: {elapsed()}")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ import trtcmp
 from harness.building import QUICK, build, stages_in_process
 from miniatures import unets
 from trtcmp import InputError, StageError
-from trtcmp._build import checks, export, source_model
+from trtcmp._build import calibration, checks, export
 from trtcmp._bundle import update
 from trtcmp._bundle.bundle import open_bundle
 from trtcmp._core.compiler import compiler
@@ -55,7 +55,7 @@ def disk_full(*arguments):
 @pytest.mark.parametrize(
     ("owner", "name", "not_again"),
     [
-        (source_model, "write_text", []),
+        (calibration, "save_file", []),
         (export, "save_groups", ["Calibrating"]),
         (quantize, "save_groups", ["Calibrating", "Exporting reference"]),
         (checks, "check_quantized", ["Calibrating", "Exporting", "Checking reference"]),
@@ -143,7 +143,7 @@ def test_two_builds_into_one_folder_take_turns(model, bundle, capsys):
     assert "Waiting for another trtcmp" in capsys.readouterr().err
     variants = open_bundle(bundle).manifest.variants
     targets = {
-        name: [plan.target for plan in each.components["unet"].plans] for name, each in variants.items()
+        name: [plan.target for plan in variant.components["unet"].plans] for name, variant in variants.items()
     }
     assert "sm120" in targets["int8"] and targets["fp8"] == ["sm89"]
     assert whole_at_batch(bundle) == 1

@@ -46,16 +46,20 @@ def bundle(stacked, tmp_path):
 
 
 def test_layers_skipped_steps_and_splits_stack(stacked):
-    found = variants(stacked)
+    stack = variants(stacked)
     parents = {"reference": None, "fp8": "reference", "careful": "fp8", "quick": "careful", "wide": "careful"}
-    assert {name: variant.parent for name, variant in found.items()} == parents
+    assert {name: variant.parent for name, variant in stack.items()} == parents
     assert (
-        quantized(found["wide"])
-        == quantized(found["quick"])
-        == quantized(found["careful"])
-        < quantized(found["fp8"])
+        quantized(stack["wide"])
+        == quantized(stack["quick"])
+        == quantized(stack["careful"])
+        < quantized(stack["fp8"])
     )
-    assert (found["wide"].ranks, found["quick"].skipping.computed_steps) == (2, 4)
+    assert (stack["wide"].ranks, stack["quick"].skipping.computed_steps) == (2, 4)
+
+
+def test_a_child_runs_no_calibration_but_its_parents(stacked, built):
+    assert open_bundle(stacked).manifest.recorded == open_bundle(built(MODEL, **BASE)).manifest.recorded
 
 
 def test_nothing_is_derived_again_while_the_parent_stays(bundle, saved):
@@ -86,6 +90,32 @@ def test_a_schedule_that_could_not_be_fitted_again_is_refused_with_the_command_t
         trtcmp.load(bundle, "quick")
     assert command(*shlex.split(str(refusal.value).partition(": trtcmp ")[2])) == 0
     assert not variants(bundle)["quick"].has_stale_schedule
+
+
+def packed(bundle, out, variant):
+    return trtcmp.pack(bundle, out, variant=variant, self_contained=False, with_build_inputs=True)
+
+
+def test_a_parent_that_a_pack_left_out_is_restored_for_its_skip_schedule(stacked, saved, tmp_path):
+    pack = packed(stacked, tmp_path / "pack", "quick")
+    build(saved(MODEL), pack, **BASE | {"precision": "none", "recipe": None, "batch_size": 2})
+    after = variants(pack)
+    assert quantized(after["quick"]) == quantized(variants(stacked)["quick"])
+    assert after["quick"].components == after["careful"].components and not after["quick"].has_stale_schedule
+
+
+def test_a_child_in_a_pack_follows_its_parent_as_soon_as_that_is_built(stacked, saved, tmp_path):
+    pack, layers = packed(stacked, tmp_path / "pack", "careful"), quantized(variants(stacked)["careful"])
+    build(saved(MODEL), pack, **BASE, ignored_layers=min(layers))
+    assert quantized(variants(pack)["careful"]) == layers - {min(layers)}
+
+
+def test_a_child_cannot_take_the_name_of_an_ancestor_that_a_pack_left_out(stacked, saved, tmp_path):
+    pack = packed(stacked, tmp_path / "pack", "careful")
+    with pytest.raises(InputError, match="derived from itself"):
+        trtcmp.build(saved(MODEL), pack, parent="careful", name="fp8")
+    with pytest.raises(InputError, match="Give --name another name"):
+        trtcmp.tune(pack, "careful", name="fp8", computed_steps=4, out=tmp_path / "out")
 
 
 @pytest.mark.parametrize(

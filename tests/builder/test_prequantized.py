@@ -97,9 +97,9 @@ def assert_is_the_checkpoint(bundle, unet):
     stored = load_graph(bundle / "int8/unet.onnx").graph.initializers
     for name, layer in layers.items():
         for role in ("input", "weight"):
-            theirs = getattr(layer, f"{role}_quantizer").amax.squeeze() / 127
-            assert torch.equal(scales[f"{name}.{role}_scale"], theirs.half().float())
-            assert np.array_equal(stored[f"{name}.{role}_scale"].const_value.numpy(), theirs.half())
+            modelopt_scale = getattr(layer, f"{role}_quantizer").amax.squeeze() / 127
+            assert torch.equal(scales[f"{name}.{role}_scale"], modelopt_scale.half().float())
+            assert np.array_equal(stored[f"{name}.{role}_scale"].const_value.numpy(), modelopt_scale.half())
     factors = layers[LINEAR].input_quantizer.pre_quant_scale
     assert np.array_equal(stored[f"{LINEAR}.smoothing"].const_value.numpy(), factors.half())
     codes = (layers[LINEAR].weight.detach() / scales[f"{LINEAR}.weight_scale"][:, None]).round()
@@ -154,7 +154,7 @@ def test_a_quantized_object_keeps_its_mixture_and_is_left_as_it_was(tmp_path, sa
         for name, q in unet.named_modules()
         if isinstance(q, TensorQuantizer) and q.is_enabled
     }
-    theirs = {
+    modelopt_scales = {
         **{f"{CONV}.{role}_scale": amax[f"{CONV}.{role}_quantizer"] / 448 for role in ("input", "weight")},
         **{
             f"{LINEAR}.{role}_scale": amax[f"{LINEAR}.{role}_quantizer"] / 2688
@@ -166,8 +166,10 @@ def test_a_quantized_object_keeps_its_mixture_and_is_left_as_it_was(tmp_path, sa
         f"{ATTENTION}.value_scale": amax[f"{ATTENTION}.v_bmm_quantizer"] / 448,
         f"{ATTENTION}.softmax_scale": 1 / 448,
     }
-    ours = {name: float(scale) for name, scale in load_file(bundle / "mine/unet.scales.safetensors").items()}
-    assert ours == pytest.approx(theirs, rel=2**-10)
+    bundle_scales = {
+        name: float(scale) for name, scale in load_file(bundle / "mine/unet.scales.safetensors").items()
+    }
+    assert bundle_scales == pytest.approx(modelopt_scales, rel=2**-10)
 
 
 @pytest.mark.parametrize(

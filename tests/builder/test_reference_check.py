@@ -21,10 +21,10 @@ def test_a_gpu_runs_both_ends_of_the_ranges_and_the_cpu_only_if_it_is_full(
 ):
     check, results = checks.check_reference, {}
 
-    def everywhere(*given):
+    def everywhere(*args):
         for label, memory_bytes in (("roomy", 1 << 30), ("full", 1 << 10)):
             with fake_cuda(memory_bytes=memory_bytes), products() as counted:
-                results[label] = check(*given)["relative_l2"], set(counted), capsys.readouterr().err
+                results[label] = check(*args)["relative_l2"], set(counted), capsys.readouterr().err
         return {}
 
     monkeypatch.setattr(checks, "check_reference", everywhere)

@@ -121,6 +121,11 @@ def test_a_damaged_file_is_made_again(rebuild, home, damaged, expected):
     assert rebuild() == expected
 
 
+def test_a_small_builds_needs_are_given_in_mib(home, capsys):
+    build(home / "model", home / "bundle", force=True, **BASE)
+    assert re.search(r"needs about [1-9]\d* MiB of disk and [1-9]\d* MiB of memory", capsys.readouterr().err)
+
+
 def test_a_bundle_outlives_the_cache(rebuild, home):
     shutil.rmtree(home / "cache")
     assert rebuild() == set()
@@ -148,9 +153,11 @@ def test_a_kept_variant_follows_its_reference_with_its_own_recipe(rebuild, home)
 def test_a_kept_variant_is_rebuilt_on_its_own_prompts_and_with_its_own_toolchain(saved, tmp_path, capsys):
     model, prompts = saved(unets.sd15), tmp_path / "mine.txt"
     prompts.write_text("a cat\na dog\n")
-    own = BASE | {"calibration_steps": 2, "hardware_compatible": "ampere-plus", "optimization_level": 1}
-    build(model, tmp_path / "bundle", calibration_prompts=prompts, **own)
-    direct = open_bundle(build(model, tmp_path / "direct", calibration_prompts=prompts, batch_size=2, **own))
+    options = BASE | {"calibration_steps": 2, "hardware_compatible": "ampere-plus", "optimization_level": 1}
+    build(model, tmp_path / "bundle", calibration_prompts=prompts, **options)
+    direct = open_bundle(
+        build(model, tmp_path / "direct", calibration_prompts=prompts, batch_size=2, **options)
+    )
     prompts.unlink()
     shutil.rmtree(files.cache_dir("calibration"))
     after = open_bundle(build(model, tmp_path / "bundle", **BASE | {"precision": "fp8", "batch_size": 2}))
@@ -172,15 +179,15 @@ def test_a_rebuild_names_the_plans_that_it_drops(home, capsys):
     assert plan.target == "sm120"
 
 
-@pytest.mark.parametrize("given", [False, True])
-def test_weight_streaming_is_advised_only_if_it_was_not_given(home, monkeypatch, capsys, given):
+@pytest.mark.parametrize("streaming", [False, True])
+def test_weight_streaming_is_advised_only_if_it_was_not_given(home, monkeypatch, capsys, streaming):
     full = mock.Mock(available=lambda: False, on_gpu=lambda device: True, free_bytes=lambda: 0)
     monkeypatch.setattr(source_model, "cuda", full)
     monkeypatch.setattr(source_model.memory, "check_room", mock.Mock())
     monkeypatch.setattr(source_model, "place", mock.Mock(side_effect=InputError("far enough")))
     with pytest.raises(InputError, match="far enough"):
-        build(home / "model", home / "bundle", force=True, weight_streaming=given, **BASE)
-    assert ("needs --weight-streaming" in capsys.readouterr().err) != given
+        build(home / "model", home / "bundle", force=True, weight_streaming=streaming, **BASE)
+    assert ("needs --weight-streaming" in capsys.readouterr().err) != streaming
 
 
 def test_compile_needs_only_the_bundle_and_keeps_other_targets(home):

@@ -92,11 +92,11 @@ def test_a_pack_of_another_model_fails_until_it_is_judged(bundle, run, saved, tm
 
 
 def test_an_object_is_held_to_runs_of_an_object(bundle, run, saved, tmp_path, verify):
-    own = diffusers.DiffusionPipeline.from_pretrained(saved(unets.sd15))
-    own.register_modules(text_encoder=unets.sd15().text_encoder)  # one that was never saved
-    before = trtcmp.pack(bundle, tmp_path / "before", model=own)
-    trtcmp.compare(bundle, tmp_path / "run", model=own, **ONE)
-    after = trtcmp.pack(bundle, tmp_path / "after", model=own)
+    loaded = diffusers.DiffusionPipeline.from_pretrained(saved(unets.sd15))
+    loaded.register_modules(text_encoder=unets.sd15().text_encoder)  # one that was never saved
+    before = trtcmp.pack(bundle, tmp_path / "before", model=loaded)
+    trtcmp.compare(bundle, tmp_path / "run", model=loaded, **ONE)
+    after = trtcmp.pack(bundle, tmp_path / "after", model=loaded)
     assert verify(before, tmp_path / "run")[0] == verify(after, tmp_path / "run")[0] == 0
     assert verify(trtcmp.pack(bundle, tmp_path / "other", model=other()), tmp_path / "run")[0] == 1
     status, text = verify(after, run)

@@ -34,10 +34,10 @@ def test_a_revision_and_variant_are_pinned_and_work_offline(server, saved, tmp_p
     assert open_bundle(tmp_path / "b").manifest.source.revision == hub.commit_of(tmp_path / "v2")
 
     server.repos["acme/tiny"] = {"main": tmp_path / "v2", "v2": saved(unets.sd15)}  # the tag moves on
-    wanted = stock_image(unets.sd21())
-    assert same(reference_image(tmp_path / "b", tmp_path / "run"), wanted)
+    expected = stock_image(unets.sd21())
+    assert same(reference_image(tmp_path / "b", tmp_path / "run"), expected)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert same(reference_image(tmp_path / "b", tmp_path / "run"), wanted)
+    assert same(reference_image(tmp_path / "b", tmp_path / "run"), expected)
 
     token = os.environ["HF_TOKEN"]
     written = [file for name in ("b", "run") for file in (tmp_path / name).rglob("*") if file.is_file()]
@@ -115,11 +115,11 @@ def test_remote_code_runs_only_with_its_flag(saved, tmp_path, monkeypatch, capsy
     assert "--trust-remote-code" in capsys.readouterr().err
     try:
         assert command(*flags, "--trust-remote-code") == 0 and ran.exists()
-        found = reference_image(tmp_path / "b", tmp_path / "run", prompt=None, samples=1)
+        actual = reference_image(tmp_path / "b", tmp_path / "run", prompt=None, samples=1)
     finally:
         for name in [name for name in sys.modules if name.startswith("diffusers_modules")]:
             del sys.modules[name]
-    assert same(found, stock_image(unets.ddpm(), prompt=None))
+    assert same(actual, stock_image(unets.ddpm(), prompt=None))
 
 
 @pytest.mark.parametrize(

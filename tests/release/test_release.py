@@ -74,11 +74,16 @@ def test_every_name_argument_and_flag_is_still_there():
     then, now = stored("interface.json"), interface()
     assert set(then["names"]) <= set(now["names"])
     for name, parameters in then["functions"].items():
-        found = now["functions"][name]
+        current = now["functions"][name]
         for parameter, (kind, default) in parameters.items():
-            assert found[parameter] == [kind, NEW_DEFAULTS.get((name, parameter), default)], (name, parameter)
-        by_place = [each for each, (kind, _) in parameters.items() if kind == "POSITIONAL_OR_KEYWORD"]
-        assert list(found)[: len(by_place)] == by_place
+            assert current[parameter] == [kind, NEW_DEFAULTS.get((name, parameter), default)], (
+                name,
+                parameter,
+            )
+        by_place = [
+            parameter for parameter, (kind, _) in parameters.items() if kind == "POSITIONAL_OR_KEYWORD"
+        ]
+        assert list(current)[: len(by_place)] == by_place
     for name, flags in then["commands"].items():
         assert flags.items() <= now["commands"][name].items(), name
 
@@ -158,10 +163,10 @@ def test_a_build_brings_the_reference_up_to_date_and_derives_the_other_variants_
     assert all(candidate.metrics["psnr_db"].min > 25 for candidate in report.candidates.values())
 
 
-def assert_same_images(run, stored_run, side):
+def assert_same_images(run, stored_run, variant):
     """A level or two allows for another CPU's rounding. Another seed or adapter is tens of levels away."""
     for index in range(2):
-        now, then = (saved_image(Path(folder), index, side) for folder in (run, stored_run))
+        now, then = (saved_image(Path(folder), index, variant) for folder in (run, stored_run))
         assert np.abs(now - then).mean() < 2
 
 

@@ -44,7 +44,7 @@ def quantized(bundle, variant):
     return open_bundle(bundle).manifest.variants[variant].components["unet"].quantized.keys()
 
 
-def test_a_layer_that_is_slower_in_8_bits_is_returned_though_the_target_is_met(bundle, tmp_path):
+def test_a_layer_that_is_slower_in_8_bits_is_kept_in_16_though_the_target_is_met(bundle, tmp_path):
     with listed(**{SLOWER: 110, BEST: 20}):
         tuning = trtcmp.tune(bundle, "int8", min_psnr=5, out=tmp_path / "out", **FEW)
     assert quantized(bundle, "int8") - quantized(bundle, tuning.variant) == {SLOWER}
@@ -54,13 +54,17 @@ def test_a_layer_that_is_slower_in_8_bits_is_returned_though_the_target_is_met(b
     assert "weighed by estimated time" in (tmp_path / "out/tune.html").read_text()
 
 
-@pytest.mark.parametrize(("layers_kept", "returned"), [(2.5, {SLOWER}), (3.5, set())])
-def test_it_is_the_first_call_on_a_budget_and_never_breaks_one(bundle, tmp_path, layers_kept, returned):
+@pytest.mark.parametrize(("layers_quantized", "kept"), [(2.5, {SLOWER}), (3.5, set())])
+def test_it_is_the_first_call_on_a_budget_and_never_breaks_one(bundle, tmp_path, layers_quantized, kept):
     layers = open_bundle(bundle).manifest.recorded["unet"].layers
-    each = layers[SLOWER].macs / sum(layer.macs for layer in layers.values() if layer.kind != "attention")
+    layer_share = layers[SLOWER].macs / sum(
+        layer.macs for layer in layers.values() if layer.kind != "attention"
+    )
     with listed(**{SLOWER: 110}):
-        tuning = trtcmp.tune(bundle, "int8", min_quantized=layers_kept * each, out=tmp_path / "out", **FEW)
-    assert quantized(bundle, "int8") - quantized(bundle, tuning.variant) == returned
+        tuning = trtcmp.tune(
+            bundle, "int8", min_quantized=layers_quantized * layer_share, out=tmp_path / "out", **FEW
+        )
+    assert quantized(bundle, "int8") - quantized(bundle, tuning.variant) == kept
 
 
 def test_a_variant_that_is_no_faster_is_ranked_by_multiply_adds(bundle, tmp_path, capsys):

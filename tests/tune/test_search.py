@@ -9,7 +9,7 @@ import pytest
 
 from trtcmp._leaves.tuning.groups import (
     LayerGroup,
-    fewest_returned,
+    fewest_kept,
     make_groups,
     ranked,
     share_without,
@@ -42,7 +42,7 @@ def test_few_trials_come_near_the_fewest_layers(slope, target_db):
     for seed in range(20):
         groups, most, psnr_db = world(seed, slope)
         score, confirm = Mock(side_effect=psnr_db), Mock(return_value=target_db)
-        count = fewest_returned(groups, most, target_db, score, confirm)
+        count = fewest_kept(groups, most, target_db, score, confirm)
         tried = score.call_args_list
         fewest = next(n for n in range(most + 1) if psnr_db(n) >= target_db)
         assert fewest <= count <= fewest + 4
@@ -57,7 +57,7 @@ def test_a_failed_confirmation_goes_further_on_fresh_samples():
         confirmed.append((count, attempt))
         return psnr_db(count) - 2
 
-    count = fewest_returned(groups, most, 40, psnr_db, confirm)
+    count = fewest_kept(groups, most, 40, psnr_db, confirm)
     assert [attempt for _, attempt in confirmed] == [0, 1]
     assert confirmed[0][0] < confirmed[1][0] == count
     assert psnr_db(count) - 2 >= 40
@@ -65,7 +65,7 @@ def test_a_failed_confirmation_goes_further_on_fresh_samples():
 
 def test_a_target_that_is_met_already_returns_nothing():
     groups, most, psnr_db = world(0)
-    assert fewest_returned(groups, most, 30, psnr_db, lambda count, _: psnr_db(count)) == 0
+    assert fewest_kept(groups, most, 30, psnr_db, lambda count, _: psnr_db(count)) == 0
 
 
 def test_an_unreachable_target_ends_on_the_best_that_was_tried():
@@ -75,14 +75,14 @@ def test_an_unreachable_target_ends_on_the_best_that_was_tried():
     def score(count):  # levels off, and then falls
         return scores.setdefault(count, min(psnr_db(count), 38) - count / 100)
 
-    count = fewest_returned(groups, most, 39, score, lambda count, _: score(count))
+    count = fewest_kept(groups, most, 39, score, lambda count, _: score(count))
     assert most in scores
     assert count == max(scores, key=scores.get) != most
 
 
 def test_layers_without_any_error_end_the_search():
     groups, most = ranking_of([0.0] * 5)
-    assert fewest_returned(groups, most, 50, lambda _: 40, lambda *_: 40) == 0
+    assert fewest_kept(groups, most, 50, lambda _: 40, lambda *_: 40) == 0
 
 
 def test_error_is_ranked_against_the_work_saved():
@@ -114,7 +114,7 @@ def test_a_budget_is_kept_and_spent_as_well_as_it_can_be():
 
 def test_many_layers_are_grouped_with_their_own_block_and_component():
     names = [f"blocks.{block}.{layer}" for block in range(50) for layer in ("q", "k", "v", "out")]
-    layers = [(part, name) for part in ("transformer", "transformer_2") for name in names]
+    layers = [(component, name) for component in ("transformer", "transformer_2") for name in names]
     groups = make_groups(dict.fromkeys(layers, 1 / 400), 100)
     assert [layer for group in groups for layer in group.ids] == layers
     assert {tuple(name.split(".")[2] for name in group.layers) for group in groups} == {

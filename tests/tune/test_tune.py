@@ -10,12 +10,14 @@ from unittest import mock
 import onnx_ir as ir
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 import trtcmp
 from harness.building import build, stages_in_process
 from miniatures import unets
+from trtcmp._build.graphs import GraphBuilder
 from trtcmp._bundle.bundle import open_bundle
 from trtcmp._bundle.calls import control_calls
 from trtcmp._bundle.update import updating
@@ -28,8 +30,9 @@ from trtcmp._core.graph.session import open_session
 from trtcmp._core.inputs.prompts import builtin_prompts
 from trtcmp._core.quantization.recipes import load_recipe, select_layers
 from trtcmp._leaves.inspection.profiling import Ran
-from trtcmp._leaves.tuning import ranking, rebuilding, scoring
+from trtcmp._leaves.tuning import ranking, rebuilding, scoring, step_search
 from trtcmp._leaves.tuning.ranking import only_quantized
+from trtcmp._leaves.tuning.report import summary
 from trtcmp._leaves.tuning.request import TuneRequest
 from trtcmp._runtime.backends import open_engine
 
@@ -90,7 +93,7 @@ def rebuild(tuning, out, *more):
     assert result.exit_code == 0, result.exception
 
 
-def test_the_planted_layers_rank_first_and_are_all_that_is_returned(tuned, original):
+def test_the_planted_layers_rank_first_and_are_all_that_is_kept(tuned, original):
     assert {name for group in tuned.ranking[:2] for name in group.layers} == PLANTED
     assert tuned.trials[0].psnr_db.mean < TARGET_DB <= tuned.result.psnr_db.mean
     assert (tuned.verdict, tuned.variant, tuned.returned) == ("pass", "int8-32db", (0, 1))
@@ -99,9 +102,10 @@ def test_the_planted_layers_rank_first_and_are_all_that_is_returned(tuned, origi
     left = before.variants["int8"].components["unet"].quantized.keys() - PLANTED
     assert quantized_nodes(load_graph(bundle.file(unet.onnx)).graph).keys() == left
     layers = before.recorded["unet"].layers
-    whole = sum(layer.macs for layer in layers.values() if layer.kind != "attention")
-    assert tuned.result.quantized_share == pytest.approx(sum(layers[name].macs for name in left) / whole)
+    total = sum(layer.macs for layer in layers.values() if layer.kind != "attention")
+    assert tuned.result.quantized_share == pytest.approx(sum(layers[name].macs for name in left) / total)
     assert bundle.file(unet.plan)
+    assert "Kept 2 layers in 16 bits" in summary(tuned)
 
 
 def test_the_bundle_gains_one_variant_and_nothing_else_changes(tuned, original):
@@ -119,8 +123,8 @@ def test_compare_finds_the_psnr_that_was_confirmed_on_unseen_seeds(tuned):
     seeds = tuned.result.psnr_db_by_seed
     assert not any(seeds.keys() & trial.psnr_db_by_seed.keys() for trial in tuned.trials[:-1])
     report = trtcmp.compare(tuned.bundle, "run", candidate=tuned.variant, seed=min(seeds), samples=len(seeds))
-    found = {sample.seed: sample.metrics["psnr_db"] for sample in report.candidates[tuned.variant].samples}
-    assert found == pytest.approx(seeds)
+    actual = {sample.seed: sample.metrics["psnr_db"] for sample in report.candidates[tuned.variant].samples}
+    assert actual == pytest.approx(seeds)
 
 
 def test_the_recipe_rebuilds_the_same_graph_in_a_new_bundle(tuned):
@@ -184,6 +188,24 @@ def test_an_interrupted_search_leaves_the_bundle_alone_and_resumes(tuned, bundle
     assert (tuning.ranking, tuning.trials) == (tuned.ranking, tuned.trials)
 
 
+def test_a_trial_that_is_not_kept_is_removed_before_the_next_is_built(tuned, bundle):
+    request = TuneRequest(TuneConfig.read(bundle=bundle, variant="int8", min_psnr=TARGET_DB))
+    variant, graphs_on_disk = GraphBuilder.variant, []
+
+    def counting(*args):
+        built = variant(*args)
+        graphs_on_disk.append(len(list(bundle.glob(".trtcmp/**/unet.onnx"))))
+        return built
+
+    with updating(bundle) as update, mock.patch.object(GraphBuilder, "variant", counting):
+        builder = rebuilding.TrialBuilder(request, update)
+        for count in (1, 2, 3):
+            builder.build(rebuilding.child_config(request, tuned.ranking[:count]))
+            if count == 1:
+                builder.keep_latest()
+    assert graphs_on_disk == [1, 2, 2]
+
+
 def test_other_weights_are_refused(bundle, saved):
     with pytest.raises(trtcmp.InputError, match="not the one that"):
         trtcmp.tune(bundle, "int8", min_psnr=TARGET_DB, model=saved(unets.ddpm), **FEW)
@@ -224,22 +246,22 @@ def test_a_recipe_must_name_exact_layers(original, named, message):
 def test_with_tensorrt_a_layer_that_saves_no_time_ranks_above_its_error(tuned, original, tmp_path):
     useless = tuned.ranking[-1].layers[0]
 
-    def profile(bundle, variant, part):
+    def profile(bundle, variant, component):
         names = [name for group in tuned.ranking for name in group.layers]
         times_ms = {name: 2.0 if variant == "reference" or name == useless else 1.0 for name in names}
         return None, {name: Ran(precision="int8", time_ms=ms) for name, ms in times_ms.items()}
 
-    asked = TuneRequest(TuneConfig.read(bundle=original, variant="int8", min_psnr=TARGET_DB))
+    request = TuneRequest(TuneConfig.read(bundle=original, variant="int8", min_psnr=TARGET_DB))
     with updating(original) as update:
-        setting = rebuilding.TrialBuilder(asked, update).setting
+        setting = rebuilding.TrialBuilder(request, update).setting
     with (
         mock.patch.multiple(ranking, profile_component=profile, files_to_run=lambda *_: {}),
         mock.patch("trtcmp._runtime.host_pipeline.runtime_device", lambda _: torch.device("cpu")),
     ):
-        asked.runtime = "tensorrt"
-        found = ranking.rank(asked, setting)
-    assert found.work == "profiled time"
-    assert [group.layers[0] for group in found.groups].index(useless) <= 2
+        request.runtime = "tensorrt"
+        actual = ranking.rank_layers(request, setting)
+    assert actual.work == "profiled time"
+    assert [group.layers[0] for group in actual.groups].index(useless) <= 2
 
 
 @pytest.fixture(scope="module")
@@ -258,13 +280,13 @@ def prompted(saved, tmp_path_factory):
 
 
 def test_seeds_and_prompts_stay_apart(prompted):
-    asked = TuneRequest(TuneConfig.read(bundle=prompted, variant="fp8", min_psnr=30))
-    searching = [*asked.samples("ranking"), *asked.samples("search")]
-    confirming = [*asked.samples("confirmation"), *asked.samples("confirmation", 1)]
-    seeds = [sample.seed for sample in [*searching, *confirming, *asked.variant.calibration.samples]]
+    request = TuneRequest(TuneConfig.read(bundle=prompted, variant="fp8", min_psnr=30))
+    searching = [*request.samples("ranking"), *request.samples("search")]
+    confirming = [*request.samples("confirmation"), *request.samples("confirmation", 1)]
+    seeds = [sample.seed for sample in [*searching, *confirming, *request.variant.calibration.samples]]
     assert len(set(seeds)) == len(seeds) and min(seeds) >= 1_000_000_000
     assert not {sample.prompt for sample in searching} & {sample.prompt for sample in confirming}
-    assert not set(asked.prompts) & {*builtin_prompts("calibration"), *builtin_prompts("evaluation")}
+    assert not set(request.prompts) & {*builtin_prompts("calibration"), *builtin_prompts("evaluation")}
 
 
 def test_a_corrected_variant_is_tuned_on_its_own_calibration(prompted, tmp_path):
@@ -283,13 +305,13 @@ def test_the_simulation_computes_as_the_graph_does(prompted):
     component = bundle.manifest.variants["fp8"].components["unet"]
     assert [trial.kept for trial in component.corrections.values()] == [True, True]
     call = control_calls(bundle, "unet")[0]
-    wanted = open_engine(bundle, component, "onnxruntime").run(call.inputs)["output"].float()
+    expected = open_engine(bundle, component, "onnxruntime").run(call.inputs)["output"].float()
     graph, scales = load_graph(bundle.file(component.onnx)).graph, load_file(bundle.file(component.scales))
 
     @torch.no_grad()
     def error(names):
         with only_quantized(unet, names, component.quantized, graph, scales):
-            return (unet(**call.inputs).sample - wanted).norm()
+            return (unet(**call.inputs).sample - expected).norm()
 
     attentions = [name for name in component.quantized if f"{name}.query_scale" in scales]
     assert attentions and error(attentions) != error([])
@@ -305,13 +327,35 @@ def test_the_simulation_computes_as_the_graph_does(prompted):
         module, span = unet.get_submodule(name), layer_span(tagged(model.graph, LAYER)[name][0])
         shape = (2, module.weight.shape[1], 4, 4) if module.weight.ndim == 4 else (2, 4, module.in_features)
         x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-        part = subgraph(model, span.inputs, [span.output])
-        for value in (*part.graph.inputs, *part.graph.outputs):
+        layer_model = subgraph(model, span.inputs, [span.output])
+        for value in (*layer_model.graph.inputs, *layer_model.graph.outputs):
             value.type = ir.TensorType(ir.DataType.FLOAT16)
-        (answer,) = open_session(part, onnx.parent, optimize=False).run(
+        (answer,) = open_session(layer_model, onnx.parent, optimize=False).run(
             None, {span.inputs[0].name: x.numpy()}
         )
         with torch.no_grad():
             unquantized = (module(x) - torch.from_numpy(answer)).norm()
             with only_quantized(unet, [name], component.quantized, graph, scales):
                 assert (module(x) - torch.from_numpy(answer)).norm() < 0.05 * unquantized, name
+
+
+def test_a_search_that_commits_nothing_leaves_no_files_in_the_bundle(bundle):
+    request = TuneRequest(TuneConfig.read(bundle=bundle, variant="int8", computed_steps=2))
+    with request.updating() as update:
+        samples = request.samples("search")[:1]
+        scoring.scores_by_seed(request, update.store, str(bundle), "", lambda: request.spec("int8"), samples)
+        assert list(bundle.rglob("*.npy"))
+    assert not list(bundle.rglob("*.npy"))
+
+
+def test_runs_are_recorded_again_for_an_image_that_was_edited_in_place(built):
+    def recording_key(colour):
+        Image.new("RGB", (size, size), colour).save("image.png")
+        config = TuneConfig.read(bundle=bundle, variant="reference", computed_steps=1, image="image.png")
+        with mock.patch.object(step_search, "record") as record:
+            step_search.StepTrials(TuneRequest(config), None)
+        return record.call_args.args[-1]
+
+    bundle = built(unets.sd15, precision="none")
+    size = open_bundle(bundle).manifest.served["height"][0]
+    assert recording_key("red") == recording_key("red") != recording_key("blue")

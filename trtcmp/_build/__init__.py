@@ -1,1 +1,1 @@
-"""From a model to a bundle: calibration, export, checks, and what is stale."""
+"""Turns a model into a bundle: calibrates it, exports and checks its graphs, and reuses what is current."""

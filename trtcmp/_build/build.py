@@ -1,4 +1,4 @@
-"""A build from start to finish: the reference, the requested variants, their descendants, and plans."""
+"""Runs a build from start to finish: the reference, the requested variants, their descendants, and plans."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -37,7 +37,9 @@ def build_bundle(
         old_variants = previous.variants if previous else {}
         calibration = configure_calibration(config, source, previous, toolchain, quantizers)
         for name, variant in requested.items():
-            _warn_of_lost_prompts(name, old_variants.get(name), calibration_for(calibration, variant))
+            # With --parent, the one requested variant brings its parent's calibration, and no other is run.
+            calibration = calibration_for(calibration, variant)
+            _warn_of_lost_prompts(name, old_variants.get(name), calibration)
         prequantized.refuse_mixing(previous, calibration, requested)
         swapping.refuse_fixed_weights(calibration, requested, previous)
         precisions = (FLOAT_DTYPES.get(name, name) for name in calibration.layout.precisions.values())
@@ -45,10 +47,8 @@ def build_bundle(
 
         builder = GraphBuilder(update, calibration, pipeline, toolchain)
         with builder.worker:
-            for ranks in {v.ranks for v in requested.values()} - {
-                1,
-                *(v.ranks for v in old_variants.values()),
-            }:
+            known_splits = {1, *(variant.ranks for variant in old_variants.values())}
+            for ranks in {variant.ranks for variant in requested.values()} - known_splits:
                 builder.check_split(ranks)
             recording = builder.record(requested.values())
             variants, built = _make_variants(builder, calibration, previous, requested, toolchain)
@@ -60,13 +60,8 @@ def build_bundle(
                 toolchains[name] = variant.toolchain or streaming_only_if_needed(
                     toolchain, name, weights, recording.served
                 )
-            dropped = set(old_variants.get(name, variants[name]).own_plans()) - set(
-                variants[name].own_plans()
-            )
-            if targets := ", ".join(
-                sorted({plan.target for plan in dropped if not toolchain.replaces(plan)})
-            ):
-                warn(f"{name} loses its other plans, for {targets}. `trtcmp compile` makes them again.")
+            if name in old_variants:
+                _warn_of_lost_plans(name, old_variants[name], variants[name], toolchain)
         source = identified(source, pipeline, recording.recorded).with_(lora_matches=recording.lora_matches)
         for warning in source.lora_warnings():
             warn(warning)
@@ -115,7 +110,7 @@ def _make_variants(
     def follow_parent(name: str) -> Variant:
         assert previous is not None
         old = old_variants[name]
-        orphan = old.parent not in old_variants  # a pack may have left the parent out
+        orphan = old.parent not in (*old_variants, *requested)  # a pack may have left the parent out
         parent_name = REFERENCE if orphan else str(old.parent)
         parent = get(parent_name)
         if old.skipping and not orphan:
@@ -124,14 +119,21 @@ def _make_variants(
         if parent_key == parent.key and previous.layout.precisions == calibration.layout.precisions:
             return old.with_(components=reference.components | old.own_components())
         say(f"Rebuilding the variant {name} as it was built, since its parent, {parent_name}, has changed")
+        # It is compiled with the settings of its existing plan for this build's target.
         plan = next(filter(toolchain.replaces, old.own_plans()), None)
         config = VariantConfig.as_built(name, old, previous.sampling)
         config = replace(config, toolchain=Toolchain.of(plan).installed() if plan else None)
+        if old.skipping:
+            # A skip schedule is fitted to a parent. This variant records how its parent was built, so that
+            # one is restored.
+            if (restored := str(old.parent)) not in variants:
+                variants[restored] = build(restored, config)
+            return _with_schedule_of(old, variants[restored])
         if not orphan and parent.precision == old.precision and not parent.skipping:
             config = replace(config, parent=parent_name, derivation=old.derivation)
-        return _with_schedule_of(old, build(name, config)) if old.skipping else build(name, config)
+        return build(name, config)
 
-    return {name: get(name) for name in (REFERENCE, *old_variants, *requested)}, built
+    return {name: get(name) for name in (REFERENCE, *old_variants, *requested)} | variants, built
 
 
 def _with_schedule_of(old: Variant, engines: Variant) -> Variant:
@@ -139,7 +141,15 @@ def _with_schedule_of(old: Variant, engines: Variant) -> Variant:
     return engines.with_(parent=old.parent, parent_key=old.parent_key, derivation=None, skipping=old.skipping)
 
 
+def _warn_of_lost_plans(name: str, old: Variant, new: Variant, toolchain: Toolchain) -> None:
+    """Warn if a variant's new graphs cost it plans that this build does not compile again."""
+    dropped = set(old.own_plans()) - set(new.own_plans())
+    if targets := sorted({plan.target for plan in dropped if not toolchain.replaces(plan)}):
+        warn(f"{name} loses its other plans, for {', '.join(targets)}. `trtcmp compile` makes them again.")
+
+
 def _warn_of_lost_prompts(name: str, old: Variant | None, config: CalibrationConfig) -> None:
+    """Warn if a variant that was calibrated on the user's prompts is about to take the built-in ones."""
     before = old.calibration if old else None
     if before and (before.samples or before.prompts == WITHHELD) and not config.calibration.samples:
         warn(

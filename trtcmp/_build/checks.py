@@ -1,12 +1,12 @@
-"""Checking each exported graph against PyTorch's answers, before any more work is built on it."""
+"""Checks each exported graph against PyTorch's outputs, before any more work is built on it."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
+from pydantic import JsonValue
 from safetensors.numpy import load_file
 
 from trtcmp._bundle.calls import EXPECTED
@@ -21,32 +21,43 @@ from trtcmp._core.graph.session import SplitSession, open_session
 from trtcmp._core.pipelines.calls import first_difference
 from trtcmp._util.errors import StageError
 
-# A right layer differs from ModelOpt's only where a stray value is rounded the other way. One that was left
+# A correct layer differs from ModelOpt's only where a stray value is rounded the other way. One that was left
 # unquantized, or has a wrong scale, differs by about as much as quantization itself changes it.
 _SHARE_OF_QUANTIZATION_ERROR = 0.3
 _FP32_NOISE = 1e-4
+# What messages call each of the calls that an export leaves for its check.
+_CALLS = {
+    "small": "small call",
+    "own": "call of the bundle's own size",
+    "least": "smallest call of its ranges",
+    "most": "largest call of its ranges",
+}
 
 
-def check_reference(onnx: Path, signature: Signature, dtype: str, ranks: int = 1) -> dict[str, Any]:
-    """Hold the graph to PyTorch on calls that it was not traced on, the smallest first."""
-    opened = SplitSession if ranks > 1 else open_session
-    opened(load_graph(onnx), onnx.parent, optimize=False)  # refuses a graph that is not valid ONNX
-    model, expected = load_graph(onnx), load_file(onnx.with_name(EXPECTED))
-    labels = {key.split("/")[0] for key in expected}
+def check_reference(onnx: Path, signature: Signature, dtype: str, ranks: int = 1) -> dict[str, JsonValue]:
+    """Check an unquantized graph against PyTorch on calls that it was not traced on. Return the errors."""
+    session_class = SplitSession if ranks > 1 else open_session
+    session_class(load_graph(onnx), onnx.parent, optimize=False)  # refuses a graph that is not valid ONNX
+    model, tensors = load_graph(onnx), load_file(onnx.with_name(EXPECTED))
+    labels = {key.split("/")[0] for key in tensors}
 
     def error(label: str) -> float:
-        feeds = {s.name: torch.from_numpy(expected[f"{label}/input/{s.name}"]) for s in signature.arguments}
+        feeds = {
+            spec.name: torch.from_numpy(tensors[f"{label}/input/{spec.name}"]) for spec in signature.arguments
+        }
 
         def answer(device: torch.device) -> list[np.ndarray]:
-            found = Evaluator(model, device).run(*(feeds | {RANK: torch.tensor([r])} for r in range(ranks)))
-            return [found[spec.name].cpu().numpy() for spec in signature.outputs]
+            values = Evaluator(model, device).run(
+                *(feeds | {RANK: torch.tensor([rank])} for rank in range(ranks))
+            )
+            return [values[spec.name].cpu().numpy() for spec in signature.outputs]
 
         try:
             outputs = on_best_device(f"the {_CALLS[label]}", answer)
         except Exception as failure:  # ONNX Runtime's errors share no base class
             raise StageError(f"The exported {onnx.stem} fails on the {_CALLS[label]}: {failure}") from None
-        wanted = [expected[f"{label}/output/{spec.name}"] for spec in signature.outputs]
-        worst = max(map(_relative_l2, outputs, wanted))
+        expected = [tensors[f"{label}/output/{spec.name}"] for spec in signature.outputs]
+        worst = max(map(_relative_l2, outputs, expected))
         if not worst <= TOLERANCES[dtype]:
             raise StageError(
                 f"The exported {onnx.stem} differs from PyTorch by {worst:.3g} (relative L2) on the "
@@ -65,45 +76,37 @@ def check_reference(onnx: Path, signature: Signature, dtype: str, ranks: int = 1
     return {"relative_l2": {"own": error("own")}}
 
 
-_CALLS = {
-    "small": "small call",
-    "own": "call of the bundle's own size",
-    "least": "smallest call of its ranges",
-    "most": "largest call of its ranges",
-}
-
-
-def check_quantized(onnx: Path, wanted: Mapping[str, str], dtype: str) -> dict[str, Any]:
-    """The graph quantizes exactly the `wanted` layers, with valid scales, each as ModelOpt does."""
+def check_quantized(onnx: Path, layers: Mapping[str, str], dtype: str) -> dict[str, JsonValue]:
+    """Check that the graph quantizes exactly these layers, with valid scales, and each as ModelOpt does."""
     model = load_graph(onnx)
-    found = quantized_nodes(model.graph)
-    if not found:
+    in_graph = quantized_nodes(model.graph)
+    if not in_graph:
         raise StageError(f"Nothing in the exported {onnx.stem} is quantized.")
-    if (odd := first_difference(found, wanted)) is not None:
+    if (layer := first_difference(in_graph, layers)) is not None:
         raise StageError(
-            f"{onnx.stem}'s {odd} is {found.get(odd, 'unquantized')} in the graph, "
-            f"but {wanted.get(odd, 'unquantized')} in the recipe."
+            f"{onnx.stem}'s {layer} is {in_graph.get(layer, 'unquantized')} in the graph, "
+            f"but {layers.get(layer, 'unquantized')} in the recipe."
         )
     _check_scales(model.graph)
     expected = load_file(onnx.with_name(EXPECTED))
     worst = 0.0
     for (tag, name, _), span in spans_of(model.graph).items():
-        if tag == BLOCK or name not in wanted:
+        if tag == BLOCK or name not in layers:
             continue
         simulated = expected[f"{name}/output"]
         allowed = _SHARE_OF_QUANTIZATION_ERROR * _relative_l2(expected[f"{name}/unquantized"], simulated)
-        part = subgraph(model, span.inputs, [span.output])
-        for value in (*part.graph.inputs, *part.graph.outputs):
+        layer_model = subgraph(model, span.inputs, [span.output])
+        for value in (*layer_model.graph.inputs, *layer_model.graph.outputs):
             value.type = ir.TensorType(DTYPES[dtype])
         feeds = {value.name: expected[f"{name}/input/{i}"] for i, value in enumerate(span.inputs)}
-        (output,) = open_session(part, onnx.parent, optimize=False).run(None, feeds)
+        (output,) = open_session(layer_model, onnx.parent, optimize=False).run(None, feeds)
         if not (error := _relative_l2(output, simulated)) <= allowed + _FP32_NOISE:
             raise StageError(
                 f"{onnx.stem}'s {name} differs from ModelOpt's quantized layer by {error:.3g} "
                 f"(relative L2), where {allowed + _FP32_NOISE:.3g} is allowed."
             )
         worst = max(worst, error)
-    return {"layers": len(wanted), "worst_layer_relative_l2": worst}
+    return {"layers": len(layers), "worst_layer_relative_l2": worst}
 
 
 def _check_scales(graph: ir.Graph) -> None:
@@ -116,8 +119,9 @@ def _check_scales(graph: ir.Graph) -> None:
                 raise StageError(f"The scale {value.name} is not positive and finite.")
 
 
-def _relative_l2(found: np.ndarray, wanted: np.ndarray) -> float:
-    if found.shape != wanted.shape or not np.isfinite(found).all():
+def _relative_l2(actual: np.ndarray, expected: np.ndarray) -> float:
+    """Return the relative L2 error, which is infinite for a wrong shape or a value that is not finite."""
+    if actual.shape != expected.shape or not np.isfinite(actual).all():
         return np.inf
-    wide = wanted.astype(np.float64)
-    return float(np.sqrt(np.square(found - wide).sum() / max(np.square(wide).sum(), 1e-30)))
+    wide = expected.astype(np.float64)
+    return float(np.sqrt(np.square(actual - wide).sum() / max(np.square(wide).sum(), 1e-30)))

@@ -1,4 +1,4 @@
-"""The reference graph of one component, and PyTorch's answers to check it with."""
+"""Exports one component's unquantized graph, with PyTorch's outputs to check it against."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -26,97 +26,123 @@ from trtcmp._util.errors import InputError
 
 @dataclass(frozen=True)
 class Export:
-    """Traces at the bundle's own shapes. `whole` and `split` return what the manifest says of the graph."""
+    """Traces a component at the bundle's shapes, and writes its graph in `folder`."""
 
     pipeline: Pipeline
-    part: PipelineComponent
+    component: PipelineComponent
     dtype: str
-    own: Probe
+    traced: Probe
     others: Mapping[str, Probe]  # real calls at other shapes: "small", or "least" and "most" of the ranges
-    control: Tensors  # a real call at the bundle's own, as "input/NAME" and "output/NAME"
+    golden_call: Tensors  # a real call at the traced shapes, as "input/NAME" and "output/NAME"
     folder: Path
 
-    def whole(self) -> GraphInfo:
+    def unsharded(self) -> GraphInfo:
+        """Export the graph that one process runs."""
         return GraphInfo(signature=self._write(self._method))
 
     def split(self, ranks: int) -> GraphInfo:
-        """The graph of one rank of several."""
-        pipeline, part, module = self.pipeline, self.part, self.part.module(self.pipeline)
-        found = survey(pipeline, part, [each.call for each in (self.own, *self._ends)], ranks)
-        own, counted = with_rank(self.own), OneRank(module, module, found, ranks)
+        """Export the graph that each of several ranks runs on its share of the tokens."""
+        pipeline, component, module = self.pipeline, self.component, self.component.module(self.pipeline)
+        split_points = survey(
+            pipeline, component, [probe.call for probe in (self.traced, *self._ends)], ranks
+        )
+        traced, counted = with_rank(self.traced), OneRank(module, module, split_points, ranks)
         with shapes_only(), counted_layers(module) as (layers, shapes):
-            run_call(pipeline, part, own.call, counted)
+            run_call(pipeline, component, traced.call, counted)
         others = {label: with_rank(other) for label, other in self.others.items()}
-        of_a_rank = replace(self, own=replace(own, shapes=shapes), others=others)
-        signature = of_a_rank._write(OneRank(module, self._method, found, ranks))
+        rank_export = replace(self, traced=replace(traced, shapes=shapes), others=others)
+        signature = rank_export._write(OneRank(module, self._method, split_points, ranks))
         figures = Split(
             ranks=ranks,
             exchanged_bytes=ranks * counted.sent_values * getattr(torch, self.dtype).itemsize,
-            input_bytes=sum(prod(s.shape) * getattr(torch, s.dtype).itemsize for s in signature.inputs),
+            input_bytes=sum(
+                prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in signature.inputs
+            ),
             macs={name: layer.macs for name, layer in layers.items()},
         )
         return GraphInfo(signature=signature, split=figures)
 
     @property
     def _ends(self) -> list[Probe]:
+        """The probes at the two ends of the shape ranges, if there are any."""
         return [self.others[end] for end in ("least", "most") if end in self.others]
 
     @property
     def _method(self) -> Forward:
-        """The class's own, without the wrapper that offloading puts on the module."""
-        module = self.part.module(self.pipeline)
-        return partial(getattr(type(module), self.part.method), module)
+        """The class's own method, without the wrapper that offloading puts on the module."""
+        module = self.component.module(self.pipeline)
+        return partial(getattr(type(module), self.component.method), module)
 
     def _write(self, forward: Forward) -> Signature:
-        pipeline, part, dtype, own, ends = self.pipeline, self.part, self.dtype, self.own, self._ends
-        fitting = {label: other for label, other in self.others.items() if _same_but_for_shapes(own, other)}
-        if ends and len(fitting) < len(self.others):
-            raise InputError(
-                f"{part.name} takes arguments that are fixed for one size, so it cannot have these ranges."
-            )
-        family, module = family_of(pipeline), part.module(pipeline)
-        signature = Signature(
-            inputs=_specs(own.call.tensors, [end.call.tensors for end in ends], dtype, family.fp32_inputs),
-            outputs=_specs(own.outputs, [end.outputs for end in ends], dtype),
-            constants=own.call.frozen(),
-            scalars=own.call.scalars,
-            result=own.nesting,
+        """Trace `forward`, write the graph and PyTorch's outputs, and return the graph's signature."""
+        pipeline, component, dtype, traced, ends = (
+            self.pipeline,
+            self.component,
+            self.dtype,
+            self.traced,
+            self._ends,
         )
-        calls = [each.call.shapes() for each in (own, *fitting.values())]
+        matching = {
+            label: other for label, other in self.others.items() if _same_but_for_shapes(traced, other)
+        }
+        if ends and len(matching) < len(self.others):
+            raise InputError(
+                f"{component.name} takes arguments that are fixed for one size, so it cannot have these "
+                "ranges. Leave the shape ranges out, and build a bundle for each size."
+            )
+        family, module = family_of(pipeline), component.module(pipeline)
+        signature = Signature(
+            inputs=_specs(traced.call.tensors, [end.call.tensors for end in ends], dtype, family.fp32_inputs),
+            outputs=_specs(traced.outputs, [end.outputs for end in ends], dtype),
+            constants=traced.call.frozen(),
+            scalars=traced.call.scalars,
+            result=traced.nesting,
+        )
+        calls = [probe.call.shapes() for probe in (traced, *matching.values())]
         sizes = {name: zip(*(shapes[name] for shapes in calls), strict=True) for name in calls[0]}
         free_axes = {
             name: [i for i, seen in enumerate(axes) if len({*seen}) > 1] for name, axes in sizes.items()
         }
-        plain = partial(run_module, module, forward)
-        with kept_on_host(pipeline, module), replaced(module, part.method, plain), family.exporting(module):
-            model = trace(module, part, own, signature, dtype, free_axes)
-        save_graph(model, self.folder / f"{part.name}.onnx")
+        unwrapped = partial(run_module, module, forward)
+        with (
+            kept_on_host(pipeline, module),
+            replaced(module, component.method, unwrapped),
+            family.exporting(module),
+        ):
+            model = trace(module, component, traced, signature, dtype, free_axes)
+        save_graph(model, self.folder / f"{component.name}.onnx")
 
-        expected = {"own": self.control}
-        for label, other in fitting.items():
+        expected = {"own": self.golden_call}
+        for label, other in matching.items():
             expected |= {f"{label}/input": other.call.tensors, f"{label}/output": other.outputs}
         save_groups(self.folder / EXPECTED, expected)
         return signature
 
 
-def check_split(pipeline: Pipeline, part: PipelineComponent, probe: Probe, ranks: int) -> None:
+def check_split(pipeline: Pipeline, component: PipelineComponent, probe: Probe, ranks: int) -> None:
     """Refuse a denoiser whose tokens cannot be split over this many ranks."""
-    survey(pipeline, part, [probe.call], ranks)
+    survey(pipeline, component, [probe.call], ranks)
 
 
-def _same_but_for_shapes(own: Probe, other: Probe) -> bool:
-    ranks = [{name: len(shape) for name, shape in each.call.shapes().items()} for each in (own, other)]
-    return ranks[0] == ranks[1] and own.call.frozen() == other.call.frozen() and own.nesting == other.nesting
+def _same_but_for_shapes(traced: Probe, other: Probe) -> bool:
+    """Return whether one graph can serve both calls."""
+    ndims = [{name: len(shape) for name, shape in probe.call.shapes().items()} for probe in (traced, other)]
+    return (
+        ndims[0] == ndims[1]
+        and traced.call.frozen() == other.call.frozen()
+        and traced.nesting == other.nesting
+    )
 
 
 def _specs(
     tensors: Tensors, ends: Sequence[Tensors], dtype: str, fp32: Sequence[str] = ()
 ) -> tuple[TensorSpec, ...]:
+    """Describe a graph's inputs or outputs. `ends` holds the same tensors at the ends of the shape ranges."""
     specs = []
     for name, tensor in tensors.items():
-        kind = dtype if tensor.is_floating_point() else str(tensor.dtype).removeprefix("torch.")
-        kind = "float32" if name in (TIMESTEP, *fp32) or name.endswith(AS_REAL) else kind
-        spec = TensorSpec(name=name, dtype=kind, shape=tuple(tensor.shape))
+        spec_dtype = dtype if tensor.is_floating_point() else str(tensor.dtype).removeprefix("torch.")
+        spec_dtype = "float32" if name in (TIMESTEP, *fp32) or name.endswith(AS_REAL) else spec_dtype
+        spec = TensorSpec(name=name, dtype=spec_dtype, shape=tuple(tensor.shape))
         if ends and ends[0][name].shape != ends[1][name].shape:
             spec = spec.with_(min_shape=tuple(ends[0][name].shape), max_shape=tuple(ends[1][name].shape))
         specs.append(spec)

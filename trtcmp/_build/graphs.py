@@ -1,4 +1,4 @@
-"""Making a variant's ONNX graphs. This process decides what is stale, and a worker holds the weights."""
+"""Makes a variant's ONNX graphs. This process decides what is stale, and a worker holds the weights."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -22,6 +22,7 @@ from trtcmp._build.stages import (
     ExportInput,
     GraphInfo,
     QuantizeInput,
+    golden_calls_file,
 )
 from trtcmp._bundle.manifest import MAIN_DENOISERS, REFERENCE, Component, ComponentInfo, Manifest, Variant
 from trtcmp._bundle.update import Update
@@ -65,7 +66,7 @@ class GraphBuilder:
         self._previous = update.previous.manifest if update.previous else None
         self._calibrations = Store(refresh=update.force)
         self.worker = Worker(in_process=pipeline is not None)
-        self._bundle_config = config
+        self._build_config = config  # `_config` differs from it while a variant has its own calibration
         self._load(config)
 
     def check_split(self, ranks: int) -> None:
@@ -76,13 +77,11 @@ class GraphBuilder:
     def record(self, variants: Iterable[VariantConfig]) -> CalibrationResult:
         """Calibrate, unless that has been done. Mistakes in `variants` are refused before it starts."""
         config, previous, update, variants = self._config, self._previous, self._update, list(variants)
-        if (
-            previous
-            and not update.force
-            and all(
-                info.key == config.key and update.intact(info.controls) for info in previous.recorded.values()
-            )
-        ):
+
+        def is_current(info: ComponentInfo) -> bool:
+            return info.key == config.key and update.intact(info.controls)
+
+        if previous and not update.force and all(map(is_current, previous.recorded.values())):
             say("Reusing the calibration")
             self.reuse_recording(previous)
             self._refuse_mistakes(previous.recorded, variants)
@@ -97,10 +96,8 @@ class GraphBuilder:
             calibration = self._calibrate()
             self.recording = calibration.result
             self._refuse_mistakes(self.recording.recorded, variants)
-            for name, info in calibration.result.recorded.items():
-                update.write(
-                    info.controls, (calibration.folder / f"{name}.controls.safetensors").read_bytes()
-                )
+            for name, info in self.recording.recorded.items():
+                update.write(info.controls, golden_calls_file(calibration.folder, name).read_bytes())
         return self.recording
 
     def reuse_recording(self, manifest: Manifest) -> None:
@@ -118,7 +115,7 @@ class GraphBuilder:
 
     def variant(self, name: str, config: VariantConfig, reference: Variant) -> Variant:
         """Quantize and split the reference's graphs. The variant shares those that it leaves alone."""
-        calibration_config = calibration_for(self._bundle_config, config)
+        calibration_config = calibration_for(self._build_config, config)
         if calibration_config.key != self._config.key:
             self._load(calibration_config)
         config = swapping.adjust_recipe(self._config, name, config)
@@ -148,20 +145,14 @@ class GraphBuilder:
             calibration=calibration if self.recording.prompted else calibration.with_(prompts=None),
         )
 
-    def _precisions(self, recorded: dict[str, ComponentInfo], denoiser_precision: str) -> dict[str, str]:
-        """Return the precision of each component that a variant with such denoisers quantizes."""
-        if denoiser_precision not in PRECISIONS:
-            return {}
-        chosen = {name: denoiser_precision for name, info in recorded.items() if info.role == "denoiser"}
-        chosen |= self._config.layout.precisions
-        return {name: chosen[name] for name in recorded if chosen.get(name) in PRECISIONS}
-
     def _load(self, config: CalibrationConfig) -> None:
         """Have the worker free any model that it holds, and load it for `config` when it is next needed."""
         self.worker.close()
         self._config, self._model = config, in_worker(source_model.SourceModel, config, self._pipeline)
 
     def _calibrate(self) -> Entry[CalibrationResult]:
+        """Return the current config's calibration, from the user's cache if it is there."""
+
         def calibrate(folder: Path) -> CalibrationResult:
             with announced(title := "Recording one sample" if self._config.prequantized else "Calibrating"):
                 return self.worker.call(title, self._model.calibrate, folder)
@@ -169,6 +160,7 @@ class GraphBuilder:
         return self._calibrations.run(CALIBRATE, self._config.key, calibrate)
 
     def _refuse_mistakes(self, recorded: dict[str, ComponentInfo], variants: Iterable[VariantConfig]) -> None:
+        """Refuse precisions and recipes that name a component or a layer which the model does not have."""
         for name, precision in self._config.layout.precisions.items():
             if name not in recorded:
                 raise InputError(
@@ -184,10 +176,14 @@ class GraphBuilder:
         self, config: VariantConfig, recorded: dict[str, ComponentInfo]
     ) -> dict[str, tuple[str, list[str]]]:
         """Return the precision and the layers of each component that a variant quantizes."""
-        if self._config.prequantized and config.precision in PRECISIONS:
+        if config.precision not in PRECISIONS:
+            return {}
+        if self._config.prequantized:
             return prequantized.selection(self._config.prequantized, recorded)
-        precisions = self._precisions(recorded, config.precision)
-        layers = select_layers(config.recipe, precisions, recorded) if precisions else {}
+        chosen = {name: config.precision for name, info in recorded.items() if info.role == "denoiser"}
+        chosen |= self._config.layout.precisions
+        precisions = {name: chosen[name] for name in recorded if chosen.get(name) in PRECISIONS}
+        layers = select_layers(config.recipe, precisions, recorded)
         return {name: (precision, layers[name]) for name, precision in precisions.items()}
 
     def _dtype(self, name: str, info: ComponentInfo) -> str:
@@ -240,6 +236,7 @@ class GraphBuilder:
         precision: str,
         layers: list[str],
     ) -> Component:
+        """Quantize a component's reference graph, or its split graph if the variant has several ranks."""
         split = None
         if name in MAIN_DENOISERS and config.ranks > 1:
             split = self._export_input("", name, reference.dtype, config.ranks)
@@ -314,6 +311,7 @@ class GraphBuilder:
         )
 
     def _check(self, component: Component, folder: Path) -> dict[str, JsonValue]:
+        """Check a graph against PyTorch, and return the errors that were measured."""
         onnx, dtype = self._update.locate(component.onnx), component.dtype
         with announced(title := f"Checking {component.onnx}"):
             if component.precision:

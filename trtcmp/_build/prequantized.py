@@ -1,4 +1,4 @@
-"""The request for a model that ModelOpt has quantized already. Imports no torch."""
+"""Adapts a build to a model that ModelOpt has quantized already. Imports no torch."""
 
 from collections.abc import Collection, Mapping
 from importlib import import_module
@@ -10,7 +10,7 @@ from trtcmp._bundle.manifest import ComponentInfo, Manifest
 from trtcmp._bundle.model_ref import ModelRef
 from trtcmp._config.commands import BuildConfig
 from trtcmp._config.precisions import PRECISIONS
-from trtcmp._core.loaders.modelopt_files import UNCALIBRATED, Found, by_denoiser, saved_files
+from trtcmp._core.loaders.modelopt_files import UNCALIBRATED, by_denoiser, saved_files
 from trtcmp._util.console import say, warn
 from trtcmp._util.errors import InputError, some
 from trtcmp._util.worker import Worker, in_worker
@@ -33,7 +33,7 @@ def adopt(source: ModelRef, config: BuildConfig) -> tuple[BuildConfig, Prequanti
     if not quantizers:
         return config, None
     _refuse_unused_options(config)
-    precision = narrowest({name for modules in quantizers.values() for name in modules.values()})
+    precision = _narrowest({name for modules in quantizers.values() for name in modules.values()})
     if precision is None:
         raise InputError(
             "ModelOpt left no layer of this model quantized and calibrated. Give mtq.quantize a forward "
@@ -45,44 +45,48 @@ def adopt(source: ModelRef, config: BuildConfig) -> tuple[BuildConfig, Prequanti
             f"--precision is {','.join(sorted(requested))}, but ModelOpt quantized this model to "
             f"{precision}. Leave it out, or build the original model."
         )
-    say(f"ModelOpt quantized this model to {precision}: its ranges are kept, and nothing is calibrated")
+    say(f"ModelOpt quantized this model to {precision}: its scales are kept, and nothing is calibrated")
     precision = UNQUANTIZED if requested == {UNQUANTIZED} else precision
     # One sample records the model's calls. Nothing is corrected, so none of them needs keeping.
     return config.with_(precision=(precision,), calibration_size=1, calibration_budget=0), quantizers
 
 
-def narrowest(precisions: Collection[str]) -> str | None:
-    """The one that needs the newest GPU, which names a mixture."""
-    return max(PRECISIONS.keys() & precisions, key=lambda each: PRECISIONS[each].oldest_gpu, default=None)
+def _narrowest(precisions: Collection[str]) -> str | None:
+    """Return the precision that needs the newest GPU. A model with several is named after that one."""
+    return max(PRECISIONS.keys() & precisions, key=lambda name: PRECISIONS[name].oldest_gpu, default=None)
 
 
-def selection(found: Found, recorded: Mapping[str, ComponentInfo]) -> dict[str, tuple[str, list[str]]]:
-    """The precision and the layers of each quantized component: those of its modules that really run."""
+def selection(
+    quantizers: Prequantized, recorded: Mapping[str, ComponentInfo]
+) -> dict[str, tuple[str, list[str]]]:
+    """Return the precision and the layers of each quantized component, without modules that never run."""
     selected = {}
-    denoisers = [name for name, part in recorded.items() if part.role == "denoiser"]
-    for part, modules in by_denoiser(found, denoisers).items():
-        layers = [name for name in recorded[part].layers if name in modules]
-        for name in (name for name in layers if modules[name] == UNCALIBRATED):
+    for component, modules in by_denoiser(quantizers, _denoisers(recorded)).items():
+        layers = [name for name in recorded[component].layers if name in modules]
+        if uncalibrated := [name for name in layers if modules[name] == UNCALIBRATED]:
             raise InputError(
-                f"ModelOpt has no range for {part}'s {name}, which its calibration never ran. Calibrate "
-                "again, or turn it off with mtq.disable_quantizer."
+                f"ModelOpt has no activation range for {component}'s {uncalibrated[0]}, which its "
+                "calibration never ran. Calibrate again, or turn it off with mtq.disable_quantizer."
             )
-        if precision := narrowest({modules[name] for name in layers}):
-            selected[part] = (precision, layers)
+        if precision := _narrowest({modules[name] for name in layers}):
+            selected[component] = (precision, layers)
     if not selected:
         raise InputError("None of the layers that ModelOpt quantized is one that this model runs.")
     return selected
 
 
-def warn_of_unused_quantizers(found: Found, recorded: Mapping[str, ComponentInfo]) -> None:
-    denoisers = [name for name, part in recorded.items() if part.role == "denoiser"]
-    for part, modules in by_denoiser(found, denoisers).items():
-        idle = (name for name in modules if name not in recorded[part].layers)
-        if rest := [name for name in idle if modules[name] != UNCALIBRATED]:
+def warn_of_unused_quantizers(quantizers: Prequantized, recorded: Mapping[str, ComponentInfo]) -> None:
+    for component, modules in by_denoiser(quantizers, _denoisers(recorded)).items():
+        layers = recorded[component].layers
+        if unused := [name for name in modules if name not in layers and modules[name] != UNCALIBRATED]:
             warn(
-                f"{len(rest)} of ModelOpt's quantizers in {part} feed no Conv, Linear or attention that "
-                f"runs, and are left out of the graph: {some(rest)}"
+                f"{len(unused)} of ModelOpt's quantizers in {component} feed no Conv, Linear or attention "
+                f"that runs, and are left out of the graph: {some(unused)}"
             )
+
+
+def _denoisers(recorded: Mapping[str, ComponentInfo]) -> list[str]:
+    return [name for name, info in recorded.items() if info.role == "denoiser"]
 
 
 def refuse_mixing(previous: Manifest | None, config: CalibrationConfig, requested: Collection[str]) -> None:
@@ -99,17 +103,19 @@ def refuse_mixing(previous: Manifest | None, config: CalibrationConfig, requeste
         quantized = variant.precision in PRECISIONS
         if quantized and name not in requested and (config.prequantized or variant.calibration is None):
             raise InputError(
-                f"The bundle's variant {name} is of other weights, and a ModelOpt checkpoint shares a "
-                "bundle with none. Choose another --out, and compare with --candidate BUNDLE:VARIANT."
+                f"The bundle's variant {name} was built from other weights, so it cannot share a bundle "
+                "with a ModelOpt checkpoint. Choose another --out, and compare with "
+                "--candidate BUNDLE:VARIANT."
             )
 
 
 def _refuse_unused_options(config: BuildConfig) -> None:
-    idle = config.flags_given("recipe", "ignored_layers", "parent", "calibration_")
+    unused = config.flags_given("recipe", "ignored_layers", "parent", "calibration_")
     if any(name.lower() in PRECISIONS for name in (config.component_precision or {}).values()):
-        idle.append("A quantized --component-precision")
-    if idle:
+        unused.append("A quantized --component-precision")
+    if unused:
         raise InputError(
-            f"{', '.join(idle)} would have no effect: ModelOpt quantized this model already, so its layers "
-            "and ranges are kept and nothing is calibrated. Leave that out, or build the original model."
+            f"{', '.join(unused)} would have no effect: ModelOpt quantized this model already, so its layers "
+            "and activation ranges are kept and nothing is calibrated. Leave that out, or build the original "
+            "model."
         )

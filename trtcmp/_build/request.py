@@ -1,4 +1,4 @@
-"""A build's options, checked and completed before any work starts."""
+"""Checks and completes a build's options before any work starts."""
 
 import os
 import re
@@ -48,7 +48,7 @@ class VariantConfig:
     recipe: Recipe
     calibration: Calibration | None = None  # its sampling holds only what differs from the bundle's
     toolchain: Toolchain | None = None
-    ranks: int = 1  # that share a sample's tokens
+    ranks: int = 1  # how many processes share a sample's tokens
     parent: str = REFERENCE
     derivation: Derivation | None = None  # what it changes in a parent other than the reference
     parent_key: str | None = None  # of that parent, once the derivation has been applied to it
@@ -105,8 +105,8 @@ def _derived_recipe(
         if (trial := component.speedups.get("attention")) and not trial.kept:
             kept |= {layer for layer in layers if layers[layer].kind == "attention"}
         unquantized[name] = tuple(layer for layer in layers if layer in kept)
-        if wider := {*recipe.fp8_layers.get(name, ()), *derivation.fp8_layers.get(name, ())} - kept:
-            in_fp8[name] = tuple(layer for layer in layers if layer in wider)
+        if fp8_layers := {*recipe.fp8_layers.get(name, ()), *derivation.fp8_layers.get(name, ())} - kept:
+            in_fp8[name] = tuple(layer for layer in layers if layer in fp8_layers)
     trials = [trial for component in parent.components.values() for trial in component.speedups.items()]
     failed = {name for name, trial in trials if not trial.kept and name != "attention"}
     return recipe.with_(
@@ -124,9 +124,8 @@ def variant_configs(
     """Return the variants that a build asks for, by name."""
     if config.parent is not None:
         return _child_config(config, config.parent, toolchain)
-    names = (
-        filter(toolchain.supports, (FP8.name, INT8.name)) if config.precision is None else config.precision
-    )
+    supported = filter(toolchain.supports, (FP8.name, INT8.name))
+    names = supported if config.precision is None else config.precision
     precisions = list(dict.fromkeys(choose("precision", name, [*PRECISIONS, UNQUANTIZED]) for name in names))
     if not precisions:
         raise InputError("--precision is empty. Give fp8, int8, nvfp4, or none for the reference alone.")
@@ -179,7 +178,10 @@ def _child_config(config: BuildConfig, parent: str, toolchain: Toolchain) -> dic
 
 
 def variant_name(text: str) -> str:
-    """Names become folders, in bundles and in runs, on file systems that may ignore case."""
+    """Check a variant's name, and return it in lower case.
+
+    Names become folders, in bundles and in runs, on file systems that may ignore case.
+    """
     name = text.lower()
     if not re.fullmatch(VARIANT_NAME, name) or name in _RESERVED:
         raise InputError(
@@ -199,7 +201,10 @@ def check_gpu() -> None:
 
 
 def _calibration_gpu(pipeline: object) -> hardware.Gpu | None:
-    """None for the CPU. `pipeline` is the user's own object, which stays where it is, or None."""
+    """Return the GPU that calibration runs on, or None for the CPU.
+
+    `pipeline` is the user's own object, which stays on its device, or None.
+    """
     if (gpu := hardware.find_gpu()) is None:
         return None
     from trtcmp._core.device import cuda
@@ -227,18 +232,18 @@ def configure_calibration(
     prequantized: Prequantized | None = None,
 ) -> CalibrationConfig:
     """Decide how the model is sampled. For the same model, what is not given stays as the bundle has it."""
-    stored, layout = Sampling(), ExportConfig()
+    bundle_sampling, layout = Sampling(), ExportConfig()
     if previous and (previous.source.model == source.model or previous.source.digest == source.digest):
-        stored, layout = previous.sampling, previous.layout
+        bundle_sampling, layout = previous.sampling, previous.layout
         if previous.source.controlnets and not source.controlnets:
-            stored = stored.with_(control_image=None)
+            bundle_sampling = bundle_sampling.with_(control_image=None)
         if previous.source.ip_adapter and not source.ip_adapter:
-            stored = stored.with_(ip_adapter_image=None, ip_adapter_scale=None)
-        kept = stored.model_dump(exclude_defaults=True)
+            bundle_sampling = bundle_sampling.with_(ip_adapter_image=None, ip_adapter_scale=None)
+        kept = bundle_sampling.model_dump(exclude_defaults=True)
         if unset := [flag(name) for name in kept if config.sampling.get(name) is None]:
             say(f"Keeping the bundle's {', '.join(unset)}")
-    sampling = stored.updated(config.sampling)
-    layout = _layout(layout, config, sampling)
+    sampling = bundle_sampling.updated(config.sampling)
+    layout = _export_config(layout, config, sampling)
     loaded = not isinstance(config.model, str | Path | None)
     gpu = _calibration_gpu(config.model if loaded else None)
     if config.offload and (gpu is None or loaded):
@@ -277,51 +282,53 @@ def _completed(calibration: Calibration, sampling: Sampling) -> Calibration:
 
 
 def _calibration(source: ModelRef, config: BuildConfig, device: str) -> Calibration:
-    file, size, first = config.calibration_prompts, config.calibration_size, config.calibration_seed
+    """Return the calibration that the options ask for. `_completed` fills in the rest."""
+    file, size, first_seed = config.calibration_prompts, config.calibration_size, config.calibration_seed
     prompts = [] if file is None else read_prompts(file)
     if size is None:
         size = len(prompts) or (_UNPROMPTED_SIZE if source.pipeline_class in _UNPROMPTED else _PROMPTED_SIZE)
-    first = CALIBRATION_SEED if first is None else first
-    if not 0 <= first <= MAX_SEED - size:
-        raise InputError(f"--calibration-seed is {first}, but must be from 0 to {MAX_SEED - size}.")
-    samples = seeded(prompts, size, first)
-    own = {name: getattr(config, f"calibration_{word}") for name, word in CALIBRATION_SAMPLING.items()}
+    first_seed = CALIBRATION_SEED if first_seed is None else first_seed
+    if not 0 <= first_seed <= MAX_SEED - size:
+        raise InputError(f"--calibration-seed is {first_seed}, but must be from 0 to {MAX_SEED - size}.")
+    samples = seeded(prompts, size, first_seed)
+    overrides = {name: getattr(config, f"calibration_{word}") for name, word in CALIBRATION_SAMPLING.items()}
     warn_of_large_seeds(samples)
     return Calibration(
         prompts=Path(file).name if file else "built-in",
         prompts_digest="",
         size=size,
-        first_seed=samples[0].seed if samples else first,
+        first_seed=samples[0].seed if samples else first_seed,
         samples=samples,
         budget_gib=config.calibration_budget,
-        sampling=Sampling().updated(own),
+        sampling=Sampling().updated(overrides),
         device=device,
     )
 
 
-def _layout(layout: ExportConfig, config: BuildConfig, sampling: Sampling) -> ExportConfig:
+def _export_config(layout: ExportConfig, config: BuildConfig, sampling: Sampling) -> ExportConfig:
+    """Return the bundle's export config with the changes that the options ask for."""
     if config.components is not None:
         layout = layout.with_(
             components=tuple(sorted({name.lower() for name in config.components})), precisions={}
         )
-    chosen = {
+    precisions = {
         name.lower(): choose("precision", value, [*FLOAT_DTYPES, *PRECISIONS])
         for name, value in (config.component_precision or {}).items()
     }
-    layout = layout.with_(precisions=layout.precisions | chosen)
+    layout = layout.with_(precisions=layout.precisions | precisions)
     if config.dtype is not None:
         layout = layout.with_(dtype=FLOAT_DTYPES.get(choose("dtype", config.dtype, ["auto", *FLOAT_DTYPES])))
     if config.swap_lora is not None:
         layout = layout.with_(swap_lora=config.swap_lora)
     if config.cfg_parallel is not None:
         layout = layout.with_(cfg_parallel=config.cfg_parallel)
-    asked = {"batch_size": config.batch_range, "height": config.height_range, "width": config.width_range}
-    ranges = layout.ranges | {name: ends for name, ends in asked.items() if ends is not None}
+    requested = {"batch_size": config.batch_range, "height": config.height_range, "width": config.width_range}
+    ranges = layout.ranges | {name: ends for name, ends in requested.items() if ends is not None}
     for name, (least, most) in ranges.items():
         if not least <= (getattr(sampling, name) or 0) <= most:
             raise InputError(
-                f"The range of {name} is {least} to {most}, so give {flag(name)} a value within it: "
-                "the one that is calibrated, and that the engines are tuned for."
+                f"The shape range of {name} is {least} to {most}, so give {flag(name)} a value within it. "
+                "The model is calibrated at that value, and the engines are tuned for it."
             )
-        sampling.updated({name: least}).updated({name: most})
+        sampling.updated({name: least}).updated({name: most})  # refuses an end that is not a valid size
     return layout.with_(ranges={name: ends for name, ends in ranges.items() if ends[0] != ends[1]})

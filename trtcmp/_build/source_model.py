@@ -1,4 +1,4 @@
-"""The stages of a build that need the source model. It is loaded once, in a child process."""
+"""Runs the stages of a build that need the source model, which a worker loads once and holds."""
 
 import inspect
 from collections.abc import Sequence
@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -19,6 +18,7 @@ from trtcmp._build.stages import (
     GraphInfo,
     ShapeRanges,
     samples_of,
+    statistics_file,
 )
 from trtcmp._bundle.calls import load_group
 from trtcmp._bundle.manifest import MAIN_DENOISERS, ComponentInfo
@@ -52,95 +52,107 @@ from trtcmp._util.errors import InputError
 from trtcmp._util.files import digest
 
 _SMALL_CALL = {"height": 128, "width": 128, "num_frames": 9}
-_USUAL_SIDE = 1024
+_USUAL_SIZE = 1024
 
 
-def _working_bytes(pipeline: Pipeline, job: CalibrationConfig) -> int:
-    """Before the pipeline has run, so a size that is left to it is a guess."""
-    side = default_size(pipeline) or _USUAL_SIDE
+def _working_bytes(pipeline: Pipeline, config: CalibrationConfig) -> int:
+    """Estimate the memory that sampling needs beside the weights.
+
+    The pipeline has not run yet, so a size that is left to it is a guess.
+    """
+    pixels = default_size(pipeline) or _USUAL_SIZE
     frames = getattr(inspect.signature(pipeline.__call__).parameters.get("num_frames"), "default", None)
     frames = frames if isinstance(frames, int) else 1
-    usual = {"batch_size": 1, "height": side, "width": side, "num_frames": frames}
-    samplings = (job.sampling, job.calibration.sampling)
-    sizes = {name: max(getattr(each, name) or size for each in samplings) for name, size in usual.items()}
-    return memory.working_bytes({name: (size, size) for name, size in sizes.items()} | job.layout.ranges)
+    sizes = {
+        name: max(
+            getattr(config.sampling, name) or usual, getattr(config.calibration.sampling, name) or usual
+        )
+        for name, usual in {"batch_size": 1, "height": pixels, "width": pixels, "num_frames": frames}.items()
+    }
+    return memory.working_bytes({name: (size, size) for name, size in sizes.items()} | config.layout.ranges)
 
 
-def _check_room(pipeline: Pipeline, built: Sequence[str], working_bytes: int, job: CalibrationConfig) -> None:
+def _check_room(
+    pipeline: Pipeline, built: Sequence[str], working_bytes: int, config: CalibrationConfig
+) -> None:
+    """Refuse a pipeline that does not fit the GPU, and name the flags that its engines will need there."""
     memory.release_memory()
-    weights, free = (
-        sum(memory.weight_bytes(PipelineComponent(name).module(pipeline)) for name in built),
-        cuda.free_bytes(),
-    )
-    flags = ["--no-swap-lora"] * job.layout.swap_lora + ["--weight-streaming"] * (not job.weight_streaming)
+    weights = sum(memory.weight_bytes(PipelineComponent(name).module(pipeline)) for name in built)
+    free = cuda.free_bytes()
+    remedies = {"--no-swap-lora": config.layout.swap_lora, "--weight-streaming": not config.weight_streaming}
+    flags = [flag for flag, helps in remedies.items() if helps]
     advice = ""
     if weights + working_bytes > free and flags:
         advice = (
             f"The {memory.gib(weights)} of {', '.join(built)} leave too little of the GPU's free "
             f"{memory.gib(free)} to work in. To run here, the reference needs {' '.join(flags)}."
         )
-    modules = {} if job.offload else modules_of(pipeline)
+    modules = {} if config.offload else modules_of(pipeline)
     memory.check_room(modules, working_bytes, whole=True, advice=advice)
     if advice:
         say(advice)
 
 
 class SourceModel:
-    def __init__(self, job: CalibrationConfig, pipeline: Any = None) -> None:
-        """`pipeline` is the user's own object, which is used as it is and left as it was."""
-        self._job, self._given = job, pipeline
-        self._small: dict[str, dict[str, Probe]] | None = None
-        if pipeline is None:
-            self._dtype = natural_dtype(job.source)
+    """Holds the loaded pipeline. A probe is one recorded call of a component, with its outputs and layers."""
+
+    def __init__(self, config: CalibrationConfig, user_pipeline: object = None) -> None:
+        """Load the model, unless the user's own pipeline is given. That is used as it is, and not changed."""
+        self._job, self._user_pipeline = config, user_pipeline
+        self._small_probes: dict[str, dict[str, Probe]] | None = None
+        if user_pipeline is None:
+            self._dtype = natural_dtype(config.source)
             # 16-bit convolutions on a CPU are many times slower than FP32 ones.
             on_gpu = cuda.available()
-            dtype = job.layout.dtype or self._dtype if on_gpu else "float32"
-            pipeline = for_task(load_pipeline(job.source, getattr(torch, dtype)), job.sampling)
-            self._working_bytes = _working_bytes(pipeline, job)
-            built = [part.name for part in find_components(pipeline, job.layout.components)]
+            dtype = config.layout.dtype or self._dtype if on_gpu else "float32"
+            pipeline = for_task(load_pipeline(config.source, getattr(torch, dtype)), config.sampling)
+            self._working_bytes = _working_bytes(pipeline, config)
+            built = [component.name for component in find_components(pipeline, config.layout.components)]
             if on_gpu:
-                widen_components(pipeline, built, job.layout.precisions)
+                widen_components(pipeline, built, config.layout.precisions)
             device = cuda.device() if on_gpu else torch.device("cpu")
             if cuda.on_gpu(device):
-                _check_room(pipeline, built, self._working_bytes, job)
-            place(pipeline, device, self._working_bytes, offload=job.offload)
+                _check_room(pipeline, built, self._working_bytes, config)
+            place(pipeline, device, self._working_bytes, offload=config.offload)
         else:
-            pipeline = for_task(as_pipeline(without_quantizers(pipeline)), job.sampling)
+            pipeline = for_task(as_pipeline(without_quantizers(user_pipeline)), config.sampling)
             weight = next(find_components(pipeline)[0].module(pipeline).parameters())
-            own = str(weight.dtype).removeprefix("torch.")
-            self._dtype = own if own in ("float16", "bfloat16") else family_of(pipeline).dtype
+            loaded_dtype = str(weight.dtype).removeprefix("torch.")
+            self._dtype = (
+                loaded_dtype if loaded_dtype in ("float16", "bfloat16") else family_of(pipeline).dtype
+            )
         self._pipeline = pipeline
-        self._parts = {part.name: part for part in find_components(pipeline, job.layout.components)}
-        check_vae_options(pipeline, job.sampling, job.layout.ranges, self._parts)
+        self._components = {
+            component.name: component for component in find_components(pipeline, config.layout.components)
+        }
+        check_vae_options(pipeline, config.sampling, config.layout.ranges, self._components)
         self._samples = prepare_prompts(
-            pipeline, samples_of(job.calibration), given=bool(job.calibration.samples)
+            pipeline, samples_of(config.calibration), given=bool(config.calibration.samples)
         )
 
     def survey(self) -> dict[str, ComponentInfo]:
-        """All that can be known before calibrating, so that mistakes are refused first."""
-        recorded = {}
-        for name, found in self._own_probes.items():
-            part, module = self._parts[name], self._parts[name].module(self._pipeline)
-            skip_list = family_of(self._pipeline).skip_list(module) if part.role == "denoiser" else ()
+        """Return all that can be known before calibrating, so that mistakes are refused first."""
+        recorded, any_length = {}, ["any prompt"] if self._lengths.ends else []
+        for name, probed in self._probes.items():
+            component, module = self._components[name], self._components[name].module(self._pipeline)
+            skip_list = family_of(self._pipeline).skip_list(module) if component.role == "denoiser" else ()
             recorded[name] = ComponentInfo(
                 key=self._job.key,
-                role=part.role,
+                role=component.role,
                 dtype=self._dtype,
                 skip_list=tuple(skip_list),
                 parameters=sum(parameter.numel() for parameter in module.parameters()),
-                shapes=digest(
-                    found.call.shapes(), found.call.frozen(), *["any prompt"] * bool(self._lengths.ends)
-                ),
-                layers=found.layers,
+                shapes=digest(probed.call.shapes(), probed.call.frozen(), *any_length),
+                layers=probed.layers,
                 controls=f"controls/{name}.safetensors",
                 control_calls=(),
             )
-        _ = self._range_probes  # an end that the model cannot take is a mistake too
+        _ = self._range_probes  # refuses a shape range whose end the model cannot take
         self._check_calibration_steps()
         return recorded
 
     def _check_calibration_steps(self) -> None:
-        """Where denoisers take turns, too few steps would leave one of them uncalibrated."""
+        """Refuse too few calibration steps to reach each of the denoisers that take turns."""
         sampling, denoisers = self._job.calibration.sampling, find_components(self._pipeline)
         if len(denoisers) > 1 and sampling.num_inference_steps != self._job.sampling.num_inference_steps:
             first = self._samples[0]
@@ -149,94 +161,105 @@ class SourceModel:
             )
 
     def calibrate(self, folder: Path) -> CalibrationResult:
-        job, surveyed = self._job, self.survey()
+        """Calibrate, and write the files that later stages read in `folder`."""
+        config, surveyed = self._job, self.survey()
         for name in unbuilt_denoisers(self._pipeline):
             warn(f"{name} looks like another denoiser, but gets no engine: it stays in PyTorch, unquantized.")
-        recording = calibrate(self._pipeline, surveyed, job, self._samples, folder)
-        if job.source.loras and self._given is None:
-            recording = recording.with_(lora_matches=check_files(job.source))
+        recording = calibrate(self._pipeline, surveyed, config, self._samples, folder)
+        if config.source.loras and self._user_pipeline is None:
+            recording = recording.with_(lora_matches=check_files(config.source))
         self._drop_other_components(recording.served)
         return recording
 
     def _drop_other_components(self, served: ShapeRanges) -> None:
         """Make the last calls that need the whole pipeline, then free the weights that no graph takes."""
-        if self._given is None and not cuda.available():  # a GPU holds them outside the host's memory
+        if self._user_pipeline is None and not cuda.available():  # a GPU holds them outside the host's memory
             _ = self._other_probes(served), self._calibration_probes
-            needed = {part.attribute for part in self._parts.values()}
-            for name, component in self._pipeline.components.items():
-                if name not in needed and isinstance(component, torch.nn.Module):
-                    weightless(component, torch.float32)
+            needed = {component.attribute for component in self._components.values()}
+            for name, module in modules_of(self._pipeline).items():
+                if name not in needed:
+                    weightless(module, torch.float32)
 
     def check_split(self, ranks: int) -> None:
-        for name in filter(self._parts.get, MAIN_DENOISERS):
-            check_split(self._pipeline, self._parts[name], self._own_probes[name], ranks)
+        """Refuse a denoiser whose tokens cannot be split over this many ranks."""
+        for name in filter(self._components.get, MAIN_DENOISERS):
+            check_split(self._pipeline, self._components[name], self._probes[name], ranks)
 
     def export(self, args: ExportInput, golden_calls: Path, served: ShapeRanges, folder: Path) -> GraphInfo:
         """Write a component's unquantized graph in `folder`."""
         name = args.component
         others = {label: probes[name] for label, probes in self._other_probes(served).items()}
-        own = replace(self._own_probes[name], call=self._lengths.traced[name].call)
+        traced = replace(self._probes[name], call=self._lengths.traced[name].call)
         golden_call = load_group(golden_calls, "0")
-        graph = Export(self._pipeline, self._parts[name], args.dtype, own, others, golden_call, folder)
-        return graph.split(args.ranks) if args.ranks > 1 else graph.whole()
+        graph = Export(
+            self._pipeline, self._components[name], args.dtype, traced, others, golden_call, folder
+        )
+        return graph.split(args.ranks) if args.ranks > 1 else graph.unsharded()
 
     def quantize(
         self, name: str, args: QuantizeArgs, unquantized: GraphInfo, calibration: Path, folder: Path
     ) -> GraphInfo:
         """Write a component's quantized graph in `folder`, from the files in a calibration's folder."""
-        statistics = calibration / f"{name}.statistics.safetensors"
-        denoisers = [part.name for part in self._parts.values() if part.role == "denoiser"]
-        checkpoint = by_denoiser(checkpoints(self._job.source, self._given), denoisers).get(name)
+        statistics = statistics_file(calibration, name)
+        denoisers = [
+            component.name for component in self._components.values() if component.role == "denoiser"
+        ]
+        checkpoint = by_denoiser(checkpoints(self._job.source, self._user_pipeline), denoisers).get(name)
         fields = quantize(self._replayable(name, calibration), statistics, args, checkpoint, folder)
         return GraphInfo(**dict(unquantized) | fields)
 
     def _replayable(self, name: str, calibration: Path) -> Denoiser:
-        module, first = self._parts[name].module(self._pipeline), self._calibration_probes[name].call
-        if self._given is None and cuda.on_gpu(self._pipeline._execution_device):
+        """Return a component with the means to run it again on the inputs that calibration kept."""
+        module, first = self._components[name].module(self._pipeline), self._calibration_probes[name].call
+        if self._user_pipeline is None and cuda.on_gpu(self._pipeline._execution_device):
             enable_offload(self._pipeline, self._working_bytes)  # the idle components make room
 
         def run(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
             call = replace(first, tensors=inputs)
-            return split_result(run_call(self._pipeline, self._parts[name], call, module))[0]
+            return split_result(run_call(self._pipeline, self._components[name], call, module))[0]
 
         with_guidance = partial(guided, self._pipeline, self._job.calibration.sampling)
-        kept = kept_calls(calibration / CALLS, name)
-        return Denoiser(module, run, kept, guided=with_guidance, shapes=self._own_probes[name].shapes)
+        calls = kept_calls(calibration / CALLS, name)
+        return Denoiser(module, run, calls, guided=with_guidance, shapes=self._probes[name].shapes)
 
     def _probe(
         self, sampling: Sampling, sample: Sample | None = None, *, for_shapes: bool
     ) -> dict[str, Probe]:
-        parts = list(self._parts.values())
-        return probe(self._pipeline, parts, sampling, sample or self._samples[0], for_shapes=for_shapes)
+        components = list(self._components.values())
+        return probe(self._pipeline, components, sampling, sample or self._samples[0], for_shapes=for_shapes)
 
     @cached_property
     def _lengths(self) -> Lengths:
         with_prompt = partial(self._probe, self._job.sampling, for_shapes=True)
-        return prompt_lengths(self._pipeline, self._samples[0], self._own_probes, with_prompt)
+        return prompt_lengths(self._pipeline, self._samples[0], self._probes, with_prompt)
 
     @cached_property
-    def _own_probes(self) -> dict[str, Probe]:
+    def _probes(self) -> dict[str, Probe]:
+        """Each component's probe at the bundle's sampling."""
         return self._probe(self._job.sampling, for_shapes=True)
 
     @cached_property
     def _calibration_probes(self) -> dict[str, Probe]:
-        """For calibration's own constants, where it ran at another size."""
+        """The probes at calibration's sampling, whose constants differ if it has another size."""
         if self._job.calibration.sampling == self._job.sampling.with_(latents=None):
-            return self._own_probes
+            return self._probes
         return self._probe(self._job.calibration.sampling, for_shapes=True)
 
     @cached_property
     def _range_probes(self) -> dict[str, dict[str, Probe]]:
+        """The probes at the "least" and "most" ends of the shape ranges. Empty if the shapes are static."""
         sampling, ranges = self._job.sampling.with_(latents=None), self._job.layout.ranges
-        halving = self._job.layout.cfg_parallel
-        samples = self._lengths.ends or [self._samples[0]] * 2 * bool(ranges or halving)
+        cfg_parallel = self._job.layout.cfg_parallel
+        if not (self._lengths.ends or ranges or cfg_parallel):
+            return {}
+        samples = self._lengths.ends or [self._samples[0], self._samples[0]]
         sizes = [{name: ends[end] for name, ends in ranges.items()} for end in (0, 1)]
         with quiet_libraries():
             ends = {
                 label: self._probe(sampling.with_(**size), sample, for_shapes=False)
-                for label, size, sample in zip(("least", "most"), sizes, samples, strict=False)
+                for label, size, sample in zip(("least", "most"), sizes, samples, strict=True)
             }
-        for name in filter(self._parts.get, MAIN_DENOISERS) if halving else ():
+        for name in filter(self._components.get, MAIN_DENOISERS) if cfg_parallel else ():
             least = ends["least"][name]
             ends["least"][name] = least.of_one_branch(sampling.with_(**sizes[0]).batch_size)
             if ends["least"][name] is least:
@@ -244,15 +267,18 @@ class SourceModel:
         return ends
 
     def _other_probes(self, served: ShapeRanges) -> dict[str, dict[str, Probe]]:
-        """The ranges' ends, or else a cheap real call at untraced shapes, if the model takes one."""
-        if self._small is None and not self._range_probes:
+        """Return real calls at other shapes than the traced ones, to check a graph with.
+
+        These are the ends of the shape ranges, or else one small call, if the model takes one.
+        """
+        if self._small_probes is None and not self._range_probes:
             sizes = {name: min(served[name][0], most) for name, most in _SMALL_CALL.items() if name in served}
             if all(size == served[name][0] for name, size in sizes.items()):
                 sizes = {}  # small already, and the pipeline may take no size
             batch_size = 1 if self._job.sampling.batch_size > 1 else 2
             small = self._job.sampling.with_(latents=None, batch_size=batch_size, **sizes)
             small = small.updated({"pipeline_args": small_call(self._pipeline)})
-            self._small = {}
+            self._small_probes = {}
             with suppress(InputError):
-                self._small["small"] = self._probe(small, for_shapes=False)
-        return self._small or self._range_probes
+                self._small_probes["small"] = self._probe(small, for_shapes=False)
+        return self._small_probes or self._range_probes

@@ -1,10 +1,11 @@
-"""The stages of a build: what each one takes, which is also its key in the store, and what it returns."""
+"""Declares the stages of a build: each one's input, which is also its key in the store, and its result."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle
+from pathlib import Path
 
 from pydantic import Field, JsonValue
 
@@ -64,7 +65,7 @@ class CalibrationConfig:
 
 
 class CalibrationResult(Record):
-    """Its folder holds each component's statistics and golden calls, and some of the denoisers' inputs."""
+    """What calibration found. Its folder holds statistics, golden calls and some of the denoisers' inputs."""
 
     recorded: dict[str, ComponentInfo]
     served: ShapeRanges
@@ -75,6 +76,8 @@ class CalibrationResult(Record):
 
 
 class ExportInput(Record):
+    """Everything that an unquantized graph depends on."""
+
     model_digest: str
     component: str
     shapes: str  # a digest of the recorded call
@@ -88,6 +91,8 @@ class ExportInput(Record):
 
 
 class QuantizeInput(Record):
+    """Everything that a quantized graph depends on."""
+
     graph_key: str  # of the unquantized graph
     calibration_key: str
     precision: str
@@ -117,6 +122,14 @@ QUANTIZE: Stage[QuantizeInput, GraphInfo] = Stage("quantize", GraphInfo, max_byt
 CHECK: Stage[str, dict[str, JsonValue]] = Stage("check", dict[str, JsonValue])  # from a graph's key
 
 
+def golden_calls_file(calibration_folder: Path, component: str) -> Path:
+    return calibration_folder / f"{component}.controls.safetensors"
+
+
+def statistics_file(calibration_folder: Path, component: str) -> Path:
+    return calibration_folder / f"{component}.statistics.safetensors"
+
+
 def samples_of(calibration: Calibration) -> tuple[Sample, ...]:
     """Return the samples of the user's prompt file, or else those of the built-in prompts."""
     return calibration.samples or seeded(
@@ -127,6 +140,11 @@ def samples_of(calibration: Calibration) -> tuple[Sample, ...]:
 def seeded(prompts: Sequence[Prompt], size: int, first_seed: int) -> tuple[Sample, ...]:
     """Repeat the prompts to make `size` samples. A prompt's own seed is used only the first time."""
     return tuple(
-        Sample(i, first_seed + i if p.seed is None or i >= len(prompts) else p.seed, p.text, p.negative)
-        for i, p in zip(range(size), cycle(prompts))
+        Sample(
+            index,
+            first_seed + index if prompt.seed is None or index >= len(prompts) else prompt.seed,
+            prompt.text,
+            prompt.negative,
+        )
+        for index, prompt in zip(range(size), cycle(prompts))
     )

@@ -1,4 +1,4 @@
-"""From the options of `build` to the bundle's folder. Bad ones are refused before a model is fetched."""
+"""Starts `trtcmp build`. Bad options are refused before a model is fetched."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -80,7 +80,7 @@ def _find_model(config: BuildConfig) -> ModelRef:
             unhashed_sizes.append(path.stat().st_size)
         return known or ""
 
-    draft = find(hashed=postpone_hash)
+    draft = find(hash_file=postpone_hash)
     if sum(unhashed_sizes) > _QUICKLY_HASHED_BYTES:
         with announced(title := f"Checking {draft.model}"), Worker() as worker:
             worker.call(title, loading.check_files, draft)
@@ -88,9 +88,10 @@ def _find_model(config: BuildConfig) -> ModelRef:
 
 
 def compiling(config: CompilerOptions, precisions: Sequence[str]) -> tuple[Toolchain, Path | None]:
+    """Choose the toolchain and the timing cache for a build of these precisions."""
     target = config.target or default_target(precisions)
-    chosen = choose_toolchain(target, config.compiler, config.optimization_level, config.weight_streaming)
-    chosen = chosen.portable(config.version_compatible, config.hardware_compatible)
+    toolchain = choose_toolchain(target, config.compiler, config.optimization_level, config.weight_streaming)
+    toolchain = toolchain.portable(config.version_compatible, config.hardware_compatible)
     if config.timing_cache:
         require_writable(Path(config.timing_cache).expanduser().parent, "--timing-cache")
-    return chosen, timing_cache_for(chosen, config.timing_cache)
+    return toolchain, timing_cache_for(toolchain, config.timing_cache)

@@ -1,4 +1,4 @@
-"""What --swap-lora changes in a build."""
+"""Applies --swap-lora to a build."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,38 +14,46 @@ from trtcmp._util.console import say
 from trtcmp._util.errors import InputError
 
 _NEVER_ADAPTED = ("controlnet", "vae_decoder")
-_OF_ONE_ROUNDING = "bias"  # a constant of the plan, which would be wrong once the weight is rounded anew
 
 
-def swappable(job: CalibrationConfig, part: str) -> bool:
-    return job.layout.swap_lora and part not in _NEVER_ADAPTED
+def swappable(config: CalibrationConfig, component: str) -> bool:
+    """Return whether a component's graph takes its weights as inputs, so that a LoRA can change them."""
+    return config.layout.swap_lora and component not in _NEVER_ADAPTED
 
 
 def refuse_fixed_weights(
-    job: CalibrationConfig, wanted: Mapping[str, VariantConfig], previous: Manifest | None
+    config: CalibrationConfig, requested: Mapping[str, VariantConfig], previous: Manifest | None
 ) -> None:
-    if not job.layout.swap_lora:
+    """Refuse --swap-lora if any variant, new or kept, has weights that cannot be quantized anew."""
+    if not config.layout.swap_lora:
         return
-    if job.prequantized:
+    if config.prequantized:
         raise InputError(
             "--swap-lora needs room in the scales, which ModelOpt has set. Build the original model."
         )
-    precisions = {name: each.precision for name, each in (previous.variants if previous else {}).items()}
-    precisions |= {name: each.precision for name, each in wanted.items()}
-    own = (each for part, each in job.layout.precisions.items() if swappable(job, part))
-    for name in (*precisions.values(), *own):
+    kept = previous.variants if previous else {}
+    precisions = [
+        *(variant.precision for name, variant in kept.items() if name not in requested),
+        *(variant.precision for variant in requested.values()),
+        *(precision for name, precision in config.layout.precisions.items() if swappable(config, name)),
+    ]
+    for name in precisions:
         if name in PRECISIONS and PRECISIONS[name].block:
             raise InputError(f"--swap-lora cannot change weights in {name}. Give that a bundle of its own.")
 
 
-def adjust_recipe(job: CalibrationConfig, name: str, wanted: VariantConfig) -> VariantConfig:
-    corrections = wanted.recipe.corrections
-    if not job.layout.swap_lora or _OF_ONE_ROUNDING not in corrections:
-        return wanted
-    say(f"Leaving the correction {_OF_ONE_ROUNDING!r} out of {name}, since it holds for one set of weights")
-    kept = tuple(each for each in corrections if each != _OF_ONE_ROUNDING)
-    return replace(wanted, recipe=wanted.recipe.with_(corrections=kept))
+def adjust_recipe(config: CalibrationConfig, name: str, variant: VariantConfig) -> VariantConfig:
+    """Leave the bias correction out of a variant whose weights can be swapped.
+
+    It is a constant of the plan that cancels one rounding of the weights, and would be wrong for another.
+    """
+    if not config.layout.swap_lora or "bias" not in variant.recipe.corrections:
+        return variant
+    say(f"Leaving the correction 'bias' out of {name}, since it holds for one set of weights")
+    corrections = tuple(correction for correction in variant.recipe.corrections if correction != "bias")
+    return replace(variant, recipe=variant.recipe.with_(corrections=corrections))
 
 
 def with_weight_inputs(component: Component, onnx: Path) -> Component:
+    """Add the weights that the graph takes as inputs to the component's signature."""
     return component.with_(signature=component.signature.with_(weights=weight_inputs(load_graph(onnx).graph)))

@@ -1,1 +1,1 @@
-"""The bundle format: its manifest, and safe reading and writing of its folder."""
+"""Defines the bundle format, and reads and writes a bundle's folder safely."""

@@ -1,4 +1,4 @@
-"""Opening a bundle, and checking its files against the manifest."""
+"""Opens a bundle, and checks its files against the manifest."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,19 +22,22 @@ _MAX_MANIFEST_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class Bundle:
+    """A bundle's folder and its manifest."""
+
     root: Path
     manifest: Manifest
-    staged: Mapping[str, Path] = field(default_factory=dict)  # where files are that wait for a commit
+    staged: Mapping[str, Path] = field(default_factory=dict)  # the paths of files that await a commit
 
     def variant(self, name: str) -> tuple[str, Variant]:
-        found = choose(f"variant of {self.root}:", name, self.manifest.variants)
-        return found, self.manifest.variants[found]
+        """Look a variant up by the name that a user typed, and return its exact name with it."""
+        exact_name = choose(f"variant of {self.root}:", name, self.manifest.variants)
+        return exact_name, self.manifest.variants[exact_name]
 
     @property
     def sampling(self) -> Sampling:
-        """What `build` was given, with a pack's own copies of the pictures.
+        """The sampling that `build` was given, with a pack's own copies of the images.
 
-        A blank one takes the place of each that a pack withholds. It selects the pipeline for the task and
+        A blank image takes the place of each that a pack withholds. It selects the pipeline for the task and
         can warm it up, but nobody should see what comes of it: see `refuse_blanks`.
         """
         copies = {name: self.file(path) for name, path in self.manifest.packed.inputs.items()}
@@ -42,25 +45,26 @@ class Bundle:
         return self.manifest.sampling.with_files(copies | blanks)
 
     def refuse_blanks(self, sampling: Sampling) -> None:
+        """Refuse a sampling that still holds a blank in place of an image that the pack withheld."""
         blanks = {_blank(*size) for size in self.manifest.packed.withheld_pictures.values()}
         files = sampling.files() if blanks else {}
-        if lacking := {flag(name.rstrip("_0123456789")) for name, path in files.items() if path in blanks}:
+        if flags := {flag(name.rstrip("_0123456789")) for name, path in files.items() if path in blanks}:
             raise InputError(
-                f"{self.root} was packed without the pictures that it was built with. "
-                f"Give your own as {' and '.join(sorted(lacking))}."
+                f"{self.root} was packed without the images that it was built with. "
+                f"Give your own as {' and '.join(sorted(flags))}."
             )
 
     def host_source(self) -> ModelRef:
-        """Where the components that are not engines come from: the bundle, if it is self-contained."""
-        source, own = self.manifest.source, self.manifest.packed.pipeline
-        if not own:
+        """Return the model that supplies the components without engines: a pack's copy, or the source."""
+        source, copied_files = self.manifest.source, self.manifest.packed.pipeline
+        if not copied_files:
             return source
-        for relative in own:
+        for relative in copied_files:
             self.file(relative)
         return copy_in(self.root / PIPELINE_FOLDER, source)
 
     def fault(self, relative: str) -> str | None:
-        """What is wrong with one of the bundle's files, if anything."""
+        """Say what is wrong with one of the bundle's files, or return None if it is intact."""
         path, listed = inside(self.root, relative), self.manifest.files.get(relative)
         if listed is None:
             return "has no hash in the manifest"
@@ -71,7 +75,7 @@ class Bundle:
         return None if sha256(path) == listed.sha256 else "is altered: its hash is not the manifest's"
 
     def file(self, relative: str) -> Path:
-        """The path of a file that has been checked against its hash."""
+        """Return the path of one of the bundle's files, after checking it against its hash."""
         if relative in self.staged:
             return self.staged[relative]
         if self.manifest.packed.slim and relative not in self.manifest.files:
@@ -89,12 +93,13 @@ class Bundle:
 
 @cache
 def _scratch() -> TemporaryDirectory[str]:
-    """A folder that lasts as long as the process."""
+    """Return a folder that lasts as long as the process."""
     return TemporaryDirectory(prefix="trtcmp-")
 
 
 @cache
 def _blank(width: int, height: int) -> Path:
+    """Return the path of a white image of this size."""
     from PIL import Image
 
     Image.new("1", (width, height), 1).save(path := Path(_scratch().name, f"blank-{width}x{height}.png"))
@@ -102,7 +107,10 @@ def _blank(width: int, height: int) -> Path:
 
 
 def copy_in(folder: Path, source: ModelRef) -> ModelRef:
-    """A pack's copy of `source`. What diffusers cannot save with a pipeline is added to it again."""
+    """Describe a pack's copy of `source` in `folder`.
+
+    diffusers cannot save an IP-Adapter or several ControlNets with a pipeline, so those lie beside it.
+    """
     copy = ModelRef(
         model=str(folder), kind="folder", digest=source.digest, pipeline_class=source.pipeline_class
     )
@@ -119,6 +127,7 @@ def copy_in(folder: Path, source: ModelRef) -> ModelRef:
 
 
 def inside(root: Path, relative: str) -> Path:
+    """Return the path of a file that a manifest names, and refuse one that is outside the bundle."""
     path = root / relative
     if Path(relative).is_absolute() or not path.resolve().is_relative_to(root.resolve()):
         raise InputError(f"{root / MANIFEST} names {relative!r}, which is outside the bundle.")
@@ -126,6 +135,7 @@ def inside(root: Path, relative: str) -> Path:
 
 
 def open_bundle(folder: str | Path) -> Bundle:
+    """Read a bundle's manifest. Its files are checked later, when they are used."""
     root = Path(folder).expanduser()
     path = root / MANIFEST
     if (root / WORK / JOURNAL).exists():

@@ -1,4 +1,4 @@
-"""Calls on disk: safetensors files whose names are paths, as in "0/input/sample" and "0/output/output"."""
+"""Stores calls in safetensors files, under names such as "0/input/sample" and "0/output/output"."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,28 +13,30 @@ from trtcmp._bundle.bundle import Bundle
 
 Tensors = dict[str, torch.Tensor]
 
-# PyTorch's answers, which a stage leaves beside its graph for the check that follows. Not shipped.
+# PyTorch's outputs, which a stage leaves beside its graph for the check. The bundle does not keep them.
 EXPECTED = "expected.safetensors"
-STOCK = "stock"  # the group that holds a whole sample, beside the first component's controls
+STOCK = "stock"  # the group that holds eager PyTorch's sample, in the first component's golden calls
 
 
-def storable(groups: Mapping[str, Mapping[str, torch.Tensor]], *, wide: bool = False) -> Tensors:
-    """Copies on the host, named "GROUP/NAME". With `wide`, every floating type becomes FP32."""
+def storable(groups: Mapping[str, Mapping[str, torch.Tensor]], *, fp32: bool = False) -> Tensors:
+    """Copy groups of tensors to the host, and name each "GROUP/NAME". With `fp32`, floats become FP32."""
     return {
-        f"{group}/{name}": t.to(
-            "cpu", torch.float32 if wide and t.is_floating_point() else t.dtype, copy=True
+        f"{group}/{name}": tensor.to(
+            "cpu", torch.float32 if fp32 and tensor.is_floating_point() else tensor.dtype, copy=True
         ).contiguous()
         for group, tensors in groups.items()
-        for name, t in tensors.items()
+        for name, tensor in tensors.items()
     }
 
 
 def save_groups(path: Path, groups: Mapping[str, Mapping[str, torch.Tensor]]) -> Path:
-    save_file(storable(groups, wide=True), path)
+    """Write groups of tensors in one file, with floats in FP32, and return its path."""
+    save_file(storable(groups, fp32=True), path)
     return path
 
 
 def load_group(path: Path, group: str) -> Tensors:
+    """Read one group's tensors, without the group's name in theirs."""
     with safe_open(path, "pt") as stored:
         names = filter(lambda name: name.startswith(f"{group}/"), stored.keys())
         return {name.removeprefix(f"{group}/"): stored.get_tensor(name) for name in names}
@@ -42,7 +44,7 @@ def load_group(path: Path, group: str) -> Tensors:
 
 @dataclass(frozen=True)
 class GoldenCall:
-    """One that a bundle stores, with PyTorch's outputs."""
+    """A component's call that a bundle stores, with PyTorch's outputs."""
 
     index: int  # among the component's calls in one sample
     inputs: Tensors
@@ -50,17 +52,18 @@ class GoldenCall:
 
 
 def stock_frames(bundle: Bundle) -> np.ndarray:
-    """The key frames of the manifest's stock sample."""
-    controls = next(iter(bundle.manifest.recorded.values())).controls
-    return load_group(bundle.file(controls), STOCK)["frames"].numpy()
+    """Return the key frames of the sample that eager PyTorch made during the build."""
+    path = next(iter(bundle.manifest.recorded.values())).controls
+    return load_group(bundle.file(path), STOCK)["frames"].numpy()
 
 
 def control_calls(bundle: Bundle, component: str) -> list[GoldenCall]:
-    """A pack may have none."""
+    """Return a component's golden calls. A pack that withholds them has none."""
     if bundle.manifest.packed.withheld_calls:
         return []
     recorded = bundle.manifest.recorded[component]
     path, calls = bundle.file(recorded.controls), enumerate(recorded.control_calls)
     return [
-        GoldenCall(at, load_group(path, f"{i}/input"), load_group(path, f"{i}/output")) for i, at in calls
+        GoldenCall(index, load_group(path, f"{number}/input"), load_group(path, f"{number}/output"))
+        for number, index in calls
     ]

@@ -1,8 +1,8 @@
-"""manifest.json. Paths are relative to the bundle; dtypes are torch's names ("float16")."""
+"""Defines manifest.json. Paths are relative to the bundle, and dtypes have torch's names, such as float16."""
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
@@ -19,10 +19,12 @@ WITHHELD = "(withheld)"  # in a pack, in place of one of the builder's paths or 
 MAIN_DENOISERS = ("unet", "transformer", "transformer_2", "denoiser")  # a ControlNet is the other kind
 RANK = "context_rank"  # the input that tells a split graph which share of the tokens to take
 
-_Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+_Pixels = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 
 
 class TensorSpec(Record):
+    """One of a graph's inputs or outputs."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]  # at the bundle's own sampling
@@ -33,9 +35,9 @@ class TensorSpec(Record):
 
 
 class WeightInput(TensorSpec):
-    """Weights that a plan reads from a buffer, which the graph's own fill until an adapter changes them."""
+    """Weights that a plan reads from a buffer. It holds the graph's weights until a LoRA changes them."""
 
-    ENDING: ClassVar[str] = ".input"  # of its name, by which a kernel's listing tells it from an activation
+    ENDING: ClassVar[str] = ".input"  # ends its name, so that a kernel listing tells it from an activation
 
     parts: dict[str, int]  # the graph's initializers that it stacks, and the rows of each
     layout: Literal["LINEAR", "HWC8", "HWC16"] = "LINEAR"  # TensorRT's format. The others are channels-last.
@@ -47,18 +49,18 @@ class Signature(Record):
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
-    constants: dict[str, Any]  # the arguments that are not tensors, which the graph has frozen
-    scalars: tuple[str, ...] = ()  # the inputs that have rank 0 in that call, and rank 1 in the graph
-    result: Any  # how the outputs are nested in what the call returns
+    constants: dict[str, JsonValue]  # the arguments that are not tensors, which the graph has frozen
+    scalars: tuple[str, ...] = ()  # the inputs that have no axis in that call, and one in the graph
+    result: JsonValue  # how the outputs are nested in what the call returns
     weights: tuple[WeightInput, ...] = ()  # with --swap-lora
 
     @property
     def arguments(self) -> list[TensorSpec]:
-        """The inputs that the pipeline's call gives."""
+        """The inputs that come from the pipeline's call."""
         return [spec for spec in self.inputs if spec.name != RANK]
 
     def tuned_for_one_branch(self, batch_size: int) -> Self:
-        """With --cfg-parallel a rank runs one branch of a batch, so kernels are chosen for that."""
+        """Have kernels chosen for one guidance branch, which is what a rank runs with --cfg-parallel."""
 
         def tuned(spec: TensorSpec) -> TensorSpec:
             batched = spec.shape[0] in (2 * batch_size, 3 * batch_size)
@@ -85,6 +87,8 @@ class CompiledWith(Record):
 
 
 class Plan(CompiledWith):
+    """A compiled graph."""
+
     path: str
     key: str
     listing: str | None = None  # the file that lists its kernels
@@ -94,7 +98,7 @@ class Plan(CompiledWith):
 
 
 class Trial(Record):
-    """A correction or a speed-up, tested on held-out trajectories: the RMS of the mean error along them."""
+    """The test of a correction or a speed-up. An error is the RMS of the mean along held-out trajectories."""
 
     kept: bool
     error_before: float
@@ -105,8 +109,8 @@ class Split(Record):
     """A graph that several ranks run together. Its figures are for one call at the bundle's own sampling."""
 
     ranks: int
-    exchanged_bytes: int  # that all ranks send, in the graph's collectives
-    input_bytes: int  # that each rank is given
+    exchanged_bytes: int  # what all ranks together send in the graph's collectives
+    input_bytes: int  # the size of each rank's inputs
     macs: dict[str, int]  # of each layer and attention, on one rank
 
 
@@ -114,8 +118,8 @@ class Component(Record):
     """One graph of one variant. A variant shares the reference's files for what it leaves alone."""
 
     onnx: str
-    data: str  # the graph's weights
-    plan: str | None = None  # the one of `plans` that was asked for last
+    data: str  # the file of the graph's weights
+    plan: str | None = None  # the path of the one of `plans` that was compiled or asked for last
     plans: tuple[Plan, ...] = ()
     key: str  # a digest of everything that the graph was made from
     dtype: str
@@ -125,7 +129,7 @@ class Component(Record):
     quantized: dict[str, str] = Field(default_factory=dict)  # layer or attention -> precision
     corrections: dict[str, Trial] = Field(default_factory=dict)
     speedups: dict[str, Trial] = Field(default_factory=dict)
-    checks: dict[str, Any] = Field(default_factory=dict)  # what the export checks measured
+    checks: dict[str, JsonValue] = Field(default_factory=dict)  # what the export checks measured
     split: Split | None = None
 
     @property
@@ -134,7 +138,7 @@ class Component(Record):
 
     @property
     def own(self) -> bool:
-        """Whether it is a variant's own graph, and not the reference's."""
+        """Whether this graph is the variant's alone, and not shared with the reference."""
         return bool(self.precision or self.split)
 
     @property
@@ -148,7 +152,7 @@ class Component(Record):
         return [self.onnx, self.data, *filter(None, [self.scales])]
 
     def weight_paths(self) -> list[str]:
-        """Those that hold weights which the plans do not."""
+        """Return the files that a plan needs beside itself, because it takes its weights as inputs."""
         return [self.onnx, self.data] if self.signature.weights else []
 
     def plan_paths(self) -> list[str]:
@@ -156,14 +160,14 @@ class Component(Record):
 
 
 class Calibration(Record):
-    """The samples that ranges were gathered on."""
+    """The samples on which activation ranges were gathered."""
 
     prompts: str | None  # "built-in" or a file's name; None for a model that takes none
     prompts_digest: str
     size: int
     first_seed: int
     samples: tuple[Sample, ...] = ()  # those of a file, so that `tune` can calibrate on them again
-    budget_gib: float = 4.0  # for the calls that were kept
+    budget_gib: float = 4.0  # the disk that the kept denoiser calls may take
     sampling: Sampling
     device: str
 
@@ -175,10 +179,10 @@ class Calibration(Record):
 class Skipping(Record):
     """How a variant runs its parent's engines at only some of the steps."""
 
-    path: str  # of its skip schedule
+    path: str  # the file of its skip schedule
     steps: int
     computed_steps: int
-    control_steps: int  # the num_inference_steps at which plain sampling makes as many calls
+    control_steps: int  # the num_inference_steps of equal-cost sampling
     fitted_with: dict[str, JsonValue]  # Sampling.loop_options
     tuned_with: dict[str, JsonValue]  # the other options of `tune`, so that a build can fit it again
 
@@ -206,6 +210,7 @@ class Variant(Record):
 
     @property
     def key(self) -> str:
+        """A key that changes whenever one of its graphs does."""
         return variant_key({name: component.key for name, component in self.components.items()})
 
     @property
@@ -215,7 +220,7 @@ class Variant(Record):
 
     @property
     def ranks(self) -> int:
-        """That share each sample's tokens."""
+        """How many processes share each sample's tokens."""
         return max(component.ranks for component in self.components.values())
 
     def refit_options(self, name: str) -> dict[str, object]:
@@ -260,29 +265,31 @@ class ComponentInfo(Record):
     parameters: int
     shapes: str  # digest of the recorded call's shapes and constants
     layers: dict[str, Layer]
-    # Safetensors with "<i>/input/<name>" and "<i>/output/<name>": PyTorch's side of each control call.
+    # The file of its golden calls, with tensors named "<i>/input/<name>" and "<i>/output/<name>".
     controls: str
     control_calls: tuple[int, ...]  # which of the component's calls in one sample they are
 
     @property
     def calls_per_sample(self) -> int:
-        return max(self.control_calls, default=0) + 1  # the last call is always a control
+        return max(self.control_calls, default=0) + 1  # the last call is always a golden one
 
     def layers_of(self, component: Component) -> dict[str, Layer]:
-        """As one rank runs them."""
+        """Return the layers with the multiply-adds that one rank spends on each in this graph."""
         macs = component.split.macs if component.split else {}
         return {name: layer.with_(macs=macs.get(name, layer.macs)) for name, layer in self.layers.items()}
 
 
 class StockSample(Record):
-    """One that the source pipeline made in PyTorch. Its frames are beside the first component's controls."""
+    """A sample that eager PyTorch made. Its frames are stored with the first component's golden calls."""
 
     sample: Sample
     num_inference_steps: int | None
-    inputs: dict[str, str]  # hashes of sampling's pictures
+    inputs: dict[str, str]  # the hashes of the sampling's images
 
 
 class File(Record):
+    """What one of the bundle's files must hold."""
+
     sha256: str
     bytes: int
 
@@ -290,10 +297,10 @@ class File(Record):
 class ExportConfig(Record):
     """Which graphs a bundle has, and their types and shapes."""
 
-    components: tuple[str, ...] = ()  # beside the denoisers; or "all"
-    precisions: dict[str, str] = Field(default_factory=dict)  # of single components: fp32, int8
-    dtype: str | None = None  # of the denoisers; None to choose
-    ranges: dict[str, tuple[int, int]] = Field(default_factory=dict)  # batch_size, height, width
+    components: tuple[str, ...] = ()  # those that get engines beside the denoisers, or "all"
+    precisions: dict[str, str] = Field(default_factory=dict)  # for single components, such as fp32 or int8
+    dtype: str | None = None  # the denoisers' dtype, or None for the model's own
+    ranges: dict[str, tuple[int, int]] = Field(default_factory=dict)  # the shape ranges that were asked for
     swap_lora: bool = False
     cfg_parallel: bool = False  # where guidance is batched, the denoisers also serve one branch alone
 
@@ -304,16 +311,20 @@ class Packed(Record):
     slim: bool = False  # it has plans, but no graphs or scales
     pipeline: tuple[str, ...] = ()  # the files in PIPELINE_FOLDER: all but the weights that engines replace
     inputs: dict[str, str] = Field(default_factory=dict)  # field of Sampling -> the copy of its file
-    withheld_pictures: dict[str, tuple[_Side, _Side]] = Field(default_factory=dict)  # the width and height
-    withheld_calls: bool = False  # it lacks the files of `Recorded.controls`
+    withheld_pictures: dict[str, tuple[_Pixels, _Pixels]] = Field(
+        default_factory=dict
+    )  # the width and height
+    withheld_calls: bool = False  # it lacks the files of `ComponentInfo.controls`
 
 
 class Manifest(Record):
+    """Everything that is known about a bundle."""
+
     format_version: int = FORMAT_VERSION
     source: ModelRef
     sampling: Sampling
     layout: ExportConfig = ExportConfig()
-    # What the engines serve, as (least, most), for each of batch_size, height, width and num_frames.
+    # The engines' shape ranges, as (least, most), for each of batch_size, height, width and num_frames.
     served: dict[str, tuple[int, int]]
     prompted: bool  # whether the model takes prompts
     recorded: dict[str, ComponentInfo]
@@ -322,11 +333,12 @@ class Manifest(Record):
     versions: dict[str, str]
     packed: Packed = Packed()
     stock_sample: StockSample | None = None
-    public_calls: bool = False  # the stored calls come from no prompt, picture or sampler of the user's
+    public_calls: bool = False  # the stored calls come from no prompt, image or sampler of the user's
 
     @field_validator("source")
     @classmethod
     def _without_permissions(cls, source: ModelRef) -> ModelRef:
+        """Clear the permissions, since only the user who runs a bundle can give them."""
         return source.with_(allow_pickle=False, trust_remote_code=False)
 
     @model_validator(mode="after")
@@ -344,20 +356,24 @@ class Manifest(Record):
         return self
 
     def ancestors(self, name: str) -> list[str]:
-        """Return a variant's parent, that variant's parent and so on, as far as the bundle holds them."""
+        """Return the names of a variant's parent, that variant's parent and so on.
+
+        The list ends at the reference, or at a variant that a pack has left out.
+        """
         names: list[str] = []
-        while (name := self.variants[name].parent or "") in self.variants and name not in names:
+        while name in self.variants and (name := self.variants[name].parent or "") and name not in names:
             names.append(name)
         return names
 
     def paths(self) -> set[str]:
-        """Every file that the bundle needs."""
-        components = [c for variant in self.variants.values() for c in variant.components.values()]
-        controls = {
-            recorded.controls for recorded in self.recorded.values() if not self.packed.withheld_calls
-        }
-        schedules = (variant.skipping.path for variant in self.variants.values() if variant.skipping)
-        own = controls.union(schedules, self.packed.pipeline, self.packed.inputs.values())
-        if self.packed.slim:
-            return own.union(*(c.paths() if c.signature.weights else c.plan_paths() for c in components))
-        return own.union(*(component.paths() for component in components))
+        """Return every file that the bundle needs."""
+        paths = {*self.packed.pipeline, *self.packed.inputs.values()}
+        if not self.packed.withheld_calls:
+            paths.update(info.controls for info in self.recorded.values())
+        for variant in self.variants.values():
+            if variant.skipping:
+                paths.add(variant.skipping.path)
+            for component in variant.components.values():
+                plans_only = self.packed.slim and not component.signature.weights
+                paths.update(component.plan_paths() if plans_only else component.paths())
+        return paths

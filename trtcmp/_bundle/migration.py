@@ -1,4 +1,4 @@
-"""Reading manifests in earlier formats. No other module knows what those looked like."""
+"""Converts manifests of earlier formats. No other module knows what those looked like."""
 
 from typing import Any
 
@@ -22,7 +22,8 @@ def _to_format_2(manifest: dict[str, Any]) -> None:
     source["fingerprint"] = fingerprint
 
     def key_of(name: str) -> str:
-        return variant_key({part: graph["key"] for part, graph in variants[name]["components"].items()})
+        graphs = variants[name]["components"]
+        return variant_key({component: graph["key"] for component, graph in graphs.items()})
 
     for name, variant in variants.items():
         for component in variant["components"].values():

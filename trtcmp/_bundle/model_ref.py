@@ -1,4 +1,4 @@
-"""The record of which model a bundle was built from: where its files are, and what they held."""
+"""Records which model a bundle was built from: where its files are, and what they held."""
 
 from typing import Literal, Self
 
@@ -11,11 +11,13 @@ _LEFT_OUT_SHOWN = 20
 
 
 class Lora(Record):
+    """A LoRA's file, and how it is applied."""
+
     path: str  # on the Hub, OWNER/NAME/FILE
     revision: str | None = None  # a commit, for the Hub
     scale: float = 1.0
     sha256: str
-    config_sha256: str | None = None  # of PEFT's config beside it
+    config_sha256: str | None = None  # the hash of PEFT's config beside it
     into: tuple[str, ...] = ()  # the components for keys that name none; by default every denoiser
 
 
@@ -28,7 +30,7 @@ class LoraMatch(Record):
 
 
 class Fingerprint(Record):
-    """Hashes of the parts of a model that still run in PyTorch beside the engines, and of every config.
+    """Hashes of a model's components that still run in PyTorch beside the engines, and of every config.
 
     The weights that engines replace are left out, so that a pack, which lacks them, has the same fingerprint.
     """
@@ -60,7 +62,7 @@ class ModelLocation(Record):
     model: str | None  # a Hub id or a path; None for an object that was passed in Python
     kind: Literal["hub", "folder", "file", "object"]
     revision: str | None = None  # a commit, for the Hub
-    digest: str  # of the content, so it stays the same when the files move
+    digest: str  # a digest of the content, so it stays the same when the files move
 
 
 class ModelRef(ModelLocation):
@@ -88,6 +90,7 @@ class ModelRef(ModelLocation):
     trust_remote_code: bool = Field(default=False, exclude=True)
 
     def lora_warnings(self) -> list[str]:
+        """Return a warning for each LoRA that has layers which match none of the model's."""
         return [
             f"Only {match.fused} of the {match.fused + len(match.left_out)} layers in the LoRA {lora.path} "
             f"match this model. Left out: {some(match.left_out, _LEFT_OUT_SHOWN)}."
@@ -97,4 +100,5 @@ class ModelRef(ModelLocation):
 
 
 def controlnet_name(index: int) -> str:
+    """Return the name of the ControlNet at this index, counted from 0."""
     return f"controlnet_{index + 1}" if index else "controlnet"

@@ -1,4 +1,4 @@
-"""Changing a bundle so that a failure at any point leaves the old one, or the new one, whole.
+"""Changes a bundle so that a failure at any point leaves either the old one or the new one intact.
 
 Stages write into a store inside the bundle's folder, where a rerun finds those that finished. Nothing in the
 bundle itself changes until `commit`, which writes its renames in a journal before it makes them.
@@ -18,6 +18,8 @@ from trtcmp._util.store import Store
 
 
 class Update:
+    """One change to a bundle. `previous` is the bundle as it was, or None for a new one."""
+
     def __init__(self, root: Path, force: bool) -> None:
         self.root, self.force = root, force
         self._staging = root / WORK / "staging"
@@ -26,10 +28,10 @@ class Update:
         _finish_commit(root)
         self.previous = open_bundle(root) if (root / MANIFEST).exists() else None
         if force:
-            shutil.rmtree(self._staging, ignore_errors=True)
+            self.empty_store()
 
     def intact(self, *paths: str) -> bool:
-        """Whether these files of the previous bundle can be kept."""
+        """Return whether these files of the previous bundle are unaltered, so that they can be kept."""
         return self.previous is not None and not any(map(self.previous.fault, paths))
 
     def write(self, relative: str, content: bytes) -> None:
@@ -40,20 +42,24 @@ class Update:
 
     def add(self, relative: str, staged: Path) -> str:
         """Have the commit move a staged file into the bundle."""
-        ours = self.previous is not None and relative in self.previous.manifest.files
-        if not ours and (self.root / relative).exists():
+        listed = self.previous is not None and relative in self.previous.manifest.files
+        if not listed and (self.root / relative).exists():
             raise InputError(f"{self.root / relative} is in the way, and is not the bundle's. Move it.")
         staged.chmod(staged.parent.stat().st_mode & 0o666)  # safetensors writes for the owner alone
         self._added[relative] = staged
         return relative
 
     def locate(self, relative: str) -> Path:
-        """Where a file of the new bundle is now."""
+        """Return where a file of the new bundle is now: in the store, or in the bundle already."""
         return self._added.get(relative) or inside(self.root, relative)
 
     def discard(self) -> None:
         """Forget the files that were added. The store keeps them."""
         self._added.clear()
+
+    def empty_store(self) -> None:
+        """Delete what the stages have made, once no rerun will need it."""
+        shutil.rmtree(self._staging, ignore_errors=True)
 
     def preview(self, manifest: Manifest) -> Bundle:
         """Return the bundle as a commit would make it, so that a variant can run before it is committed."""
@@ -78,13 +84,13 @@ class Update:
             _finish_commit(self.root)
         for name in moves:
             remember_sha256((self.root / name).stat(), manifest.files[name].sha256)  # a rename changes ctime
-        shutil.rmtree(self._staging, ignore_errors=True)
+        self.empty_store()
         return Bundle(self.root, manifest)
 
 
 @contextmanager
 def updating(root: Path, force: bool = False) -> Iterator[Update]:
-    """Hold the folder's lock. A folder with anyone else's files is refused."""
+    """Lock a bundle's folder and yield an update of it. A folder that holds other files is refused."""
     require_writable(root, "--out, or copy the bundle there")
     if root.exists() and not (root / WORK).is_dir():
         if (root / MANIFEST).exists():

@@ -1,4 +1,11 @@
-"""A model's identity: the hashes of its files, and which of them have changed since the build.
+"""Hashes a model's files, and tells which of them have changed since the build.
+
+A model is described in two ways, which cover different files:
+
+- `source_files` lists the files that loading reads, by their full names. A change can then be reported by
+  file, and trust.py can find the code and the pickles among them.
+- A fingerprint stays the same when a model moves, and needs no file from the Hub. It covers every weight
+  variant in a component's folder, but not the weights that engines replace. Runs store it.
 
 Imports no torch, unless a single file is a pickle.
 """
@@ -6,7 +13,6 @@ Imports no torch, unless a single file is a pickle.
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from trtcmp._bundle.bundle import MANIFEST, Bundle, open_bundle
 from trtcmp._bundle.manifest import PIPELINE_FOLDER, Manifest
@@ -18,171 +24,191 @@ from trtcmp._core.loaders.source import source_for
 from trtcmp._util.errors import InputError, some
 from trtcmp._util.files import digest, sha256
 
+_PIPELINE = "pipeline"  # stands in place of a component, for the index and the code beside it
 _STALE = "Earlier runs say nothing of it."
-PIPELINE = "pipeline"  # in place of a component, for the index and the code beside it
+
+NamedFiles = dict[str, Path]  # by the name that messages give each: its path, or OWNER/NAME@COMMIT/FILE
 
 
 def identified(source: ModelRef, pipeline: object, engines: Collection[str]) -> ModelRef:
     """Add the hashes of the model as it is now. `pipeline` is the user's own object, or None."""
     files = source_files(source) if pipeline is None else {}
-    hashes = {
-        component: {name: sha256(file) if name == str(file) else None for name, file in named.items()}
-        for component, named in files.items()
+    hashes = {component: dict.fromkeys(named) | local_hashes(named) for component, named in files.items()}
+    return source.with_(fingerprint=_fingerprint_of(source, pipeline, engines), files=hashes)
+
+
+# The files that loading reads.
+
+
+def source_files(source: ModelRef, engines: Collection[str] = ()) -> dict[str, NamedFiles]:
+    """Return each component's files, without those that hold only the weights of `engines`."""
+    pipeline = source.config or source
+    root = folder_of(pipeline, INDEX)
+    files = {_PIPELINE: named_files(pipeline, root, [root / INDEX, *sorted(root.glob("*.py"))])}
+    # For each component: the model that it belongs to, that model's folder, and the component's.
+    places = {name: (pipeline, root, folder) for name, folder in component_folders(root).items()}
+    for name, added in (source.controlnets | {"image_encoder": source.image_encoder}).items():
+        if added:
+            places[name] = (added, folder := folder_of(added, CONFIG), folder)
+    if source.ip_adapter:
+        files["ip_adapter"] = {str(file := present(source.ip_adapter, "--ip-adapter")): file}
+    in_checkpoint: Collection[str] = ()
+    if source.kind == "file":
+        classes = {name: class_name for name, (_, class_name) in model_files.component_classes(root).items()}
+        keys = single_file.keys_of(present(source))
+        in_checkpoint = single_file.by_component(keys, classes, source.denoiser)
+    for name, (location, top, folder) in places.items():
+        unread = name in (*in_checkpoint, *engines)
+        weights = [] if unread else model_files.weight_files(folder, source.weight_variant)
+        others = sorted(file for file in loaded_files(folder) if not _is_weights(file.name))
+        checkpoint = {str(source.model): Path(str(source.model))} if name in in_checkpoint else {}
+        files[name] = checkpoint | named_files(location, top, [*weights, *others])
+    return files
+
+
+def folder_of(location: ModelLocation, marker: str) -> Path:
+    """Return a model's folder. For the Hub, that is the snapshot into which the file `marker` is fetched."""
+    if location.kind == "hub":
+        return hub_file(str(location.model), marker, location.revision).parent
+    return present(location)
+
+
+def named_files(location: ModelLocation, root: Path, files: Iterable[Path]) -> NamedFiles:
+    """Name files that lie in a model's folder, `root`."""
+    prefix = f"{location.model}@{location.revision}" if location.kind == "hub" else root
+    return {f"{prefix}/{file.relative_to(root)}": file for file in files}
+
+
+def local_hashes(files: NamedFiles) -> dict[str, str]:
+    """Hash the files that are not from the Hub. Those that are have their commit in their names."""
+    return {name: sha256(file) for name, file in files.items() if name == str(file) and file.is_file()}
+
+
+def weight_origins(manifest: Manifest) -> dict[str, tuple[str, ...]]:
+    """Return the weight files of each component that has any, with the LoRAs that were fused into it."""
+    loras = list(zip(manifest.source.loras, manifest.source.lora_matches, strict=False))
+    origins = {
+        name: (*filter(_is_weights, files), *(lora.path for lora, match in loras if name in match.components))
+        for name, files in manifest.source.files.items()
     }
-    return source.with_(fingerprint=fingerprint_of(source, pipeline, engines), files=hashes)
+    return {name: files for name, files in origins.items() if files}
 
 
-def fingerprint(bundle: Bundle, model: Any = None, *, whole: bool = False) -> Fingerprint:
-    """Of what the bundle's engines would go into now, or of `model` in its place.
+def _is_weights(name: str) -> bool:
+    """Return whether a file holds weights, or is the index of their shards."""
+    return any(suffix.lower() in WEIGHTS for suffix in Path(name).suffixes)
 
-    `whole` counts the weights that engines replace too.
+
+# Fingerprints.
+
+
+def fingerprint(bundle: Bundle, model: object = None, *, whole: bool = False) -> Fingerprint:
+    """Return the fingerprint of the model that the bundle's engines would go into now.
+
+    `model` takes the place of the bundle's source. With `whole`, the weights that engines replace count too.
     """
     manifest, folder = bundle.manifest, Path(model).expanduser() if isinstance(model, str | Path) else None
     if folder and folder.name == PIPELINE_FOLDER and (folder.parent / MANIFEST).exists():
         pack = open_bundle(folder.parent)
-        if pack.manifest.packed.pipeline and not manifest.source.loras:  # which would be fused twice
+        if pack.manifest.packed.pipeline and not manifest.source.loras:  # LoRAs would be fused twice
             return fingerprint(pack)
     if model is None and manifest.packed.pipeline and not whole:
         bundle.host_source()  # checks the pack's copy against its hashes
         return manifest.source.fingerprint
     pipeline = None if folder else model
-    return fingerprint_of(source_for(bundle, model), pipeline, () if whole else manifest.recorded)
+    return _fingerprint_of(source_for(bundle, model), pipeline, () if whole else manifest.recorded)
 
 
-def fingerprint_of(source: ModelRef, pipeline: Any, engines: Collection[str]) -> Fingerprint:
-    """`pipeline` is the user's own object, or None for the files of `source` as they are now."""
+def _fingerprint_of(source: ModelRef, pipeline: object, engines: Collection[str]) -> Fingerprint:
+    """Hash `pipeline`, which is the user's own object, or else the files of `source` as they are now."""
     if pipeline is not None:
         from trtcmp._core.loaders.objects import states
 
-        return Fingerprint(form="object", parts={n: digest(s) for n, s in states(pipeline, engines).items()})
-    parts = _stored(source, engines) | {
+        parts = {name: digest(state) for name, state in states(pipeline, engines).items()}
+        return Fingerprint(form="object", parts=parts)
+    parts = _model_hashes(source, engines) | {
         "--lora": digest([(lora.sha256, lora.scale) for lora in source.loras]),
         "--weight-variant": digest(source.weight_variant),
     }
     if source.config:
-        parts |= _stored(source.config, engines, "--pipeline-config")
-    for name, net in source.controlnets.items():
-        if net.kind == "folder":
-            parts |= _component(name, present(net, "--controlnet"), [name] * ("controlnet" in engines))
+        parts |= _model_hashes(source.config, engines, "--pipeline-config")
+    for name, controlnet in source.controlnets.items():
+        if controlnet.kind == "folder":
+            parts |= _component_hashes(name, present(controlnet, "--controlnet"), "controlnet" in engines)
     if source.ip_adapter:
         parts["--ip-adapter"] = sha256(present(source.ip_adapter, "--ip-adapter"))
     if source.image_encoder:
-        parts |= _component("image_encoder", present(source.image_encoder, "--image-encoder"), engines)
-    return Fingerprint(form="+".join(each.kind for each in (source, source.config) if each), parts=parts)
+        folder = present(source.image_encoder, "--image-encoder")
+        parts |= _component_hashes("image_encoder", folder, "image_encoder" in engines)
+    form = f"{source.kind}+{source.config.kind}" if source.config else source.kind
+    return Fingerprint(form=form, parts=parts)
 
 
-def _stored(stored: ModelLocation, engines: Collection[str], option: str | None = None) -> dict[str, str]:
-    if stored.kind == "hub":
-        return {"Hub id or commit": digest(stored.model, stored.revision)}
-    if (path := present(stored, option)).is_file():
+def _model_hashes(
+    location: ModelLocation, engines: Collection[str], option: str | None = None
+) -> dict[str, str]:
+    """Hash a Hub id, a single file or a pipeline's folder. `option` is the flag that named it, if any."""
+    if location.kind == "hub":
+        return {"Hub id or commit": digest(location.model, location.revision)}
+    if (path := present(location, option)).is_file():
         return {"checkpoint": sha256(path)}
-    parts: dict[str, str] = {}
+    hashes: dict[str, str] = {}
     for name, folder in component_folders(path).items():
-        parts |= _component(name, folder, engines)
-    return parts | {INDEX: _contents([path / INDEX, *path.glob("*.py")])}
+        hashes |= _component_hashes(name, folder, name in engines)
+    return hashes | {INDEX: _digest_of([path / INDEX, *path.glob("*.py")])}
 
 
-def _component(name: str, folder: Path, engines: Collection[str]) -> dict[str, str]:
-    """An engine's config counts, since the pipeline reads it."""
+def _component_hashes(name: str, folder: Path, is_engine: bool) -> dict[str, str]:
+    """Hash a component's configs and its weights. Of an engine, the pipeline reads only the configs."""
     files = set(loaded_files(folder))
-    weights = {file for file in files if set(file.suffixes) & set(WEIGHTS)}  # with the index of their shards
-    own = {} if name in engines else {f"{name} weights": _contents(weights)}
-    return {name: _contents(files - weights)} | own
+    weights = {file for file in files if _is_weights(file.name)}
+    configs = {name: _digest_of(files - weights)}
+    return configs if is_engine else configs | {f"{name} weights": _digest_of(weights)}
 
 
-def _contents(files: Iterable[Path]) -> str:
+def _digest_of(files: Iterable[Path]) -> str:
     return digest({file.name: sha256(file) for file in files})
 
 
-def weight_origins(manifest: Manifest) -> dict[str, tuple[str, ...]]:
-    """Of the components that have weights, with the LoRAs that were fused into each."""
-    loras = list(zip(manifest.source.loras, manifest.source.lora_matches, strict=False))
-    found = {
-        name: (*filter(is_weights, files), *(lora.path for lora, fit in loras if name in fit.components))
-        for name, files in manifest.source.files.items()
-    }
-    return {name: files for name, files in found.items() if files}
+# Changes since the build.
 
 
-def source_files(source: ModelRef, engines: Collection[str] = ()) -> dict[str, dict[str, Path]]:
-    """By component, and then by name. Those that hold only the weights of `engines` are left out."""
-    stored = source.config or source
-    root = folder_of(stored, INDEX)
-    found = {PIPELINE: named_files(stored, root, [root / INDEX, *sorted(root.glob("*.py"))])}
-    places = {name: (stored, root, folder) for name, folder in model_files.component_folders(root).items()}
-    for name, added in (source.controlnets | {"image_encoder": source.image_encoder}).items():
-        if added:
-            places[name] = (added, folder := folder_of(added, CONFIG), folder)
-    if source.ip_adapter:
-        found["ip_adapter"] = {str(file := model_files.present(source.ip_adapter, "--ip-adapter")): file}
-    held: Collection[str] = ()
-    if source.kind == "file":
-        classes = {name: kind for name, (_, kind) in model_files.component_classes(root).items()}
-        held = single_file.by_component(
-            single_file.keys_of(model_files.present(source)), classes, source.denoiser
-        )
-    for name, (home, top, folder) in places.items():
-        weights = [] if name in (*held, *engines) else model_files.weight_files(folder, source.weight_variant)
-        rest = sorted(file for file in model_files.loaded_files(folder) if not is_weights(file.name))
-        own = {str(source.model): Path(str(source.model))} if name in held else {}
-        found[name] = own | named_files(home, top, [*weights, *rest])
-    return found
-
-
-def is_weights(file: str) -> bool:
-    """With the index of their shards."""
-    return any(suffix.lower() in WEIGHTS for suffix in Path(file).suffixes)
-
-
-def folder_of(stored: ModelLocation, marker: str) -> Path:
-    assert stored.model is not None
-    return (
-        hub_file(stored.model, marker, stored.revision).parent
-        if stored.kind == "hub"
-        else model_files.present(stored)
-    )
-
-
-def named_files(stored: ModelLocation, root: Path, files: list[Path]) -> dict[str, Path]:
-    """By the name that messages give each file: its path, or OWNER/NAME@COMMIT/FILE on the Hub."""
-    top = f"{stored.model}@{stored.revision}" if stored.kind == "hub" else root
-    return {f"{top}/{file.relative_to(root)}": file for file in files}
-
-
-def reads_files(bundle: Bundle, model: Any, whole: bool) -> bool:
-    """Whether a command loads the source model's files, as opposed to a pack's copy or a Python object."""
+def reads_files(bundle: Bundle, model: object, whole: bool) -> bool:
+    """Return whether a command loads the source model's files, and not a pack's copy or a Python object."""
     if model is not None:
         return isinstance(model, str | Path)
     return bool(bundle.manifest.source.model) and (whole or not bundle.manifest.packed.pipeline)
 
 
-def changes(bundle: Bundle, model: Any, *, whole: bool) -> str | None:
-    """What differs from the build in the files that a command reads. What is gone is refused later."""
+def changes(bundle: Bundle, model: object, *, whole: bool) -> str | None:
+    """Say how the files that a command reads differ from those of the build, or return None if they do not.
+
+    A model that is gone is not reported here. It is refused when it is loaded.
+    """
     if not reads_files(bundle, model, whole):
         return None
-    manifest = bundle.manifest
-    moved = model is not None and str(local_path(model)) != manifest.source.model
+    source = bundle.manifest.source
+    moved = isinstance(model, str | Path) and str(local_path(model)) != source.model
     with suppress(InputError):
-        if moved or not manifest.source.files:
-            if parts := fingerprint(bundle, model).differences(manifest.source.fingerprint):
+        if moved or not source.files:
+            if parts := fingerprint(bundle, model).differences(source.fingerprint):
                 return f"This model differs from that of {bundle.root} in: {parts}. {_STALE}"
-            return None
-        engines = () if whole else manifest.recorded
-        now = {
-            called: file
-            for files in source_files(manifest.source, engines).values()
-            for called, file in files.items()
-        }
-        then = {
-            called: value
-            for name, files in manifest.source.files.items()
-            for called, value in files.items()
-            if value and (called in now or name not in engines or not is_weights(called))
-        }
-        hashes = {called: sha256(file) for called, file in now.items() if called == str(file)}
-        if files := sorted(name for name in {*hashes, *then} if hashes.get(name) != then.get(name)):
+        elif files := _changed_files(source, () if whole else bundle.manifest.recorded):
             return (
                 f"The source has changed since {bundle.root} was built, in: {some(files, 20)}. "
                 f"{_STALE} Put the files back, or build again."
             )
     return None
+
+
+def _changed_files(source: ModelRef, engines: Collection[str]) -> list[str]:
+    """Name the local files that were changed, added or removed, without the weights of `engines`."""
+    files = {name: file for named in source_files(source, engines).values() for name, file in named.items()}
+    now = local_hashes(files)
+    at_build = {
+        name: file_hash
+        for component, hashes in source.files.items()
+        for name, file_hash in hashes.items()
+        if file_hash and (name in files or component not in engines or not _is_weights(name))
+    }
+    return sorted(name for name in {*now, *at_build} if now.get(name) != at_build.get(name))

@@ -1,9 +1,9 @@
-"""Telling whether a pipeline or a Model that was handed over in Python has changed."""
+"""Hashes a pipeline or a `trtcmp.Model` that was passed in Python, to tell whether it has changed."""
 
 import hashlib
 import sys
 import sysconfig
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType
@@ -22,36 +22,42 @@ from trtcmp._util.files import digest
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
-def describe(given: Any) -> ModelRef:
-    kind = type(given.denoiser if isinstance(given, Model) else given).__name__
-    return ModelRef(model=None, kind="object", pipeline_class=kind, digest=digest(kind, states(given)))
-
-
-def states(given: Any, without: Collection[str] = ()) -> dict[str, Any]:
-    """What each component holds, and a Model's own code."""
-    pipeline = as_pipeline(given)
-    if not callable(pipeline) or not isinstance(getattr(pipeline, "components", None), dict):
-        raise InputError(
-            f"The model is a {type(given).__name__}, but must be a Hub id, a path or a pipeline. "
-            "Give a module of your own as trtcmp.Model(module, sample)."
-        )
-    found = {name: _state(each) for name, each in pipeline.components.items() if name not in without}
-    return found | (
-        {"code": _reached([given.sample, given.denoiser], {})} if isinstance(given, Model) else {}
+def describe(model: object) -> ModelRef:
+    """Return the record of a model that is loaded already."""
+    class_name = type(model.denoiser if isinstance(model, Model) else model).__name__
+    return ModelRef(
+        model=None, kind="object", pipeline_class=class_name, digest=digest(class_name, states(model))
     )
 
 
-def _state(component: Any) -> list[Any]:
+def states(model: object, without: Collection[str] = ()) -> Mapping[str, object]:
+    """Describe each component that is not in `without`, and a Model's code, as values that can be hashed."""
+    pipeline = as_pipeline(model)
+    if not callable(pipeline) or not isinstance(getattr(pipeline, "components", None), dict):
+        raise InputError(
+            f"The model is a {type(model).__name__}, but must be a Hub id, a path or a pipeline. "
+            "Give a module of your own as trtcmp.Model(module, sample)."
+        )
+    component_states = {
+        name: _state(component) for name, component in pipeline.components.items() if name not in without
+    }
+    if isinstance(model, Model):
+        return component_states | {"code": _reached([model.sample, model.denoiser], {})}
+    return component_states
+
+
+def _state(component: object) -> list[object]:
+    """Describe a component by its class, config, vocabulary and weights."""
     config: Any = getattr(component, "config", None)
     settings = config.to_dict() if hasattr(config, "to_dict") else config if isinstance(config, dict) else {}
-    state: list[Any] = [
+    state: list[object] = [
         type(component).__name__,
-        {k: repr(v) for k, v in settings.items() if not k.startswith("_")},
+        {key: repr(member) for key, member in settings.items() if not key.startswith("_")},
     ]
     if hasattr(component, "get_vocab"):
         state.append(component.get_vocab())
     if isinstance(component, torch.nn.Module):
-        state += [repr(component), {name: _hash(t) for name, t in component.state_dict().items()}]
+        state += [repr(component), {name: _hash(tensor) for name, tensor in component.state_dict().items()}]
     return state
 
 
@@ -60,14 +66,17 @@ def _hash(tensor: torch.Tensor) -> str:
     return f"{tensor.dtype} {tuple(tensor.shape)} {hashlib.sha256(content).hexdigest()}"
 
 
-def _reached(value: Any, seen: dict[int, Any]) -> Any:
-    """The user's code, and the values that it can reach. Installed packages count by name."""
+def _reached(value: object, seen: dict[int, object]) -> object:
+    """Describe the user's code in `value`, and the values that it can reach.
+
+    Installed packages count only by name. `seen` holds the objects that have been described, by their ids.
+    """
     if value is None or isinstance(value, int | float | str | bytes | PurePath | torch.dtype | np.generic):
         return repr(value)
     if id(value) in seen:
         return "again"
     seen[id(value)] = value  # kept alive, so that its id is not used again
-    inside: Any = None
+    contents: object = None
     match value:
         case torch.Tensor():
             return _hash(value)
@@ -78,35 +87,46 @@ def _reached(value: Any, seen: dict[int, Any]) -> Any:
         case set() | frozenset():
             return sorted(map(repr, value))
         case dict():
-            inside = list(value.items())
+            contents = list(value.items())
         case partial():
-            inside = [value.func, value.args, value.keywords]
+            contents = [value.func, value.args, value.keywords]
         case MethodType():
-            inside = [value.__func__, value.__self__]
+            contents = [value.__func__, value.__self__]
         case staticmethod() | classmethod():
-            inside = value.__func__
+            contents = value.__func__
         case property():
-            inside = value.fget
+            contents = value.fget
         case CodeType():
-            inside = [value.co_code, value.co_names, value.co_consts]
+            contents = [value.co_code, value.co_names, value.co_consts]
         case FunctionType():
-            inside = getattr(value, "__wrapped__", None) if _is_installed(value) else _captured(value)
+            contents = getattr(value, "__wrapped__", None) if _is_installed(value) else _captured(value)
         case type() if not _is_installed(value):
             members = vars(value).items()
-            inside = [value.__bases__, {k: v for k, v in members if k == "__call__" or k[:2] != "__"}]
+            contents = [
+                value.__bases__,
+                {key: member for key, member in members if key == "__call__" or key[:2] != "__"},
+            ]
         case torch.nn.Module():
-            public = {k: v for k, v in vars(value).items() if k[0] != "_" or not _is_installed(type(value))}
-            inside = [type(value), public, value._parameters, value._buffers, value._modules]
+            public = {
+                key: member
+                for key, member in vars(value).items()
+                if key[0] != "_" or not _is_installed(type(value))
+            }
+            contents = [type(value), public, value._parameters, value._buffers, value._modules]
         case _ if not _is_installed(type(value)):
-            inside = [type(value), getattr(value, "__dict__", None)]
+            contents = [type(value), getattr(value, "__dict__", None)]
         case _ if isinstance(getattr(value, "__dict__", {}).get("_internal_dict"), dict):
-            inside = _state(value)  # one of diffusers' schedulers, whose other attributes change as it runs
-    return [getattr(value, "__qualname__", type(value).__name__), _reached(inside, seen)]
+            contents = _state(value)  # one of diffusers' schedulers, whose other attributes change as it runs
+    return [getattr(value, "__qualname__", type(value).__name__), _reached(contents, seen)]
 
 
-def _captured(function: FunctionType) -> list[Any]:
+def _captured(function: FunctionType) -> list[object]:
+    """Return a function's code, with its defaults and the closure cells and globals that it uses."""
+
     def names(code: CodeType) -> set[str]:
-        return set(code.co_names).union(*(names(c) for c in code.co_consts if isinstance(c, CodeType)))
+        return set(code.co_names).union(
+            *(names(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+        )
 
     used = {name: function.__globals__.get(name) for name in sorted(names(function.__code__))}
     cells = [cell.cell_contents for cell in function.__closure__ or ()]
@@ -114,6 +134,7 @@ def _captured(function: FunctionType) -> list[Any]:
 
 
 def _is_installed(code: type | FunctionType) -> bool:
+    """Return whether a class or function comes from Python itself or from an installed package."""
     if isinstance(code, FunctionType):
         return code.__code__.co_filename.startswith((*_INSTALLED, "<frozen"))
     file = getattr(sys.modules.get(code.__module__), "__file__", None) or ""

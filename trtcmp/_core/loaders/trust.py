@@ -1,7 +1,7 @@
-"""Permission to run a model's own code, or to read its pickles.
+"""Decides whether a model's own code may run, and whether its pickles may be read.
 
-It is never part of a bundle, since whoever made the bundle also wrote its manifest. `build` notes in the
-user's own cache which files its flags covered, so that this user need not repeat them for the same bytes.
+Permission is never part of a bundle, since whoever made the bundle also wrote its manifest. `build` notes in
+the user's cache which files its flags covered, so that this user need not repeat them for the same bytes.
 """
 
 import os
@@ -14,7 +14,15 @@ from trtcmp._config.commands import SourceOptions
 from trtcmp._config.options import flag
 from trtcmp._core.loaders import model_files
 from trtcmp._core.loaders.hub import hub_folder, local_path
-from trtcmp._core.loaders.identity import changes, folder_of, named_files, reads_files, source_files
+from trtcmp._core.loaders.identity import (
+    NamedFiles,
+    changes,
+    folder_of,
+    local_hashes,
+    named_files,
+    reads_files,
+    source_files,
+)
 from trtcmp._core.loaders.model_files import INDEX, PICKLES
 from trtcmp._core.loaders.modelopt_files import saved_files
 from trtcmp._core.loaders.source import relocated
@@ -25,15 +33,13 @@ from trtcmp._util.files import cache_dir, digest, sha256, write_text
 _CODE, _PICKLE = "trust_remote_code", "allow_pickle"
 _ACTIONS = {_CODE: "run {}", _PICKLE: "load the pickled {}, which can run code"}
 
-Files = dict[str, Path]  # by the name that messages give each
-
 
 def remember_permissions(source: ModelRef) -> None:
     """Note the files that the flags of a build have covered."""
     for option in (option for option in _ACTIONS if getattr(source, option)):
         files = _code(source) if option == _CODE else _pickles(source, ()) | _checkpoints(source)
         for identity in _identities(source, files):
-            write_text(_grant(option, identity), f"{flag(option)} {identity}\n")
+            write_text(_grant_file(option, identity), f"{flag(option)} {identity}\n")
 
 
 def for_running(bundle: Bundle, config: SourceOptions, *, whole: bool = False) -> Bundle:
@@ -52,13 +58,17 @@ def for_running(bundle: Bundle, config: SourceOptions, *, whole: bool = False) -
             code, pickles = _code(source, fetch=allowed[_CODE]), _pickles(source, engines)
             checkpoints = _checkpoints(source) if whole else {}
         except InputError:  # files that are gone are refused when the model is loaded, on the flags alone
-            needed = {}
-        else:  # a ModelOpt checkpoint seldom needs the flag, so its own reader refuses the ones that do
-            needed = {_CODE: (code, code), _PICKLE: (pickles, pickles | checkpoints)}
-        for option, (required, covered) in needed.items():
+            files = {}
+        else:
+            # For each flag, the files that require it and those that it covers. A ModelOpt checkpoint seldom
+            # requires it, so its own reader refuses the ones that do.
+            files = {_CODE: (code, code), _PICKLE: (pickles, pickles | checkpoints)}
+        for option, (required, covered) in files.items():
             if flags[option] is None:
                 identities = _identities(source, covered)
-                allowed[option] = bool(identities) and all(_is_granted(option, one) for one in identities)
+                allowed[option] = bool(identities) and all(
+                    _is_granted(option, identity) for identity in identities
+                )
             _announce(bundle, option, required, flags[option], allowed[option])
     permitted = replace(bundle, manifest=manifest.with_(source=manifest.source.with_(**allowed)))
     if changed := changes(permitted, model, whole=whole):
@@ -66,7 +76,11 @@ def for_running(bundle: Bundle, config: SourceOptions, *, whole: bool = False) -
     return permitted
 
 
-def _announce(bundle: Bundle, option: str, files: Files, flagged: bool | None, allowed: bool) -> None:
+def _announce(bundle: Bundle, option: str, files: NamedFiles, flagged: bool | None, allowed: bool) -> None:
+    """Warn that these files are about to run or be unpickled, or refuse them if that is not allowed.
+
+    `flagged` is the option as the user gave it, or None if it was left out.
+    """
     if not files:
         return
     action = _ACTIONS[option].format(some(sorted(files), 20))
@@ -79,19 +93,19 @@ def _announce(bundle: Bundle, option: str, files: Files, flagged: bool | None, a
 
 
 def _located(source: ModelRef, model: str | Path, allow_pickle: bool | None) -> ModelRef:
-    """The source at its new place. Finding its files opens none of them, except for a single checkpoint."""
+    """Return the source at its new place. That opens none of its files, except for a single checkpoint."""
     path, may_open = local_path(model), True
     if path and path.is_file() and _is_pickle(path):
         may_open = _is_granted(_PICKLE, sha256(path)) if allow_pickle is None else allow_pickle
     return relocated(source.with_(trust_remote_code=True, allow_pickle=may_open), model)
 
 
-def _code(source: ModelRef, *, fetch: bool = False) -> Files:
-    """The model's Python files, with those beside them, which they can import."""
-    stored = source.config or source
-    root = folder_of(stored, INDEX)
-    if fetch and stored.kind == "hub":
-        hub_folder(str(stored.model), stored.revision, "*.py")
+def _code(source: ModelRef, *, fetch: bool = False) -> NamedFiles:
+    """Return the model's Python files, and the ones beside them, which they can import."""
+    location = source.config or source
+    root = folder_of(location, INDEX)
+    if fetch and location.kind == "hub":
+        hub_folder(str(location.model), location.revision, "*.py")
     places = model_files.component_folders(root)
     folders = {
         places[name]
@@ -100,11 +114,11 @@ def _code(source: ModelRef, *, fetch: bool = False) -> Files:
     }
     if not isinstance(model_files.read_index(root)["_class_name"], str):
         folders.add(root)
-    return named_files(stored, root, [file for folder in folders for file in folder.glob("*.py")])
+    return named_files(location, root, [file for folder in folders for file in folder.glob("*.py")])
 
 
-def _pickles(source: ModelRef, engines: tuple[str, ...]) -> Files:
-    """The pickled weights that loading would read, found without opening any."""
+def _pickles(source: ModelRef, engines: tuple[str, ...]) -> NamedFiles:
+    """Return the pickled weights that loading would read, without opening any."""
     files = {lora.path: Path(lora.path) for lora in source.loras}
     if source.config and _is_pickle(checkpoint := Path(str(source.model))):
         files[str(checkpoint)] = checkpoint
@@ -114,7 +128,8 @@ def _pickles(source: ModelRef, engines: tuple[str, ...]) -> Files:
     return {name: file for name, file in files.items() if _is_pickle(file)}
 
 
-def _checkpoints(source: ModelRef) -> Files:
+def _checkpoints(source: ModelRef) -> NamedFiles:
+    """Return the files of ModelOpt's saved state."""
     return {str(file): file for file in saved_files(source).values()}
 
 
@@ -122,21 +137,21 @@ def _is_pickle(file: Path) -> bool:
     return file.suffix.lower() in PICKLES
 
 
-def _identities(source: ModelRef, files: Files) -> set[str]:
-    """The hash of each local file, and the commit of each repository, whose files may not be here yet."""
+def _identities(source: ModelRef, files: NamedFiles) -> set[str]:
+    """Return each local file's hash, and the commit of each repository, whose files may not be here yet."""
     models = filter(None, (source, source.config, source.image_encoder, *source.controlnets.values()))
-    commits = {f"{stored.model}@{stored.revision}" for stored in models if stored.kind == "hub"}
+    commits = {f"{location.model}@{location.revision}" for location in models if location.kind == "hub"}
     commits |= {f"{lora.path}@{lora.revision}" for lora in source.loras if lora.revision}
-    return commits | {sha256(file) for name, file in files.items() if name == str(file) and file.is_file()}
+    return commits | set(local_hashes(files).values())
 
 
-def _grant(option: str, identity: str) -> Path:
+def _grant_file(option: str, identity: str) -> Path:
     return cache_dir("trusted") / digest(option, identity)
 
 
 def _is_granted(option: str, identity: str) -> bool:
-    """In a cache that several users share, another user's note does not count."""
+    """Return whether this user allowed a file or commit at a build. Another user's note does not count."""
     try:
-        return _grant(option, identity).stat().st_uid == os.getuid()
+        return _grant_file(option, identity).stat().st_uid == os.getuid()
     except OSError:
         return False

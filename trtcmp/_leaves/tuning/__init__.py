@@ -1,1 +1,1 @@
-"""`trtcmp tune`: choosing the layers to keep in 16 bits, or the steps to skip, for a quality target."""
+"""Implements `trtcmp tune`, which chooses the layers to keep in 16 bits, or the steps to skip."""

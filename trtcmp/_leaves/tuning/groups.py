@@ -1,4 +1,4 @@
-"""Groups of layers, and the search for how many of them to keep in 16 bits.
+"""Groups layers, and searches for how many of the groups to keep in 16 bits.
 
 Errors of separate layers are nearly independent, so their MSEs add, and the ranking predicts each
 choice's gain in dB. Trials then only have to find the line from that prediction to the real PSNR.
@@ -16,31 +16,30 @@ from trtcmp._config.precisions import NVFP4
 from trtcmp._util.records import Record
 
 LayerId = tuple[str, str]  # a component, and a module in it
-Work = Literal["multiply-adds", "estimated time", "profiled time"]  # what a group's saving is of
+Work = Literal["multiply-adds", "estimated time", "profiled time"]  # the measure of a group's saving
 
 # A profile that finds less of the work than this has kernels that do not name their layers.
 _LEAST_PROFILED_SHARE = 0.8
-# Of what its multiply-adds promise: all that a layer which 8 bits make no faster is said to save.
+# A layer that is no faster in 8 bits is credited with this share of what its multiply-adds promise.
 _LEAST_SAVING = 0.02
-_ERROR_LEFT_IN_FP8 = 1 / 13  # of NVFP4's, on normally distributed values
-
+_ERROR_LEFT_IN_FP8 = 1 / 13  # FP8's MSE over NVFP4's, on normally distributed values
 
 _MARGIN_DB = 0.25  # aimed above the target, and doubled after each miss
 _LEAST_SLOPE = 0.25  # real dB for each predicted one
 _NARROWING_TRIALS = 4  # after this many, the search settles for any choice that passed
-_NOT_WORTH_A_TRIAL = 0.01  # of all that quantization saves
+_NOT_WORTH_A_TRIAL = 0.01  # a possible gain, as a share of all that quantization saves
 _BUDGET_STEPS = 50_000
 
 
 class LayerGroup(Record):
-    """Layers that run one after another, and go back to more bits together."""
+    """Layers that run one after another, and that are kept in more bits together or not at all."""
 
     component: str
     layers: tuple[str, ...]
-    macs_share: float  # that leaves the variant's narrowest format
+    macs_share: float  # the share of multiply-adds that leaves the narrowest format if it is kept
     to_bits: Literal[8, 16] = 16
-    saving: float = 0.0  # its part of all that the variant's quantization saves
-    mse: float = 0.0  # of a typical sample's output, when only this group is quantized
+    saving: float = 0.0  # its share of all that the variant's quantization saves
+    mse: float = 0.0  # the error in a typical sample's output when only this group is quantized
 
     @property
     def ids(self) -> list[LayerId]:
@@ -71,26 +70,35 @@ def macs_shares(manifest: Manifest, variant: Variant) -> dict[LayerId, float]:
 
 
 def in_nvfp4(variant: Variant) -> set[LayerId]:
-    components = variant.components.items()
-    return {(part, name) for part, c in components for name, own in c.quantized.items() if own == NVFP4.name}
+    """Return the variant's layers that are in NVFP4."""
+    return {
+        (name, layer)
+        for name, component in variant.components.items()
+        for layer, precision in component.quantized.items()
+        if precision == NVFP4.name
+    }
 
 
-def share_without(groups: Iterable[LayerGroup], returned: Iterable[LayerGroup]) -> float:
-    return round(sum(g.macs_share for g in groups) - sum(g.macs_share for g in returned), 9)
+def share_without(groups: Iterable[LayerGroup], kept: Iterable[LayerGroup]) -> float:
+    """Return the share of multiply-adds that stays quantized when `kept` are in more bits."""
+    return round(sum(group.macs_share for group in groups) - sum(group.macs_share for group in kept), 9)
 
 
-def make_groups(shares: Mapping[LayerId, float], most: int) -> list[LayerGroup]:
-    """One for each layer or, beyond `most`, groups of even size that break between modules if they can."""
+def make_groups(shares: Mapping[LayerId, float], max_groups: int) -> list[LayerGroup]:
+    """Make a group of each layer, and merge neighbours until there are at most `max_groups`.
+
+    Groups stay even in size, break between modules where they can, and never span two components.
+    """
     runs = [[layer] for layer in shares]
 
-    def awkwardness(at: int) -> tuple[bool, int, int]:
-        (part, last), (next_part, first) = runs[at][-1], runs[at + 1][0]
+    def awkwardness(index: int) -> tuple[bool, int, int]:
+        (component, last), (next_component, first) = runs[index][-1], runs[index + 1][0]
         depth = len(list(takewhile(bool, map(str.__eq__, last.split("."), first.split(".")))))
-        return part != next_part, len(runs[at]) + len(runs[at + 1]), -depth
+        return component != next_component, len(runs[index]) + len(runs[index + 1]), -depth
 
-    while len(runs) > max(most, len({part for part, _ in shares})):
-        at = min(range(len(runs) - 1), key=awkwardness)
-        runs[at : at + 2] = [runs[at] + runs[at + 1]]
+    while len(runs) > max(max_groups, len({component for component, _ in shares})):
+        index = min(range(len(runs) - 1), key=awkwardness)
+        runs[index : index + 2] = [runs[index] + runs[index + 1]]
     return [
         LayerGroup(
             component=run[0][0],
@@ -104,9 +112,15 @@ def make_groups(shares: Mapping[LayerId, float], most: int) -> list[LayerGroup]:
 def timed_savings(
     shares: Mapping[LayerId, float], saved_ms: Mapping[LayerId, float]
 ) -> dict[LayerId, float] | None:
-    """Each layer's saved time, filled in by multiply-adds where there is none. None if too few have one."""
+    """Return each layer's saved time, or None if too few layers were timed.
+
+    A layer without a time gets the one that its multiply-adds suggest.
+    """
     timed = [layer for layer in shares if layer in saved_ms]
-    covered, gained_ms = sum(shares[layer] for layer in timed), sum(max(saved_ms[t], 0) for t in timed)
+    covered, gained_ms = (
+        sum(shares[layer] for layer in timed),
+        sum(max(saved_ms[layer], 0) for layer in timed),
+    )
     if covered < _LEAST_PROFILED_SHARE * sum(shares.values()) or not gained_ms:
         return None
     promised = {layer: share * gained_ms / covered for layer, share in shares.items()}
@@ -118,64 +132,74 @@ def with_savings(groups: Iterable[LayerGroup], savings: Mapping[LayerId, float])
 
 
 def by_way_of_fp8(group: LayerGroup) -> list[LayerGroup]:
-    """An NVFP4 group's two steps back. A product takes half the time at each halving of its bits."""
-    left = group.mse * _ERROR_LEFT_IN_FP8
-    first = group.with_(to_bits=8, mse=group.mse - left, saving=group.saving / 2)
-    return [first, group.with_(macs_share=0.0, mse=left)]
+    """Split an NVFP4 group into its two moves: to FP8, and from there to 16 bits.
+
+    A matrix product is taken to need half the time at each halving of its bits.
+    """
+    fp8_mse = group.mse * _ERROR_LEFT_IN_FP8
+    first = group.with_(to_bits=8, mse=group.mse - fp8_mse, saving=group.saving / 2)
+    return [first, group.with_(macs_share=0.0, mse=fp8_mse)]
 
 
 def ranked(groups: Sequence[LayerGroup]) -> tuple[list[LayerGroup], int]:
-    """The groups, with the most error for the least saving first, and how many of them may be returned.
+    """Order the groups by their error for each unit of saving, and count how many may be kept in more bits.
 
-    The best group of each component comes last and stays, or there would be no quantized graph left.
+    The best group of each component comes last and stays quantized, or there would be no quantized graph
+    left.
     """
     total = sum(group.saving for group in groups)
     weighed = [group.with_(saving=group.saving / total) for group in groups]
     weighed.sort(key=lambda group: -group.mse / max(group.saving, 1e-15))
     staying = list({group.component: group for group in weighed}.values())
-    free = [group for group in weighed if group not in staying]
-    return free + staying, len(free)
+    keepable = [group for group in weighed if group not in staying]
+    return keepable + staying, len(keepable)
 
 
 def predicted_gains_db(ranking: Sequence[LayerGroup], most: int) -> list[float]:
-    """For returning the first 0, 1, ... `most` groups."""
-    left = [max(sum(group.mse for group in ranking[count:]), 1e-20) for count in range(most + 1)]
-    return [10 * math.log10(left[0] / mse) for mse in left]
+    """Predict the gain in PSNR from keeping the first 0, 1, ... `most` groups in more bits."""
+    remaining = [max(sum(group.mse for group in ranking[count:]), 1e-20) for count in range(most + 1)]
+    return [10 * math.log10(remaining[0] / mse) for mse in remaining]
 
 
 def within_budget(ranking: Sequence[LayerGroup], most: int, min_share: float) -> list[LayerGroup]:
-    """The groups that remove most error while `min_share` stays quantized: a knapsack, solved in steps."""
+    """Choose the groups that remove the most error while `min_share` of the work stays quantized.
+
+    Only the first `most` may be chosen. This is a knapsack problem, solved with the budget cut in small
+    steps.
+    """
     step = max(share_without(ranking, []) - min_share, 1e-12) / _BUDGET_STEPS
     sizes = [min(max(math.ceil(group.macs_share / step), 1), _BUDGET_STEPS + 1) for group in ranking[:most]]
-    removed, taken = np.zeros(_BUDGET_STEPS + 1), []  # both by the room that is used
+    removed, taken = np.zeros(_BUDGET_STEPS + 1), []  # both indexed by the budget that is used
     for group, size in zip(ranking, sizes, strict=False):
         with_group = np.concatenate([np.full(size, -np.inf), removed[:-size] + group.mse])
         taken.append(with_group > removed)
         removed = np.maximum(removed, with_group)
     chosen, room = [], _BUDGET_STEPS
-    for at in reversed(range(most)):
-        if taken[at][room]:
-            chosen.append(ranking[at])
-            room -= sizes[at]
+    for index in reversed(range(most)):
+        if taken[index][room]:
+            chosen.append(ranking[index])
+            room -= sizes[index]
     return chosen[::-1]
 
 
-def fewest_returned(
+def fewest_kept(
     ranking: Sequence[LayerGroup],
     most: int,
     target_db: float,
     score: Callable[[int], float],
     confirm: Callable[[int, int], float],
 ) -> int:
-    """The count that was confirmed last: one that met the target, or else the best that was found.
+    """Find how few of the first groups must be kept in more bits to reach the target, up to `most`.
 
-    `score(count)` is the PSNR on the search's samples; `confirm(count, attempt)` is on fresh ones.
+    Return the count that was confirmed last: one that met the target, or else the best that was found.
+    `score(count)` gives the PSNR on the search's samples, and `confirm(count, attempt)` on fresh ones.
     """
     gains, tried = predicted_gains_db(ranking, most), {0: score(0)}
 
     def further(start: int, lacking_db: float, slope: float) -> int:
-        wanted = gains[start] + lacking_db / slope
-        return next((count for count in range(start + 1, most) if gains[count] >= wanted), most)
+        """Return the first count after `start` that is predicted to make up for `lacking_db`."""
+        needed_gain_db = gains[start] + lacking_db / slope
+        return next((count for count in range(start + 1, most) if gains[count] >= needed_gain_db), most)
 
     def slope(low: int, high: int) -> float:
         return (tried[high] - tried[low]) / (gains[high] - gains[low]) if gains[high] > gains[low] else 1.0
@@ -183,6 +207,7 @@ def fewest_returned(
     def cautious_slope() -> float:
         return min(max(slope(0, max(tried)), _LEAST_SLOPE), 1.0)
 
+    # Keep more groups until a trial passes.
     low = high = 0
     while tried[high] < target_db and high < most:
         aim_db = target_db + _MARGIN_DB * 2 ** (len(tried) - 1)
@@ -193,6 +218,7 @@ def fewest_returned(
         confirm(best, 0)
         return best
 
+    # Look for a smaller count between the last that failed and the first that passed.
     while high - low > 1 and len(tried) <= _NARROWING_TRIALS:
         count = further(low, target_db + _MARGIN_DB - tried[low], slope(low, high))
         if sum(group.saving for group in ranking[count:high]) < _NOT_WORTH_A_TRIAL:
@@ -200,8 +226,9 @@ def fewest_returned(
         tried[count] = score(count)
         low, high = (low, count) if tried[count] >= target_db else (count, high)
 
+    # Confirm it, and keep more groups for as long as fresh samples fall short.
     attempt = 0
-    while (found_db := confirm(high, attempt)) < target_db and high < most:
+    while (confirmed_db := confirm(high, attempt)) < target_db and high < most:
         attempt += 1
-        high = further(high, target_db + _MARGIN_DB * 2**attempt - found_db, cautious_slope())
+        high = further(high, target_db + _MARGIN_DB * 2**attempt - confirmed_db, cautious_slope())
     return high

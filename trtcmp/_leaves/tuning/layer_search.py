@@ -1,10 +1,11 @@
-"""A search from start to finish: rank, try, confirm, and only then change the bundle."""
+"""Searches for the layers to keep in more bits: ranks, tries, confirms, and only then changes the bundle."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from trtcmp._bundle.bundle import Bundle
+from trtcmp._build.request import VariantConfig
 from trtcmp._bundle.update import Update
 from trtcmp._config.commands import BuildConfig
 from trtcmp._core.device.memory import release_memory
@@ -12,159 +13,172 @@ from trtcmp._core.loaders.source import as_arguments
 from trtcmp._core.metrics.stats import summarize
 from trtcmp._leaves.tuning.groups import (
     LayerGroup,
-    fewest_returned,
+    fewest_kept,
     predicted_gains_db,
     share_without,
     within_budget,
 )
-from trtcmp._leaves.tuning.ranking import rank
+from trtcmp._leaves.tuning.ranking import rank_layers
 from trtcmp._leaves.tuning.rebuilding import TrialBuilder, calibration_options, child_config, variant_plan
 from trtcmp._leaves.tuning.report import RECIPE, Trial, Tuning, write_results
 from trtcmp._leaves.tuning.request import Purpose, TuneRequest
 from trtcmp._leaves.tuning.scoring import scores_by_seed
-from trtcmp._runtime.backends import TENSORRT, files_to_run
+from trtcmp._runtime.backends import TENSORRT
 from trtcmp._runtime.config import RunConfig
 from trtcmp._util.console import say
 from trtcmp._util.errors import some
 
-Find = Callable[[], tuple[Bundle, str]]
 
+class LayerTrials:
+    """Ranks the layers, measures choices of groups to keep in more bits, and lists the trials in `done`."""
 
-class Trials:
-    """Measures choices of layers, and lists what it measured."""
-
-    def __init__(self, asked: TuneRequest, update: Update) -> None:
-        self._asked, self._scratch = asked, update.store
-        self.rebuilder = TrialBuilder(asked, update)
-        self.ranking = rank(asked, self.rebuilder.setting)
+    def __init__(self, request: TuneRequest, update: Update) -> None:
+        self._request, self._scratch = request, update.store
+        self.builder = TrialBuilder(request, update)
+        self.ranking = rank_layers(request, self.builder.setting)
         release_memory()
         self.done: list[Trial] = []
-        # Returned whatever the quality, as far as --min-quantized allows.
-        groups, counts = self.ranking.groups, range(self.ranking.slower + 1)
-        fitting = (n for n in counts if share_without(groups, groups[:n]) >= (asked.min_quantized or 0))
-        self.slower = groups[: max(fitting, default=0)]
+        # These are kept in 16 bits whatever the quality, as far as --min-quantized allows.
+        groups = self.ranking.groups
+        self.slower = groups[: _most_within_budget(request, groups, self.ranking.slower)]
         if names := [name for group in self.slower for name in group.layers]:
-            say(f"Returning to 16 bits, as estimated to be slower in 8: {some(names)}")
+            say(f"Keeping in 16 bits, as estimated to be slower in 8: {some(names)}")
 
-    def measure(self, returned: Sequence[LayerGroup], purpose: Purpose, attempt: int = 0) -> float:
-        """With nothing returned, this is the variant itself. A trial that was scored is not built again."""
-        asked, config = self._asked, child_config(self._asked, returned)
-        if not returned:
-            return self._score(returned, purpose, attempt, *self._files(asked.bundle, asked.source_name))
-        return self._score(
-            returned, purpose, attempt, config.recipe, lambda: (self.rebuilder.build(config), asked.name)
-        )
+    def measure(self, kept: Sequence[LayerGroup], purpose: Purpose, attempt: int = 0) -> float:
+        """Return the mean PSNR with these groups kept. A trial that was scored is not built again."""
+        if not kept:
+            return self._score_files(kept, purpose, attempt, self._request.spec(self._request.source_name))
+        config = child_config(self._request, kept)
+        return self._score(kept, purpose, attempt, config.recipe, partial(self._built, config))
 
-    def confirm(self, returned: Sequence[LayerGroup], attempt: int) -> float:
-        """On the very files that would be shipped. The choice that is confirmed last wins."""
-        self.returned, self.winner = returned, self.rebuilder.build(child_config(self._asked, returned))
-        files = self._files(self.winner, self._asked.name)
-        return self._score(returned, "confirmation", attempt, *files)
+    def confirm(self, kept: Sequence[LayerGroup], attempt: int) -> float:
+        """Return the mean PSNR of the very files that would be shipped. The last confirmed choice wins."""
+        self.kept, self.winner = kept, self._built(child_config(self._request, kept))
+        return self._score_files(kept, "confirmation", attempt, self.winner)
 
-    def _files(self, bundle: Bundle, name: str) -> tuple[list[str], Find]:
-        return list(files_to_run(bundle, name, self._asked.runtime).values()), lambda: (bundle, name)
+    def _built(self, config: VariantConfig) -> RunConfig:
+        return replace(self._request.spec(self._request.name), bundle=self.builder.build(config))
+
+    def _score_files(
+        self, kept: Sequence[LayerGroup], purpose: Purpose, attempt: int, run_config: RunConfig
+    ) -> float:
+        """Score a variant that exists, under the hashes of its files."""
+        return self._score(kept, purpose, attempt, list(run_config.files().values()), lambda: run_config)
 
     def _score(
-        self, returned: Sequence[LayerGroup], purpose: Purpose, attempt: int, key: object, find: Find
+        self,
+        kept: Sequence[LayerGroup],
+        purpose: Purpose,
+        attempt: int,
+        identity: object,
+        get_run_config: Callable[[], RunConfig],
     ) -> float:
-        samples = self._asked.samples(purpose, attempt)
-
-        def spec() -> RunConfig:
-            bundle, name = find()
-            return replace(self._asked.spec(name), bundle=bundle)
-
-        scores, _ = scores_by_seed(self._asked, self._scratch, self.rebuilder.setting, key, spec, samples)
+        request, setting = self._request, self.builder.setting
+        samples = request.samples(purpose, attempt)
+        scores, _ = scores_by_seed(request, self._scratch, setting, identity, get_run_config, samples)
         trial = Trial(
             purpose=purpose,
-            returned_layers=len({layer for group in returned for layer in group.ids}),
-            quantized_share=share_without(self.ranking.groups, returned),
+            returned_layers=len({layer for group in kept for layer in group.ids}),
+            quantized_share=share_without(self.ranking.groups, kept),
             psnr_db=summarize("psnr_db", scores),
             psnr_db_by_seed=scores,
         )
-        bits = self._asked.bits
         say(
-            f"{purpose.capitalize()}: {trial.psnr_db.mean:.2f} dB with {trial.returned_layers} layers back "
-            f"in {'16' if bits == 8 else '8 or 16'} bits and {trial.quantized_share:.1%} in {bits}"
+            f"{purpose.capitalize()}: {trial.psnr_db.mean:.2f} dB with {trial.returned_layers} layers kept "
+            f"in {'16' if request.bits == 8 else '8 or 16'} bits and {trial.quantized_share:.1%} of the "
+            f"multiply-adds in {request.bits}"
         )
         self.done.append(trial)
         return trial.psnr_db.mean
 
 
-def run_tuning(asked: TuneRequest) -> Tuning:
-    with asked.updating() as update:
-        trials = Trials(asked, update)
-        if asked.min_psnr_db is None:
-            _spend_budget(asked, trials)
+def run_tuning(request: TuneRequest) -> Tuning:
+    """Run the search, add the new variant to the bundle, and write the report."""
+    with request.updating() as update:
+        trials = LayerTrials(request, update)
+        if request.config.min_psnr is None:
+            _spend_budget(request, trials)
         else:
-            _reach_target(asked, trials, asked.min_psnr_db)
-        trials.rebuilder.commit(trials.winner)
-    ranking, returned, result = trials.ranking, trials.returned, trials.done[-1]
-    gains_db = predicted_gains_db(ranking.groups, ranking.returnable)
+            _reach_target(request, trials, request.config.min_psnr)
+        trials.builder.commit(trials.winner.bundle)
+    ranking, kept, result = trials.ranking, trials.kept, trials.done[-1]
+    gains_db = predicted_gains_db(ranking.groups, ranking.keepable)
     tuning = Tuning(
-        verdict="fail" if result.psnr_db.mean < (asked.min_psnr_db or 0) else "pass",
-        bundle=str(asked.bundle.root),
-        source_variant=asked.source_name,
-        variant=asked.name,
-        min_psnr_db=asked.min_psnr_db,
-        min_quantized=asked.min_quantized,
-        runtime=asked.runtime,
-        judged="plan" if asked.runtime == TENSORRT else "onnx",
+        verdict="fail" if result.psnr_db.mean < (request.config.min_psnr or 0) else "pass",
+        bundle=str(request.bundle.root),
+        source_variant=request.source_name,
+        variant=request.name,
+        min_psnr_db=request.config.min_psnr,
+        min_quantized=request.config.min_quantized,
+        runtime=request.runtime,
+        judged="plan" if request.runtime == TENSORRT else "onnx",
         work=ranking.work,
-        bits=asked.bits,
+        bits=request.bits,
         result=result,
         trials=tuple(trials.done),
         ranking=tuple(ranking.groups),
-        returned=tuple(at for at, group in enumerate(ranking.groups) if group in returned),
+        returned=tuple(index for index, group in enumerate(ranking.groups) if group in kept),
         predicted=tuple(
             (share_without(ranking.groups, ranking.groups[:count]), trials.done[0].psnr_db.mean + gain_db)
             for count, gain_db in enumerate(gains_db)
         ),
-        recipe_file=str(asked.out / RECIPE),
-        rebuild_command=_rebuild_command(asked),
+        recipe_file=str(request.out / RECIPE),
+        rebuild_command=_rebuild_command(request),
     )
-    write_results(tuning, child_config(asked, returned).recipe.model_dump_json(indent=2), asked.out)
+    write_results(tuning, child_config(request, kept).recipe.model_dump_json(indent=2), request.out)
     return tuning
 
 
-def _spend_budget(asked: TuneRequest, trials: Trials) -> None:
-    assert asked.min_quantized is not None
+def _spend_budget(request: TuneRequest, trials: LayerTrials) -> None:
+    """Confirm the choice that removes the most error within --min-quantized."""
+    assert request.config.min_quantized is not None
     first, ranking = len(trials.slower), trials.ranking
-    others = within_budget(ranking.groups[first:], ranking.returnable - first, asked.min_quantized)
-    if asked.bits == 4:  # a budget of NVFP4 says nothing of how much FP8 may go
+    others = within_budget(ranking.groups[first:], ranking.keepable - first, request.config.min_quantized)
+    if request.bits == 4:  # a budget of NVFP4 says nothing of how much FP8 may go
         others = [group for group in others if group.to_bits == 8]
     trials.measure([], "confirmation")  # what the budget is to improve on
     trials.confirm([*trials.slower, *others], 0)
 
 
-def _reach_target(asked: TuneRequest, trials: Trials, target_db: float) -> None:
+def _reach_target(request: TuneRequest, trials: LayerTrials, target_db: float) -> None:
+    """Confirm the choice that keeps the fewest layers and reaches the target."""
     first = len(trials.slower)
     groups = trials.ranking.groups[first:]
     if first:
         trials.measure([], "search")  # what the report starts from
 
-    def returned(count: int) -> list[LayerGroup]:
+    def kept(count: int) -> list[LayerGroup]:
         return trials.ranking.groups[: first + count]
 
     def score(count: int) -> float:
-        if (psnr_db := trials.measure(returned(count), "search")) >= target_db:
-            trials.rebuilder.keep_latest()
+        if (psnr_db := trials.measure(kept(count), "search")) >= target_db:
+            trials.builder.keep_latest()
         return psnr_db
 
-    counts = range(trials.ranking.returnable - first + 1)
-    most = max(n for n in counts if share_without(groups, groups[:n]) >= (asked.min_quantized or 0))
-    fewest_returned(groups, most, target_db, score, lambda n, attempt: trials.confirm(returned(n), attempt))
+    most = _most_within_budget(request, groups, trials.ranking.keepable - first)
+    fewest_kept(groups, most, target_db, score, lambda count, attempt: trials.confirm(kept(count), attempt))
 
 
-def _rebuild_command(asked: TuneRequest) -> str:
-    """Into the same bundle, which remembers its sampling and components. A plan's fields are options."""
-    plan, source = variant_plan(asked), asked.bundle.manifest.source
-    if isinstance(asked.model, str | Path):
-        source = source.with_(model=str(asked.model))
+def _most_within_budget(request: TuneRequest, groups: Sequence[LayerGroup], most: int) -> int:
+    """Return how many of the first groups, up to `most`, --min-quantized allows to be kept in more bits."""
+    min_share = request.config.min_quantized or 0
+    return max((n for n in range(most + 1) if share_without(groups, groups[:n]) >= min_share), default=0)
+
+
+def _rebuild_command(request: TuneRequest) -> str:
+    """Return the command that builds the new variant again from its recipe.
+
+    It builds into the same bundle, which remembers its sampling and components. The plan's fields have the
+    names of the compiler's options.
+    """
+    plan, source = variant_plan(request), request.bundle.manifest.source
+    if isinstance(request.config.model, str | Path):
+        source = source.with_(model=str(request.config.model))
     options = {
-        "out": asked.bundle.root,
-        "precision": asked.variant.precision,
-        "name": asked.name,
-        "recipe": asked.out / RECIPE,
-        **calibration_options(asked, asked.out),
+        "out": request.bundle.root,
+        "precision": request.variant.precision,
+        "name": request.name,
+        "recipe": request.out / RECIPE,
+        **calibration_options(request, request.out),
     }
     return BuildConfig.command_line(*as_arguments(source), values=plan.model_dump() | options)

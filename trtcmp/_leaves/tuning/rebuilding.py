@@ -1,4 +1,4 @@
-"""Making trial variants, which keep some of their parent's layers in more bits, and committing the winner.
+"""Builds trial variants, which keep some of their parent's layers in more bits, and commits the winner.
 
 A trial goes through the stages of `build`, checks included. So the graph that was measured is the graph that
 is shipped, and the one that its recipe gives again.
@@ -43,9 +43,12 @@ def child_config(request: TuneRequest, groups: Sequence[LayerGroup]) -> VariantC
     return VariantConfig.child_of(request.bundle.manifest, request.source_name, derivation)
 
 
-def calibration_options(asked: TuneRequest, folder: Path) -> dict[str, object]:
-    """What makes `trtcmp.build` calibrate as it did for the variant. Given prompts go in `folder`."""
-    calibration = child_config(asked, []).calibration
+def calibration_options(request: TuneRequest, folder: Path) -> dict[str, object]:
+    """Return the options with which `build` repeats the variant's calibration.
+
+    The user's own calibration prompts are written to a file in `folder`.
+    """
+    calibration = child_config(request, []).calibration
     assert calibration is not None
     options: dict[str, object] = {"calibration_size": calibration.size}
     if calibration.first_seed != CALIBRATION_SEED and not calibration.samples:
@@ -62,38 +65,43 @@ def calibration_options(asked: TuneRequest, folder: Path) -> dict[str, object]:
     return options | {"calibration_budget": calibration.budget_gib}
 
 
-def variant_plan(asked: TuneRequest) -> Plan:
-    """The plan whose target and compiler the new variant takes over."""
-    part, component = next(iter(asked.quantized.items()))
-    if asked.runtime == TENSORRT:
-        return plan_for_this_machine(asked.bundle, component)
-    return component.current_plan or asked.bundle.manifest.variants[REFERENCE].components[part].plans[-1]
+def variant_plan(request: TuneRequest) -> Plan:
+    """Return the plan whose target and compiler the new variant takes over."""
+    name, component = next(iter(request.quantized.items()))
+    if request.runtime == TENSORRT:
+        return plan_for_this_machine(request.bundle, component)
+    return component.current_plan or request.bundle.manifest.variants[REFERENCE].components[name].plans[-1]
 
 
 class TrialBuilder:
-    """Holds two trials on disk at most: the latest, and the one that `keep_latest` was last called for."""
+    """Builds trials in the bundle's store, which holds two at most: the latest, and one that is kept."""
 
     def __init__(self, request: TuneRequest, update: Update) -> None:
         self._request, self._update = request, update
         self._manifest = manifest = request.bundle.manifest
         self._toolchain = Toolchain.of(variant_plan(request))
-        self._latest: set[Path] = set()
+        self._latest_config: VariantConfig | None = None
+        self._latest: set[Path] = set()  # the store's folders that hold each of the two trials
         self._kept: set[Path] = set()
-        source, model = source_for(request.bundle, request.model), fingerprint(request.bundle, request.model)
+        model = request.config.model
+        source, model_hashes = source_for(request.bundle, model), fingerprint(request.bundle, model)
         config = BuildConfig(
-            model=request.model, offload=request.offload, sampling=manifest.sampling.model_dump()
+            model=model, offload=request.config.offload, sampling=manifest.sampling.model_dump()
         )
         calibration = configure_calibration(config, source, manifest.with_(source=source), self._toolchain)
-        if model.differences(manifest.source.fingerprint):  # it must not share the source's calibration
-            calibration = replace(calibration, source=source.with_(digest=digest(source.digest, model)))
-        pipeline = None if isinstance(request.model, str | Path) else request.model
+        # Another model in the source's place must not share its calibration.
+        if model_hashes.differences(manifest.source.fingerprint):
+            calibration = replace(
+                calibration, source=source.with_(digest=digest(source.digest, model_hashes))
+            )
+        pipeline = None if isinstance(model, str | Path) else model
         self._graphs = GraphBuilder(update, calibration, pipeline, self._toolchain)
         self._graphs.reuse_recording(manifest)
         components = (*manifest.variants[REFERENCE].components.values(), *request.variant.components.values())
         # What every measurement depends on. The calibration's key covers the sampling and the libraries.
         self.setting = digest(
             calibration_for(calibration, child_config(request, [])).key,
-            model,
+            model_hashes,
             [
                 manifest.files[path].sha256
                 for component in components
@@ -107,17 +115,19 @@ class TrialBuilder:
         """Return the bundle as it would be with the trial. The trial has plans only if they are what runs."""
         request, update = self._request, self._update
         update.discard()
+        if self._latest_config not in (None, config):
+            self._remove_trials(keep=self._kept)
         with self._graphs.worker:  # closed at once, since an engine needs the device to itself
             variant = self._graphs.variant(request.name, config, self._manifest.variants[REFERENCE])
         if request.runtime == TENSORRT:
             variant = self._compiled(variant, self._toolchain.installed())
-        trial = update.preview(self._with(variant))
-        self._latest = {path.parent for path in trial.staged.values()}
-        update.store.remove_others(QUANTIZE, self._latest | self._kept)
-        update.store.remove_others(COMPILE, self._latest | self._kept)
+        trial = update.preview(self._manifest_with(variant))
+        self._latest_config, self._latest = config, {path.parent for path in trial.staged.values()}
+        self._remove_trials(keep=self._latest | self._kept)  # an interrupted search may have left others
         return trial
 
     def keep_latest(self) -> None:
+        """Keep the latest trial's files while others are built, since it may yet win."""
         self._kept = self._latest
 
     def commit(self, trial: Bundle) -> None:
@@ -131,13 +141,19 @@ class TrialBuilder:
                 warn(f"{name} gets no plan. {error} Run `trtcmp compile` where it is to run.")
             else:
                 variant = self._compiled(variant, toolchain)
-        self._update.commit(self._with(variant))
+        self._update.commit(self._manifest_with(variant))
 
-    def _with(self, variant: Variant) -> Manifest:
+    def _remove_trials(self, keep: set[Path]) -> None:
+        self._update.store.remove_others(QUANTIZE, keep)
+        self._update.store.remove_others(COMPILE, keep)
+
+    def _manifest_with(self, variant: Variant) -> Manifest:
         return self._manifest.with_(variants=self._manifest.variants | {self._request.name: variant})
 
     def _compiled(self, variant: Variant, toolchain: Toolchain) -> Variant:
         """Compile the variant's own graphs. Those that it shares with the reference keep their plans."""
-        name, own = self._request.name, variant.with_(components=variant.own_components())
-        compiled = with_plans(self._update, {name: own}, {name: toolchain}, timing_cache_for(toolchain, None))
+        name, unshared = self._request.name, variant.with_(components=variant.own_components())
+        compiled = with_plans(
+            self._update, {name: unshared}, {name: toolchain}, timing_cache_for(toolchain, None)
+        )
         return variant.with_(components=variant.components | compiled[name].components)

@@ -1,22 +1,23 @@
-"""A search's options, checked and completed before any model is loaded."""
+"""Checks and completes a search's options before any model is loaded."""
 
 import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal
 
 from trtcmp._build.request import variant_name
 from trtcmp._build.stages import MODEL_PACKAGES
 from trtcmp._bundle.bundle import Bundle, open_bundle
-from trtcmp._bundle.manifest import REFERENCE, Variant
+from trtcmp._bundle.manifest import REFERENCE, Component, Variant
 from trtcmp._bundle.update import Update, updating
 from trtcmp._compare.run_folder import default_folder
 from trtcmp._config.commands import TuneConfig
 from trtcmp._config.options import flag
 from trtcmp._config.precisions import PRECISIONS
 from trtcmp._config.sampling import Sample
+from trtcmp._core.compiler.estimate import CARDS, Card, NoEstimate
 from trtcmp._core.inputs.prompts import builtin_prompts, read_prompts
 from trtcmp._core.loaders.trust import for_running
 from trtcmp._leaves.tuning.groups import in_nvfp4, macs_shares
@@ -35,67 +36,70 @@ Purpose = Literal["ranking", "search", "confirmation"]
 
 
 class TuneRequest:
+    """A search's config, with the bundle, the variant and the samples that it stands for.
+
+    `variant` is the one that is tuned, and `source_name` is its name. `name` is that of the new variant.
+    """
+
     def __init__(self, config: TuneConfig) -> None:
         self.config = config
-        self.computed_steps: int | None = config.computed_steps
-        self.skipping: bool = config.skip_steps or config.computed_steps is not None  # in place of layers
+        self.skipping = config.skip_steps or config.computed_steps is not None  # otherwise layers are tuned
         _check_goal(config, self.skipping)
-        self.min_psnr_db: float | None = config.min_psnr
-        self.min_quantized: float | None = config.min_quantized
         self.bundle = for_running(open_bundle(config.bundle), config, whole=not self.skipping)
-        self.source_name, self.variant = self.bundle.variant(config.variant)  # the one that is tuned
+        self.source_name, self.variant = self.bundle.variant(config.variant)
         if self.variant.skipping:
             raise InputError(
                 f"{self.source_name} skips steps already. Tune {self.variant.parent}, whose engines it runs."
             )
         if not self.skipping:
-            _check_tunable(self.bundle, self.source_name, self.variant, self.min_quantized)
-        # Without the bundle's latents: every sample of a search has a seed of its own.
+            _check_tunable(self.bundle, self.source_name, self.variant, config.min_quantized)
+        # The bundle's latents are left out, since every sample of a search has a seed of its own.
         self.sampling = self.bundle.sampling.updated(config.sampling).with_(latents=None)
-        self.quantized = {part: c for part, c in self.variant.components.items() if c.precision}
-        self.bits = 4 if in_nvfp4(self.variant) else 8  # shares are of the work in this many
+        self.quantized = {name: graph for name, graph in self.variant.components.items() if graph.precision}
+        self.bits = 4 if in_nvfp4(self.variant) else 8  # a quantized share counts the work in this many bits
+        self.name = self._new_name()
+        self.out = self._out_folder()
 
-        usual = f"{self.source_name[:48]}-{_goal(config)}"
-        self.name = variant_name(usual if config.name is None else config.name)
-        variants = self.bundle.manifest.variants
-        old, shared = (
-            variants.get(self.name),
-            {variant.parent for variant in variants.values()},
+        if config.prompts is not None and not self.bundle.manifest.prompted:
+            raise InputError("--prompts would have no effect: the bundle's model takes none. Leave it out.")
+        self.runtime = choose_runtime(config.runtime)
+        self.prompts = builtin_prompts("tuning") if config.prompts is None else read_prompts(config.prompts)
+        self.counts: dict[Purpose, int] = {
+            "ranking": config.fit_samples if self.skipping else config.rank_samples,
+            "search": config.search_samples,
+            "confirmation": config.confirm_samples,
+        }
+        for name in (REFERENCE, self.source_name):
+            self.spec(name).check()
+        check_ranks([self.spec(self.source_name)])
+        self._calibrated = self.variant.calibration.samples if self.variant.calibration else ()
+        if {prompt.text for prompt in self.prompts} & {sample.prompt for sample in self._calibrated}:
+            warn(f"{self.source_name} was calibrated on some of these prompts, so it may score too well.")
+
+    def _new_name(self) -> str:
+        """Return the new variant's name. It may replace only a childless result of this kind of search."""
+        config, variants = self.config, self.bundle.manifest.variants
+        name = variant_name(
+            f"{self.source_name[:48]}-{_goal(config)}" if config.name is None else config.name
         )
-        of_its_kind = old and (
+        old = variants.get(name)
+        replaceable = old is None or (
             old.skipping if self.skipping else (old.recipe or {}).get("unquantized_layers")
         )
-        if old and (self.name in (self.source_name, *shared) or not of_its_kind):
-            raise InputError(f"Tuning would replace the variant {self.name}. Give --name another name.")
-        self.out = out = Path(
-            config.out or default_folder(self.bundle.root, f"-{self.name}", _tuned)
-        ).expanduser()
+        # A parent's name is taken even if a pack has left that variant out.
+        if not replaceable or name in (self.source_name, *(variant.parent for variant in variants.values())):
+            raise InputError(f"Tuning would replace the variant {name}. Give --name another name.")
+        return name
+
+    def _out_folder(self) -> Path:
+        """Return the report's folder, after checking that the search can write wherever it has to."""
+        out = Path(self.config.out or default_folder(self.bundle.root, f"-{self.name}", _tuned)).expanduser()
         require_writable(out, "--out")
         require_writable(self.bundle.root, "a copy of the bundle")
         cache_dir(to_write=True)
         if not (out / MARK).exists() and is_taken(out):
             raise InputError(f"{out} holds files that are not a tuning's. Give --out a new or empty folder.")
-
-        self.prompts_given = config.prompts is not None
-        if self.prompts_given and not self.bundle.manifest.prompted:
-            raise InputError("--prompts would have no effect: the bundle's model takes none. Leave it out.")
-        self.model = config.model  # in place of the bundle's own source
-        self.runtime = choose_runtime(config.runtime)
-        self.offload: bool = config.offload
-        self.most_groups: int = config.groups
-        self.prompts = builtin_prompts("tuning") if config.prompts is None else read_prompts(config.prompts)
-        counts = (
-            config.fit_samples if self.skipping else config.rank_samples,
-            config.search_samples,
-            config.confirm_samples,
-        )
-        self.counts: dict[Purpose, int] = dict(zip(get_args(Purpose), counts, strict=True))
-        for side in (REFERENCE, self.source_name):
-            self.spec(side).check()
-        check_ranks([self.spec(self.source_name)])
-        self._calibrated = self.variant.calibration.samples if self.variant.calibration else ()
-        if {prompt.text for prompt in self.prompts} & {each.prompt for each in self._calibrated}:
-            warn(f"{self.source_name} was calibrated on some of these prompts, so it may score too well.")
+        return out
 
     @contextmanager
     def updating(self) -> Iterator[Update]:
@@ -105,14 +109,19 @@ class TuneRequest:
             if not update.previous or update.previous.manifest.files != self.bundle.manifest.files:
                 raise InputError(f"{self.bundle.root} was rebuilt before the search began. Run it again.")
             yield update
+            update.empty_store()  # a search that adds no variant has made no commit
 
     def spec(self, variant: str) -> RunConfig:
-        return RunConfig(
-            self.bundle, variant, self.sampling, self.runtime, model=self.model, offload=self.offload
-        )
+        """Return how one of the bundle's variants runs in this search."""
+        model, offload = self.config.model, self.config.offload
+        return RunConfig(self.bundle, variant, self.sampling, self.runtime, model=model, offload=offload)
 
     def samples(self, purpose: Purpose, attempt: int = 0) -> list[Sample]:
-        """No two sets share a seed. Confirmation has the prompts that ranking and search leave."""
+        """Return the samples for one purpose. Each attempt at confirmation gets fresh ones.
+
+        No two sets share a seed. Ranking and search take the first third of the prompts, and confirmation the
+        rest.
+        """
         split = max(1, len(self.prompts) // 3)
         confirming = purpose == "confirmation"
         prompts = (self.prompts[split:] if confirming else self.prompts[:split]) or self.prompts
@@ -125,28 +134,39 @@ class TuneRequest:
         return [Sample(index, seed, prompt.text, prompt.negative) for index, seed, prompt in chosen]
 
 
+def card_for(component: Component) -> Card:
+    """Return the first card with known peaks that the component's plan is for, or raise NoEstimate."""
+    target = component.current_plan.target if component.current_plan else "a variant with no plan"
+    for card in CARDS:
+        if f"sm{card.capability}" == target:
+            return card
+    raise NoEstimate(f"no card's peaks are known for {target}")
+
+
 def _goal(config: TuneConfig) -> str:
+    """Return the search's goal as the end of a variant's name."""
     if config.computed_steps:
         return f"{config.computed_steps}calls"
     if config.min_psnr:
-        return f"{'skip-' * config.skip_steps}{config.min_psnr:g}db"
+        return f"skip-{config.min_psnr:g}db" if config.skip_steps else f"{config.min_psnr:g}db"
     return f"{100 * (config.min_quantized or 0):g}pct"
 
 
 def _check_goal(config: TuneConfig, skipping: bool) -> None:
+    """Refuse options that state no goal, or that belong to the other kind of search."""
     min_psnr, min_quantized = config.min_psnr, config.min_quantized
-    sampled = [name for name, value in config.sampling.items() if value != {}]
+    sampling_options = [name for name, value in config.sampling.items() if value != {}]
     if skipping and min_psnr is None and config.computed_steps is None:
         raise InputError("--skip-steps needs a target, such as --min-psnr 30, or --computed-steps.")
     if skipping and min_quantized is not None:
         raise InputError(
             "--min-quantized is for layers. Tune those first, and then skip that variant's steps."
         )
-    if "latents" in sampled:
+    if "latents" in sampling_options:
         raise InputError("--latents would have no effect: each sample of a search has a seed of its own.")
-    if sampled and not skipping:
+    if sampling_options and not skipping:
         raise InputError(
-            f"{flag(sampled[0])} is for skipped steps. Layers are tuned at the bundle's sampling."
+            f"{flag(sampling_options[0])} is for skipped steps. Layers are tuned at the bundle's sampling."
         )
     if min_psnr is None and min_quantized is None and not skipping:
         raise InputError(
@@ -160,7 +180,8 @@ def _check_goal(config: TuneConfig, skipping: bool) -> None:
 
 
 def _check_tunable(bundle: Bundle, name: str, variant: Variant, min_quantized: float | None) -> None:
-    precisions = {precision for c in variant.components.values() for precision in c.quantized.values()}
+    """Refuse a variant whose layers cannot be tuned, or a budget that it cannot meet."""
+    precisions = {name for graph in variant.components.values() for name in graph.quantized.values()}
     if not precisions or variant.recipe is None or variant.calibration is None:
         raise InputError(f"{name} is not a variant that trtcmp quantized. Give --variant an fp8 or int8 one.")
     if variant.ranks > 1:
@@ -174,7 +195,7 @@ def _check_tunable(bundle: Bundle, name: str, variant: Variant, min_quantized: f
         if (built := bundle.manifest.versions.get(package, installed)) != installed:
             raise InputError(
                 f"{bundle.root} was built with {package} {built}, and this is {installed}, so a rebuilt "
-                "variant might not fit its reference. Run `trtcmp build` again first."
+                "variant might not match its reference. Run `trtcmp build` again first."
             )
     shares, narrow = macs_shares(bundle.manifest, variant), in_nvfp4(variant)
     share = round(sum(shares[layer] for layer in narrow or shares), 9)
@@ -187,5 +208,5 @@ def _check_tunable(bundle: Bundle, name: str, variant: Variant, min_quantized: f
 
 
 def _tuned(folder: Path) -> list[str]:
-    """The bundle whose tuning a folder holds."""
+    """Return the bundle that the report in `folder` is about."""
     return [str(read_json(folder / REPORT).get("bundle"))]

@@ -1,4 +1,4 @@
-"""A variant's PSNR against the reference, on the real runtime and as `compare` computes it."""
+"""Measures a variant's PSNR against the reference, on the real runtime and as `compare` computes it."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -37,57 +37,61 @@ _REFERENCE: Stage[str, Path] = Stage("reference-pixels", Path, max_bytes=math.in
 
 
 def scores_by_seed(
-    asked: TuneRequest,
+    request: TuneRequest,
     scratch: Store,
     setting: str,
     identity: object,
-    find: Callable[[], RunConfig],
+    get_run_config: Callable[[], RunConfig],
     samples: Sequence[Sample],
 ) -> tuple[dict[int, float], int]:
-    """Each seed's PSNR, and the engine calls of one sample.
+    """Return each seed's PSNR, and the number of engine calls for one sample.
 
-    `identity` tells this variant from others. `find` gives it, and is called only if a sample is missing.
+    Scores are cached under `setting`, which covers the whole search, and `identity`, which tells this variant
+    from the others. `get_run_config` may have to build the variant, so it is called only if a score is
+    missing.
 
-    NaN scores 0 dB. As in `compare`, a sample that the safety checker blanked on either side is left out,
-    and a variant that it blanks too often fails: then the blanked samples alone count, as 0 dB.
+    NaN scores 0 dB. As in `compare`, a sample that the safety checker blanked in either variant is left out.
+    A variant that it blanks too often fails: then the blanked samples alone count, as 0 dB.
     """
-    reference = asked.spec(REFERENCE)
+    reference = request.spec(REFERENCE)
     setting = digest(setting, sorted(reference.files().values()))
     store, keys = Store(), {sample: digest(setting, identity, sample) for sample in samples}
-    found = {sample: entry.result for sample in samples if (entry := store.find(_SCORE, keys[sample]))}
-    if missing := [sample for sample in samples if sample not in found]:
-        references = {s: kept for s in missing if (kept := scratch.find(_REFERENCE, digest(setting, s)))}
-        for sample, output in _generated(reference, reference, [s for s in missing if s not in references]):
+    results = {sample: entry.result for sample in samples if (entry := store.find(_SCORE, keys[sample]))}
+    if missing := [sample for sample in samples if sample not in results]:
+        pixel_keys = {sample: digest(setting, sample) for sample in missing}
+        pixels = {
+            sample: saved for sample in missing if (saved := scratch.find(_REFERENCE, pixel_keys[sample]))
+        }
+        unsampled = [sample for sample in missing if sample not in pixels]
+        for sample, output in _generated(reference, reference, unsampled):
             if output.failure:
                 raise StageError(f"The reference gives {output.failure}, at seed {sample.seed}.")
-            references[sample] = scratch.add(
-                _REFERENCE, digest(setting, sample), partial(_save_pixels, output)
-            )
-        for sample, output in _generated(find(), reference, missing):
-            expected = references[sample].folder / references[sample].result
-            found[sample] = store.add(_SCORE, keys[sample], partial(_score, expected, output)).result
-    found = {sample: found[sample] for sample in samples}
-    calls = found[samples[0]].engine_calls
-    if too_often_blanked(extra := sum(score.extra_blank for score in found.values()), len(samples)):
+            pixels[sample] = scratch.add(_REFERENCE, pixel_keys[sample], partial(_save_pixels, output))
+        for sample, output in _generated(get_run_config(), reference, missing):
+            expected = pixels[sample].folder / pixels[sample].result
+            results[sample] = store.add(_SCORE, keys[sample], partial(_score, expected, output)).result
+    results = {sample: results[sample] for sample in samples}
+    calls = results[samples[0]].engine_calls
+    if too_often_blanked(extra := sum(score.extra_blank for score in results.values()), len(samples)):
         warn(f"The safety checker blanked {extra} more of {len(samples)} samples than the reference's: 0 dB.")
-        return {sample.seed: 0.0 for sample, score in found.items() if score.extra_blank > 0}, calls
-    scores = {sample.seed: score.psnr_db for sample, score in found.items() if score.psnr_db is not None}
+        return {sample.seed: 0.0 for sample, score in results.items() if score.extra_blank > 0}, calls
+    scores = {sample.seed: score.psnr_db for sample, score in results.items() if score.psnr_db is not None}
     if not scores:
-        raise StageError("The safety checker blanked every sample on one side or both. Give other --prompts.")
+        raise StageError("The safety checker blanked every sample. Give other --prompts.")
     return scores, calls
 
 
 def _generated(
-    spec: RunConfig, host: RunConfig, samples: Sequence[Sample]
+    run_config: RunConfig, host: RunConfig, samples: Sequence[Sample]
 ) -> Iterator[tuple[Sample, Generated]]:
-    """A trial's bundle is for its engines alone, so the pipeline is that of `host`."""
+    """Generate samples with the engines of `run_config`, in the pipeline that `host` loads."""
     if not samples:
         return
     with (
-        open_runner(spec, host_pipeline(host), samples) as runner,
-        progress(f"Sampling {spec.name}", len(samples)) as advance,
+        open_runner(run_config, host_pipeline(host), samples) as runner,
+        progress(f"Sampling {run_config.name}", len(samples)) as advance,
     ):
-        for batch in batches(samples, spec.sampling.batch_size):
+        for batch in batches(samples, run_config.sampling.batch_size):
             yield from zip(batch, runner.generate(batch), strict=True)
             advance(len(batch))
     del runner
@@ -95,7 +99,7 @@ def _generated(
 
 
 def _pixels(output: Generated) -> np.ndarray:
-    """FxHxWx3."""
+    """Return a sample in 8 bits, as frames x height x width x 3."""
     return np.stack([to_uint8(frame) for frame in output.frames.reshape(-1, *output.frames.shape[-3:])])
 
 

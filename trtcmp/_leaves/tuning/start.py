@@ -1,4 +1,4 @@
-"""From the config of `tune` to its result. Bad options are refused before torch is imported."""
+"""Starts `trtcmp tune`. Bad options are refused before torch is imported."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 def start_tuning(config: TuneConfig) -> "Tuning | SkipTuning":
+    """Run the search that the config asks for, and return its report."""
     request = TuneRequest(config)
     if request.skipping:
         from trtcmp._leaves.tuning.step_search import run_skipping

@@ -1,78 +1,65 @@
-"""What a search for skipped steps leaves: tune.json, tune.html, and a summary on stdout."""
+"""Writes what a search for skipped steps leaves: tune.json, tune.html, and a summary for stdout."""
 
 from pathlib import Path
-from typing import Literal
 
 from trtcmp._core.metrics.schema import Summary
-from trtcmp._leaves.report import charts, wording
-from trtcmp._leaves.report.page import render
-from trtcmp._leaves.tuning.report import PAGE, RECIPE, REPORT, psnr_cells, what_ran
-from trtcmp._util.console import table
-from trtcmp._util.files import write_text
-from trtcmp._util.records import Record
+from trtcmp._leaves.tuning.report import (
+    PAGE,
+    RECIPE,
+    SCORE_COLUMNS,
+    ScoredTrial,
+    SearchReport,
+    summary_text,
+    write_report,
+)
 
 
-class SkipTrial(Record):
-    purpose: str  # "search", "confirmation" or "control"
-    computed: tuple[int, ...] | None  # the steps; None for plain sampling
+class SkipTrial(ScoredTrial):
+    """A skip schedule, or equal-cost sampling."""
+
+    computed: tuple[int, ...] | None  # the steps that call the denoiser; None for equal-cost sampling
     engine_calls: int
-    psnr_db: Summary
-    psnr_db_by_seed: dict[int, float]
 
 
-class SkipTuning(Record):
-    format_version: int = 1
-    verdict: Literal["pass", "fail"]
-    bundle: str
-    source_variant: str
-    variant: str
-    added: bool  # not if plain sampling is better, beyond the interval
-    min_psnr_db: float | None
-    runtime: str
-    judged: Literal["plan", "onnx"]
+class SkipTuning(SearchReport):
+    """The result of a search for the steps to skip."""
+
+    added: bool  # False if equal-cost sampling is better, beyond the 95% interval
     steps: int
-    control_steps: int
+    control_steps: int  # the num_inference_steps of equal-cost sampling
     result: SkipTrial  # the new variant's confirmation
-    control: SkipTrial  # plain sampling, on the same samples
-    gain_db: Summary  # over it, paired
+    control: SkipTrial  # equal-cost sampling, on the same samples
+    gain_db: Summary  # the paired difference between those two
     trials: tuple[SkipTrial, ...]
-    estimated_speedup: dict[str, float]  # of the loop over the reference's, by card
+    estimated_speedup: dict[str, float]  # the loop's speed over the reference's, by card
     out: str
-    rebuild_command: str
 
 
 def write_results(tuning: SkipTuning, out: Path) -> None:
-    series: dict[str, list[tuple[float, float]]] = {}
-    for trial in sorted(tuning.trials, key=lambda trial: (trial.engine_calls, trial.psnr_db.mean)):
-        series.setdefault(trial.purpose, []).append((trial.engine_calls, trial.psnr_db.mean))
-    target = None if tuning.min_psnr_db is None else (tuning.min_psnr_db, "target")
-    page = render(
+    (out / RECIPE).unlink(missing_ok=True)  # an earlier search for layers may have left one
+    trials = sorted(tuning.trials, key=lambda trial: (trial.engine_calls, trial.psnr_db.mean))
+    write_report(
+        tuning,
+        out,
         "skipping.html",
-        {"colours": {"search": "c0", "confirmation": "c1", "control": "c2"}},
-        tuning=tuning,
+        "engine calls for a sample",
+        [(trial.purpose, trial.engine_calls, trial.psnr_db.mean) for trial in trials],
         outcome=_outcome(tuning),
-        judged=what_ran(tuning.judged),
+        judged=tuning.what_ran(),
         saving=_saving(tuning),
         rows=_rows(tuning),
-        chart=charts.line_chart("Mean PSNR, dB", "engine calls for a sample", series, target, False),
     )
-    (out / RECIPE).unlink(missing_ok=True)  # an earlier search's, of layers
-    write_text(out / REPORT, f"{tuning.model_dump_json(indent=1)}\n")
-    write_text(out / PAGE, page)
 
 
 def summary(tuning: SkipTuning) -> str:
-    lines = [what_ran(tuning.judged), "", *table(_rows(tuning)).split("\n"), "", _saving(tuning)]
-    lines += [f"Report:  {Path(tuning.out, PAGE)}", f"Refit:   {tuning.rebuild_command}"]
-    return "\n".join(map(wording.plain, [*lines, f"{tuning.verdict.upper()}: {_outcome(tuning)}"]))
+    details = [_saving(tuning), f"Report:  {Path(tuning.out, PAGE)}", f"Refit:   {tuning.rebuild_command}"]
+    return summary_text(tuning, tuning.what_ran(), _rows(tuning), details, _outcome(tuning))
 
 
 def _rows(tuning: SkipTuning) -> list[list[str]]:
-    rows = [["trial", "engine calls", "samples", "PSNR dB", "95% interval", "worst"]]
-    for trial in tuning.trials:
-        counts = [str(trial.engine_calls), str(len(trial.psnr_db_by_seed))]
-        rows.append([trial.purpose, *counts, *psnr_cells(trial.psnr_db)])
-    return rows
+    return [["trial", "engine calls", *SCORE_COLUMNS]] + [
+        [trial.purpose, str(trial.engine_calls), *trial.score_cells()] for trial in tuning.trials
+    ]
 
 
 def _saving(tuning: SkipTuning) -> str:
@@ -86,16 +73,16 @@ def _saving(tuning: SkipTuning) -> str:
 
 def _outcome(tuning: SkipTuning) -> str:
     result, control = tuning.result, tuning.control
-    found = (
+    quality = (
         f"{result.psnr_db.mean:.2f} dB on {len(result.psnr_db_by_seed)} unseen samples with "
         f"{result.engine_calls} engine calls, where plain sampling with {tuning.control_steps} steps has "
         f"{control.psnr_db.mean:.2f} dB"
     )
     if not tuning.added:
-        return f"Skipping gains nothing here, so no variant was added. It has {found}."
+        return f"Skipping gains nothing here, so no variant was added. It has {quality}."
     if (tuning.gain_db.ci95 or [tuning.gain_db.mean])[0] <= 0:
-        found += ", so it does NOT clearly beat that control"
+        quality += ", so it does NOT clearly beat plain sampling"
     if tuning.verdict == "fail":
-        return f"{tuning.min_psnr_db:g} dB was not reached. The best found, {tuning.variant}, has {found}."
+        return f"{tuning.min_psnr_db:g} dB was not reached. The best found, {tuning.variant}, has {quality}."
     target = "" if tuning.min_psnr_db is None else f" The target was {tuning.min_psnr_db:g} dB."
-    return f"{tuning.variant} has {found}.{target}"
+    return f"{tuning.variant} has {quality}.{target}"

@@ -1,4 +1,4 @@
-"""A search for skipped steps from start to finish: fit, try, confirm, and only then change the bundle."""
+"""Searches for the steps to skip: fits, tries, confirms, and only then changes the bundle."""
 
 import math
 from bisect import bisect_left
@@ -8,15 +8,16 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
+from trtcmp._build.stages import MODEL_PACKAGES
 from trtcmp._bundle.manifest import REFERENCE, Skipping
 from trtcmp._bundle.schedule import SCHEDULE, SkipSchedule
 from trtcmp._bundle.update import Update
-from trtcmp._core.compiler.estimate import CARDS, NoEstimate, estimate
+from trtcmp._core.compiler.estimate import NoEstimate, estimate
 from trtcmp._core.loaders.identity import fingerprint
 from trtcmp._core.metrics.stats import summarize
 from trtcmp._core.pipelines.prompts import prepare_prompts
 from trtcmp._leaves.tuning import step_fitting
-from trtcmp._leaves.tuning.request import Purpose, TuneRequest
+from trtcmp._leaves.tuning.request import Purpose, TuneRequest, card_for
 from trtcmp._leaves.tuning.scoring import scores_by_seed
 from trtcmp._leaves.tuning.step_recording import record
 from trtcmp._leaves.tuning.step_report import SkipTrial, SkipTuning, write_results
@@ -27,57 +28,78 @@ from trtcmp._runtime.skipping import STEPS, settings_for
 from trtcmp._util import hardware
 from trtcmp._util.console import say
 from trtcmp._util.errors import InputError
-from trtcmp._util.files import digest, versions
+from trtcmp._util.files import digest, sha256, versions
 from trtcmp._util.store import Store
 
 
-class Trials:
-    """Fits and measures counts of computed steps, and lists what it measured."""
+class StepTrials:
+    """Fits skip schedules to recorded runs, measures them, and lists the trials in `done`."""
 
-    def __init__(self, asked: TuneRequest, scratch: Store) -> None:
-        self._asked, self._scratch, self._spec = asked, scratch, asked.spec(asked.source_name)
-        model = fingerprint(asked.bundle, asked.model)
-        machine = (hardware.find_gpu(), hardware.installed_compilers()) if self._spec.on_gpu else None
-        libraries = versions("torch", "diffusers", "onnxruntime")
-        files = [asked.spec(name).files() for name in (REFERENCE, asked.source_name)]
-        self._setting = digest(files, self._spec.sampling, model, machine, libraries)
-        pipeline = host_pipeline(self._spec, [asked.spec(REFERENCE), self._spec])
-        every = [*asked.samples("ranking"), *asked.samples("confirmation")]
-        first = prepare_prompts(pipeline, every, given=asked.prompts_given)[0]
-        check_requests(pipeline, self._spec, first)
-        self._settings = settings_for(pipeline, self._spec.sampling, first)
-        self.runs = record(asked, pipeline, scratch, self._setting)
+    def __init__(self, request: TuneRequest, scratch: Store) -> None:
+        self._asked, self._scratch, self._run_config = request, scratch, request.spec(request.source_name)
+        model = fingerprint(request.bundle, request.config.model)
+        machine = (hardware.find_gpu(), hardware.installed_compilers()) if self._run_config.on_gpu else None
+        libraries = versions(*MODEL_PACKAGES, "onnxruntime")
+        files = [request.spec(name).files() for name in (REFERENCE, request.source_name)]
+        images = {name: sha256(path) for name, path in request.sampling.files().items()}
+        # The key for all that every recorded run and every score depends on.
+        self._setting = digest(files, request.sampling, images, model, machine, libraries)
+        pipeline = host_pipeline(self._run_config, [request.spec(REFERENCE), self._run_config])
+        samples = [*request.samples("ranking"), *request.samples("confirmation")]
+        first = prepare_prompts(pipeline, samples, given=request.config.prompts is not None)[0]
+        check_requests(pipeline, self._run_config, first)
+        self._settings = settings_for(pipeline, self._run_config.sampling, first)
+        self.runs = record(request, pipeline, scratch, self._setting)
         self.done: list[SkipTrial] = []
         self.best = cache(self._best)
 
     def _best(self, count: int) -> SkipSchedule:
-        """The fit's own choice of steps rests on a model of the denoiser, so even spacing is tried too."""
-        choices = dict.fromkeys(
-            tuple(each(self.runs, count)) for each in (step_fitting.evenly, step_fitting.searched)
-        )
-        found = [
-            SkipSchedule(settings=self._settings, steps=step_fitting.fit(self.runs, each)[0])
-            for each in choices
-        ]
-        return found[0] if len(found) == 1 else max(found, key=partial(self.score, purpose="search"))
+        """Return the best skip schedule that computes this many steps.
 
-    def control_steps(self, count: int) -> int:
-        """Strength and the scheduler's order make a loop's length differ from num_inference_steps."""
+        The fit's own choice of steps rests on a model of the denoiser, so even spacing is tried too.
+        """
+        choices = dict.fromkeys(
+            tuple(choose(self.runs, count)) for choose in (step_fitting.evenly, step_fitting.searched)
+        )
+        schedules = [
+            SkipSchedule(settings=self._settings, steps=step_fitting.fit(self.runs, computed)[0])
+            for computed in choices
+        ]
+        return (
+            schedules[0] if len(schedules) == 1 else max(schedules, key=partial(self.score, purpose="search"))
+        )
+
+    def equal_cost_steps(self, count: int) -> int:
+        """Return the num_inference_steps at which plain sampling computes `count` steps.
+
+        Strength and the scheduler's order make a loop's length differ from num_inference_steps.
+        """
         return math.ceil(int(self._settings.get(STEPS, len(self.runs))) * count / len(self.runs))
 
     def score(self, schedule: SkipSchedule, purpose: Purpose, attempt: int = 0) -> float:
-        spec = replace(self._spec, skips=schedule)
-        return self._score(spec, schedule, purpose, attempt, tuple(schedule.computed)).psnr_db.mean
+        """Return the mean PSNR of the tuned variant's engines under this skip schedule."""
+        run_config = replace(self._run_config, skips=schedule)
+        return self._score(run_config, schedule, purpose, attempt, tuple(schedule.computed)).psnr_db.mean
 
-    def control(self, count: int, attempt: int) -> SkipTrial:
-        spec = replace(self._spec, sampling=self._spec.sampling.with_steps(self.control_steps(count)))
-        return self._score(spec, spec.sampling, "confirmation", attempt, None)
+    def score_equal_cost(self, count: int, attempt: int) -> SkipTrial:
+        """Score plain sampling with `count` steps, on the samples of an attempt at confirmation."""
+        run_config = replace(
+            self._run_config, sampling=self._run_config.sampling.with_steps(self.equal_cost_steps(count))
+        )
+        return self._score(run_config, run_config.sampling, "confirmation", attempt, None)
 
     def _score(
-        self, spec: RunConfig, key: object, purpose: Purpose, attempt: int, computed: tuple[int, ...] | None
+        self,
+        run_config: RunConfig,
+        identity: object,
+        purpose: Purpose,
+        attempt: int,
+        computed: tuple[int, ...] | None,
     ) -> SkipTrial:
         samples = self._asked.samples(purpose, attempt)
-        scores, calls = scores_by_seed(self._asked, self._scratch, self._setting, key, lambda: spec, samples)
+        scores, calls = scores_by_seed(
+            self._asked, self._scratch, self._setting, identity, lambda: run_config, samples
+        )
         trial = SkipTrial(
             purpose=purpose if computed else "control",
             computed=computed,
@@ -91,76 +113,84 @@ class Trials:
         return trial
 
 
-def run_skipping(asked: TuneRequest) -> SkipTuning:
-    with asked.updating() as update:
-        trials, target_db, attempt = Trials(asked, update.store), asked.min_psnr_db, 0
+def run_skipping(request: TuneRequest) -> SkipTuning:
+    """Run the search and write the report. The variant is added unless equal-cost sampling is better."""
+    with request.updating() as update:
+        trials, target_db, attempt = StepTrials(request, update.store), request.config.min_psnr, 0
         counts = range(len(trials.runs.starts), steps := len(trials.runs))
-        count = _first_count(asked, trials, counts)
+        count = _first_count(request, trials, counts)
         while trials.score(trials.best(count), "confirmation", attempt) < (target_db or 0):
-            if asked.computed_steps or count + 1 not in counts:
+            if request.config.computed_steps or count + 1 not in counts:
                 break
             count, attempt = count + 1, attempt + 1
-        schedule, result, control = trials.best(count), trials.done[-1], trials.control(count, attempt)
-        own, plain = result.psnr_db_by_seed, control.psnr_db_by_seed
-        gain = summarize("gain_db", {seed: own[seed] - plain.get(seed, 0) for seed in own})
+        schedule, result, equal_cost = (
+            trials.best(count),
+            trials.done[-1],
+            trials.score_equal_cost(count, attempt),
+        )
+        skipped, plain = result.psnr_db_by_seed, equal_cost.psnr_db_by_seed
+        gain = summarize("gain_db", {seed: skipped[seed] - plain.get(seed, 0) for seed in skipped})
         if added := (gain.ci95 or [gain.mean])[-1] > 0:
             skipping = Skipping(
-                path=f"{asked.name}/{SCHEDULE}",
+                path=f"{request.name}/{SCHEDULE}",
                 steps=steps,
                 computed_steps=count,
-                control_steps=trials.control_steps(count),
-                fitted_with=asked.sampling.loop_options(),
-                tuned_with=_tuned_with(asked),
+                control_steps=trials.equal_cost_steps(count),
+                fitted_with=request.sampling.loop_options(),
+                tuned_with=_tuned_with(request),
             )
-            _commit(asked, update, skipping, schedule)
-    again = asked.config.flat() | {
-        "name": asked.name,
+            _commit(request, update, skipping, schedule)
+    refit_options = request.config.flat() | {
+        "name": request.name,
         "computed_steps": count,
         "skip_steps": False,
         "min_psnr": None,
     }
     tuning = SkipTuning(
         verdict="pass" if added and result.psnr_db.mean >= (target_db or 0) else "fail",
-        bundle=str(asked.bundle.root),
-        source_variant=asked.source_name,
-        variant=asked.name,
+        bundle=str(request.bundle.root),
+        source_variant=request.source_name,
+        variant=request.name,
         added=added,
         min_psnr_db=target_db,
-        runtime=asked.runtime,
-        judged="plan" if asked.runtime == TENSORRT else "onnx",
+        runtime=request.runtime,
+        judged="plan" if request.runtime == TENSORRT else "onnx",
         steps=steps,
-        control_steps=trials.control_steps(count),
+        control_steps=trials.equal_cost_steps(count),
         result=result,
-        control=control,
+        control=equal_cost,
         gain_db=gain,
         trials=tuple(trials.done),
-        estimated_speedup=_estimated(asked, steps / count),
-        out=str(asked.out),
-        rebuild_command=asked.config.command_line(asked.bundle.root, values=again),
+        estimated_speedup=_estimated_speedup(request, steps / count),
+        out=str(request.out),
+        rebuild_command=request.config.command_line(request.bundle.root, values=refit_options),
     )
-    write_results(tuning, asked.out)
+    write_results(tuning, request.out)
     return tuning
 
 
-def _first_count(asked: TuneRequest, trials: Trials, counts: range) -> int:
-    """The one that was asked for, or the fewest that meet the target in the search, or else the best."""
-    if not counts or (asked.computed_steps and asked.computed_steps not in counts):
+def _first_count(request: TuneRequest, trials: StepTrials, counts: range) -> int:
+    """Return the number of computed steps to confirm first.
+
+    That is --computed-steps, or the fewest that meet the target in the search, or else the best.
+    """
+    if not counts or (request.config.computed_steps and request.config.computed_steps not in counts):
         allowed = (
             f"--computed-steps must be from {counts[0]} to {counts[-1]}" if counts else "none can be skipped"
         )
         raise InputError(
             f"The loop has {counts.stop} steps, and each denoiser's first is computed: {allowed}."
         )
-    if asked.computed_steps:
-        return asked.computed_steps
-    assert asked.min_psnr_db is not None
+    if request.config.computed_steps:
+        return request.config.computed_steps
+    assert request.config.min_psnr is not None
     tried: dict[int, float] = {}
 
     def score(count: int) -> float:
         return tried.setdefault(count, trials.score(trials.best(count), "search"))
 
-    place = bisect_left(counts, asked.min_psnr_db, key=score)
-    return counts[place] if place < len(counts) else max(tried, key=tried.__getitem__)
+    index = bisect_left(counts, request.config.min_psnr, key=score)
+    return counts[index] if index < len(counts) else max(tried, key=tried.__getitem__)
 
 
 def _tuned_with(request: TuneRequest) -> dict[str, JsonValue]:
@@ -182,12 +212,11 @@ def _commit(request: TuneRequest, update: Update, skipping: Skipping, schedule: 
     update.commit(manifest.with_(variants=manifest.variants | {request.name: variant}))
 
 
-def _estimated(asked: TuneRequest, by_calls: float) -> dict[str, float]:
-    """On the first card of the plan's target whose peaks are known."""
-    plan = next(iter(asked.variant.components.values())).current_plan
-    card = next((card for card in CARDS if plan and f"sm{card.capability}" == plan.target), None)
+def _estimated_speedup(request: TuneRequest, from_skipping: float) -> dict[str, float]:
+    """Estimate the loop's speed over the reference's, on a card of the plan's target if one is known."""
     try:
-        speedup = card and estimate(asked.bundle, asked.source_name, card).speedup
+        card = card_for(next(iter(request.variant.components.values())))
+        speedup = estimate(request.bundle, request.source_name, card).speedup
     except NoEstimate:
         return {}
-    return {card.name: speedup * by_calls} if card and speedup else {}
+    return {card.name: speedup * from_skipping} if speedup else {}
