@@ -14,7 +14,6 @@ from harness.reports import judge, noisy, picture, report_of, save, with_diagnos
 from trtcmp._compare.run_folder import write_reports
 
 PROMPT = "a lighthouse on a rocky coast at dusk, long exposure, waves turned to mist, warm light"
-PAINTED = "new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
 
 
 def measure(count: int, run: Path) -> dict[str, float]:
@@ -26,10 +25,10 @@ def measure(count: int, run: Path) -> dict[str, float]:
         yield
         figures[f"{name}, s"] = time.perf_counter() - start
 
-    ours = save(run, "reference", map(picture, range(count)), PROMPT)
-    theirs = save(run, "fp8", (noisy(picture(seed), 1 + seed % 9) for seed in range(count)), PROMPT)
+    references = save(run, "reference", map(picture, range(count)), PROMPT)
+    outputs = save(run, "fp8", (noisy(picture(seed), 1 + seed % 9) for seed in range(count)), PROMPT)
     with timed("judge"):
-        candidate = judge(run, ours, theirs)
+        candidate = judge(run, references, outputs)
     candidate = with_diagnosis(candidate, [f"blocks.{index}.attn.to_q" for index in range(800)])
     with timed("write all reports"):
         write_reports(report_of({"fp8": candidate}), run)
@@ -37,14 +36,14 @@ def measure(count: int, run: Path) -> dict[str, float]:
     with open_browser(run / "profile") as tab:
         with timed("open the page"):
             tab.open(run / "report.html")
-            tab.evaluate(PAINTED)
+            tab.settle()
         for name, selector in (
             ("unfold the rest", ".linked summary"),
             ("sort the rest", ".linked th button"),
         ):
             with timed(name):
                 tab.click(selector)
-                tab.evaluate(PAINTED)
+                tab.settle()
     return figures
 
 

@@ -17,13 +17,13 @@ import skimage.data
 from PIL import Image
 
 
-def write_pictures(folder, side):
-    reference = np.array(Image.fromarray(skimage.data.astronaut()).resize((side, side)))
+def write_pictures(folder, size):
+    reference = np.array(Image.fromarray(skimage.data.astronaut()).resize((size, size)))
     grain = np.random.default_rng(0).integers(-16, 17, reference.shape, np.int8)
     pictures = {
         "reference": reference,
         "grainy": (reference.astype(np.int16) + grain).clip(0, 255).astype(np.uint8),
-        "moved": np.roll(reference, side // 64, axis=1),
+        "moved": np.roll(reference, size // 64, axis=1),
     }
     for name, pixels in pictures.items():
         Image.fromarray(pixels).save(folder / f"{name}.png", compress_level=1)
@@ -41,10 +41,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--sides", default="256,1024,4096")
     print("| One pair | Pixels settle it | With DINOv2 |\n|---|--:|--:|")
-    for side in map(int, parser.parse_args().sides.split(",")):
+    for size in map(int, parser.parse_args().sides.split(",")):
         with tempfile.TemporaryDirectory() as name:
-            write_pictures(folder := Path(name), side)
-            print(f"| {side}x{side} | {cost(folder, 'grainy')} | {cost(folder, 'moved')} |", flush=True)
+            write_pictures(folder := Path(name), size)
+            print(f"| {size}x{size} | {cost(folder, 'grainy')} | {cost(folder, 'moved')} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,12 @@ def find_chromium():
 
 @contextmanager
 def open_browser(profile):
-    flags = [*_FLAGS.split(), f"--user-data-dir={profile}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    flags = [
+        *_FLAGS.split(),
+        f"--user-data-dir={profile}",
+    ]
+    if os.geteuid() == 0:  # Chromium refuses to start its sandbox as root
+        flags.append("--no-sandbox")
     # Chromium reads commands from descriptor 3 and answers on 4.
     command = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh", find_chromium(), *flags]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
@@ -91,6 +96,23 @@ class Tab:
         at = {"x": box["x"] + box["width"] * across, "y": box["y"] + box["height"] / 2}
         for kind in ("mousePressed", "mouseReleased"):
             self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **at)
+
+    @contextmanager
+    def sized(self, width, height=844):
+        """Lay pages out for a screen of this size, with overlay scroll bars as on a phone."""
+        self.call(
+            "Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=True
+        )
+        try:
+            yield
+        finally:
+            self.call("Emulation.clearDeviceMetricsOverride")
+
+    def settle(self):
+        """Wait until the page has reacted to its layout, and has been painted."""
+        self.evaluate(
+            "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(() => setTimeout(done))))"
+        )
 
     def screenshot(self):
         return base64.b64decode(self.call("Page.captureScreenshot")["data"])

@@ -4,6 +4,7 @@ import numpy as np
 
 from trtcmp._compare.gates import control_gate, thresholds, verdict
 from trtcmp._compare.judge import judge_candidate
+from trtcmp._compare.recommendation import paired_differences, recommend
 from trtcmp._compare.scoring import Scoring
 from trtcmp._core.inputs.media import save_output
 from trtcmp._core.metrics.schema import (
@@ -62,17 +63,19 @@ def reference(performance=NO_GPU, error=0.001):
 
 
 def save(run, variant, pictures, prompt="a cat"):
-    files = [save_output(one, run / variant / f"{index:04d}", 8) for index, one in enumerate(pictures)]
+    files = [save_output(pixels, run / variant / f"{index:04d}", 8) for index, pixels in enumerate(pictures)]
     return [
         Output(index=index, seed=index, prompt=prompt, file=str(file.relative_to(run)))
         for index, file in enumerate(files)
     ]
 
 
-def judge(run, ours, theirs, gate="recommended", before=NO_GPU, after=NO_GPU, views=1, name="fp8", **limits):
+def judge(
+    run, references, outputs, gate="recommended", before=NO_GPU, after=NO_GPU, views=1, name="fp8", **limits
+):
     limits = thresholds(gate, **limits)
     return judge_candidate(
-        run, reference(before), ours, side(name, after), theirs, limits, Scoring(views=views)
+        run, reference(before), references, side(name, after), outputs, limits, Scoring(views=views)
     )
 
 
@@ -82,17 +85,17 @@ def with_diagnosis(candidate, names=("mid.conv", "down.attn", "up.conv")):
             name=name,
             component="unet",
             precision="fp8",
-            own_sqnr_db=9.0 + 7 * rank**0.5,
+            own_sqnr_db=9.0 + 7 * place**0.5,
             own_cosine=0.99,
-            own_relative_l2=10 ** -((9.0 + 7 * rank**0.5) / 20),
-            own_max_abs=float(rank + 8),
-            clipped_share=0.01 if rank == 0 else None,
-            accumulated_sqnr_db=30.0 - rank % 7,
+            own_relative_l2=10 ** -((9.0 + 7 * place**0.5) / 20),
+            own_max_abs=float(place + 8),
+            clipped_share=0.01 if place == 0 else None,
+            accumulated_sqnr_db=30.0 - place % 7,
         )
-        for rank, name in enumerate(names)
+        for place, name in enumerate(names)
     )
     summary = LayerSummary(
-        matched=len(names), calls=(0, 2, 4), first_fault="NaN in up.conv", suggestion=names[0]
+        sample=1, matched=len(names), calls=(0, 2, 4), first_fault="NaN in up.conv", suggestion=names[0]
     )
     drift = tuple(
         DriftStep(
@@ -121,16 +124,21 @@ def report_of(candidates, before=NO_GPU, require=(), **changes):
     ).with_(**changes)
 
 
+def with_advice(report, require=()):
+    report = report.with_(differences=paired_differences(report.candidates))
+    return report.with_(recommendation=recommend(report, require))
+
+
 def make_report(run, count=3, prompt="a cat", gpu=False, **changes):
     """fp8 passes and int8 fails. In both, a later sample is a worse one."""
     pictures = [picture(seed) for seed in range(count)]
-    ours = save(run, "reference", pictures, prompt)
+    references = save(run, "reference", pictures, prompt)
     before = on_gpu([1000, 1010, 990], 6 * 2**30) if gpu else NO_GPU
     after = on_gpu([500, 510, 490], 3 * 2**30) if gpu else NO_GPU.with_(plan_bytes=2**19)
     candidates = {}
     for name, levels in (("fp8", 2), ("int8", 30)):
-        damaged = [noisy(one, levels * (1 + index / count)) for index, one in enumerate(pictures)]
-        theirs = save(run, name, damaged, prompt)
-        candidates[name] = judge(run, ours, theirs, before=before, after=after, name=name)
+        damaged = [noisy(pixels, levels * (1 + index / count)) for index, pixels in enumerate(pictures)]
+        outputs = save(run, name, damaged, prompt)
+        candidates[name] = judge(run, references, outputs, before=before, after=after, name=name)
     candidates["int8"] = with_diagnosis(candidates["int8"])
     return report_of(candidates, before, **changes)

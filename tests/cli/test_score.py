@@ -67,7 +67,8 @@ def test_close_pictures_are_judged_without_torch(tmp_path):
         tmp_path / "b.png",
     ]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "| numpy" in re.sub(" +", " ", done.stderr) and "torch" not in done.stderr
+    packages = set(re.findall(r"\| +(\w+)[\w.]*$", done.stderr, re.MULTILINE))
+    assert "numpy" in packages and "torch" not in packages
 
 
 def test_two_blank_images_do_not_match(score, tmp_path):

@@ -39,8 +39,17 @@ def test_without_a_gpu_it_imports_no_torch(bundle):
     )
     command, env = [sys.executable, "-c", code, "inspect", bundle], os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     shown = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
-    for part in ("sample: float16 [1, 3, 8, 8]", planted.UNET_LAYER, "counted apart", "(there is no GPU)"):
+    for part in ("sample: float16 [1, 3, 8, 8]", "quantized share", "(there is no GPU)"):
         assert part in shown
+
+
+def test_the_summary_comes_first_and_one_variant_has_its_layers(bundle):
+    overview, single = inspect(bundle), inspect(bundle, "--variant", "int8")
+    assert all("quantized share" in shown.splitlines()[1] for shown in (overview, single))
+    assert planted.UNET_LAYER not in overview and overview.endswith(f"inspect {bundle} --variant int8\n")
+    layers = inspect(bundle, "--json")["variants"]["int8"]["components"]["unet"]["layers"]
+    quantized = {layer["name"] for layer in layers if layer["precision"] == "int8"}
+    assert quantized and quantized <= {line.split()[0] for line in single.splitlines() if line}
 
 
 def test_shares_and_scales_are_the_models_and_the_graphs(bundle):
@@ -117,7 +126,7 @@ def test_with_a_gpu_it_says_how_each_layer_ran(bundle, stand_in):
         FAST: {"precision": "int8", "time_ms": 2},
         FELL_BACK: {"precision": "fp16", "time_ms": 2},
     }
-    assert "4 kernels take 8 ms, of which reformatting 2 ms. Attention: not fused." in shown
+    assert "4 kernels take 8 ms, of which reformatting takes 2 ms. Attention: not fused." in shown
     assert "Stand-in GPU" in shown and "Not measured" not in shown
 
 

@@ -98,7 +98,7 @@ def test_a_fallback_is_warned_of_and_is_in_the_report(bundle, tmp_path, capsys):
     assert "quantized layers of fp8/unet.onnx in 16 or 32 bits" in " ".join(capsys.readouterr().err.split())
     report = trtcmp.compare(bundle, tmp_path / "run", samples=1, gate="none")
     assert "conv_in" in report.candidates["fp8"].kernels["unet"].fallbacks
-    assert "the compiler lists, for unet" in (tmp_path / "run/report.html").read_text()
+    assert "left quantized layers of the unet in 16 or 32 bits" in (tmp_path / "run/report.html").read_text()
 
 
 def test_a_plan_without_a_listing_says_so_until_it_is_compiled_again(bundle, capsys):

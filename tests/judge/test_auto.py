@@ -24,14 +24,14 @@ EMPTY = SampleResult(index=0, seed=0, prompt=None, file=None, reference_file=Non
 
 
 @functools.cache
-def photographs(side=64, frames=1):
+def photographs(size=64, frames=1):
     """Eight different parts of photographs, each FxHxWx3. A video pans by a pixel a frame."""
     clips = []
     for name in ("astronaut", "coffee", "chelsea", "immunohistochemistry"):
-        pixels = np.array(Image.fromarray(getattr(data, name)()).resize((2 * side + frames,) * 2))
-        for start in (0, side):
-            rows = pixels[start : start + side]
-            clips.append(np.array([rows[:, start + at : start + at + side] for at in range(frames)]))
+        pixels = np.array(Image.fromarray(getattr(data, name)()).resize((2 * size + frames,) * 2))
+        for start in (0, size):
+            rows = pixels[start : start + size]
+            clips.append(np.array([rows[:, start + at : start + at + size] for at in range(frames)]))
     return clips
 
 
@@ -131,9 +131,9 @@ def test_damage_must_be_significant_as_well_as_visible():
 
 
 @pytest.mark.parametrize("name", alterations.RUIN)
-@pytest.mark.parametrize("side", [16, 96])
-def test_one_ruined_sample_is_found_without_a_network(name, side):
-    references = photographs(side)
+@pytest.mark.parametrize("size", [16, 96])
+def test_one_ruined_sample_is_found_without_a_network(name, size):
+    references = photographs(size)
     candidates = planted(alterations.noise(1), references)
     candidates[2] = altered(alterations.RUIN[name], candidates[2])
     gate = ruin_gate(scored(references, candidates))

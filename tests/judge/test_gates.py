@@ -16,7 +16,7 @@ CLIP = np.stack([picture(seed) for seed in range(8)])
 
 
 @pytest.fixture
-def ours(tmp_path):
+def references(tmp_path):
     return save(tmp_path, "reference", PICTURES)
 
 
@@ -33,9 +33,9 @@ def failed(candidate):
     [("recommended", (20, 12, 0.98, 0.2)), ("GOOD", (25, 6, 0.98, 0.2)), (" Strict", (30, 3, 0.995, 0.08))],
 )
 def test_named_gates(name, limits):
-    found = thresholds(name, min_psnr=None)
-    assert (found.min_psnr, found.max_mae, found.min_cosine, found.max_relative_l2) == limits
-    assert (found.max_latency_ratio, found.max_memory_ratio, found.min_worst_psnr) == (1.1, 1, None)
+    actual = thresholds(name, min_psnr=None)
+    assert (actual.min_psnr, actual.max_mae, actual.min_cosine, actual.max_relative_l2) == limits
+    assert (actual.max_latency_ratio, actual.max_memory_ratio, actual.min_worst_psnr) == (1.1, 1, None)
 
 
 @pytest.mark.parametrize(
@@ -83,16 +83,16 @@ def test_mistaken_options_are_refused():
         ({"min_psnr": 30, "min_worst_psnr": 30}, ["worst_psnr_db"]),
     ],
 )
-def test_each_override_gates_its_own_figure(tmp_path, ours, limits, expected):
-    theirs = save(tmp_path, "fp8", map(noisy, PICTURES, (1, 30, 1)))
-    candidate = judge(tmp_path, ours, theirs[::-1], "none", **limits)
+def test_each_override_gates_its_own_figure(tmp_path, references, limits, expected):
+    outputs = save(tmp_path, "fp8", map(noisy, PICTURES, (1, 30, 1)))
+    candidate = judge(tmp_path, references, outputs[::-1], "none", **limits)
     assert failed(candidate) == expected
     assert len(candidate.gates) == 1 + len(limits)
     assert candidate.metrics["psnr_db"].worst_sample == 1
 
 
-def test_a_figure_at_its_limit_passes(tmp_path, ours):
-    assert not failed(judge(tmp_path, ours, ours, min_psnr=100, max_mae=0, min_cosine=1))
+def test_a_figure_at_its_limit_passes(tmp_path, references):
+    assert not failed(judge(tmp_path, references, references, min_psnr=100, max_mae=0, min_cosine=1))
 
 
 @pytest.mark.parametrize(
@@ -110,70 +110,74 @@ def test_a_figure_at_its_limit_passes(tmp_path, ours):
         ("reference absent", "the reference's output is missing"),
     ],
 )
-def test_faults_fail_with_thresholds_off(tmp_path, ours, fault, cause):
+def test_faults_fail_with_thresholds_off(tmp_path, references, fault, cause):
     first = {"blank": BLACK + np.array([1, 0.5, 0]), "both blank": BLACK, "size": PICTURES[0][:16]}
-    theirs = save(tmp_path, "fp8", [first.get(fault, PICTURES[0]), *PICTURES[1:]])
+    outputs = save(tmp_path, "fp8", [first.get(fault, PICTURES[0]), *PICTURES[1:]])
     changes = {"nan": {"failure": "NaN at step 3"}, "no file": {"file": None}, "seed": {"seed": 9}}
-    theirs[0] = theirs[0].with_(**changes.get(fault, {}))
+    outputs[0] = outputs[0].with_(**changes.get(fault, {}))
     match fault:
         case "absent":
-            del theirs[0]
+            del outputs[0]
         case "deleted":
-            (tmp_path / theirs[0].file).unlink()
+            (tmp_path / outputs[0].file).unlink()
         case "both blank":
             save(tmp_path, "reference", [BLACK])
         case "reference nan":
-            ours[0] = ours[0].with_(failure="NaN", file=None)
+            references[0] = references[0].with_(failure="NaN", file=None)
         case "reference absent":
-            del ours[0]
-    candidate = judge(tmp_path, ours, theirs, "none")
+            del references[0]
+    candidate = judge(tmp_path, references, outputs, "none")
     assert [sample.metrics is None for sample in candidate.samples] == [True, False, False]
     outcome, reason = verdict(reference(), {"fp8": candidate}, "onnx", ())
     assert outcome == "fail" and cause in reason
 
 
-def test_blanked_outputs_are_named_and_left_out(tmp_path, ours):
-    theirs = save(tmp_path, "fp8", [BLACK, *PICTURES[1:]])
-    theirs[0], ours[2] = theirs[0].with_(blanked=True), ours[2].with_(blanked=True, file=None)
-    candidate = judge(tmp_path, ours, theirs)
+def test_blanked_outputs_are_named_and_left_out(tmp_path, references):
+    outputs = save(tmp_path, "fp8", [BLACK, *PICTURES[1:]])
+    outputs[0], references[2] = outputs[0].with_(blanked=True), references[2].with_(blanked=True, file=None)
+    candidate = judge(tmp_path, references, outputs)
     assert not failed(candidate) and candidate.metrics["mae"].max == 0
     assert "2 not comparable, blanked by the safety checker (samples 0, 2)" in candidate.gates[0].detail
 
-    theirs[1] = theirs[1].with_(blanked=True)
-    nothing = judge(tmp_path, ours, theirs)
+    outputs[1] = outputs[1].with_(blanked=True)
+    nothing = judge(tmp_path, references, outputs)
     assert failed(nothing) == ["outputs"] and gates(nothing)["psnr_db"].status == "not measured"
     assert nothing.metrics["psnr_db"] is None and nothing.metrics_reason
 
 
 def test_a_lost_frame_fails_but_a_shared_fade_does_not(tmp_path):
     faded = np.concatenate([CLIP[:7], BLACK[None]])
-    whole, fade = save(tmp_path, "a", [CLIP]), save(tmp_path, "b", [faded])
-    assert judge(tmp_path, whole, fade, "none").samples[0].failure == "frame 7 of the output is blank"
+    intact, fade = save(tmp_path, "a", [CLIP]), save(tmp_path, "b", [faded])
+    assert judge(tmp_path, intact, fade, "none").samples[0].failure == "frame 7 of the output is blank"
     assert not failed(judge(tmp_path, fade, fade))
 
 
 def test_one_broken_view_fails_though_the_mean_passes(tmp_path):
-    ours = save(tmp_path, "reference", [CLIP])
-    theirs = save(tmp_path, "fp8", [np.concatenate([CLIP[:6], noisy(CLIP[6:], 8)])])  # 30 dB; 36 in all
-    assert not failed(judge(tmp_path, ours, theirs, min_psnr=33))
-    candidate = judge(tmp_path, ours, theirs, views=4, min_psnr=33)
+    references = save(tmp_path, "reference", [CLIP])
+    outputs = save(tmp_path, "fp8", [np.concatenate([CLIP[:6], noisy(CLIP[6:], 8)])])  # 30 dB; 36 in all
+    assert not failed(judge(tmp_path, references, outputs, min_psnr=33))
+    candidate = judge(tmp_path, references, outputs, views=4, min_psnr=33)
     assert failed(candidate) == ["worst_view_psnr_db"]
     assert "view 3" in gates(candidate)["worst_view_psnr_db"].detail
 
 
-def test_latency_and_memory_are_gated_as_ratios(tmp_path, ours):
-    slow = judge(tmp_path, ours, ours, before=on_gpu([100, 100], 1000), after=on_gpu([111, 111], 500))
+def test_latency_and_memory_are_gated_as_ratios(tmp_path, references):
+    slow = judge(
+        tmp_path, references, references, before=on_gpu([100, 100], 1000), after=on_gpu([111, 111], 500)
+    )
     assert failed(slow) == ["latency"]
     assert (slow.ratios.latency, slow.ratios.speedup, slow.ratios.plan_size) == (1.11, 100 / 111, 0.5)
-    large = judge(tmp_path, ours, ours, before=on_gpu([100], 100_000), after=on_gpu([109], 100_001))
+    large = judge(
+        tmp_path, references, references, before=on_gpu([100], 100_000), after=on_gpu([109], 100_001)
+    )
     assert failed(large) == ["memory"] and large.ratios.speedup_ci95 is None
     assert "1.00001, but must be at most 1" in gates(large)["memory"].detail
 
 
-def test_taking_turns_cancels_drift(tmp_path, ours):
+def test_taking_turns_cancels_drift(tmp_path, references):
     def width(alternated):
         before, after = (on_gpu(runs, alternated=alternated) for runs in ([100, 151, 200], [50, 75, 101]))
-        low, high = judge(tmp_path, ours, ours, before=before, after=after).ratios.speedup_ci95
+        low, high = judge(tmp_path, references, references, before=before, after=after).ratios.speedup_ci95
         return high - low
 
     assert width(True) < 0.2 < 2 < width(False)
@@ -187,38 +191,40 @@ def test_taking_turns_cancels_drift(tmp_path, ours):
         (on_gpu([9], gpu="A"), on_gpu([1], gpu="B"), "ran on A and the candidate on B"),
     ],
 )
-def test_what_no_gpu_measured_never_passes(tmp_path, ours, before, after, cause):
-    candidate = judge(tmp_path, ours, ours, before=before, after=after)
+def test_what_no_gpu_measured_never_passes(tmp_path, references, before, after, cause):
+    candidate = judge(tmp_path, references, references, before=before, after=after)
     for name in ("latency", "memory"):
         assert gates(candidate)[name].status == "not measured" and cause in gates(candidate)[name].detail
     outcome, reason = verdict(reference(before), {"fp8": candidate}, "onnx", ())
     assert outcome == "pass" and "Not measured: latency, memory" in reason
-    ungated = {"fp8": judge(tmp_path, ours, ours, "none", before=before, after=after)}
+    ungated = {"fp8": judge(tmp_path, references, references, "none", before=before, after=after)}
     for item in ("plan", "latency", "memory"):
         outcome, reason = verdict(reference(before), ungated, "onnx", (item,))
         assert outcome == "fail" and item in reason
 
 
-def test_requirements_that_were_measured_pass(tmp_path, ours):
-    candidates = {"fp8": judge(tmp_path, ours, ours, before=on_gpu([2]), after=on_gpu([1]))}
+def test_requirements_that_were_measured_pass(tmp_path, references):
+    candidates = {"fp8": judge(tmp_path, references, references, before=on_gpu([2]), after=on_gpu([1]))}
     assert verdict(reference(on_gpu([2])), candidates, "plan", ("plan", "latency", "memory"))[0] == "pass"
 
 
-def test_a_streamed_plan_passes_though_memory_is_required_and_says_so(tmp_path, ours):
+def test_a_streamed_plan_passes_though_memory_is_required_and_says_so(tmp_path, references):
     before = on_gpu([2], streamed_bytes=1)
-    candidate = judge(tmp_path, ours, ours, before=before, after=on_gpu([1]))
+    candidate = judge(tmp_path, references, references, before=before, after=on_gpu([1]))
     outcome, reason = verdict(reference(before), {"fp8": candidate}, "plan", ("plan", "latency", "memory"))
     assert outcome == "pass" and reason.endswith("Not measured: memory.")
     assert gates(candidate)["memory"].detail.startswith("memory was not compared")
 
 
-def test_a_variant_that_was_not_scored_fails_the_run(tmp_path, ours):
-    outcome, reason = verdict(reference(), {"int8": judge(tmp_path, ours, ours)}, "onnx", (), ["fp8"])
+def test_a_variant_that_was_not_scored_fails_the_run(tmp_path, references):
+    outcome, reason = verdict(
+        reference(), {"int8": judge(tmp_path, references, references)}, "onnx", (), ["fp8"]
+    )
     assert outcome == "fail" and reason.startswith("fp8 was not scored")
 
 
-def test_a_wrong_reference_cannot_vouch_for_a_candidate(tmp_path, ours):
-    candidates = {"fp8": judge(tmp_path, ours, ours)}
+def test_a_wrong_reference_cannot_vouch_for_a_candidate(tmp_path, references):
+    candidates = {"fp8": judge(tmp_path, references, references)}
     for wrong in (reference(error=0.5), reference(error=None), reference(error=0.5).with_(gates=())):
         outcome, reason = verdict(wrong, candidates, "onnx", ())
         assert outcome == "fail" and reason.startswith("reference: unet")
@@ -228,7 +234,7 @@ def test_a_wrong_reference_cannot_vouch_for_a_candidate(tmp_path, ours):
 def test_each_control_has_its_own_tolerance_and_none_is_no_pass():
     loose = Control(component="unet", call=0, relative_l2=0.02, tolerance=0.05)
     tight = Control(component="vae_decoder", call=1, relative_l2=0.001, tolerance=0.0001)
-    assert [control_gate(one).status for one in ([loose], [loose, tight], [])] == [
+    assert [control_gate(calls).status for calls in ([loose], [loose, tight], [])] == [
         "pass",
         "fail",
         "not measured",

@@ -30,7 +30,7 @@ def shifted(frames, levels):
 @seeded
 @given(pairs)
 def test_metrics_follow_their_definitions(pair):
-    a, b = (side.astype(float).ravel() for side in pair)
+    a, b = (frames.astype(float).ravel() for frames in pair)
     mse, norm = np.mean((a - b) ** 2), np.linalg.norm
     expected = {
         "psnr_db": min(20 * math.log10(255 / mse**0.5), 100) if mse else 100,
@@ -67,7 +67,7 @@ def test_psnr_is_capped_for_equal_and_nearly_equal_images():
 
 def test_ssim_is_the_mean_over_windows_of_seven():
     a, b = video(1), video(1) // 2 + video(2)[1:] // 2
-    x, y = (sliding_window_view(one[0] / 1, (7, 7), (0, 1)).reshape(-1, 49) for one in (a, b))
+    x, y = (sliding_window_view(frames[0] / 1, (7, 7), (0, 1)).reshape(-1, 49) for frames in (a, b))
     mx, my, c1, c2 = x.mean(1), y.mean(1), 2.55**2, 7.65**2
     covariance = ((x * y).mean(1) - mx * my) * 49 / 48
     structure = (2 * covariance + c2) / (x.var(1, ddof=1) + y.var(1, ddof=1) + c2)
@@ -128,8 +128,8 @@ def test_a_large_picture_is_measured_in_strips_to_the_same_figures(monkeypatch):
 
 
 def test_timing():
-    found = timing([*range(1, 21), 105])
-    assert (found.mean_ms, found.median_ms, found.p95_ms) == (15, 11, 20)
+    actual = timing([*range(1, 21), 105])
+    assert (actual.mean_ms, actual.median_ms, actual.p95_ms) == (15, 11, 20)
     for runs in ([], [math.nan], [-1]):
         with pytest.raises(StageError):
             timing(runs)

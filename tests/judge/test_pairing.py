@@ -32,7 +32,7 @@ def failures(result):
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs", "loosely"),
+    ("reference_names", "candidate_names", "loosely"),
     [
         (["x/1.png", "y/1.png", "1.png"], ["x/1.bmp", "y/1.PNG", "1"], False),
         (["a.png", "a.jpg"], ["a.png", "a.jpg"], False),
@@ -41,11 +41,15 @@ def failures(result):
         (["fp16_8.png", "fp16_16.png", "cover.png"], ["Fp8_00008_.png", "Fp8_00016_.png", "cover.png"], True),
     ],
 )
-def test_files_pair_as_a_person_would_pair_them(tmp_path, scored, ours, theirs, loosely):
-    write(tmp_path / "a", ours)
-    write(tmp_path / "b", theirs)
+def test_files_pair_as_a_person_would_pair_them(tmp_path, scored, reference_names, candidate_names, loosely):
+    write(tmp_path / "a", reference_names)
+    write(tmp_path / "b", candidate_names)
     result = scored()
-    assert (result.verdict, len(result.samples), result.metrics["mae"].max) == ("pass", len(ours), 0)
+    assert (result.verdict, len(result.samples), result.metrics["mae"].max) == (
+        "pass",
+        len(reference_names),
+        0,
+    )
     assert any(note.startswith("Paired by similar names") for note in result.notes) == loosely
 
 
@@ -87,9 +91,9 @@ def test_files_that_are_no_samples_are_named_and_links_do_not_loop(tmp_path, sco
 
 
 def test_a_subfolder_is_a_video_only_if_it_looks_like_one(tmp_path, scored):
-    for side in "ab":
-        write(tmp_path / side / "clip", [f"frame{at}.png" for at in range(1, 5)], clip=True)
-        write(tmp_path / side / "stills", [f"{at:04}.png" for at in range(4)])
+    for folder in "ab":
+        write(tmp_path / folder / "clip", [f"frame{at}.png" for at in range(1, 5)], clip=True)
+        write(tmp_path / folder / "stills", [f"{at:04}.png" for at in range(4)])
     result = scored()
     assert [sample.name for sample in result.samples] == ["clip", *(f"stills/000{at}" for at in range(4))]
     assert result.notes == ("Read as the frames of a video: clip.",)
@@ -97,7 +101,7 @@ def test_a_subfolder_is_a_video_only_if_it_looks_like_one(tmp_path, scored):
 
 
 def test_frames_never_hide_what_is_beside_them(tmp_path, scored):
-    for side in "ab":
-        write(tmp_path / side, ["0.png", "1.png", "more/2.png"])
+    for folder in "ab":
+        write(tmp_path / folder, ["0.png", "1.png", "more/2.png"])
     with pytest.raises(InputError, match="also holds more"):
         scored(frames=True)

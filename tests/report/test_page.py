@@ -1,3 +1,4 @@
+import base64
 import io
 import os
 from pathlib import Path
@@ -8,8 +9,9 @@ import pytest
 from PIL import Image
 
 from harness.browser import find_chromium, open_browser
-from harness.reports import HOSTILE, judge, make_report, picture, report_of, save, with_diagnosis
+from harness.reports import HOSTILE, judge, make_report, picture, report_of, save, with_advice, with_diagnosis
 from trtcmp._compare.run_folder import write_reports
+from trtcmp._core.metrics.schema import BuildFacts
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +61,11 @@ def test_the_slider_wipes_from_reference_to_candidate(tab, tmp_path):
     assert colours() == ["r", "r"]
     tab.click(".wipe", across=0.1)
     assert colours() == ["b", "b"]
+    assert tab.all(".halves span") == ["reference", "fp8"]
+    tab.click("#side-by-side")
+    assert colours() == ["r", "b"]
+    left, right = tab.all(".wipe img", "getBoundingClientRect().toJSON()")
+    assert left["right"] <= right["left"] and left["top"] == right["top"]
     small = tab.box(".wipe")["width"]
     tab.click(".zoom")
     assert tab.box(".wipe")["width"] > 2 * small
@@ -68,21 +75,25 @@ def test_layers_sort_by_number_with_missing_figures_last(tab, tmp_path):
     candidate = with_diagnosis(make_report(tmp_path).candidates["int8"], ["block.10", "block.9", "attn"])
     show(tab, report_of({"int8": candidate}), tmp_path)
 
+    tab.click("#layers .panel summary")
+
     def after_click(column):
-        tab.click(f".layers th:nth-child({column}) button")
+        tab.click(f".layers th:nth-child({column}) .sort")
         return tab.all(".layers td:first-child")
 
     assert after_click(1) == ["attn", "block.9", "block.10"]
     assert after_click(3) == ["block.10", "block.9", "attn"]  # 9.0, 16.0, 18.9
     assert after_click(3) == ["attn", "block.9", "block.10"]
     assert after_click(7)[0] == after_click(7)[0] == "block.10"  # only it has a clipped share
-    assert tab.all(".layers th[aria-sort]") == ["clipped"]
+    assert tab.all(".layers th[aria-sort] .sort") == ["clipped"]
 
 
 def test_a_long_list_is_sorted_whole_and_shown_in_parts(tab, tmp_path):
     candidate = make_report(tmp_path, count=1).candidates["fp8"]
-    (one,) = candidate.samples
-    samples = [one.with_(index=index, metrics=one.metrics | {"psnr_db": index / 10}) for index in range(300)]
+    (sample,) = candidate.samples
+    samples = [
+        sample.with_(index=index, metrics=sample.metrics | {"psnr_db": index / 10}) for index in range(300)
+    ]
     show(tab, report_of({"fp8": candidate.with_(samples=tuple(samples))}), tmp_path)
     tab.click(".linked summary")
     assert tab.all(".linked td:first-child") == [str(index) for index in range(24, 224)]
@@ -113,18 +124,59 @@ def test_prompts_and_names_stay_text(tab, tmp_path):
         "commands": (HOSTILE,),
         "sampling": {HOSTILE: [HOSTILE]},
     }
-    show(tab, report_of({HOSTILE: candidate}).with_(**everywhere), tmp_path)
+    build = BuildFacts(recipe="default", recipe_changes={"ignored_layers": [HOSTILE]}, parent=HOSTILE)
+    passing = report.candidates["fp8"].with_(build=build, estimate_reason=HOSTILE)
+    report = with_advice(report_of({HOSTILE: candidate, f"{HOSTILE}2": passing}))
+    show(tab, report.with_(**everywhere), tmp_path)
     shown = HOSTILE.replace("\x1b", r"\x1b").replace("\0", r"\x00")
     assert set(tab.all(".prompt, #reason, .words, .card .fault, .layers code, #reproduce pre")) == {shown}
-    assert tab.evaluate("document.title") == f"FAIL: {shown}"
+    assert tab.evaluate("document.title") == f"FAIL: {shown}" and tab.all("#advice h2") == [f"Use {shown}2"]
     assert len(tab.all("script")) == 1 and not tab.all("[onerror], img:not([src^='data:'])")
     assert set(tab.all("a", "protocol")) == {"file:"}
 
 
 def test_what_was_not_measured_does_not_read_as_passed(tab, tmp_path):
     report = make_report(tmp_path)
-    unchecked = report.reference.with_(controls=(), gates=())
-    show(tab, report.with_(reference=unchecked), tmp_path)
+    unchecked = report.candidates["fp8"].with_(gates=())
+    show(tab, report.with_(candidates={"other": unchecked} | report.candidates), tmp_path)
     assert tab.all("#variants .badge") == ["not measured", "pass", "fail"]
     assert "not the TensorRT plans" in tab.all("header")[0]
-    assert "was not timed: no GPU was found" in tab.all("#timings")[0] and not tab.all("#timings table")
+    assert "Not measured: latency, memory (no GPU was found)" in tab.all("#findings")[0]
+    assert not tab.all("#timings") and "-" not in tab.all("#variants .value")
+
+
+def test_one_seed_is_shown_in_every_variant_and_the_diagnosis_names_its_sample(tab, tmp_path):
+    show(tab, with_advice(make_report(tmp_path)), tmp_path)
+    shown = [
+        Image.open(io.BytesIO(base64.b64decode(uri.partition(",")[2])))
+        for uri in tab.all(".lineup img", "src")
+    ]
+    worst = [Image.open(tmp_path / name / "0002.png") for name in ("reference", "fp8", "int8")]
+    assert np.array_equal(shown, worst)
+    assert tab.all("#drift h2 span, #layers h2 span") == ["on sample 1 (seed 1)"] * 2
+    assert tab.all(".bars figcaption")[0].startswith("The worst 3 layers")
+
+
+@pytest.mark.parametrize(("width", "titles"), [(1280, "th"), (390, ".label")])
+def test_a_columns_help_opens_on_a_click_and_says_which_way_is_better(tab, tmp_path, width, titles):
+    with tab.sized(width):
+        show(tab, make_report(tmp_path, gpu=True), tmp_path)
+        assert all(tab.all("#variants th:not(:first-child)", "querySelector('.help') !== null"))
+        for title, better in (("PSNR dB", "higher"), ("MAE", "lower")):
+            tab.click(f"{titles} [aria-label='Explain {title}']")
+            assert tab.all(":popover-open h3") == [f"{title} {better} is better"]
+            tab.click(":popover-open button")
+
+
+def test_a_phone_hides_no_figure_without_a_hint_and_no_reason(tab, tmp_path):
+    report = with_advice(make_report(tmp_path, count=30, gpu=True))
+    with tab.sized(390):
+        show(tab, report, tmp_path)
+        tab.all("details", "open = true")
+        tab.settle()
+        assert tab.evaluate("document.documentElement.scrollWidth") == 390
+        overflows = tab.all(".scroll", "scrollWidth > e.clientWidth")
+        assert any(overflows) and overflows == tab.all(".scroll", "previousElementSibling.checkVisibility()")
+        assert not any(tab.all("#variants .scroll", "scrollWidth > e.clientWidth"))
+    failed = [gate.detail for gate in report.candidates["int8"].gates if gate.status == "fail"]
+    assert len(failed) > 1 and all(detail in tab.all("header", "innerText")[0] for detail in failed)

@@ -16,11 +16,13 @@ from harness.reports import (
     picture,
     report_of,
     save,
+    with_advice,
     with_diagnosis,
 )
-from trtcmp._compare.run_folder import read_report, write_reports
+from trtcmp._compare.run_folder import REPORT_FILES, read_report, write_reports
 from trtcmp._core.inputs.media import read_image
-from trtcmp._core.metrics.schema import NextStep
+from trtcmp._core.metrics.schema import Gate, Likeness, NextStep
+from trtcmp._core.metrics.stats import summarize
 from trtcmp._leaves.report import files, pictures
 from trtcmp._leaves.report.charts import BOTTOM, LEFT, RIGHT, TOP, line_chart
 from trtcmp._leaves.report.terminal import print_summary
@@ -31,7 +33,8 @@ def hostile_report(run):
     report = make_report(run, prompt=HOSTILE)
     candidate = with_diagnosis(report.candidates["int8"], [HOSTILE, "```", "_a_ *b* @c #1"])
     candidate = candidate.with_(gates=(candidate.gates[1].with_(detail=HOSTILE),))
-    return report_of({HOSTILE: candidate}, model=HOSTILE, notes=(HOSTILE,), commands=("a '\n```\n<b>'",))
+    candidates = {HOSTILE: candidate, "*fp8*": report.candidates["fp8"]}
+    return with_advice(report_of(candidates, model=HOSTILE, notes=(HOSTILE,), commands=("a '\n```\n<b>'",)))
 
 
 def summary(report, capsys, monkeypatch):
@@ -42,9 +45,9 @@ def summary(report, capsys, monkeypatch):
 
 
 def test_every_file_is_written_and_the_report_reads_back(tmp_path):
-    report = make_report(tmp_path, prompt=HOSTILE, gpu=True)
+    report = with_advice(make_report(tmp_path, prompt=HOSTILE, gpu=True))
     write_reports(report, tmp_path)
-    assert {path.name for path in tmp_path.iterdir() if path.is_file()} == set(files.REPORT_FILES)
+    assert {path.name for path in tmp_path.iterdir() if path.is_file()} == set(REPORT_FILES)
     assert read_report(tmp_path) == read_report(tmp_path / "report.json") == report
 
 
@@ -103,8 +106,9 @@ def test_names_stay_text_in_xml_markdown_and_the_terminal(tmp_path, capsys, monk
 
     tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(files.summary_markdown(report))
     inline = [child for token in tokens for child in token.children or ()]
-    assert {child.type for child in inline} == {"text"} and "html_block" not in {one.type for one in tokens}
-    assert {shown, "```", "_a_ *b* @c #1"} <= {child.content for child in inline}
+    markup = [child.type for child in inline if child.type != "text"]  # only the recommendation is bold
+    assert markup == ["strong_open", "strong_close"] and "html_block" not in {token.type for token in tokens}
+    assert {shown, "```", "_a_ *b* @c #1", "Use *fp8*."} <= {child.content for child in inline}
     assert tokens[-1].content == "a '\n```\n<b>'\n"
 
     _, text = summary(report, capsys, monkeypatch)
@@ -121,11 +125,28 @@ def test_the_summary_says_what_was_judged_and_what_was_not(tmp_path, capsys, mon
     assert "Not measured: latency, memory (no GPU was found)" in text and "1234" not in text
     for part in (
         "512.0 KiB 0.50x",
-        "3 layers matched",
+        "Compared 3 layers, on 3 denoiser calls of sample 1 (seed 1).",
         "First fault: NaN in up.conv",
         "--ignored-layers mid.conv",
     ):
         assert part in text
+
+
+def test_no_column_is_empty_and_a_perceptual_one_has_its_scale(tmp_path, capsys, monkeypatch):
+    report = make_report(tmp_path)
+    lines, text = summary(report, capsys, monkeypatch)
+    assert ["variant", "plan", "size"] in map(str.split, lines) and "LPIPS" not in text
+
+    fp8 = report.candidates["fp8"]
+    fp8 = fp8.with_(metrics=fp8.metrics | {"lpips": summarize("lpips", {0: 0.1, 1: 0.15})})
+    _, text = summary(report_of({"fp8": fp8}), capsys, monkeypatch)
+    assert "fp8 0.125 LPIPS: 0 is identical" in text and "DINOv2" not in text
+
+    likeness = Likeness(frame=0, layout=0.3, settled=False, dinov2=0.2, relative=0.25)
+    gate = Gate(name="same_picture", status="pass", value=0.25, detail="the same")
+    fp8 = fp8.with_(samples=(fp8.samples[0].with_(likeness=likeness),), gates=(gate,))
+    _, text = summary(report_of({"fp8": fp8}), capsys, monkeypatch)
+    assert "fp8 0.125 25.0%" in text and "100% is an unrelated sample" in text
 
 
 def test_a_failed_run_ends_with_its_report_and_an_unbroken_command(tmp_path, capsys, monkeypatch):

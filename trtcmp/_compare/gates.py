@@ -1,4 +1,4 @@
-"""Limits, the gates that hold figures to them, and the verdict."""
+"""The limits, the gates that hold a run's figures to them, and the verdict."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal
@@ -25,12 +25,12 @@ from trtcmp._util.records import Record
 
 REQUIREMENTS = ("plan", "latency", "memory", "baseline")
 _NAMED_SAMPLES = 5
-_SAME_PICTURE_DB = 15.0  # low, since 16-bit rounding alone can move a single sample far
+_SAME_IMAGE_DB = 15.0  # low, since 16-bit rounding alone can move a single sample far
 _STRAY_BLANKS = 0.1  # of the samples: near its threshold, any rounding tips a safety checker either way
 
 
 class Thresholds(Record):
-    """None turns a gate off."""
+    """The limit of each gate. None turns a gate off."""
 
     gate: str = "none"  # the named set that these started from
     min_psnr: float | None = Field(default=None, ge=0, le=PSNR_CAP_DB)
@@ -60,7 +60,7 @@ class Thresholds(Record):
 
     @property
     def name(self) -> str:
-        """The name that a verdict may claim. A gate with a loosened limit has lost its own."""
+        """The gate's name as a verdict may claim it. If a limit was loosened, it is called custom."""
         loosened = [
             f"{flag(field)} {limit:g}"
             for field, named in GATES[self.gate].items()
@@ -80,14 +80,14 @@ GATES: dict[str, dict[str, float]] = {
 
 
 def thresholds(gate: str = "auto", **overrides: float | None) -> Thresholds:
-    """A named gate's limits, with the overrides that are not None laid over them."""
+    """Return a named gate's limits, replaced by those of `overrides` that are not None."""
     name = choose("gate", gate, GATES)
     explicit = {key: value for key, value in overrides.items() if value is not None}
     return Thresholds.parse({**GATES[name], **explicit, "gate": name}, "Thresholds")
 
 
 def threshold_gates(metrics: Mapping[str, Summary | None], limits: Thresholds) -> list[Gate]:
-    """A gate for each limit on a metric. A limit on a metric that these samples do not have fails."""
+    """Apply each limit on a metric. A limit on a metric that these samples do not have fails."""
     means = {name: summary.mean for name, summary in metrics.items() if summary}
     psnr = metrics["psnr_db"]
     worst = f"PSNR of the worst sample ({psnr.worst_sample})" if psnr else ""
@@ -116,6 +116,7 @@ def threshold_gates(metrics: Mapping[str, Summary | None], limits: Thresholds) -
 def cost_gates(
     reference: Performance, candidate: Performance, ratios: Ratios, limits: Thresholds
 ) -> list[Gate]:
+    """Apply the limits on latency and memory, which only a GPU's measurements can meet."""
     checks = [
         ("latency", "latency over the reference's", ratios.latency, limits.max_latency_ratio),
         ("memory", "engine memory over the reference's", ratios.engine_memory, limits.max_memory_ratio),
@@ -128,6 +129,7 @@ def cost_gates(
 
 
 def why_unmeasured(reference: Performance, candidate: Performance) -> str:
+    """Say why two variants have no ratio of latency or memory."""
     if reason := candidate.reason or reference.reason:
         return reason
     if candidate.gpu is None or reference.gpu is None:
@@ -140,26 +142,29 @@ def why_unmeasured(reference: Performance, candidate: Performance) -> str:
 
 
 def _streams(reference: Performance, candidate: Performance) -> bool:
+    """Tell whether either variant streamed its weights, on a GPU that both ran on."""
     on_one_gpu = candidate.gpu is not None and candidate.gpu == reference.gpu
     return on_one_gpu and bool(reference.streamed_bytes or candidate.streamed_bytes)
 
 
-def control_gate(controls: Sequence[Control], end_to_end_db: float | None = None) -> Gate:
-    """The reference against PyTorch. A wrong reference must not vouch for a candidate."""
+def control_gate(golden_calls: Sequence[Control], end_to_end_db: float | None = None) -> Gate:
+    """Hold the reference to PyTorch's golden calls, so that a wrong one cannot vouch for a candidate."""
     name = "reference_vs_pytorch"
-    if not controls:
+    if not golden_calls:
         return Gate(name=name, status="not measured", detail="there are no stored PyTorch calls to replay")
-    for control in controls:
-        if control.relative_l2 is None:
-            detail = f"{control.component}'s output is not finite on call {control.call}"
-            return Gate(name=name, status="fail", limit=control.tolerance, detail=detail)
-    worst = max(controls, key=lambda control: (control.relative_l2 or 0) / (control.tolerance or 1e-30))
-    what = f"{worst.component}'s relative L2 from PyTorch (call {worst.call}, the worst of {len(controls)})"
-    calls = _hold(name, what, worst.relative_l2, "at most", worst.tolerance, "")
-    whole = _hold(
-        name, "a whole sample's PSNR from PyTorch's", end_to_end_db, "at least", _SAME_PICTURE_DB, ""
+    for call in golden_calls:
+        if call.relative_l2 is None:
+            detail = f"{call.component}'s output is not finite on call {call.call}"
+            return Gate(name=name, status="fail", limit=call.tolerance, detail=detail)
+    worst = max(golden_calls, key=lambda call: (call.relative_l2 or 0) / (call.tolerance or 1e-30))
+    what = (
+        f"{worst.component}'s relative L2 from PyTorch (call {worst.call}, the worst of {len(golden_calls)})"
     )
-    return whole if whole.status == "fail" and calls.status == "pass" else calls
+    call_gate = _hold(name, what, worst.relative_l2, "at most", worst.tolerance, "")
+    image_gate = _hold(
+        name, "a whole sample's PSNR from PyTorch's", end_to_end_db, "at least", _SAME_IMAGE_DB, ""
+    )
+    return image_gate if image_gate.status == "fail" and call_gate.status == "pass" else call_gate
 
 
 def parse_require(names: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -173,9 +178,10 @@ def verdict(
     require: Iterable[str] = (),
     unscored: Iterable[str] = (),
 ) -> tuple[Literal["pass", "fail"], str]:
-    """Fail if a gate failed, a variant was not scored, or something required was not measured.
+    """Return the verdict and its reason.
 
-    A pass names what it leaves open.
+    A run fails if a gate failed, a variant was not scored, or something required was not measured. The reason
+    for a pass names what was not measured.
     """
     require = parse_require(require)
     gates = [(reference.variant, gate) for gate in reference.gates or [control_gate(reference.controls)]]
@@ -206,56 +212,64 @@ def verdict(
 
 
 def left_open(gates: Iterable[Gate]) -> str:
-    """The sentence that follows a pass, if some gates were not measured."""
+    """Return the sentence that follows a pass if some gates were not measured, or else nothing."""
     names = ", ".join(dict.fromkeys(gate.name for gate in gates if gate.status == "not measured"))
     return f" Not measured: {names}." if names else ""
 
 
 def _unmeasured(reference: Reference, candidate: Candidate) -> Iterator[tuple[str, str]]:
-    """What --require can ask for and this candidate lacks, each with the reason."""
-    sides = reference.performance, candidate.performance
+    """Yield what --require can ask for and this candidate lacks, each with the reason."""
+    performances = reference.performance, candidate.performance
     if candidate.ratios.latency is None:
-        yield "latency", why_unmeasured(*sides)
-    if candidate.ratios.engine_memory is None and not _streams(*sides):  # streamed plans have no such figure
-        yield "memory", why_unmeasured(*sides)
+        yield "latency", why_unmeasured(*performances)
+    if candidate.ratios.engine_memory is None and not _streams(
+        *performances
+    ):  # streamed plans have no such figure
+        yield "memory", why_unmeasured(*performances)
     baseline = next((gate for gate in candidate.gates if gate.name == "baseline"), None)
     if baseline is None or baseline.status == "not measured":
         yield "baseline", baseline.detail if baseline else "no --baseline was given"
 
 
 def too_often_blanked(extra_blanks: int, samples: int) -> bool:
-    """`extra_blanks` is how many more of a candidate's samples than of its reference's were blanked."""
+    """Tell whether a safety checker blanked too many more samples of a candidate than of the reference."""
     return extra_blanks > _STRAY_BLANKS * samples
 
 
 def outputs_gate(samples: Sequence[SampleResult], extra_blanks: int) -> Gate:
-    """Never off: every output exists, is finite and shows something."""
+    """Check that every output exists, is finite and shows something. This gate cannot be turned off."""
     failed = [sample for sample in samples if sample.failure]
     blanked = [sample for sample in samples if sample.blanked and not sample.failure]
     compared = len(samples) - len(failed) - len(blanked)
     detail = f"{compared} of {len(samples)} samples compared"
     if failed:
-        detail += f"; {len(failed)} failed ({_name(failed)}){', the first' * (len(failed) > 1)}: "
+        detail += (
+            f"; {len(failed)} failed ({_sample_numbers(failed)}){', the first' if len(failed) > 1 else ''}: "
+        )
         detail += (failed[0].failure or "").rstrip(".")
     if blanked:
-        detail += f"; {len(blanked)} not comparable, blanked by the safety checker ({_name(blanked)})"
+        detail += (
+            f"; {len(blanked)} not comparable, blanked by the safety checker ({_sample_numbers(blanked)})"
+        )
     if withheld := too_often_blanked(extra_blanks, len(samples)):
         detail += f", {extra_blanks} more than the reference, but at most {_STRAY_BLANKS:.0%} of all may be"
     status: Literal["pass", "fail"] = "pass" if compared and not failed and not withheld else "fail"
     return Gate(name="outputs", status=status, value=len(failed), limit=0, detail=detail)
 
 
-def _name(samples: Sequence[SampleResult]) -> str:
+def _sample_numbers(samples: Sequence[SampleResult]) -> str:
     shown = ", ".join(str(sample.index) for sample in samples[:_NAMED_SAMPLES])
-    return f"sample{'s' * (len(samples) > 1)} {shown}{', ...' * (len(samples) > _NAMED_SAMPLES)}"
+    more = ", ..." if len(samples) > _NAMED_SAMPLES else ""
+    return f"samples {shown}{more}" if len(samples) > 1 else f"sample {shown}"
 
 
 def _hold(name: str, what: str, value: float | None, bound: str, limit: float, why_none: str) -> Gate:
+    """Make the gate that holds `value` "at least" or "at most" to `limit`. `what` names it in the message."""
     if value is None:
         return Gate(name=name, status="not measured", limit=limit, detail=why_none)
     holds = value >= limit if bound == "at least" else value <= limit
     # Enough digits that a near miss does not print as the limit itself.
     digits = next((n for n in range(4, 17) if f"{value:.{n}g}" != f"{limit:.{n}g}"), 4)
-    detail = f"{what} is {value:.{digits}g}{',' if holds else ', but must be'} {bound} {limit:g}"
-    detail += " as required" if holds else ""
+    outcome = f"{bound} {limit:g} as required" if holds else f"but must be {bound} {limit:g}"
+    detail = f"{what} is {value:.{digits}g}, {outcome}"
     return Gate(name=name, status="pass" if holds else "fail", value=value, limit=limit, detail=detail)

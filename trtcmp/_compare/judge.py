@@ -1,4 +1,4 @@
-"""Scoring a candidate's outputs against the reference's, and applying every quality gate."""
+"""Scores a candidate's outputs against the reference's, and applies every gate."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,11 +16,13 @@ from trtcmp._core.metrics.schema import Candidate, Gate, Output, SampleResult, S
 from trtcmp._core.metrics.stats import ratios, summarize_samples
 from trtcmp._util.console import progress
 
-# A sample's frames, read again from its file, on the reference's side if True.
+# Reads a sample's frames again: the reference's if the second argument is True, or else the candidate's.
 Reread = Callable[[SampleResult, bool], np.ndarray]
 
 
 class Quality(NamedTuple):
+    """Scored samples, their summaries, and the quality gates that they passed or failed."""
+
     samples: tuple[SampleResult, ...]
     metrics: dict[str, Summary | None]
     metrics_reason: str | None
@@ -34,13 +36,16 @@ def judge_quality(
     extra_blanks: int = 0,
     noise_floor: float = 0,
 ) -> Quality:
-    """`noise_floor` is the reference's own mean DINOv2 distance from PyTorch, where that was measured."""
+    """Apply the quality gates to scored samples. DINOv2 is loaded only if pixels leave some in doubt.
+
+    `noise_floor` is the reference's own mean DINOv2 distance from PyTorch, where that was measured.
+    """
 
     def embed(sample: SampleResult, of_reference: bool) -> np.ndarray:
         assert sample.likeness
         return perceptual.dinov2_embedding(reread(sample, of_reference)[sample.likeness.frame])
 
-    suspects = [sample for sample in samples if likeness.may_be_unrelated(sample)] * limits.checks_ruin
+    suspects = [sample for sample in samples if limits.checks_ruin and likeness.may_be_unrelated(sample)]
     doubtful = likeness.unsettled(samples) if limits.is_auto else suspects
     unchecked = None
     if doubtful and (cause := perceptual.why_unavailable("dinov2")):
@@ -63,15 +68,15 @@ def judge_candidate(
     run: Path,
     reference: Side,
     reference_outputs: Sequence[Output],
-    side: Side,
+    variant: Side,
     outputs: Sequence[Output],
     limits: Thresholds,
     scoring: Scoring,
     noise_floor: float = 0,
 ) -> Candidate:
-    """Outputs are paired by index, and one pair is in memory at a time.
+    """Judge a variant's outputs. They are paired by index, and one pair is in memory at a time.
 
-    `noise_floor` is the reference's own mean DINOv2 distance from PyTorch, where that was measured.
+    `noise_floor` is as in `judge_quality`.
     """
 
     def reread(sample: SampleResult, of_reference: bool) -> np.ndarray:
@@ -84,18 +89,20 @@ def judge_candidate(
     }
     expected = absent | {output.index: output for output in outputs}
     samples = []
-    with progress(f"Judging {side.variant}", len(expected)) as advance:
+    with progress(f"Judging {variant.variant}", len(expected)) as advance:
         for index in sorted(expected):
             samples.append(judge_sample(run, references.get(index), expected[index], scoring))
             advance(1)
-    extra_blanks = sum(one.blanked for one in outputs) - sum(one.blanked for one in reference_outputs)
+    extra_blanks = sum(output.blanked for output in outputs) - sum(
+        output.blanked for output in reference_outputs
+    )
     quality = judge_quality(samples, limits, reread, extra_blanks, noise_floor)
-    cost = ratios(reference.performance, side.performance)
+    cost = ratios(reference.performance, variant.performance)
     return Candidate(
-        **{name: getattr(side, name) for name in Side.model_fields},
+        **{name: getattr(variant, name) for name in Side.model_fields},
         metrics=quality.metrics,
         metrics_reason=quality.metrics_reason,
         samples=quality.samples,
-        gates=(*quality.gates, *cost_gates(reference.performance, side.performance, cost, limits)),
+        gates=(*quality.gates, *cost_gates(reference.performance, variant.performance, cost, limits)),
         ratios=cost,
     )

@@ -32,10 +32,10 @@ from trtcmp._util.console import progress
 from trtcmp._util.errors import InputError, some
 from trtcmp._util.records import Record
 
-_NEXT_FRAME_LAYOUT = 0.35  # the layout distance within which two pictures can be frames of one shot
+_NEXT_FRAME_LAYOUT = 0.35  # the layout distance within which two images can be frames of one shot
 _FRAMES_LOOKED_AT = 6
 
-Names = Mapping[str, Path]  # a side's samples, by their paths within its folder
+Names = Mapping[str, Path]  # one folder's samples, by their paths within its folder
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Match:
 
 
 def pair_folders(reference: Path, candidate: Path, *, videos: bool) -> tuple[list[Match], list[str]]:
-    """Every sample of either folder, and notes on what was paired loosely or is no sample.
+    """Pair the samples of two folders, and note what was paired loosely or is no sample.
 
     With `videos`, each subfolder of images is a video's frames. Without, only one that looks like that is.
     """
@@ -61,36 +61,36 @@ def pair_folders(reference: Path, candidate: Path, *, videos: bool) -> tuple[lis
         for name, path in tree.items()
         if path.is_dir() and _holds_only_frames(path) and (videos or _is_video(name, path, trees))
     }
-    (ours, our_rest), (theirs, their_rest) = (_samples(tree, clips) for tree in trees)
-    for root, samples in zip(roots, (ours, theirs), strict=True):
+    (references, reference_rest), (candidates, candidate_rest) = (_samples(tree, clips) for tree in trees)
+    for root, samples in zip(roots, (references, candidates), strict=True):
         if not samples:
             raise InputError(
                 f"{root} holds no images or videos. Expected files such as 0000.png or clip.mp4."
             )
-    partners = _partners(ours, theirs)
+    partners = _partners(references, candidates)
     if not partners:
         raise InputError(
-            f"No name is in both folders: {reference} has {next(iter(ours))!r} and {candidate} has "
-            f"{next(iter(theirs))!r}. Samples are paired by name; for two videos' frames, add --frames."
+            f"No name is in both folders: {reference} has {next(iter(references))!r} and {candidate} has "
+            f"{next(iter(candidates))!r}. Samples are paired by name; for two videos' frames, add --frames."
         )
-    matches = _matches(ours, theirs, partners, roots)
+    matches = _matches(references, candidates, partners, roots)
     notes = []
-    if loose := [(a, b) for a, b in partners.items() if _stem(a, ours[a]) != _stem(b, theirs[b])]:
+    if loose := [(a, b) for a, b in partners.items() if _stem(a, references[a]) != _stem(b, candidates[b])]:
         notes.append(f"Paired by similar names: {some([f'{a} with {b}' for a, b in loose])}.")
     if clips:
         notes.append(f"Read as the frames of a video: {some(sorted(clips))}.")
-    if rest := [*our_rest, *their_rest]:
+    if rest := [*reference_rest, *candidate_rest]:
         notes.append(f"Not read, being hidden or no image or video: {some(list(map(str, rest)))}.")
     return matches, notes
 
 
 def is_saved_video(folder: Path) -> bool:
-    """Whether trtcmp wrote this folder, as a video's frames."""
+    """Tell whether trtcmp wrote this folder, as a video's frames."""
     return Path(f"{folder.resolve()}{KEY_FRAMES_SUFFIX}").exists()
 
 
 def _walk(folder: Path, root: Path, other_root: Path, above: tuple[Path, ...]) -> Iterator[tuple[str, Path]]:
-    """Each file and folder. It does not enter a hidden folder, the other side, or a link back up."""
+    """Yield each file and folder, but do not enter a hidden folder, the other root, or a link back up."""
     above = (*above, folder.resolve())
     for path in list_folder(folder, hidden=True):
         if path.is_dir() and path.resolve() in (*above, other_root.resolve()):
@@ -101,7 +101,7 @@ def _walk(folder: Path, root: Path, other_root: Path, above: tuple[Path, ...]) -
 
 
 def beside_frames(folder: Path) -> list[str]:
-    """What reading the folder as one video's frames would leave out."""
+    """Return what reading the folder as one video's frames would leave out."""
     frames = set(frame_files(folder))
     others = (path for path in list_folder(folder) if path not in frames)
     return [path.name for path in others if path.is_dir() or is_media(path)]
@@ -112,7 +112,7 @@ def _holds_only_frames(folder: Path) -> bool:
 
 
 def _is_video(name: str, folder: Path, trees: Sequence[Names]) -> bool:
-    """It is if a video file has its name, or if its images are numbered in a row and look alike."""
+    """Take a folder for a video if an MP4 has its name, or its images are numbered in a row and alike."""
     if is_saved_video(folder) or any(f"{name}.mp4" in tree for tree in trees):
         return True
     files = frame_files(folder)
@@ -130,14 +130,15 @@ def _is_video(name: str, folder: Path, trees: Sequence[Names]) -> bool:
 
 
 def _samples(tree: Names, clips: set[str]) -> tuple[dict[str, Path], list[Path]]:
-    """A side's samples, and its files that are none."""
+    """Split a folder's contents into its samples and the files that are none."""
     clips = {name for name in clips if name in tree and _holds_only_frames(tree[name])}
     # An MP4 or a key-frame strip beside its frames is only a preview of them.
     previews = {name + suffix for name in clips for suffix in (".mp4", KEY_FRAMES_SUFFIX)}
     samples, rest = {}, []
     for name, path in tree.items():
         if path.name.startswith("."):
-            rest += [path] * (path.name != ".DS_Store" and not path.name.startswith("._"))
+            if path.name != ".DS_Store" and not path.name.startswith("._"):  # macOS leaves these everywhere
+                rest.append(path)
         elif name in clips:
             samples[name] = path
         elif path.is_dir() or name in previews:
@@ -155,14 +156,14 @@ def _stem(name: str, path: Path) -> str:
 
 
 def _words(text: str) -> tuple[str | int, ...]:
-    """What a person reads in a name: neither case, punctuation nor leading zeros."""
+    """Return what a person reads in a name, which is neither case, punctuation nor leading zeros."""
     return tuple(
         int(word) if word.isdecimal() else word for word in re.findall(r"\d+|[^\W\d_]+", text.casefold())
     )
 
 
 def _distinctive(stems: Sequence[str]) -> list[tuple[str | int, ...]]:
-    """The names' words, less those that all of them start or end with: fp8_0001_ gives (1,)."""
+    """Return the names' words, less those that all of them start or end with: fp8_0001_ gives (1,)."""
     words = list(map(_words, stems))
     if len(words) < 2:
         return words
@@ -181,31 +182,33 @@ _READINGS: tuple[Callable[[list[str]], Sequence[Hashable]], ...] = (
 )
 
 
-def _partners(ours: Names, theirs: Names) -> dict[str, str]:
-    """A name pairs under the first reading by which just one name on each side that is left has its key."""
-    partners = {name: name for name in ours if name in theirs}
+def _partners(references: Names, candidates: Names) -> dict[str, str]:
+    """Pair names by the first reading under which just one unpaired name in each folder has the same key."""
+    partners = {name: name for name in references if name in candidates}
     for reading in _READINGS:
         by_key: dict[Hashable, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
-        for place, (side, paired) in enumerate(((ours, set(partners)), (theirs, set(partners.values())))):
-            names = [name for name in side if name not in paired]
-            for name, key in zip(names, reading([_stem(name, side[name]) for name in names]), strict=True):
+        for place, (samples, paired) in enumerate(
+            ((references, set(partners)), (candidates, set(partners.values())))
+        ):
+            names = [name for name in samples if name not in paired]
+            for name, key in zip(names, reading([_stem(name, samples[name]) for name in names]), strict=True):
                 by_key[key][place].append(name)
         partners |= {a[0]: b[0] for key, (a, b) in by_key.items() if key and len(a) == len(b) == 1}
     return partners
 
 
 def _matches(
-    ours: Names, theirs: Names, partners: Mapping[str, str], roots: tuple[Path, Path]
+    references: Names, candidates: Names, partners: Mapping[str, str], roots: tuple[Path, Path]
 ) -> list[Match]:
-    """In the reference's order, and then the candidate's extra samples."""
+    """List the pairs in the reference's order, and then the candidate's extra samples."""
     by_stem: tuple[dict[str, list[str]], ...] = (defaultdict(list), defaultdict(list))
-    for side, names in zip((ours, theirs), by_stem, strict=True):
-        for name, path in side.items():
+    for samples, names in zip((references, candidates), by_stem, strict=True):
+        for name, path in samples.items():
             names[_stem(name, path)].append(name)
 
     def match(name: str, reference: Path | None, candidate: Path | None) -> Match:
         here, other = (0, 1) if reference else (1, 0)
-        stem = _stem(name, (ours, theirs)[here][name])
+        stem = _stem(name, (references, candidates)[here][name])
         problem = None
         if not (reference and candidate):
             problem = f"it is missing from {roots[other]}"
@@ -214,8 +217,8 @@ def _matches(
         return Match(stem if len(by_stem[here][stem]) == 1 else name, reference, candidate, problem)
 
     taken = set(partners.values())
-    matches = [match(name, path, theirs.get(partners.get(name, ""))) for name, path in ours.items()]
-    return matches + [match(name, None, path) for name, path in theirs.items() if name not in taken]
+    matches = [match(name, path, candidates.get(partners.get(name, ""))) for name, path in references.items()]
+    return matches + [match(name, None, path) for name, path in candidates.items() if name not in taken]
 
 
 class Pair(SampleResult):
@@ -233,6 +236,8 @@ class Pair(SampleResult):
 
 
 class Score(Record):
+    """The result of `score`, as --json prints it."""
+
     format_version: int = FORMAT_VERSION
     verdict: Literal["pass", "fail"]
     reason: str
@@ -247,7 +252,7 @@ class Score(Record):
 def score(
     reference: Path, candidate: Path, limits: Thresholds, scoring: Scoring, frames: bool = False
 ) -> Score:
-    """Two folders are sets of samples, paired by name; with `frames`, a folder of images is one video."""
+    """Score two files, or two folders of samples paired by name. With `frames`, a folder is one video."""
     reference, candidate = reference.expanduser(), candidate.expanduser()
     for path in (reference, candidate):
         if not path.exists():
@@ -297,18 +302,18 @@ def _score_one(reference: Path, candidate: Path, scoring: Scoring) -> Pair:
                 f"{path} would be read as one video's frames, but it also holds {some(others)}. "
                 "Give two files, two folders of frames, or two folders of samples."
             )
-    ours, theirs = _read_both(reference, candidate)
-    if ours.shape != theirs.shape:
+    expected, actual = _read_both(reference, candidate)
+    if expected.shape != actual.shape:
         raise InputError(
-            f"{reference} is {size(ours)}, but {candidate} is {size(theirs)}. They must have one size: "
+            f"{reference} is {size(expected)}, but {candidate} is {size(actual)}. They must have one size: "
             "scaling would add an error of its own."
         )
     check_scoring(scoring)
-    return score_frames(_pair(0, Match(candidate.name, reference, candidate)), ours, theirs, scoring)
+    return score_frames(_pair(0, Match(candidate.name, reference, candidate)), expected, actual, scoring)
 
 
 def _score_all(matches: list[Match], scoring: Scoring) -> list[Pair]:
-    """One bad file fails its own sample, and the others are still scored."""
+    """Score every pair. One bad file fails its own sample, and the others are still scored."""
     check_scoring(scoring)
     samples = []
     with progress("Scoring", len(matches)) as advance:
@@ -334,10 +339,14 @@ def _read_both(reference: Path, candidate: Path) -> tuple[np.ndarray, np.ndarray
 
 
 def _pair(index: int, match: Match) -> Pair:
-    ours, theirs = (_printable(str(path)) if path else None for path in (match.reference, match.candidate))
-    return Pair(index=index, name=_printable(match.name), reference_file=ours, file=theirs, metrics=None)
+    reference_file, file = (
+        _printable(str(path)) if path else None for path in (match.reference, match.candidate)
+    )
+    return Pair(
+        index=index, name=_printable(match.name), reference_file=reference_file, file=file, metrics=None
+    )
 
 
 def _printable(name: str) -> str:
-    """A file's name need not be UTF-8, but JSON must."""
+    """Replace what is not UTF-8 in a file's name, since JSON cannot hold it."""
     return name.encode(errors="replace").decode()

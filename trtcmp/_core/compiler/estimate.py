@@ -1,17 +1,18 @@
-"""A call's time on a named card, worked out from a plan's kernels and the card's peaks. Never a measurement.
+"""Estimates a call's time on a named card, from a plan's kernels and the card's peak rates.
 
 Each kernel takes as long as its arithmetic or its memory traffic, whichever is longer, plus a launch.
+The result is never a measurement.
 """
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from math import prod, sqrt
+from math import sqrt
 from typing import NamedTuple
 
 from trtcmp._bundle.bundle import Bundle
-from trtcmp._bundle.manifest import REFERENCE, Component, ComponentInfo, Layer
+from trtcmp._bundle.manifest import REFERENCE, Component, ComponentInfo, Layer, Variant
 from trtcmp._config.precisions import BF16, FORMATS, FP8, FP16, PRECISIONS, Format
 from trtcmp._core.compiler.kernels import Listing, stored_listing, why_no_listing
 from trtcmp._core.graph.collectives import OPERATOR
@@ -21,6 +22,8 @@ from trtcmp._util.records import Record
 
 
 class Link(NamedTuple):
+    """A connection between two cards."""
+
     name: str
     gb_per_s: float  # each way
 
@@ -30,6 +33,8 @@ _PCIE_4, _PCIE_5 = Link("PCIe 4 x16", 32), Link("PCIe 5 x16", 64)
 
 @dataclass(frozen=True)
 class Card:
+    """A GPU model and its published peak rates."""
+
     name: str
     capability: int
     fp16_tflops: float  # dense
@@ -38,7 +43,7 @@ class Card:
     geforce: bool = False  # whose floating-point rates halve when products accumulate in FP32
 
 
-# The first of each compute capability stands for it in `tune`.
+# The first card of each compute capability stands for that target in `tune` and `compare`.
 CARDS = (
     Card("A100", 80, 312, 2000, Link("NVLink 3", 300)),
     Card("A10", 86, 125, 600, _PCIE_4),
@@ -55,7 +60,7 @@ _FILLER = re.compile(r"nvidia|geforce|rtx|generation|[\W_]")
 
 @dataclass(frozen=True)
 class Case:
-    """The shares of the peaks that kernels reach."""
+    """How much of a card's peak rates the kernels are assumed to reach."""
 
     arithmetic: float
     memory: float
@@ -69,6 +74,8 @@ WORST = Case(0.4, 0.45, 0.004, (BF16, FP8, FP16))
 
 
 class Scaling(Record):
+    """What a split variant gains from its ranks."""
+
     ranks: int
     link: str  # which is assumed
     link_gb_per_s: float
@@ -77,10 +84,10 @@ class Scaling(Record):
 
 
 class Estimate(Record):
-    """Of the denoiser's call; where there are several, of the mean call in a sample."""
+    """The time of a denoiser's call. With several denoisers, it is the mean over a sample's calls."""
 
     gpu: str
-    call_ms: float  # the geometric mean of the ends
+    call_ms: float  # the geometric mean of the next two
     low_ms: float
     high_ms: float
     speedup: float | None  # over the reference
@@ -89,10 +96,26 @@ class Estimate(Record):
 
 
 class NoEstimate(Exception):
-    pass
+    """Raised with the reason that a variant's time cannot be estimated."""
+
+
+class _Bounds(NamedTuple):
+    """A time in the best and the worst case, and the target of the listing that it was worked out from."""
+
+    low_ms: float
+    high_ms: float
+    target: str
+
+    @property
+    def middle_ms(self) -> float:
+        return sqrt(self.low_ms * self.high_ms)
+
+
+_Timer = Callable[[Listing, ComponentInfo, Component, Card, Case], float]
 
 
 def find_card(name: str) -> Card:
+    """Look up a card by name, whatever the case, punctuation or brand words."""
     cards = {_FILLER.sub("", card.name.lower()): card for card in CARDS}
     if card := cards.get(_FILLER.sub("", name.lower())):
         return card
@@ -104,7 +127,7 @@ def find_card(name: str) -> Card:
 def module_times_ms(
     listing: Listing, layers: Mapping[str, Layer], card: Card, case: Case
 ) -> dict[str, float]:
-    """Layers that share a product split its time by their multiply-adds."""
+    """Estimate each module's time. Layers that share a kernel split its time by their multiply-adds."""
     runs = Counter(name for kernel in listing.kernels for name in kernel.multiplies)
     times_ms: dict[str, float] = defaultdict(float)
     for kernel in listing.kernels:
@@ -124,69 +147,85 @@ def module_times_ms(
 
 
 def listing_for(bundle: Bundle, component: Component, card: Card) -> tuple[Listing, str]:
-    """That of the card's own target if there is one, and the target that it is of."""
+    """Return the listing to estimate from, which is for the card's target if possible, and its target."""
     if component.precision and card.capability < PRECISIONS[component.precision].oldest_gpu:
         raise NoEstimate(f"the {card.name} has no {component.precision.upper()}")
-    own = (plan for plan in component.plans if plan.target == f"sm{card.capability}" and plan.listing)
-    plan = next(own, component.current_plan)
+    for_card = (plan for plan in component.plans if plan.target == f"sm{card.capability}" and plan.listing)
+    plan = next(for_card, component.current_plan)
     if plan is None or (listing := stored_listing(bundle, plan)) is None:
         raise NoEstimate(why_no_listing(plan))
     portable = plan.oldest_gpu and plan.compiler == RTX
     return listing, "the newest GPU that the plan serves" if portable else plan.target
 
 
-def _call_ms(listing: Listing, part: ComponentInfo, component: Component, card: Card, case: Case) -> float:
-    computing_ms = sum(module_times_ms(listing, part.layers_of(component), card, case).values())
-    return computing_ms + _exchange_ms(listing, part, component, card, case)
+def _call_ms(listing: Listing, info: ComponentInfo, component: Component, card: Card, case: Case) -> float:
+    computing_ms = sum(module_times_ms(listing, info.layers_of(component), card, case).values())
+    return computing_ms + _exchange_ms(listing, info, component, card, case)
 
 
 def _exchange_ms(
-    listing: Listing, part: ComponentInfo, component: Component, card: Card, case: Case
+    listing: Listing, info: ComponentInfo, component: Component, card: Card, case: Case
 ) -> float:
-    """The collectives, and rank 0's inputs to each other rank. Neither overlaps any work."""
+    """Time the collectives, and rank 0's sending of inputs to the other ranks. Neither overlaps any work."""
     if not (split := component.split):
         return 0.0
     sent_bytes = split.exchanged_bytes / split.ranks + split.input_bytes * (split.ranks - 1)
     return sent_bytes / (card.link.gb_per_s * 1e6 * case.memory)
 
 
-def _unsplit_ms(listing: Listing, part: ComponentInfo, component: Component, card: Card, case: Case) -> float:
+def _unsharded_ms(
+    listing: Listing, info: ComponentInfo, component: Component, card: Card, case: Case
+) -> float:
+    """Time a split plan's kernels as if one card ran them on all the tokens, with no collectives."""
     kernels = tuple(
         kernel.with_(activation_bytes=(kernel.activation_bytes or 0) * component.ranks)
         for kernel in listing.kernels
         if OPERATOR not in kernel.name
     )
-    return sum(module_times_ms(listing.with_(kernels=kernels), part.layers, card, case).values())
+    return sum(module_times_ms(listing.with_(kernels=kernels), info.layers, card, case).values())
 
 
 def estimate(bundle: Bundle, variant: str, card: Card) -> Estimate:
-    denoisers = {part: each for part, each in bundle.manifest.recorded.items() if each.role == "denoiser"}
-    calls = sum(each.calls_per_sample for each in denoisers.values())
+    """Estimate a variant's denoiser call on a card, or raise NoEstimate with the reason."""
+    variants = bundle.manifest.variants
+    denoisers = {name: info for name, info in bundle.manifest.recorded.items() if info.role == "denoiser"}
+    calls = sum(info.calls_per_sample for info in denoisers.values())
 
-    def ends_ms(name: str, time_ms: Callable[..., float] = _call_ms) -> tuple[float, float, str]:
-        low = high = 0.0
-        for part, each in reversed(denoisers.items()):
-            component = bundle.manifest.variants[name].components[part]
+    def bounds(variant_name: str, time_ms: _Timer = _call_ms) -> _Bounds:
+        low_ms = high_ms = 0.0
+        for name, info in reversed(denoisers.items()):  # so that the target is the first denoiser's
+            component = variants[variant_name].components[name]
             listing, target = listing_for(bundle, component, card)
-            low += time_ms(listing, each, component, card, BEST) * each.calls_per_sample / calls
-            high += time_ms(listing, each, component, card, WORST) * each.calls_per_sample / calls
-        return low, high, target
+            low_ms += time_ms(listing, info, component, card, BEST) * info.calls_per_sample / calls
+            high_ms += time_ms(listing, info, component, card, WORST) * info.calls_per_sample / calls
+        return _Bounds(low_ms, high_ms, target)
 
-    low_ms, high_ms, target = ends_ms(variant)
-    scaling = None
-    if (ranks := bundle.manifest.variants[variant].ranks) > 1:
-        exchange_ms, whole_ms = (
-            sqrt(prod(ends_ms(variant, each)[:2])) for each in (_exchange_ms, _unsplit_ms)
+    call, scaling = bounds(variant), None
+    if variants[variant].ranks > 1:
+        scaling = Scaling(
+            ranks=variants[variant].ranks,
+            link=card.link.name,
+            link_gb_per_s=card.link.gb_per_s,
+            exchange_ms=bounds(variant, _exchange_ms).middle_ms,
+            speedup=bounds(variant, _unsharded_ms).middle_ms / call.middle_ms,
         )
-        (link, rate), gain = card.link, whole_ms / sqrt(low_ms * high_ms)
-        scaling = Scaling(ranks=ranks, link=link, link_gb_per_s=rate, exchange_ms=exchange_ms, speedup=gain)
     try:
-        theirs = ends_ms(REFERENCE)
-        speedup = sqrt(theirs[0] * theirs[1] / (low_ms * high_ms))
+        speedup = bounds(REFERENCE).middle_ms / (call.middle_ms * computed_share(variants[variant]))
     except NoEstimate:
         speedup = None
-    if speedup and (skipping := bundle.manifest.variants[variant].skipping):
-        speedup *= skipping.steps / skipping.computed_steps
-    basis = f"An estimate, not a measurement: from the card's peaks and the kernels listed for {target}."
-    times = {"call_ms": sqrt(low_ms * high_ms), "low_ms": low_ms, "high_ms": high_ms}
-    return Estimate(gpu=card.name, **times, speedup=speedup, basis=basis, scaling=scaling)
+    return Estimate(
+        gpu=card.name,
+        call_ms=call.middle_ms,
+        low_ms=call.low_ms,
+        high_ms=call.high_ms,
+        speedup=speedup,
+        basis=(
+            f"An estimate, not a measurement: from the card's peaks and the kernels listed for {call.target}."
+        ),
+        scaling=scaling,
+    )
+
+
+def computed_share(variant: Variant) -> float:
+    """Return the share of the denoising steps at which a variant calls its denoiser."""
+    return variant.skipping.computed_steps / variant.skipping.steps if variant.skipping else 1.0

@@ -1,7 +1,7 @@
-"""Measuring how a candidate's look differs from its reference's, and gating on damage that the samples share.
+"""The default gate's second question: is there damage that the samples share?
 
-A trait describes a whole picture and not where things are in it, so a picture that only moved or
-diverged keeps its traits, while damage changes them.
+A trait, such as contrast or fine detail, describes a whole image and not where things are in it. So an image
+that only moved or diverged keeps its traits, while damage changes them.
 """
 
 import math
@@ -22,7 +22,7 @@ _THUMBNAIL_SIDE = 32
 _BANDS = ("fine", "medium", "coarse")  # an octave each, from the pixel up
 _TO_YCBCR = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]], np.float32)
 _LAYOUT_SIDE, _LAYOUT_WEIGHTS = 8, (1, 2.5, 2.5)  # colour varies less than brightness, and tells more
-_TILE = 512  # large pictures are measured a tile at a time, to bound memory
+_TILE = 512  # large images are measured a tile at a time, to bound memory
 _SPECTRUM_SIDE = 128
 _LONGEST_PERIOD = 32
 _PEAK = 8  # a spectral peak has this many times the power around it
@@ -38,9 +38,9 @@ _MOST_WEIGHT = 3  # no sample counts for more than this many times the visible c
 
 
 def trait_changes(reference: np.ndarray, candidate: np.ndarray, views: int = 1) -> dict[str, float]:
-    """The candidate's traits less the reference's, for two FxHxWx3 uint8 arrays. damage.py has the units."""
-    # A picture that moved has other content at its borders, so a thin margin is left out.
-    top, left = (side // 16 for side in reference.shape[1:3])
+    """Return the candidate's traits minus the reference's, for two FxHxWx3 uint8 arrays, in TRAITS' units."""
+    # An image that moved has other content at its borders, so a thin margin is left out.
+    top, left = (length // 16 for length in reference.shape[1:3])
     inner = np.s_[:, top : reference.shape[1] - top, left : reference.shape[2] - left]
     reference, candidate = reference[inner], candidate[inner]
     by_frame = [_frame_changes(*frames) for frames in zip(reference, candidate, strict=True)]
@@ -51,14 +51,14 @@ def trait_changes(reference: np.ndarray, candidate: np.ndarray, views: int = 1) 
     return {name: round(change, 3) for name, change in changes.items()}
 
 
-def thumbnail(frame: np.ndarray, side: int = _THUMBNAIL_SIDE) -> np.ndarray:
-    """The frame as float32, averaged down to at most `side` pixels each way."""
-    size = min(side, frame.shape[1]), min(side, frame.shape[0])
+def thumbnail(frame: np.ndarray, max_length: int = _THUMBNAIL_SIDE) -> np.ndarray:
+    """Average a frame down to at most `max_length` pixels each way, as float32."""
+    size = min(max_length, frame.shape[1]), min(max_length, frame.shape[0])
     return np.asarray(Image.fromarray(frame).resize(size, Image.Resampling.BOX), np.float32)
 
 
 def layout_distance(reference: np.ndarray, candidate: np.ndarray) -> float:
-    """How differently two frames place light and colour: 0 if alike, about 1 if unrelated, 2 if inverted."""
+    """Measure how differently two frames place light and colour: 0 alike, about 1 unrelated, 2 inverted."""
 
     def steps(frame: np.ndarray) -> np.ndarray:
         small = thumbnail(frame, _LAYOUT_SIDE) @ _TO_YCBCR.T * _LAYOUT_WEIGHTS
@@ -85,6 +85,7 @@ def _tiles(frame: np.ndarray) -> list[np.ndarray]:
 
 
 def _traits(frame: np.ndarray) -> dict[str, float]:
+    """Measure the traits that belong to a single frame."""
     by_tile = defaultdict(list)
     for tile in _tiles(frame):
         for name, value in _tile_means(tile).items():
@@ -99,6 +100,7 @@ def _traits(frame: np.ndarray) -> dict[str, float]:
 
 
 def _tile_means(tile: np.ndarray) -> dict[str, float]:
+    """Measure a tile's tone, colour, and energy in each band, as means that can be averaged over tiles."""
     planes = np.tensordot(_TO_YCBCR, tile.astype(np.float32), (1, 2))  # 3xHxW
     means = dict(zip(("brightness", "blue", "red"), planes.mean((1, 2), np.float64), strict=True))
     luma_energy, *chroma_energies = np.square(planes).mean((1, 2), np.float64)
@@ -121,7 +123,7 @@ def _tile_means(tile: np.ndarray) -> dict[str, float]:
 
 
 def _blockiness(luma: np.ndarray) -> float:
-    """How much stronger, in dB, the steps between columns are at one place in a period than elsewhere."""
+    """Measure, in dB, how much stronger the steps between columns are at one place in a period."""
     if luma.shape[1] < 9:
         return 0.0
     steps = 20 * np.log10(np.abs(np.diff(luma)) + 2).mean(0)
@@ -138,7 +140,7 @@ def _blockiness(luma: np.ndarray) -> float:
 
 
 def _shades(frame: np.ndarray) -> float:
-    """How much of its histogram, in bits, a channel lacks for gaps between the levels that it uses."""
+    """Measure, in bits, what a channel's histogram lacks for gaps between the levels that it uses."""
     counts = np.reshape(Image.fromarray(frame).histogram(), (3, 256))[:, 1:-1] + 1e-9  # clipping is no gap
     shares = counts / counts.sum(1, keepdims=True)
     filled = ndimage.gaussian_filter1d(shares, 3)
@@ -146,14 +148,14 @@ def _shades(frame: np.ndarray) -> float:
 
 
 def _hue_turn(reference: np.ndarray, candidate: np.ndarray) -> float:
-    """The angle, in degrees, by which the colours have turned about grey."""
+    """Measure the angle, in degrees, by which the colours have turned about grey."""
     to_chroma = _TO_YCBCR[1] + 1j * _TO_YCBCR[2]
     before, after = thumbnail(reference) @ to_chroma, thumbnail(candidate) @ to_chroma
     return float(np.angle(np.mean(after * before.conj()) + 4 * _TONE_FLOOR, deg=True))
 
 
 def _new_pattern(reference: np.ndarray, candidate: np.ndarray) -> float:
-    """The RMS, in levels, that the candidate has gained at spectral peaks which the two do not share."""
+    """Measure the RMS, in levels, that the candidate gained at spectral peaks which the two do not share."""
     if min(reference.shape[:2]) < 8:
         return 0.0
     waves = _waves(reference), _waves(candidate)
@@ -167,9 +169,11 @@ def _new_pattern(reference: np.ndarray, candidate: np.ndarray) -> float:
     def only_in(power: np.ndarray, other: np.ndarray) -> np.ndarray:
         return power > _PEAK * np.maximum(ndimage.maximum_filter(other, 3, mode="wrap"), around(power))
 
-    # A pattern stands out best in the error, unless the picture has diverged too.
+    # A pattern stands out best in the error, unless the image has diverged too.
     peaks = (error > _PEAK * around(error)) | only_in(after, before) | only_in(before, after)
-    repeats = np.hypot(*np.meshgrid(*(np.fft.fftfreq(side, 1 / side) for side in error.shape), indexing="ij"))
+    repeats = np.hypot(
+        *np.meshgrid(*(np.fft.fftfreq(length, 1 / length) for length in error.shape), indexing="ij")
+    )
     # A texture that only moved makes peaks in the error too, but keeps its power.
     changed = np.maximum(before, after) > 2 * np.minimum(before, after)
     gained = float(np.clip(after - before, -2 * error, 2 * error)[peaks & changed & (repeats >= 4)].sum())
@@ -177,13 +181,13 @@ def _new_pattern(reference: np.ndarray, candidate: np.ndarray) -> float:
 
 
 def _waves(frame: np.ndarray) -> np.ndarray:
-    """The Fourier transforms of up to 4x4 patches, scaled so that a patch's powers add up to its variance."""
-    height, width = (min(side, _SPECTRUM_SIDE) for side in frame.shape[:2])
+    """Fourier-transform up to 4x4 patches, scaled so that a patch's powers add up to its variance."""
+    height, width = (min(length, _SPECTRUM_SIDE) for length in frame.shape[:2])
     window = np.outer(np.hanning(height + 2)[1:-1], np.hanning(width + 2)[1:-1]).astype(np.float32)
     window /= math.sqrt(window.size * np.square(window).sum())
     tops, lefts = (
-        np.linspace(0, side - patch, min(4, round(side / patch))).astype(int)
-        for side, patch in zip(frame.shape[:2], (height, width), strict=True)
+        np.linspace(0, length - patch, min(4, round(length / patch))).astype(int)
+        for length, patch in zip(frame.shape[:2], (height, width), strict=True)
     )
     patches = np.array([frame[y : y + height, x : x + width] for y in tops for x in lefts], np.float32)
     patches = np.moveaxis(patches, -1, 1)
@@ -191,7 +195,7 @@ def _waves(frame: np.ndarray) -> np.ndarray:
 
 
 def _motion(video: np.ndarray, views: int) -> dict[str, float]:
-    """In dB, how much the frames change, and how unsteadily. A cut between views counts for nothing."""
+    """Measure, in dB, how much the frames change, and how unsteadily. A cut between views does not count."""
     energies = defaultdict(list)
     for view in np.split(video, views):
         for earlier, later in pairwise(view):
@@ -237,13 +241,15 @@ TRAITS = {
 
 
 class _Change(NamedTuple):
+    """A trait's change over a run, and the words for it in the gate's message."""
+
     strength: float  # 1 is just visible
     significant: bool
     words: str
 
 
 def damage_gate(samples: Sequence[SampleResult]) -> Gate:
-    """Fails if some trait's mean change is both visible and, by a paired t test, beyond chance."""
+    """Fail if some trait's mean change is both visible and, by a paired t test, beyond chance."""
     errors = [sample.metrics["mse"] or 0 for sample in samples if sample.metrics]
     if not errors:
         return Gate(name="damage", status="not measured", detail=NOTHING_COMPARED)
@@ -251,7 +257,7 @@ def damage_gate(samples: Sequence[SampleResult]) -> Gate:
         detail = f"no shared damage: the error is {rmse:.2f} levels RMS, too little to see"
         return Gate(name="damage", status="pass", detail=detail)
     changes = sorted(filter(None, (_change(name, samples) for name in TRAITS)), reverse=True)
-    count = f"{len(errors)} sample{'s' * (len(errors) != 1)}"
+    count = "1 sample" if len(errors) == 1 else f"{len(errors)} samples"
     if shared := [change.words for change in changes if change.significant]:
         return Gate(
             name="damage", status="fail", detail=f"damage that {count} share: {'; '.join(shared[:4])}"
@@ -268,7 +274,7 @@ def damage_gate(samples: Sequence[SampleResult]) -> Gate:
 
 
 def _change(name: str, samples: Sequence[SampleResult]) -> _Change | None:
-    """The trait's mean change, if it is of a kind and a size that a person would see as damage."""
+    """Return a trait's mean change, if it is of a kind and a size that a person would see as damage."""
     trait = TRAITS[name]
     # A sample whose error is invisible has no changes, and counts as unchanged.
     values = np.array([sample.changes.get(name, 0) for sample in samples if sample.metrics], float)
@@ -291,7 +297,7 @@ def _change(name: str, samples: Sequence[SampleResult]) -> _Change | None:
 
 
 def _minority_change(values: np.ndarray, trait: Trait, words: str) -> _Change | None:
-    """Heavy damage in some of the samples, which a mean dilutes. Chance errs the other way as often."""
+    """Find heavy damage in some of the samples, which a mean dilutes. Chance errs the other way as often."""
     harmed, opposite = (sign * values > _MOST_WEIGHT * trait.visible for sign in (1, -1))
     count, others = int(harmed.sum()), int(opposite.sum())
     if (

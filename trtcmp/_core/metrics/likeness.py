@@ -1,4 +1,4 @@
-"""The third question: is it still the same picture?
+"""The default gate's third question: does a sample still show the same thing as its reference?
 
 Pixels settle that for a sample that is close to its reference. Any other sample gets a DINOv2 distance,
 which is read on a scale from 0, the reference's own noise floor, to 1, an unrelated sample of the same run.
@@ -24,12 +24,12 @@ _MOST_MEAN_DISTANCE = 0.5
 _USUAL_UNRELATED_DINOV2 = 0.9  # between photographs: the scale for a run that has too few samples of its own
 _LEAST_UNRELATED_DINOV2 = 0.15  # references that are closer than this are not unrelated
 
-# The DINOv2 embedding of the frame that a sample's `likeness` names, on the reference's side if True.
+# Embeds the frame that a sample's `likeness` names: the reference's if the second argument is True.
 Embed = Callable[[SampleResult, bool], np.ndarray]
 
 
 def pixel_likeness(reference: np.ndarray, candidate: np.ndarray, worst_psnr_db: float) -> Likeness:
-    """A video is as alike as its least alike frame. `worst_psnr_db` is that of its worst frame."""
+    """Judge likeness by pixels alone. A video is only as alike as its least alike frame."""
     distances = list(map(layout_distance, reference, candidate))
     frame = int(np.argmax(distances))
     settled = worst_psnr_db >= _SETTLED_PSNR_DB and distances[frame] <= _SETTLED_LAYOUT
@@ -41,14 +41,14 @@ def unsettled(samples: Sequence[SampleResult]) -> list[SampleResult]:
 
 
 def mean_dinov2(samples: Sequence[SampleResult]) -> float:
-    """The mean distance of samples that `with_distances` has seen. One that pixels settled counts as 0."""
+    """Average the distances that `with_distances` found. A sample that pixels settled counts as 0."""
     return fmean([sample.likeness.dinov2 or 0 for sample in samples if sample.likeness] or [0])
 
 
 def with_distances(
     samples: Sequence[SampleResult], doubtful: Sequence[SampleResult], embed: Embed, noise_floor: float = 0
 ) -> list[SampleResult]:
-    """The samples, with a perceptual distance for the doubtful ones, which may show them to be unrelated."""
+    """Add a DINOv2 distance to the doubtful samples, and mark as ruined those that prove to be unrelated."""
     compared = [sample for sample in samples if sample.likeness]
     # Picked by chance, since any regular choice can fall in step with repeating prompts.
     count = min(len(compared), _UNRELATED_SAMPLES) if len(compared) >= _FEWEST_SAMPLES else 0
@@ -60,7 +60,9 @@ def with_distances(
         reference = references[sample.index] if sample.index in references else embed(sample, True)
         distance = perceptual.cosine_distance(reference, embed(sample, False))
         apart = [
-            perceptual.cosine_distance(reference, references[at]) for at in references if at != sample.index
+            perceptual.cosine_distance(reference, references[index])
+            for index in references
+            if index != sample.index
         ]
         unrelated = max(float(np.median(apart or _USUAL_UNRELATED_DINOV2)), _LEAST_UNRELATED_DINOV2)
         # A reference that is itself far off must not excuse everything.
@@ -68,26 +70,29 @@ def with_distances(
         relative = max(distance - floor, 0) / (unrelated - floor)
         ruin = None
         if relative > _UNRELATED_DISTANCE and sample.likeness.layout > _UNRELATED_LAYOUT:
-            ruin = "is an unrelated picture"
-            ruin += f" in frame {sample.likeness.frame}" * (sample.worst_frame is not None)
+            where = "" if sample.worst_frame is None else f" in frame {sample.likeness.frame}"
+            ruin = f"is an unrelated picture{where}"
         likeness = sample.likeness.with_(dinov2=round(distance, 4), relative=round(relative, 4))
         judged[sample.index] = sample.with_(likeness=likeness, ruin=ruin)
     return [judged.get(sample.index, sample) for sample in samples]
 
 
 def may_be_unrelated(sample: SampleResult) -> bool:
-    """Whether only a perceptual distance can say if this sample is ruined."""
+    """Tell whether only a perceptual distance can say if this sample is ruined."""
     return sample.likeness is not None and sample.likeness.layout > _UNRELATED_LAYOUT
 
 
 def _counted_distance(likeness: Likeness) -> float:
-    """DINOv2 reads much into small changes of a vague picture, so a layout that was kept discounts it."""
+    """Discount the distance where the layout was kept: DINOv2 overrates small changes of a vague image."""
     relative = min(likeness.relative or 0, 1)
     return min(relative, math.sqrt(relative * likeness.layout))
 
 
 def likeness_gate(samples: Sequence[SampleResult], unchecked: str | None, noise_floor: float = 0) -> Gate:
-    """`unchecked` is why the samples that need a perceptual distance have none."""
+    """Fail if the samples are on average more than halfway to an unrelated image.
+
+    `unchecked` is the reason that the samples which need a perceptual distance have none, if so.
+    """
     name = "same_picture"
     compared = [sample.likeness for sample in samples if sample.likeness]
     if not compared:

@@ -1,4 +1,4 @@
-"""Distances by trained networks. They run on the CPU, and leave the GPU to the engines."""
+"""Perceptual distances, by trained networks. They run on the CPU, and leave the GPU to the engines."""
 
 import os
 import sys
@@ -25,7 +25,7 @@ Distance = Callable[[np.ndarray, np.ndarray], float]  # of two HxWx3 uint8 image
 
 @cache
 def _dinov2_model() -> Callable[[np.ndarray], np.ndarray]:
-    """From a 1x3xHxW batch to its class token."""
+    """Load DINOv2, as a function from a 1x3xHxW batch to its class token."""
     import torch
     from transformers import Dinov2Model
     from transformers.utils import logging
@@ -45,7 +45,7 @@ def _dinov2_model() -> Callable[[np.ndarray], np.ndarray]:
 
 
 def dinov2_embedding(image: np.ndarray) -> np.ndarray:
-    """Of the whole HxWx3 uint8 image: the model's own centre crop would hide damage at the edges."""
+    """Embed a whole HxWx3 uint8 image. The model's own centre crop would hide damage at the edges."""
     resized = Image.fromarray(image).resize((_DINOV2_SIDE, _DINOV2_SIDE), Image.Resampling.BICUBIC)
     normalized = (np.array(resized, np.float32) / 255 - _IMAGENET_MEAN) / _IMAGENET_STD
     return _dinov2_model()(normalized.transpose(2, 0, 1)[None])
@@ -88,6 +88,7 @@ NETWORKS: dict[str, tuple[Callable[[], Distance], Callable[[], str]]] = {
 
 @cache
 def load(name: str) -> Distance:
+    """Load a network by name, or raise an InputError that says how to get it."""
     loader, remedy = NETWORKS[name]
     try:
         return loader()

@@ -1,7 +1,7 @@
-"""The first question: is any sample ruined, as held against its own reference sample?
+"""The default gate's first question: is any sample ruined, when held against its own reference?
 
-A picture that diverged may differ anywhere, and by a lot. So a large error is not enough: ruin is what
-the reference has nothing like. likeness.py adds the sample that shows something unrelated.
+An image that diverged may differ anywhere, and by a lot. So a large error is not enough: a ruined sample has
+something that its reference has nothing like. likeness.py adds the sample that shows something unrelated.
 """
 
 from collections.abc import Sequence
@@ -41,12 +41,12 @@ class _Windows(NamedTuple):
 def find_ruin(
     reference: np.ndarray, candidate: np.ndarray, inpainted: bool = False
 ) -> tuple[str, int] | None:
-    """What is wrong with a sample, and in which frame. Both arrays are FxHxWx3 uint8.
+    """Return what ruins a sample and in which frame, or None. Both arrays are FxHxWx3 uint8.
 
-    In an `inpainted` sample the rest always matches, which then says nothing about the part that differs.
+    In an `inpainted` sample the rest always matches, which then says nothing about the region that differs.
     """
-    side = min(reference.shape[1:3])
-    cell = min(int(np.clip(side // 24, 2, 16)), side)
+    shorter_edge = min(reference.shape[1:3])
+    cell = min(int(np.clip(shorter_edge // 24, 2, 16)), shorter_edge)
     frames = list(zip(reference, candidate, strict=True))
     errors = np.array([_cell_errors(*pair, cell) for pair in frames])
     if not (suspects := np.flatnonzero(errors.max((1, 2)) >= _FADED_LEVELS)).size:
@@ -57,8 +57,8 @@ def find_ruin(
     if inpainted:
         usual_error = errors.max()
     for index in suspects.tolist():
-        fault = _broken_picture(*frames[index])
-        if not fault and side >= 3 * cell:
+        fault = _broken_frame(*frames[index])
+        if not fault and shorter_edge >= 3 * cell:
             fault = _broken_region(*frames[index], cell, float(usual_error))
         if fault:
             return (f"{fault} in frame {index}" if len(frames) > 1 else fault), index
@@ -66,12 +66,15 @@ def find_ruin(
 
 
 def ruin_gate(samples: Sequence[SampleResult], unchecked: str | None = None) -> Gate:
-    """`unchecked` is why some samples could not be checked for showing an unrelated picture."""
+    """Fail if any sample is ruined. A pass says what share of ruined samples it rules out.
+
+    `unchecked` is the reason that some samples could not be checked for showing an unrelated image, if so.
+    """
     count = sum(sample.metrics is not None for sample in samples)
     if ruined := [sample for sample in samples if sample.ruin]:
         named = [f"{sample.title} {sample.ruin}" for sample in ruined[:_NAMED_SAMPLES]]
-        detail = f"{len(ruined)} of {count} samples ruined: {'; '.join(named)}"
-        detail += "; ..." * (len(ruined) > len(named))
+        more = "; ..." if len(ruined) > len(named) else ""
+        detail = f"{len(ruined)} of {count} samples ruined: {'; '.join(named)}{more}"
         return Gate(name="ruin", status="fail", value=len(ruined), limit=0, detail=detail)
     if unchecked:
         return Gate(name="ruin", status="fail", limit=0, detail=unchecked)
@@ -83,30 +86,34 @@ def ruin_gate(samples: Sequence[SampleResult], unchecked: str | None = None) -> 
     # The largest share of ruined samples at which a run of this size would still show none 1 time in 20.
     bound = 100 * (1 - 0.05 ** (1 / count))
     shown = f"{np.ceil(bound):.0f}" if bound > 2 else f"{np.ceil(bound * 100) / 100:g}"
-    detail = f"no ruined sample in {count}: under {shown}% at 95% confidence"
-    detail += ", so too few samples to speak for others" * (bound > 50)
+    caveat = ", so too few samples to speak for others" if bound > 50 else ""
+    detail = f"no ruined sample in {count}: under {shown}% at 95% confidence{caveat}"
     return Gate(name="ruin", status="pass", value=0, limit=0, detail=detail)
 
 
 def _cell_means(plane: np.ndarray, cell: int) -> np.ndarray:
-    """Cells at the bottom and right edges take in the pixels that are left over."""
-    starts = [np.arange(0, side - cell + 1, cell) for side in plane.shape]
+    """Average a plane over square cells. Those at the bottom and right take in any leftover pixels."""
+    starts = [np.arange(0, length - cell + 1, cell) for length in plane.shape]
     sums = np.add.reduceat(np.add.reduceat(plane, starts[1], 1, np.float32), starts[0], 0, np.float64)
-    return sums / np.outer(*(np.diff(at, append=side) for at, side in zip(starts, plane.shape, strict=True)))
+    return sums / np.outer(
+        *(np.diff(edges, append=length) for edges, length in zip(starts, plane.shape, strict=True))
+    )
 
 
 def _cell_errors(reference: np.ndarray, candidate: np.ndarray, cell: int) -> np.ndarray:
+    """Return the RMS error of each cell."""
     errors = (reference[..., channel].astype(np.float32) - candidate[..., channel] for channel in range(3))
     return np.sqrt(sum(_cell_means(np.square(error, out=error), cell) for error in errors) / 3)
 
 
 def _cell_spreads(frame: np.ndarray, cell: int) -> np.ndarray:
+    """Return the standard deviation of each cell's brightness."""
     plane = frame.sum(-1, np.float32) / 3
     return np.sqrt((_cell_means(np.square(plane), cell) - _cell_means(plane, cell) ** 2).clip(0))
 
 
 def _stray_frame(reference: np.ndarray, candidate: np.ndarray) -> tuple[str, int] | None:
-    """A frame that lies far outside what its neighbours span. Motion and cuts stay within that."""
+    """Find a frame that lies far outside what its neighbours span. Motion and cuts stay within that."""
 
     def strays(video: np.ndarray) -> np.ndarray:
         small = np.array([thumbnail(frame, _PATCH) for frame in video])
@@ -121,16 +128,17 @@ def _stray_frame(reference: np.ndarray, candidate: np.ndarray) -> tuple[str, int
     return None
 
 
-def _broken_picture(reference: np.ndarray, candidate: np.ndarray) -> str | None:
+def _broken_frame(reference: np.ndarray, candidate: np.ndarray) -> str | None:
+    """Say what is wrong with a frame as a whole, if anything."""
     before, after = thumbnail(reference), thumbnail(candidate)
-    spread_before, spread_after = (np.sqrt(side.var((0, 1)).mean()) for side in (before, after))
+    spread_before, spread_after = (np.sqrt(small.var((0, 1)).mean()) for small in (before, after))
     if after.mean() < _FADED_SHARE * before.mean() and before.mean() > 3 * _FADED_LEVELS:
         return "is nearly black"
     if spread_after < _FADED_SHARE * spread_before and spread_before > _FADED_LEVELS:
         return "is noise" if candidate[::4, ::4].std((0, 1)).mean() > _NOISE_LEVELS else "is nearly blank"
     if spread_before > _FADED_LEVELS and spread_after < _DIMMED_SHARE * spread_before:
         covariance = ((before - before.mean((0, 1))) * (after - after.mean((0, 1)))).mean()
-        if covariance > _SAME_CORRELATION * spread_before * spread_after:  # not just another, flatter picture
+        if covariance > _SAME_CORRELATION * spread_before * spread_after:  # not just another, flatter image
             return "has lost most of its contrast"
     layout = layout_distance(reference, candidate)
     if layout > _INVERTED_LAYOUT:
@@ -143,7 +151,7 @@ def _broken_picture(reference: np.ndarray, candidate: np.ndarray) -> str | None:
 
 
 def _sharpness(frame: np.ndarray) -> float:
-    """The RMS step, in levels, between neighbouring pixels of the green channel."""
+    """Return the RMS step, in levels, between neighbouring pixels of the green channel."""
     green = frame[..., 1].astype(np.int16)
     steps = [np.diff(green, axis=axis) for axis in (0, 1) if green.shape[axis] > 1]
     return float(np.sqrt(np.mean([np.square(step, dtype=np.float32).mean() for step in steps] or [0])))
@@ -167,11 +175,12 @@ def _windows(frame: np.ndarray, cell: int) -> _Windows:
 
 
 def _broken_region(reference: np.ndarray, candidate: np.ndarray, cell: int, usual_error: float) -> str | None:
+    """Say what is wrong with a region of a frame, if anything."""
     before, after = _windows(reference, cell), _windows(candidate, cell)
     nearby = 2 * max(min(before.noise.shape) // 5, 2) + 1  # in windows: the square that a thing may move in
-    for now, then in ((after.noise, before.noise), (after.motley, before.motley)):
-        most_nearby = ndimage.maximum_filter(then, nearby, mode="wrap")
-        if (noisy := now > np.maximum(_NOISE_LEVELS, _TIMES_NEARBY * most_nearby)).any():
+    for in_candidate, in_reference in ((after.noise, before.noise), (after.motley, before.motley)):
+        most_nearby = ndimage.maximum_filter(in_reference, nearby, mode="wrap")
+        if (noisy := in_candidate > np.maximum(_NOISE_LEVELS, _TIMES_NEARBY * most_nearby)).any():
             return "is noise" if noisy.mean() > 0.5 else f"has a region of noise {_place(noisy)}"
     if (dead := _dead_windows(before, after, nearby, usual_error)).any():
         return f"has a blank region {_place(dead)}"
@@ -181,7 +190,7 @@ def _broken_region(reference: np.ndarray, candidate: np.ndarray, cell: int, usua
 
 
 def _dead_windows(before: _Windows, after: _Windows, nearby: int, usual_error: float) -> np.ndarray:
-    """The windows of one flat colour, where the reference has something else, and nothing like it nearby."""
+    """Mark the windows of one flat colour, where the reference has nothing like it, there or nearby."""
 
     def mismatch(colour: np.ndarray) -> np.ndarray:
         return np.sqrt(np.square(before.colour - colour).mean(-1) + before.spread**2)
@@ -203,9 +212,9 @@ def _dead_windows(before: _Windows, after: _Windows, nearby: int, usual_error: f
 
 
 def _foreign_patches(reference: np.ndarray, candidate: np.ndarray, usual_error: float) -> np.ndarray:
-    """The patches of the candidate's thumbnail that are like none in the reference's.
+    """Mark the patches of the candidate's thumbnail that are like none in the reference's.
 
-    An edge that moved gives such a patch too, so they must be far off for the picture's edges and its error.
+    An edge that moved gives such a patch too, so they must be far off for the image's edges and its error.
     """
     before, after = (
         sliding_window_view(thumbnail(frame), (_PATCH, _PATCH), (0, 1)) for frame in (reference, candidate)
@@ -220,6 +229,7 @@ def _foreign_patches(reference: np.ndarray, candidate: np.ndarray, usual_error: 
 
 
 def _place(region: np.ndarray) -> str:
+    """Say where a marked region is, such as "at the top left"."""
     row, column = ((np.argwhere(region).mean(0) + 0.5) / region.shape * 3).astype(int)
     words = ("top", "", "bottom")[row], ("left", "", "right")[column]
     return f"at the {' '.join(filter(None, words)) or 'centre'}"

@@ -1,20 +1,30 @@
-"""report.json. A missing figure is None, with a reason beside it. Paths are relative to the run."""
+"""The records of report.json.
+
+A missing figure is None, with a reason beside it. Paths are relative to the run. A field that is added needs
+a default, so that the reports of earlier releases still open.
+"""
 
 from dataclasses import asdict, replace
+from datetime import datetime
 from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from trtcmp._bundle.model_ref import Fingerprint
 from trtcmp._config.sampling import Sample, Sampling
+from trtcmp._core.compiler.estimate import Estimate
 from trtcmp._core.compiler.kernels import KernelSummary
 from trtcmp._util.records import Record
 
 FORMAT_VERSION = 1
 NOTHING_COMPARED = "no sample could be compared"
 
+Basis = Literal["only pass", "measured speed", "estimated speed", "quality", "tie", "no pass"]
+
 
 class Summary(Record):
+    """One metric over a run's samples."""
+
     mean: float
     min: float
     max: float
@@ -35,21 +45,24 @@ class Output(Record):
     blanked: bool = False  # by the pipeline's safety checker
 
     @classmethod
-    def of(cls, sample: Sample, sampling: Sampling, **outcome: Any) -> Self:
-        return cls(**asdict(replace(sample, negative_prompt=sampling.negative_for(sample))), **outcome)
+    def of(cls, sample: Sample, sampling: Sampling, **outcome: object) -> Self:
+        inputs = asdict(replace(sample, negative_prompt=sampling.negative_for(sample)))
+        return cls.model_validate(inputs | outcome)
 
 
 class Likeness(Record):
-    """Whether a sample is still its reference's picture."""
+    """Whether a sample still shows the same thing as its reference."""
 
-    frame: int  # the least alike one, which the other fields describe
-    layout: float  # the distance between where the two put their colours: about 1 for unrelated pictures
-    settled: bool  # whether pixels alone show that it is
+    frame: int  # the least alike frame, which the other fields describe
+    layout: float  # the distance between where the two put their colours: about 1 for unrelated images
+    settled: bool  # whether pixels alone show that it is the same image
     dinov2: float | None = None  # measured only where they do not, and the gate needs to know
     relative: float | None = None  # that distance, from 0 (the noise floor) to 1 (an unrelated sample)
 
 
 class SampleResult(Output):
+    """A candidate's output, scored against the reference's."""
+
     reference_file: str | None
     metrics: dict[str, float | None] | None  # None with `failure` or `blanked`
     worst_frame: int | None = None  # of a video
@@ -59,11 +72,13 @@ class SampleResult(Output):
 
     @property
     def title(self) -> str:
-        """What a message calls it."""
+        """The name by which a message refers to this sample."""
         return f"sample {self.index}"
 
 
 class Gate(Record):
+    """The outcome of one check that decides the verdict."""
+
     name: str
     status: Literal["pass", "fail", "not measured"]
     value: float | None = None
@@ -72,6 +87,8 @@ class Gate(Record):
 
 
 class Timing(Record):
+    """The times of repeated runs of one stage."""
+
     runs_ms: tuple[float, ...]
     mean_ms: float
     median_ms: float
@@ -79,7 +96,10 @@ class Timing(Record):
 
 
 class Performance(Record):
-    """Measured on `gpu` and nowhere else: without one, `reason` says so and only `plan_bytes` is set."""
+    """A variant's speed and memory, as measured on `gpu`.
+
+    Without a GPU, `reason` says so and only `plan_bytes` is set.
+    """
 
     gpu: str | None = None
     reason: str | None = None
@@ -94,7 +114,7 @@ class Performance(Record):
 
 
 class Ratios(Record):
-    """Candidate over reference. The reason for a None is in `performance`."""
+    """A candidate's figures divided by the reference's. The reason for a None is in `performance`."""
 
     latency: float | None = None
     latency_median: float | None = None
@@ -107,7 +127,7 @@ class Ratios(Record):
 
 
 class Control(Record):
-    """One stored call, replayed on the reference and held against PyTorch's output."""
+    """A golden call, replayed on the reference and compared with PyTorch's stored output."""
 
     component: str
     call: int
@@ -116,9 +136,13 @@ class Control(Record):
 
 
 class RankMemory(Record):
+    """The memory that one rank used."""
+
     engine_memory_bytes: int | None  # of the denoisers. This and the next are measured only on a GPU.
     peak_device_bytes: int | None
-    peak_host_bytes: int  # of the process so far. Rank 0's also holds the pipeline, and ran the other sides.
+    peak_host_bytes: (
+        int  # of the process so far. Rank 0's also holds the pipeline, and ran the other variants.
+    )
 
 
 class Ranks(Record):
@@ -132,8 +156,31 @@ class Ranks(Record):
     memory: tuple[RankMemory, ...]
 
 
+class CalibrationFacts(Record):
+    """What a variant was calibrated on. Reports are shared, so it holds no prompt and no file name."""
+
+    samples: int
+    prompts: Literal["built-in", "custom"] | None  # None for a model that takes none
+    prompts_digest: str
+    first_seed: int
+    steps: int | None
+    device: str
+
+
+class BuildFacts(Record):
+    """How a variant was built, as its bundle recorded it."""
+
+    recipe: str | None = None  # the nearest built-in recipe; None where trtcmp chose no scales
+    recipe_changes: dict[str, JsonValue] = Field(default_factory=dict)  # the fields that differ from it
+    calibration: CalibrationFacts | None = None
+    parent: str | None = None
+    target: str | None = None  # of the denoiser's plan; None without one
+    compiler: str | None = None  # its name and version
+    quantized_share: float = 0  # the figure that `tune` and `inspect` give too
+
+
 class Side(Record):
-    """One variant as it ran."""
+    """One variant as it ran: what the reference and the candidates have in common."""
 
     bundle: str
     variant: str
@@ -141,22 +188,27 @@ class Side(Record):
     files: dict[str, str]  # path in the bundle -> sha256, of the files that ran
     fingerprint: Fingerprint = Fingerprint()  # of the model that they ran in
     loop: Literal["fused", "pipeline"]
-    loop_reason: str | None = None  # why it is not fused
+    loop_reason: str | None = None  # why the loop is not fused
     performance: Performance
     engine_calls: int | None = None  # of the denoisers, for one sample
     schedule: str | None = None  # the hash of its skipped steps, which is among `files` too
     kernels: dict[str, KernelSummary] = Field(default_factory=dict)  # of each component with a listing
     ranks: Ranks | None = None  # None for one process
+    build: BuildFacts | None = None
+    estimate: Estimate | None = None  # only where no GPU timed it. No gate reads it.
+    estimate_reason: str | None = None
 
 
 class EndToEnd(Record):
-    """One whole sample of the reference, against the one that the source pipeline made at build."""
+    """A complete sample of the reference, compared with the one that eager PyTorch made at build."""
 
     psnr_db: float | None = None
     reason: str | None = None
 
 
 class Reference(Side):
+    """The variant that the candidates are compared with, and the checks that it had to pass itself."""
+
     controls: tuple[Control, ...] = ()
     end_to_end: EndToEnd | None = None
     noise_floor: dict[str, Summary] | None = None  # its images against PyTorch's, on request
@@ -165,7 +217,7 @@ class Reference(Side):
 
 
 class LayerDiff(Record):
-    """`own_*` is the error that the layer adds to the reference's input."""
+    """One layer's error. `own_*` is what the layer adds when it is given the reference's input."""
 
     name: str
     component: str
@@ -181,6 +233,7 @@ class LayerDiff(Record):
 
 
 class LayerSummary(Record):
+    sample: int | None = None  # the index of the one that was diagnosed
     matched: int
     calls: tuple[int, ...]
     first_fault: str | None = None
@@ -191,7 +244,7 @@ class LayerSummary(Record):
 
 
 class DriftStep(Record):
-    """Relative L2 at one step."""
+    """How far a candidate is from the reference at one denoising step, as relative L2 distances."""
 
     step: int
     timestep: float | None
@@ -201,7 +254,7 @@ class DriftStep(Record):
 
 
 class PlainSampling(Record):
-    """The control of a variant that skips steps: its engines with fewer steps, on the same samples."""
+    """Equal-cost sampling, for a variant that skips steps: its engines with fewer steps and no skips."""
 
     steps: int
     engine_calls: int | None
@@ -210,6 +263,8 @@ class PlainSampling(Record):
 
 
 class Candidate(Side):
+    """A variant that was judged against the reference."""
+
     metrics: dict[str, Summary | None]
     metrics_reason: str | None = None
     samples: tuple[SampleResult, ...]
@@ -229,8 +284,35 @@ class NextStep(Record):
     command: str
 
 
+class Difference(Record):
+    """One candidate's PSNR minus another's, sample by sample, which cancels how hard each sample is."""
+
+    first: str  # the one whose mean is higher
+    second: str
+    psnr_db: Summary
+    samples: int  # that were scored for both
+    wins: int  # the samples on which `first` is higher
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether the 95% interval shows that `first` is the closer to the reference."""
+        return self.psnr_db.ci95 is not None and self.psnr_db.ci95[0] > 0
+
+
+class Recommendation(Record):
+    """Which candidate to use, and why. It never changes the verdict."""
+
+    variant: str | None  # None if no candidate passed
+    ties: tuple[str, ...] = ()  # the candidates that this run cannot tell from it
+    basis: Basis  # what decided
+    reason: str
+
+
 class Report(Record):
+    """The result of `compare`."""
+
     format_version: int = FORMAT_VERSION
+    created: datetime | None = None
     verdict: Literal["pass", "fail"]
     reason: str
     runtime: str
@@ -247,3 +329,10 @@ class Report(Record):
     unscored: dict[str, str] = Field(default_factory=dict)  # variants that could not run here, and why
     folder: str | None = None  # where the run was written, as --out gave it
     next_step: NextStep | None = None
+    differences: tuple[Difference, ...] = ()  # of every two candidates
+    recommendation: Recommendation | None = None
+
+    @property
+    def variants(self) -> list[tuple[str, Reference | Candidate]]:
+        """The reference and then the candidates, with their names. A candidate may share the reference's."""
+        return [(self.reference.variant, self.reference), *self.candidates.items()]

@@ -12,7 +12,7 @@ from trtcmp._util.errors import StageError
 
 
 def summarize(name: str, by_sample: Mapping[int, float]) -> Summary:
-    """The interval is Student's t for the mean, cut off where the metric's range ends."""
+    """Summarize a metric. The interval is Student's t for the mean, cut off at the metric's bounds."""
     values = np.array(list(by_sample.values()))
     low, high = float(values.min()), float(values.max())
     mean = min(max(float(values.mean()), low), high)  # rounding can put it outside equal values
@@ -32,7 +32,7 @@ def summarize(name: str, by_sample: Mapping[int, float]) -> Summary:
 
 
 def summarize_samples(samples: Iterable[SampleResult]) -> tuple[dict[str, Summary | None], str | None]:
-    """Every metric over the samples that have it, and the reason if some metric has no figure."""
+    """Summarize every metric over the samples that have it, and say why if some metric has no figure."""
     columns: dict[str, dict[int, float]] = {name: {} for name in PIXEL_METRICS}
     for sample in samples:
         for name, value in (sample.metrics or {}).items():
@@ -61,13 +61,12 @@ def timing(runs_ms: Iterable[float]) -> Timing:
 
 
 def ratios(reference: Performance, candidate: Performance) -> Ratios:
-    """Times and memory count only when both were taken on one kind of GPU."""
+    """Divide a candidate's costs by the reference's. Times and memory count only from one kind of GPU."""
     result = Ratios(plan_size=_ratio(candidate.plan_bytes, reference.plan_bytes))
     if candidate.gpu is None or candidate.gpu != reference.gpu:
         return result
-    if not (
-        reference.streamed_bytes or candidate.streamed_bytes
-    ):  # or it is the GPU's size that was measured
+    # A plan that streams its weights takes whatever is free, so its figure would be the GPU's size.
+    if not (reference.streamed_bytes or candidate.streamed_bytes):
         result = result.with_(
             engine_memory=_ratio(candidate.engine_memory_bytes, reference.engine_memory_bytes),
             peak_device=_ratio(candidate.peak_device_bytes, reference.peak_device_bytes),
@@ -88,14 +87,17 @@ def ratios(reference: Performance, candidate: Performance) -> Ratios:
 def speedup_interval(
     reference_ms: Sequence[float], candidate_ms: Sequence[float], paired: bool
 ) -> tuple[float, float] | None:
-    """For the ratio of the means, by the delta method on its logarithm. Pairing cancels shared drift."""
+    """Return the 95% interval of the ratio of mean times, by the delta method on its logarithm.
+
+    Runs that took turns are `paired`, which cancels the drift that they share.
+    """
     before, after = np.array(reference_ms), np.array(candidate_ms)
     if min(len(before), len(after)) < 2 or not (before.any() and after.any()):
         return None
     speedup = float(before.mean() / after.mean())
     before, after = before / before.mean(), after / after.mean()
-    sides = [before - after] if paired else [before, after]
-    terms = [(float(side.var(ddof=1)) / len(side), len(side) - 1) for side in sides]
+    series = [before - after] if paired else [before, after]
+    terms = [(float(runs.var(ddof=1)) / len(runs), len(runs) - 1) for runs in series]
     variance = sum(term for term, _ in terms)
     if not variance:
         return speedup, speedup

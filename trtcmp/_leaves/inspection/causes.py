@@ -1,4 +1,4 @@
-"""Why a candidate is not faster than its reference."""
+"""Finds the likely reasons that a variant is not faster than its reference."""
 
 from collections.abc import Iterator
 
@@ -15,34 +15,36 @@ _NOTABLE_SHARE = 0.1
 _LAUNCH_BOUND_MS = 0.02  # a kernel this short is mostly its launch
 
 
-def slow_causes(spec: RunConfig, candidate: Candidate, reference: Side) -> tuple[str, ...]:
-    """Nothing, unless a GPU measured the candidate as the slower one."""
+def slow_causes(run_config: RunConfig, candidate: Candidate, reference: Side) -> tuple[str, ...]:
+    """Return the likely causes if a GPU measured the candidate as slower than the reference, or else none."""
     if candidate.ratios.latency is None or candidate.ratios.latency <= 1:
         return ()
-    found = []
+    causes = []
     if (reference.loop, candidate.loop) == ("fused", "pipeline"):
-        found.append(f"the reference ran the fused loop, and it could not: {candidate.loop_reason}")
+        causes.append(f"the reference ran the fused loop, and it could not: {candidate.loop_reason}")
     if candidate.performance.streamed_bytes:
-        found.append("it streamed weights from the host, and so ran without a CUDA graph")
-    for part, component in spec.variant.components.items():
-        if component.precision or is_denoiser(spec, part):
+        causes.append("it streamed weights from the host, and so ran without a CUDA graph")
+    for name, component in run_config.variant.components.items():
+        if component.precision or is_denoiser(run_config, name):
             try:
-                inspected = inspect_component(spec.bundle, spec.name, part, on_gpu=True)
+                inspected = inspect_component(run_config.bundle, run_config.name, name, on_gpu=True)
             except TrtcmpError as error:  # a file that the run did not need must not cost it its report
-                found.append(f"{part} could not be inspected: {error}")
+                causes.append(f"{name} could not be inspected: {error}")
                 continue
-            found += [f"{part}: {cause}" for cause in (*graph_causes(inspected), *kernel_causes(inspected))]
+            causes += [f"{name}: {cause}" for cause in (*graph_causes(inspected), *kernel_causes(inspected))]
             if inspected.profile_reason:
-                found.append(f"{part} could not be profiled: {inspected.profile_reason}")
-    return tuple(found) or ("no known cause applies; `trtcmp inspect` gives both variants' time per layer",)
+                causes.append(f"{name} could not be profiled: {inspected.profile_reason}")
+    return tuple(causes) or (
+        "no known cause applies; `trtcmp inspect --variant NAME` gives the time of each layer",
+    )
 
 
 def graph_causes(component: InspectedComponent) -> Iterator[str]:
-    """Those that need no GPU to see."""
+    """Yield the causes of slowness that need no GPU to see."""
     for slow in component.slow:
         yield f"{slow.reason}: {some(slow.layers)}, {slow.macs_share:.1%} of the multiply-adds"
     shares, plan = component.shares, component.plan
-    if (kernels := component.kernels) and not component.profile:  # which says the same, with times
+    if (kernels := component.kernels) and not component.profile:  # a profile says the same, with times
         if kernels.fallbacks:
             yield f"the compiler left quantized layers in 16 or 32 bits: {some(kernels.fallbacks)}"
         if unfused := [name for name, run in kernels.attention.items() if not run.fused]:
@@ -51,18 +53,19 @@ def graph_causes(component: InspectedComponent) -> Iterator[str]:
         return
     if shares.quantized_macs is not None and shares.quantized_macs < _LOW_SHARE:
         yield f"only {shares.quantized_macs:.0%} of the Conv and Linear multiply-adds are quantized"
-    wide = (shares.attention_macs or 0) * (1 - (shares.quantized_attention_macs or 0))
-    if wide > 1 - _LOW_SHARE:
-        yield f"attention that is not quantized makes {wide:.0%} of all multiply-adds"
+    unquantized_attention = (shares.attention_macs or 0) * (1 - (shares.quantized_attention_macs or 0))
+    if unquantized_attention > 1 - _LOW_SHARE:
+        yield f"attention that is not quantized makes {unquantized_attention:.0%} of all multiply-adds"
     if component.precision == INT8.name and plan and plan.compiler == RTX:
         yield "TensorRT-RTX documents fast INT8 only for weights; try FP8, or classic TensorRT"
 
 
 def kernel_causes(component: InspectedComponent) -> Iterator[str]:
+    """Yield the causes of slowness that a profile on the GPU shows."""
     if (profile := component.profile) is None:
         return
     if fell_back := component.kernels and component.kernels.fallbacks:
-        times_ms = {each.name: each.ran.time_ms or 0 for each in component.layers if each.ran}
+        times_ms = {layer.name: layer.ran.time_ms or 0 for layer in component.layers if layer.ran}
         names = sorted(fell_back, key=lambda name: -times_ms.get(name, 0))
         yield (
             f"quantized layers ran in 16 or 32 bits: {some(names)}, "

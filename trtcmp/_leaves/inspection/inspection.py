@@ -1,8 +1,9 @@
-"""What a bundle says about each variant's precision and speed. Without a GPU it imports no torch."""
+"""Gathers what a bundle says about each variant's precision and speed. Without a GPU it imports no torch."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 
+from pydantic import Field
 from safetensors import safe_open
 
 from trtcmp._bundle.bundle import Bundle
@@ -14,6 +15,7 @@ from trtcmp._core.compiler.kernels import (
     KernelSummary,
     ModuleKernels,
     module_kernels,
+    quantized_share,
     stored_listing,
     summarize,
     why_no_listing,
@@ -34,7 +36,7 @@ COUNTING = (
 
 
 class Shares(Record):
-    """Of one call. None where there is nothing to take a share of."""
+    """How one call's work and weights divide. A share is None where there is nothing to take a share of."""
 
     quantized_macs: float | None  # of the Conv and Linear multiply-adds
     quantized_weights: float | None  # of the Conv and Linear weights
@@ -43,12 +45,16 @@ class Shares(Record):
 
 
 class Scale(Record):
+    """The smallest and largest value of a quantization scale."""
+
     min: float
     max: float
     count: int  # 1, or one for each channel
 
 
 class SlowLayers(Record):
+    """Quantized layers that have no fast kernel, all for one reason."""
+
     reason: str
     layers: tuple[str, ...]
     macs_share: float  # of all multiply-adds, attention's included
@@ -70,21 +76,21 @@ def shares(layers: Mapping[str, Layer], quantized: Mapping[str, str]) -> Shares:
 
 
 def slow_layers(layers: Mapping[str, Layer], quantized: Mapping[str, str]) -> tuple[SlowLayers, ...]:
-    """The quantized layers that have no fast kernel, by reason, the largest share first."""
+    """Group the quantized layers that have no fast kernel by reason, with the largest share first."""
     by_reason: dict[str, list[str]] = {}
     for name, precision in quantized.items():
         if name in layers and (reason := why_slow(layers[name], precision)):
             by_reason.setdefault(reason, []).append(name)
     total = sum(layer.macs for layer in layers.values()) or 1
-    found = [
+    groups = [
         SlowLayers(reason=why, layers=tuple(names), macs_share=sum(layers[n].macs for n in names) / total)
         for why, names in by_reason.items()
     ]
-    return tuple(sorted(found, key=lambda slow: -slow.macs_share))
+    return tuple(sorted(groups, key=lambda slow: -slow.macs_share))
 
 
 def read_scales(bundle: Bundle, component: Component) -> dict[str, dict[str, Scale]]:
-    """Each layer's "input_scale", "weight_scale" and so on."""
+    """Read each layer's "input_scale", "weight_scale" and so on. A slim pack has none."""
     scales: dict[str, dict[str, Scale]] = {}
     if component.scales and not bundle.manifest.packed.slim:
         with safe_open(bundle.file(component.scales), framework="numpy") as stored:
@@ -101,10 +107,12 @@ class InspectedLayer(Layer):
     name: str
     precision: str  # in the graph
     scales: dict[str, Scale]
-    ran: Ran | None  # on the GPU
+    ran: Ran | None  # how it ran on the GPU, if there is one
 
 
 class InspectedComponent(Record):
+    """One graph and its plan."""
+
     onnx: str
     dtype: str
     precision: str | None
@@ -117,7 +125,7 @@ class InspectedComponent(Record):
     slow: tuple[SlowLayers, ...]
     layers: tuple[InspectedLayer, ...]
     profile: EngineProfile | None
-    profile_reason: str | None  # why there is none
+    profile_reason: str | None  # why there is no profile
     kernels: KernelSummary | None
     kernels_reason: str | None
     kernels_by_module: dict[str, ModuleKernels]
@@ -125,6 +133,7 @@ class InspectedComponent(Record):
 
 class InspectedVariant(Record):
     precision: str
+    quantized_share: float = Field(exclude=True)  # the JSON has each component's `shares`
     components: dict[str, InspectedComponent]
     parent: str | None = None
     skipping: Skipping | None = None
@@ -133,6 +142,8 @@ class InspectedVariant(Record):
 
 
 class Inspection(Record):
+    """The result of `inspect`, as --json prints it."""
+
     format_version: int = 1
     bundle: str
     model: str | None
@@ -144,16 +155,20 @@ class Inspection(Record):
 
 
 def inspect_bundle(bundle: Bundle, names: Sequence[str] = (), card_name: str | None = None) -> Inspection:
+    """Inspect the named variants, or all. With `card_name`, estimate their speed on that card too."""
     gpu, card = hardware.find_gpu(), None if card_name is None else find_card(card_name)
     seen: dict[str, InspectedComponent] = {}  # variants share the graphs that they leave alone
     variants = {}
     for name, variant in [bundle.variant(name) for name in names or bundle.manifest.variants]:
-        for part, component in variant.components.items():
+        for component_name, component in variant.components.items():
             if component.onnx not in seen:
-                seen[component.onnx] = inspect_component(bundle, name, part, on_gpu=gpu is not None)
-        components = {part: seen[component.onnx] for part, component in variant.components.items()}
+                seen[component.onnx] = inspect_component(bundle, name, component_name, on_gpu=gpu is not None)
+        components = {
+            component_name: seen[component.onnx] for component_name, component in variant.components.items()
+        }
         variants[name] = InspectedVariant(
             precision=variant.precision,
+            quantized_share=quantized_share(bundle.manifest, variant),
             components=components,
             parent=variant.parent,
             skipping=variant.skipping,
@@ -172,10 +187,13 @@ def inspect_bundle(bundle: Bundle, names: Sequence[str] = (), card_name: str | N
     )
 
 
-def inspect_component(bundle: Bundle, variant: str, part: str, *, on_gpu: bool) -> InspectedComponent:
+def inspect_component(
+    bundle: Bundle, variant: str, component_name: str, *, on_gpu: bool
+) -> InspectedComponent:
+    """Describe one graph of a variant. With `on_gpu`, profile its plan too."""
     manifest = bundle.manifest
-    component = manifest.variants[variant].components[part]
-    layers = manifest.recorded[part].layers_of(component)
+    component = manifest.variants[variant].components[component_name]
+    layers = manifest.recorded[component_name].layers_of(component)
     scales = read_scales(bundle, component)
     profile, reason = None, None if on_gpu else "there is no GPU"
     ran: dict[str, Ran] = {}
@@ -184,10 +202,10 @@ def inspect_component(bundle: Bundle, variant: str, part: str, *, on_gpu: bool) 
         say(f"Profiling the plan of {component.onnx}")
         try:
             plan = plan_for_this_machine(bundle, component)
-            profile, ran, listing = profile_component(bundle, variant, part)
+            profile, ran, listing = profile_component(bundle, variant, component_name)
         except TrtcmpError as error:  # a plan for another GPU can still be described
             reason = str(error)
-    if listing is None or manifest.packed.slim:  # whose graphs are not there to name the modules
+    if listing is None or manifest.packed.slim:  # a slim pack has no graph to name the modules
         listing = stored_listing(bundle, plan) or listing
     unquantized = NAMES[component.dtype]
     return InspectedComponent(

@@ -1,117 +1,167 @@
-"""`trtcmp inspect` as text. The overview comes last, where a long listing leaves the eye."""
+"""Formats `trtcmp inspect` as text: a summary first, and a row for each layer only of a single variant."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from trtcmp._bundle.manifest import TensorSpec
+from trtcmp._bundle.manifest import REFERENCE, TensorSpec
+from trtcmp._config.commands import InspectConfig
 from trtcmp._config.precisions import PRECISIONS
 from trtcmp._core.compiler.kernels import INPUTS
 from trtcmp._leaves.inspection.causes import graph_causes, kernel_causes
 from trtcmp._leaves.inspection.inspection import InspectedComponent, Inspection, Scale
-from trtcmp._leaves.report.wording import attention_runs, duration, number, plain, size
+from trtcmp._leaves.report.tables import without_empty_columns
+from trtcmp._leaves.report.wording import MISSING, attention_runs, counted, duration, number, plain, size
 from trtcmp._util.console import table
+
+Graphs = Mapping[str, InspectedComponent]  # by path, since variants share the graphs that they leave alone
 
 
 def render(inspection: Inspection) -> str:
     graphs = {c.onnx: c for variant in inspection.variants.values() for c in variant.components.values()}
-    lines = [line for component in graphs.values() for line in (*_component(component), "")]
-    if inspection.origins:
-        files = [[name, file] for name, files in inspection.origins.items() for file in files]
-        lines += ["Weights came from:", *_columns([["component", "file"], *files]), *inspection.notes, ""]
-    rows = [["variant", "component", "precision", "multiply-adds", "weights", "attention", "plan"]]
-    for name, variant in inspection.variants.items():
-        for part, component in variant.components.items():
-            shares = component.shares
-            quantized = (shares.quantized_macs, shares.quantized_weights, shares.quantized_attention_macs)
-            precision = component.precision or component.dtype
-            rows.append(
-                [name, part, precision, *(number(s, ".1%") for s in quantized), size(component.plan_bytes)]
-            )
-    lines += ["The share that is quantized:", *_columns(rows), inspection.counting]
-    lines += [*_kernels(graphs), *_estimates(inspection)]
-    for name, variant in inspection.variants.items():
-        if own := variant.skipping:
-            lines.append(
-                f"{name} runs {variant.parent}'s engines at {own.computed_steps} of {own.steps} steps. "
-                "An estimated speed-up includes that."
-            )
-    for onnx, component in graphs.items():
-        causes = (*graph_causes(component), *kernel_causes(component))
-        lines += [f"{onnx} may be slow: {cause}." for cause in causes]
-    for reason in dict.fromkeys(c.profile_reason for c in graphs.values() if c.profile_reason):
-        lines.append(f"Not measured: time per layer ({reason.rstrip('.')}).")
-    if any(component.profile for component in graphs.values()):
-        lines.append(f"Times are of one call on {inspection.gpu}, with the kernels timed one by one.")
-    return "\n".join(map(plain, lines))
+    sections = [
+        _variants(inspection),
+        _estimates(inspection),
+        _kernels(graphs),
+        _slow_causes(inspection, graphs),
+        *map(_graph, graphs.values()),
+        _origins(inspection),
+        _layers(inspection, graphs),
+    ]
+    return "\n\n".join(filter(None, ("\n".join(map(plain, lines)) for lines in sections)))
 
 
-def _kernels(graphs: Mapping[str, InspectedComponent]) -> Iterator[str]:
-    rows = [["graph", "kernels", "activations", "scratch", "in 8 bits", "fallbacks", "attention"]]
-    for onnx, component in graphs.items():
-        if found := component.kernels:
-            sizes = [str(found.count), size(found.activation_bytes), size(found.scratch_bytes)]
-            share = number(found.quantized_share, ".1%")
-            rows.append([onnx, *sizes, share, str(len(found.fallbacks)), attention_runs(found) or "-"])
-    if len(rows) > 1:
-        yield from ["", "The compiler's kernels, for one call:", *_columns(rows)]
-    for onnx, component in graphs.items():
-        if component.kernels_reason:
-            yield f"{onnx} has no kernel listing: {component.kernels_reason}."
+def _variants(inspection: Inspection) -> Iterator[str]:
+    rows = [["variant", "precision", "quantized share", "plan size"]]
+    for name, variant in inspection.variants.items():
+        plan_bytes = sum(component.plan_bytes or 0 for component in variant.components.values())
+        rows.append([name, variant.precision, f"{variant.quantized_share:.1%}", size(plan_bytes or None)])
+    yield f"{inspection.bundle} ({inspection.model}):" if inspection.model else f"{inspection.bundle}:"
+    yield from _columns(rows)
+    yield "The quantized share is of the multiply-adds in Conv and Linear layers, and in quantized attention."
+    for name, variant in inspection.variants.items():
+        if skipping := variant.skipping:
+            yield (
+                f"{name} runs {variant.parent}'s engines at {skipping.computed_steps} of {skipping.steps} "
+                "steps. An estimated speed-up includes that."
+            )
 
 
 def _estimates(inspection: Inspection) -> Iterator[str]:
-    found = {name: each.estimate for name, each in inspection.variants.items() if each.estimate}
+    estimates = {name: variant.estimate for name, variant in inspection.variants.items() if variant.estimate}
     rows = [["variant", "estimated call", "range", "estimated speed-up"]]
-    for name, each in found.items():
-        ends = f"{each.low_ms:.3g} to {each.high_ms:.3g} ms"
-        rows.append([name, f"{each.call_ms:.3g} ms", ends, f"{each.speedup:.2f}x" if each.speedup else "-"])
-    if first := next(iter(found.values()), None):
-        yield from ["", f"On one {first.gpu}:", *_columns(rows), first.basis]
-    for name, each in found.items():
-        if own := each.scaling:
-            yield (
-                f"{name} is on {own.ranks} of them: an estimated {own.speedup:.2f}x its speed on one, with "
-                f"{own.exchange_ms:.3g} ms of exchanges in a call. That assumes {own.link}, at "
-                f"{own.link_gb_per_s:g} GB/s each way."
-            )
+    for name, estimate in estimates.items():
+        ends = f"{estimate.low_ms:.3g} to {estimate.high_ms:.3g} ms"
+        speedup = f"{estimate.speedup:.2f}x" if estimate.speedup else MISSING
+        rows.append([name, f"{estimate.call_ms:.3g} ms", ends, speedup])
+    if first := next(iter(estimates.values()), None):
+        yield from [f"On one {first.gpu}:", *_columns(rows), first.basis]
     for name, variant in inspection.variants.items():
+        if scaling := variant.estimate and variant.estimate.scaling:
+            yield (
+                f"{name} is on {scaling.ranks} of them: an estimated {scaling.speedup:.2f}x its speed on "
+                f"one, with {scaling.exchange_ms:.3g} ms of exchanges in a call. That assumes "
+                f"{scaling.link}, at {scaling.link_gb_per_s:g} GB/s each way."
+            )
         if variant.estimate_reason:
             yield f"{name} has no estimate: {variant.estimate_reason}."
 
 
-def _component(component: InspectedComponent) -> Iterator[str]:
-    plan, profile = component.plan, component.profile
+def _kernels(graphs: Graphs) -> Iterator[str]:
+    rows = [["graph", "kernels", "activations", "scratch", "kernel coverage", "fallbacks"]]
+    for onnx, graph in graphs.items():
+        if kernels := graph.kernels:
+            sizes = [size(kernels.activation_bytes), size(kernels.scratch_bytes)]
+            coverage = number(kernels.quantized_share, ".1%")
+            rows.append([onnx, str(kernels.count), *sizes, coverage, str(len(kernels.fallbacks))])
+    if len(rows) > 1:
+        yield from ["The compiler's kernels, for one call:", *_columns(rows)]
+        yield "Kernel coverage is how much of all arithmetic, attention included, runs in 8 bits or fewer."
+        yield "Fallbacks are quantized layers that the compiler runs in 16 or 32 bits."
+    for onnx, graph in graphs.items():
+        if graph.kernels_reason:
+            yield f"{onnx} has no kernel listing: {graph.kernels_reason}."
+
+
+def _slow_causes(inspection: Inspection, graphs: Graphs) -> Iterator[str]:
+    for onnx, graph in graphs.items():
+        yield from (
+            f"{onnx} may be slow: {cause}." for cause in (*graph_causes(graph), *kernel_causes(graph))
+        )
+    for reason in dict.fromkeys(graph.profile_reason for graph in graphs.values() if graph.profile_reason):
+        yield f"Not measured: time per layer ({reason.rstrip('.')})."
+    if any(graph.profile for graph in graphs.values()):
+        yield f"Times are of one call on {inspection.gpu}, with the kernels timed one by one."
+
+
+def _graph(graph: InspectedComponent) -> Iterator[str]:
+    plan, profile, shares = graph.plan, graph.profile, graph.shares
     compiled = f"{plan.target}, {plan.compiler} {plan.compiler_version}" if plan else "no plan"
-    yield f"{component.onnx} ({compiled})"
-    if component.ranks > 1:
-        yield f"  It is split over {component.ranks} ranks. These figures are one rank's."
-    for side, specs in (("input ", component.inputs), ("output", component.outputs)):
-        yield from (f"  {side} {_tensor(spec)}" for spec in specs)
-    if component.shares.attention_macs:
-        yield f"  Attention's two products are {component.shares.attention_macs:.1%} of all multiply-adds."
+    yield f"{graph.onnx} ({graph.precision or graph.dtype}, {compiled})"
+    if graph.ranks > 1:
+        yield f"  It is split over {graph.ranks} ranks. These figures are one rank's."
+    for direction, tensors in (("input ", graph.inputs), ("output", graph.outputs)):
+        yield from (f"  {direction} {_tensor(tensor)}" for tensor in tensors)
+    if graph.precision:
+        yield (
+            f"  Its quantized Conv and Linear layers hold {number(shares.quantized_weights, '.1%')} of such "
+            f"layers' weights, and do {number(shares.quantized_macs, '.1%')} of their work."
+        )
+    if shares.attention_macs:
+        quantized = shares.quantized_attention_macs
+        yield (
+            f"  Attention's two products, counted apart, are {shares.attention_macs:.1%} of all "
+            f"multiply-adds. {f'Of that, {quantized:.1%} is' if quantized else 'They are not'} quantized."
+        )
+    if graph.kernels and graph.kernels.attention:
+        yield f"  {attention_runs(graph.kernels)}."
     if profile:
         yield (
-            f"  {len(profile.layers)} kernels take {duration(profile.total_ms)}, of which reformatting "
-            f"{duration(profile.reformat_ms)}. Attention: {profile.attention}."
+            f"  {counted(len(profile.layers), 'kernel')} take {duration(profile.total_ms)}, of which "
+            f"reformatting takes {duration(profile.reformat_ms)}. Attention: {profile.attention}."
         )
-    listed = component.kernels_by_module
+
+
+def _origins(inspection: Inspection) -> Iterator[str]:
+    if files := [[name, file] for name, files in inspection.origins.items() for file in files]:
+        yield from ["Weights came from:", *_columns([["component", "file"], *files]), *inspection.notes]
+
+
+def _layers(inspection: Inspection, graphs: Graphs) -> Iterator[str]:
+    """List the layers of a single variant. Those of several would push the summary off the screen."""
+    if len(inspection.variants) > 1:
+        example = next(name for name in inspection.variants if name != REFERENCE)
+        command = InspectConfig.command_line(inspection.bundle, values={"variant": example})
+        yield f"For a row on each layer, name one variant: {command}"
+        return
+    for onnx, graph in graphs.items():
+        if rows := without_empty_columns(_layer_rows(graph)):
+            yield from [f"The layers of {onnx}:", *_columns(rows)]
+
+
+def _layer_rows(graph: InspectedComponent) -> list[list[str]]:
+    listed = graph.kernels_by_module
     rows = [["layer", "precision", "ran in", "kernels", "activations", "time", "scales"]]
-    if before := listed.get(INPUTS):
-        rows.append([INPUTS, "-", "-", str(before.count), size(before.activation_bytes), "-", "-"])
-    for layer in component.layers:
+    if inputs := listed.get(INPUTS):
+        rows.append(
+            [INPUTS, MISSING, MISSING, str(inputs.count), size(inputs.activation_bytes), MISSING, MISSING]
+        )
+    for layer in graph.layers:
         if layer.precision in PRECISIONS or listed:
-            scales = ", ".join(f"{f.removesuffix('_scale')} {_scale(s)}" for f, s in layer.scales.items())
-            own = listed.get(layer.name)
-            ran = [own.precision, str(own.count), size(own.activation_bytes)] if own else ["-"] * 3
+            scales = ", ".join(
+                f"{name.removesuffix('_scale')} {_scale(s)}" for name, s in layer.scales.items()
+            )
+            ran = [MISSING] * 3
+            if kernels := listed.get(layer.name):
+                ran = [kernels.precision, str(kernels.count), size(kernels.activation_bytes)]
             time = duration(layer.ran.time_ms if layer.ran else None)
-            rows.append([layer.name, layer.precision, *ran, time, scales or "-"])
-    if len(rows) > 1:
-        filled = [column for column in zip(*rows, strict=True) if set(column[1:]) != {"-"}]
-        yield from _columns(list(zip(*filled, strict=True)))
+            rows.append([layer.name, layer.precision, *ran, time, scales or MISSING])
+    return rows
 
 
-def _tensor(spec: TensorSpec) -> str:
-    served = f", from {list(spec.min_shape)} to {list(spec.max_shape or ())}" if spec.min_shape else ""
-    return f"{spec.name}: {spec.dtype} {list(spec.shape)}{served}"
+def _tensor(tensor: TensorSpec) -> str:
+    shape_range = (
+        f", from {list(tensor.min_shape)} to {list(tensor.max_shape or ())}" if tensor.min_shape else ""
+    )
+    return f"{tensor.name}: {tensor.dtype} {list(tensor.shape)}{shape_range}"
 
 
 def _scale(scale: Scale) -> str:
@@ -119,4 +169,5 @@ def _scale(scale: Scale) -> str:
 
 
 def _columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lay out an indented table whose columns all align left."""
     return [f"  {line}" for line in table([list(map(plain, row)) for row in rows], len(rows[0])).split("\n")]

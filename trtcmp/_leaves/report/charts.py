@@ -12,7 +12,7 @@ Point = tuple[float, float]
 
 @dataclass(frozen=True)
 class Chart:
-    """Positions are in the SVG's own units."""
+    """A line chart that is ready to draw. Positions are in the SVG's own units."""
 
     title: str
     x_label: str
@@ -29,13 +29,16 @@ def line_chart(
     limit: tuple[float, str] | None = None,
     from_zero: bool = True,
 ) -> Chart | None:
-    """None if there is nothing to draw. `limit` is a labelled level, such as a gate's."""
+    """Lay out a chart, or return None if it has no point. `limit` is a labelled level, such as a gate's."""
     known = {name: [(x, y) for x, y in points if y is not None] for name, points in series.items()}
     xs = [x for points in known.values() for x, _ in points]
     if not xs:
         return None
     ys = [y for points in known.values() for _, y in points]
-    ys += [0] * from_zero + ([limit[0]] if limit else [])
+    if from_zero:
+        ys.append(0)
+    if limit:
+        ys.append(limit[0])
     first, last = min(xs), max(max(xs), min(xs) + 1)
     y_ticks = _ticks(min(ys), max(ys))
 
@@ -56,7 +59,7 @@ def line_chart(
 
 
 def _ticks(low: float, high: float, least_step: float = 0) -> list[float]:
-    """Two or more round values that enclose the range."""
+    """Return two or more round values that enclose `low` and `high`."""
     rough = max((high - low) / 5, abs(high) * 1e-4, least_step) or 1
     unit = 10.0 ** math.floor(math.log10(rough))
     step = next((unit * factor for factor in (1, 2, 5) if unit * factor >= rough), unit * 10)

@@ -1,14 +1,14 @@
-"""The report files of a run: junit.xml, summary.md, the page and the contact sheet."""
+"""Writes the files that present a report: junit.xml, summary.md, report.html and the contact sheet."""
 
 import re
 from pathlib import Path
 from xml.etree import ElementTree as xml
 
 from trtcmp._core.metrics.schema import Gate, Report
-from trtcmp._leaves.report import wording
+from trtcmp._leaves.report import tables, wording
 from trtcmp._leaves.report.page import report_html
 from trtcmp._leaves.report.pictures import contact_sheet
-from trtcmp._leaves.report.wording import all_gates, plain, sides
+from trtcmp._leaves.report.wording import all_gates, plain
 from trtcmp._util.files import atomic, write_text
 
 _TOP_LAYERS = 5
@@ -17,16 +17,12 @@ _SPECIAL = re.compile(r"[\\`*\[\]<>|&~#@$]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=
 
 
 def junit_xml(report: Report) -> str:
-    suites = {name: list(side.gates) for name, side in sides(report) if side.gates}
+    """Return junit.xml, with a suite for each variant and a case for each gate."""
+    suites = {name: list(variant.gates) for name, variant in report.variants if variant.gates}
     if report.verdict == "fail" and all(gate.status != "fail" for _, gate in all_gates(report)):
         # --require fails a run whose gates were only skipped, and the file must not look green then.
         suites.setdefault("run", []).append(Gate(name="verdict", status="fail", detail=report.reason))
     return _document(suites, {"judged": report.judged, "runtime": report.runtime, "gate": report.gate})
-
-
-def unfinished_xml(reason: str) -> str:
-    """For a run with no verdict, which must not look green."""
-    return _document({"run": [Gate(name="verdict", status="fail", detail=reason)]}, {})
 
 
 def _document(suites: dict[str, list[Gate]], about: dict[str, str]) -> str:
@@ -59,22 +55,23 @@ def _counts(gates: list[Gate]) -> dict[str, str]:
 
 
 def summary_markdown(report: Report) -> str:
+    """Return summary.md, which is meant for a pull request or a CI job's page."""
     blocks = [
         f"## trtcmp: {report.verdict.upper()}" + (f" for {_text(report.model)}" if report.model else ""),
         _text(report.reason),
-        _text(wording.what_was_judged(report)),
-        _table(wording.quality_rows(report)),
-        *map(_table, filter(None, [wording.cost_rows(report), wording.call_rows(report)])),
+        _bullets(wording.further_failures(report)),
     ]
-    failed = [
-        f"{name} failed: {gate.detail}" for name, gate in wording.all_gates(report) if gate.status == "fail"
-    ]
-    blocks.append("\n".join(f"- {_text(line)}" for line in [*failed, *wording.remarks(report)]))
+    if recommendation := report.recommendation:
+        blocks.append(f"**{_text(wording.advice(recommendation))}.** {_text(recommendation.reason)}")
+    blocks.append(_text(f"{wording.what_was_judged(report)} {wording.when_made(report)}"))
+    for rows, notes in tables.summary_tables(report):
+        blocks += [_table(rows), *map(_text, notes)]
+    blocks.append(_bullets(wording.remarks(report)))
     for name, candidate in report.candidates.items():
         if candidate.layers:
             blocks += [
-                f"### Layers of {_text(name)}",
-                _table(wording.layer_rows(candidate.layers[:_TOP_LAYERS])),
+                f"### Worst layers of {_text(name)}",
+                _table(tables.layer_rows(candidate.layers[:_TOP_LAYERS])),
             ]
         blocks += map(_text, wording.layer_findings(candidate))
         if suggestion := wording.suggestion(candidate):
@@ -87,16 +84,24 @@ def summary_markdown(report: Report) -> str:
 
 
 def _text(text: str) -> str:
-    return _SPECIAL.sub(r"\\\g<0>", wording.plain(text).strip())
+    """Escape text so that Markdown shows it as it is."""
+    return _SPECIAL.sub(r"\\\g<0>", plain(text).strip())
 
 
-def _table(rows: wording.Rows) -> str:
+def _bullets(lines: list[str]) -> str:
+    return "\n".join(f"- {_text(line)}" for line in lines)
+
+
+def _table(rows: tables.Rows) -> str:
+    if not rows:
+        return ""
     header, *body = ([cell if cell == wording.MISSING else _text(cell) for cell in row] for row in rows)
     rule = [":--", *["--:"] * (len(header) - 1)]
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *body))
 
 
 def _code(commands: list[str]) -> str:
+    """Fence commands with more backticks than any of them holds."""
     text = "\n".join(map(wording.lines, commands))
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}sh\n{text}\n{fence}"
@@ -112,11 +117,12 @@ def write_presentations(report: Report, run: Path) -> None:
 
 
 def mark_unfinished(run: Path) -> None:
-    """Replace the two files that CI publishes, where an earlier run left them."""
+    """Replace the two files that CI publishes, if an earlier run left them, so that neither looks green."""
     reason = (
         "This comparison has no verdict: it was refused, it crashed, or it is still running. See its log. "
         "Any report.json and report.html beside this file are from an earlier run."
     )
-    for name, text in (("junit.xml", unfinished_xml(reason)), ("summary.md", f"## trtcmp\n\n{reason}\n")):
+    failing_xml = _document({"run": [Gate(name="verdict", status="fail", detail=reason)]}, {})
+    for name, text in (("junit.xml", failing_xml), ("summary.md", f"## trtcmp\n\n{reason}\n")):
         if (run / name).exists():
             write_text(run / name, text)

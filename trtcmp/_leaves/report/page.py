@@ -1,22 +1,34 @@
-"""report.html: one file that opens offline."""
+"""Renders report.html, which is one file that opens offline."""
 
 import base64
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 from urllib.parse import quote
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from trtcmp._core.metrics.schema import Candidate, Performance, Report, SampleResult, Timing
-from trtcmp._leaves.report import charts, pictures, wording
+from trtcmp._leaves.report import charts, pictures, tables, wording
+from trtcmp._leaves.report.column_help import HELP
 
 EMBEDDED_SAMPLES = 24  # of each candidate
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
-def render(template: str, shared: dict[str, Any], **values: Any) -> str:
-    """The templates' macros see `shared` too."""
+class _Card(NamedTuple):
+    """An embedded sample. Its images are data URIs, or None where there is nothing to show."""
+
+    sample: SampleResult
+    exact: bool  # whether the images are embedded without loss
+    reference: str | None
+    candidate: str | None
+    heat: str | None
+
+
+def render(template: str, shared: Mapping[str, object], **values: object) -> str:
+    """Render a page. The template sees `values` and `shared`, and its macros see only `shared`."""
     environment = Environment(
         loader=FileSystemLoader(_TEMPLATES),
         autoescape=True,
@@ -25,49 +37,62 @@ def render(template: str, shared: dict[str, Any], **values: Any) -> str:
         lstrip_blocks=True,
         finalize=lambda value: wording.lines(value) if type(value) is str else value,  # not Markup
     )
-    environment.globals |= {"wording": wording, "charts": charts} | shared
+    script = (_TEMPLATES / "page.js").read_text(encoding="utf-8")
+    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    environment.globals.update(
+        shared, wording=wording, charts=charts, HELP=HELP, script=script, script_hash=script_hash
+    )
     return environment.get_template(template).render(**values)
 
 
 def report_html(report: Report, run: Path) -> str:
     def link(file: str) -> str:
-        """A video opens as its MP4. Quoted and relative, so that no name becomes an address."""
+        """Link to a sample, or to a video's MP4. It is quoted and relative, so no name becomes an address."""
         if not file.endswith(".png") and (run / f"{file}.mp4").is_file():
             file += ".mp4"
         return f"./{quote(file)}"
 
     colours = {name: f"c{place % 5}" for place, name in enumerate(report.candidates)}
-    ranked = {name: pictures.worst_first(side.samples) for name, side in report.candidates.items()}
-    script = (_TEMPLATES / "page.js").read_text(encoding="utf-8")
+    ordered = {name: pictures.worst_first(report.candidates[name].samples) for name in _reading_order(report)}
+    comparable = (sample for sample in pictures.worst_samples(report) if sample.metrics)
+    worst = next(comparable, None)
     return render(
         "page.html",
         {"pictures": pictures, "link": link, "colours": colours},
         report=report,
-        cards={name: [_card(run, one) for one in each[:EMBEDDED_SAMPLES]] for name, each in ranked.items()},
-        linked={name: samples[EMBEDDED_SAMPLES:] for name, samples in ranked.items()},
-        psnr_chart=_psnr_chart(report, ranked),
+        tables=tables,
+        lineup=pictures.across_variants(report, run, worst) if worst else None,
+        cards={
+            name: [_card(run, s) for s in samples[:EMBEDDED_SAMPLES]] for name, samples in ordered.items()
+        },
+        linked={name: samples[EMBEDDED_SAMPLES:] for name, samples in ordered.items()},
+        psnr_chart=_psnr_chart(report, ordered),
         drift_charts=_drift_charts(report.candidates),
         stages=_stages(report),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
-def _card(run: Path, sample: SampleResult) -> dict[str, Any]:
-    """An embedded sample, with its pictures as data URIs."""
-    ours, theirs = (
-        pictures.load(run, file, sample.worst_frame) for file in (sample.reference_file, sample.file)
+def _reading_order(report: Report) -> list[str]:
+    """Put first the candidates that a reader came to see: those that failed, and then the recommended one."""
+    chosen = report.recommendation.variant if report.recommendation else None
+    return sorted(
+        report.candidates,
+        key=lambda name: (wording.status(report.candidates[name].gates) != "fail", name != chosen),
     )
-    heat = pictures.heat_map(ours, theirs) if sample.metrics else None
-    exact = all(pictures.is_exact(pixels) for pixels in (ours, theirs) if pixels is not None)
-    shown = {"reference": ours, "candidate": theirs, "heat": heat}
-    return {"sample": sample, "exact": exact} | {name: pictures.data_uri(one) for name, one in shown.items()}
 
 
-def _psnr_chart(report: Report, ranked: dict[str, list[SampleResult]]) -> charts.Chart | None:
+def _card(run: Path, sample: SampleResult) -> _Card:
+    reference = pictures.load(run, sample.reference_file, sample.worst_frame)
+    candidate = pictures.load(run, sample.file, sample.worst_frame)
+    heat = pictures.heat_map(reference, candidate) if sample.metrics else None
+    exact = all(pictures.is_exact(pixels) for pixels in (reference, candidate) if pixels is not None)
+    return _Card(sample, exact, *map(pictures.data_uri, (reference, candidate, heat)))
+
+
+def _psnr_chart(report: Report, ordered: dict[str, list[SampleResult]]) -> charts.Chart | None:
     series = {
-        name: list(enumerate((one.metrics["psnr_db"] for one in samples if one.metrics), 1))
-        for name, samples in ranked.items()
+        name: list(enumerate((sample.metrics["psnr_db"] for sample in samples if sample.metrics), 1))
+        for name, samples in ordered.items()
     }
     gates = (gate for _, gate in wording.all_gates(report) if gate.name == "psnr_db")
     limit = next(((gate.limit, "gate on the mean") for gate in gates if gate.limit is not None), None)
@@ -78,25 +103,26 @@ def _psnr_chart(report: Report, ranked: dict[str, list[SampleResult]]) -> charts
 
 def _drift_charts(candidates: dict[str, Candidate]) -> list[charts.Chart]:
     titles = {
-        "denoiser_error": "Denoiser's error on the reference's input",
-        "latent_drift": "Distance that the latents have drifted",
+        "denoiser_error": "Error of one denoiser call",
+        "latent_drift": "Drift of the latents so far",
         "plan_vs_onnx": "Plan against its own ONNX graph",
     }
-    found = []
+    drawn = []
     for field, title in titles.items():
-        series = {name: [(at.step, getattr(at, field)) for at in c.drift] for name, c in candidates.items()}
+        series = {
+            name: [(point.step, getattr(point, field)) for point in c.drift] for name, c in candidates.items()
+        }
         if chart := charts.line_chart(title, "step", series):
-            found.append(chart)
-    return found
+            drawn.append(chart)
+    return drawn
 
 
 def _stages(report: Report) -> dict[str, list[Timing | None]]:
-    """Stage -> each side's time, the reference's first. Only what a GPU measured."""
-    sides = [side.performance for _, side in wording.sides(report)]
-    timed = [_times(side) if side.gpu else {} for side in sides]
+    """Return each variant's time for each stage, the reference's first. Only what a GPU measured counts."""
+    timed = [_times(variant.performance) if variant.performance.gpu else {} for _, variant in report.variants]
     names = dict.fromkeys(name for stages in timed for name in stages)
     return {name: [stages.get(name) for stages in timed] for name in names}
 
 
-def _times(side: Performance) -> dict[str, Timing]:
-    return side.stages or ({"loop": side.latency} if side.latency else {})
+def _times(performance: Performance) -> dict[str, Timing]:
+    return performance.stages or ({"loop": performance.latency} if performance.latency else {})

@@ -1,9 +1,10 @@
-"""Previews, error heat maps and the contact sheet."""
+"""Makes the report's images: previews, error heat maps and the contact sheet."""
 
 import base64
 import io
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -22,19 +23,27 @@ _SHEET_ROWS = 8
 _CELL, _GAP, _LABEL = 192, 8, 22
 
 
-def badness(sample: SampleResult) -> tuple[int, float]:
-    """Sorts failures and ruined samples first, then by rising PSNR, and what is not comparable last."""
+class Lineup(NamedTuple):
+    """One sample as every variant made it. An image that cannot be shown is None."""
+
+    sample: SampleResult
+    reference: np.ndarray | None
+    candidates: dict[str, tuple[SampleResult | None, np.ndarray | None]]
+
+
+def _badness(sample: SampleResult) -> tuple[int, float]:
+    """Sort failures and ruined samples first, then by rising PSNR, and what is not comparable last."""
     if sample.metrics is None:
         return (0 if sample.failure else 2), 0
     return (0 if sample.ruin else 1), sample.metrics.get("psnr_db") or 0
 
 
 def worst_first(samples: Iterable[SampleResult]) -> list[SampleResult]:
-    return sorted(samples, key=badness)
+    return sorted(samples, key=_badness)
 
 
 def load(run: Path, file: str | None, frame: int | None) -> np.ndarray | None:
-    """An image, or one frame of a video (by default the middle one). None if it cannot be shown."""
+    """Read an image, or one frame of a video (by default the middle one). Return None if that fails."""
     if file is None:
         return None
     path = run / file
@@ -48,7 +57,7 @@ def load(run: Path, file: str | None, frame: int | None) -> np.ndarray | None:
 
 
 def heat_map(reference: np.ndarray | None, candidate: np.ndarray | None) -> np.ndarray | None:
-    """Each pixel's largest error over its channels, as a colour."""
+    """Colour each pixel by its largest error over the channels."""
     if reference is None or candidate is None or reference.shape != candidate.shape:
         return None
     red, green, blue = np.moveaxis(np.abs(reference.astype(np.int16) - candidate), -1, 0)
@@ -60,7 +69,10 @@ def heat_map(reference: np.ndarray | None, candidate: np.ndarray | None) -> np.n
 
 
 def data_uri(pixels: np.ndarray | None) -> str | None:
-    """Small images go in exactly. Large ones would make a page of hundreds of megabytes."""
+    """Encode an image for the page: a small one exactly, and a large one as a reduced JPEG.
+
+    Large images as they are would make a page of hundreds of megabytes.
+    """
     if pixels is None:
         return None
     image, data = Image.fromarray(pixels), io.BytesIO()
@@ -74,33 +86,45 @@ def is_exact(pixels: np.ndarray) -> bool:
     return max(pixels.shape[:2]) <= _LOSSLESS_SIDE
 
 
-def contact_sheet(report: Report, run: Path) -> Image.Image:
-    """A row for each of the worst samples: the reference, then each candidate and its error."""
-    by_index = {name: {one.index: one for one in side.samples} for name, side in report.candidates.items()}
+def across_variants(report: Report, run: Path, sample: SampleResult) -> Lineup:
+    """Load one sample from every variant. Of a video, all show the frame that is worst in `sample`."""
+    images: dict[str, tuple[SampleResult | None, np.ndarray | None]] = {}
+    for name, candidate in report.candidates.items():
+        result = next((other for other in candidate.samples if other.index == sample.index), None)
+        images[name] = result, load(run, result.file if result else None, sample.worst_frame)
+    return Lineup(sample, load(run, sample.reference_file, sample.worst_frame), images)
+
+
+def worst_samples(report: Report) -> list[SampleResult]:
+    """Return each sample once, as the candidate that did worst on it made it, with the worst first."""
     worst: dict[int, SampleResult] = {}
-    for sample in worst_first(one for side in report.candidates.values() for one in side.samples):
+    for sample in worst_first(s for candidate in report.candidates.values() for s in candidate.samples):
         worst.setdefault(sample.index, sample)
+    return list(worst.values())
+
+
+def contact_sheet(report: Report, run: Path) -> Image.Image:
+    """Draw a row for each of the worst samples: the reference, then each candidate and its error."""
     rows = []
-    for sample in list(worst.values())[:_SHEET_ROWS]:
-        ours = load(run, sample.reference_file, sample.worst_frame)
-        row = [(f"{report.reference.variant}, seed {sample.seed}", ours)]
-        for name, samples in by_index.items():
-            result = samples.get(sample.index)
-            theirs = load(run, result.file if result else None, sample.worst_frame)
-            row += [(f"{name}, {outcome(result)}", theirs), (f"{name}, error", heat_map(ours, theirs))]
-        rows.append([(label, None if pixels is None else _fit(pixels)) for label, pixels in row])
+    for sample in worst_samples(report)[:_SHEET_ROWS]:
+        _, reference, candidates = across_variants(report, run, sample)
+        row = [(f"{report.reference.variant}, seed {sample.seed}", reference)]
+        for name, (result, pixels) in candidates.items():
+            row += [(f"{name}, {outcome(result)}", pixels), (f"{name}, error", heat_map(reference, pixels))]
+        rows.append([(label, None if pixels is None else _scaled_to_cell(pixels)) for label, pixels in row])
     return _draw(rows)
 
 
 def outcome(sample: SampleResult | None) -> str:
+    """Sum up a sample in a few words, for a caption."""
     if sample is None or sample.failure:
         return "failed"
     if sample.metrics is None:
         return "not comparable"
-    return f"{sample.metrics['psnr_db']:.2f} dB{', ruined' * bool(sample.ruin)}"
+    return f"{sample.metrics['psnr_db']:.2f} dB{', ruined' if sample.ruin else ''}"
 
 
-def _fit(pixels: np.ndarray) -> Image.Image:
+def _scaled_to_cell(pixels: np.ndarray) -> Image.Image:
     height, width, _ = pixels.shape
     scale = _CELL / max(height, width)
     method = Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BICUBIC

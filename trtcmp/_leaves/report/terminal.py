@@ -1,4 +1,4 @@
-"""The summary on stdout, in 80 columns."""
+"""Prints the results of `compare` and `score` on stdout, in 80 columns."""
 
 from pathlib import Path
 
@@ -8,11 +8,12 @@ from rich.table import Table
 from rich.text import Text
 
 from trtcmp._core.metrics.schema import Report
-from trtcmp._leaves.report import wording
+from trtcmp._leaves.report import tables, wording
 from trtcmp._leaves.score import Score
 
 _TOP_LAYERS = 8
 _FAILED_SAMPLES = 10
+_WIDEST_FIGURE = 24  # in characters. A wider column holds names.
 _STYLES = {"pass": "green", "fail": "bold red", "not measured": "yellow"}
 
 
@@ -24,32 +25,34 @@ def _line(text: str, style: str | None = None) -> None:
     _stdout().print(wording.plain(text), style=style, overflow="fold")
 
 
-def _table(rows: wording.Rows) -> Table:
-    """Only names give way, so a long one folds and no figure is cut."""
-    header, *body = rows
-    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    result.add_column(header[0], overflow="fold")
-    for title in header[1:]:
-        widest = max(len(row[len(result.columns)]) for row in rows)
-        result.add_column(title, justify="right", no_wrap=widest <= 24, overflow="fold")
-    for row in body:
-        result.add_row(*(Text(wording.plain(cell), _STYLES.get(cell, "")) for cell in row))
-    return result
+def _print_table(rows: tables.Rows) -> None:
+    """Print a table in which only names give way, so that a long name folds and no figure is cut."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for position, column in enumerate(zip(*rows, strict=True)):
+        is_figure = position > 0 and max(map(len, column)) <= _WIDEST_FIGURE
+        table.add_column(
+            column[0], justify="right" if position else "left", no_wrap=is_figure, overflow="fold"
+        )
+    for row in rows[1:]:
+        table.add_row(*(Text(wording.plain(cell), _STYLES.get(cell, "")) for cell in row))
+    _stdout().print(table)
 
 
 def print_summary(report: Report) -> None:
+    """Print a comparison. What to do comes last, where the eye rests once the output has scrolled by."""
     console = _stdout()
     _line(wording.what_was_judged(report))
-    for rows in filter(
-        None, (wording.quality_rows(report), wording.cost_rows(report), wording.call_rows(report))
-    ):
+    for rows, notes in tables.summary_tables(report):
         console.print()
-        console.print(_table(rows))
+        if rows:
+            _print_table(rows)
+        for note in notes:
+            _line(note)
     for name, candidate in report.candidates.items():
         if candidate.layers or candidate.layer_summary:
             console.print()
             _line(f"{name}: the layers that add most error of their own", "bold")
-            console.print(_table(wording.layer_rows(candidate.layers[:_TOP_LAYERS])))
+            _print_table(tables.layer_rows(candidate.layers[:_TOP_LAYERS]))
             for finding in wording.layer_findings(candidate):
                 _line(finding)
             if suggestion := wording.suggestion(candidate):
@@ -58,9 +61,13 @@ def print_summary(report: Report) -> None:
     console.print()
     for remark in wording.remarks(report):
         _line(remark)
-    for name, gate in wording.all_gates(report):
-        if gate.status == "fail" and gate.detail not in report.reason:
-            _line(f"{name}: {gate.detail}", "red")
+    if recommendation := report.recommendation:
+        console.print()
+        _line(f"{wording.advice(recommendation)}.", "bold")
+        _line(recommendation.reason)
+        console.print()
+    for failure in wording.further_failures(report):
+        _line(failure, "red")
     _line(f"{report.verdict.upper()}: {report.reason}", _STYLES[report.verdict])
     if report.verdict == "fail" and report.folder:
         console.print(f"Report: {wording.plain(str(Path(report.folder, 'report.html')))}", soft_wrap=True)
@@ -72,19 +79,20 @@ def print_summary(report: Report) -> None:
 def print_score(score: Score) -> None:
     names = {sample.index: sample.name for sample in score.samples}
     rows = [["metric", "mean", "95% interval", "min", "max", "worst"]]
-    for name, found in score.metrics.items():
+    for name, summary in score.metrics.items():
         if "." in name and not name.endswith(".psnr_db"):  # of frames and views, --json has the rest
             continue
-        if found is None:
+        if summary is None:
             rows.append([name, *[wording.MISSING] * 5])
             continue
-        interval = wording.interval(found)
-        figures = [wording.number(value, ".5g") for value in (found.mean, found.min, found.max)]
-        rows.append([name, figures[0], interval, *figures[1:], names[found.worst_sample]])
+        interval = wording.interval(summary)
+        figures = [wording.number(value, ".5g") for value in (summary.mean, summary.min, summary.max)]
+        rows.append([name, figures[0], interval, *figures[1:], names[summary.worst_sample]])
     if len(score.samples) == 1:
         rows = [["metric", "value"], *(row[:2] for row in rows[1:])]
     if any(score.metrics.values()):
-        _stdout().print(_table(rows), "")
+        _print_table(rows)
+        _stdout().print()
     if score.metrics_reason:
         _line(f"Not measured: {score.metrics_reason}.")
     for note in score.notes:

@@ -1,13 +1,16 @@
-"""The sentences, figures and tables that the terminal, the page and the Markdown share."""
+"""The figures and sentences that the terminal, the page and the Markdown share."""
 
+import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from shlex import quote
 
+from pydantic import JsonValue
+
 from trtcmp._compare.gates import why_unmeasured
 from trtcmp._core.compiler.kernels import KernelSummary
-from trtcmp._core.metrics.schema import Candidate, Gate, LayerDiff, Reference, Report, Side, Summary
+from trtcmp._core.metrics.schema import Candidate, Gate, Recommendation, Report, Side, Summary
 from trtcmp._util.errors import some
 
 MISSING = "-"
@@ -17,21 +20,19 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff
 # Gates whose findings are shown even when they pass.
 _ALWAYS_SHOWN = ("ruin", "damage", "same_picture", "baseline", "baseline_speedup", "baseline_memory")
 
-Rows = list[list[str]]  # the first is the header
-
 
 def plain(text: str) -> str:
-    """On one line, with control codes spelled out."""
-    return _UNSAFE.sub(lambda found: " " if found[0] in "\t\n\r" else ascii(found[0])[1:-1], text)
+    """Put text on one line, with its control codes spelled out."""
+    return _UNSAFE.sub(lambda match: " " if match[0] in "\t\n\r" else ascii(match[0])[1:-1], text)
 
 
 def lines(text: str) -> str:
-    """As `plain`, for a command, whose quoted line breaks matter."""
+    """Do as `plain` does, but keep the line breaks, which matter in a quoted command."""
     return "\n".join(map(plain, text.split("\n")))
 
 
-def number(value: float | None, spec: str = ".4g") -> str:
-    return MISSING if value is None else format(value, spec)
+def number(value: float | None, digits: str = ".4g") -> str:
+    return MISSING if value is None else format(value, digits)
 
 
 def size(count_bytes: int | None) -> str:
@@ -50,6 +51,7 @@ def duration(time_ms: float | None) -> str:
 
 
 def mean_and_spread(summary: Summary | None) -> str:
+    """Format a mean with the longer half of its 95% interval."""
     if summary is None or summary.ci95 is None:
         return number(summary.mean if summary else None, ".2f")
     return f"{summary.mean:.2f} +/- {max(abs(end - summary.mean) for end in summary.ci95):.2f}"
@@ -60,21 +62,28 @@ def interval(summary: Summary) -> str:
 
 
 def status(gates: Sequence[Gate]) -> str:
+    """Sum up a variant's gates: any failure fails, and it takes a pass to pass."""
     statuses = {gate.status for gate in gates}
     return next((outcome for outcome in ("fail", "pass") if outcome in statuses), "not measured")
 
 
-def sides(report: Report) -> list[tuple[str, Reference | Candidate]]:
-    return [(report.reference.variant, report.reference), *report.candidates.items()]
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def all_gates(report: Report) -> list[tuple[str, Gate]]:
-    return [(name, gate) for name, side in sides(report) for gate in side.gates]
+    return [(name, gate) for name, variant in report.variants for gate in variant.gates]
+
+
+def further_failures(report: Report) -> list[str]:
+    """Return the failed gates that the verdict's reason only counts."""
+    lines = [f"{name}: {gate.detail}" for name, gate in all_gates(report) if gate.status == "fail"]
+    return [line for line in lines if line.rstrip(".") not in report.reason]
 
 
 def what_was_judged(report: Report) -> str:
     count = max((len(candidate.samples) for candidate in report.candidates.values()), default=0)
-    scope = f"{count:,} sample{'s' * (count != 1)} against {report.reference.variant}, gate {report.gate}"
+    scope = f"{counted(count, 'sample')} against {report.reference.variant}, gate {report.gate}"
     gpu = report.reference.performance.gpu
     if report.judged == "plan":
         return f"Judged the TensorRT plans{f' on {gpu}' if gpu else ''}: {scope}."
@@ -82,170 +91,182 @@ def what_was_judged(report: Report) -> str:
     return f"Judged the ONNX graphs {where}, not the TensorRT plans: {scope}."
 
 
+def when_made(report: Report) -> str:
+    return f"Made on {report.created:%Y-%m-%d at %H:%M %Z}." if report.created else ""
+
+
+def advice(recommendation: Recommendation) -> str:
+    """Return the headline of a recommendation."""
+    if recommendation.variant is None:
+        return "No variant to recommend"
+    return f"Use {' or '.join([recommendation.variant, *recommendation.ties])}"
+
+
+def speed_notes(report: Report) -> list[str]:
+    """Say what the estimates are, and why a variant has none."""
+    notes = []
+    if estimate := next((variant.estimate for _, variant in report.variants if variant.estimate), None):
+        notes.append(f"Times are for one {estimate.gpu}. {estimate.basis} No gate uses it.")
+    names_by_reason = defaultdict(list)
+    for name, variant in report.variants:
+        if variant.estimate_reason:
+            names_by_reason[variant.estimate_reason.rstrip(".")].append(name)
+    return notes + [
+        f"No estimate of speed for {', '.join(names)}: {why}." for why, names in names_by_reason.items()
+    ]
+
+
 def not_measured(report: Report) -> list[str]:
-    """One sentence per reason. Latency and memory count even with their gates off."""
-    by_reason: dict[str, dict[str, None]] = {}
+    """Return a sentence for each reason. Latency and memory are named even if their gates are off."""
+    by_reason: dict[str, dict[str, None]] = defaultdict(dict)
     for _, gate in all_gates(report):
         if gate.status == "not measured" and gate.name not in ("latency", "memory"):
-            by_reason.setdefault(gate.detail, {})[gate.name] = None
+            by_reason[gate.detail][gate.name] = None
     for candidate in report.candidates.values():
         reason = why_unmeasured(report.reference.performance, candidate.performance)
-        ratios = {"latency": candidate.ratios.latency, "memory": candidate.ratios.engine_memory}
-        for name, ratio in ratios.items():
+        for name, ratio in (
+            ("latency", candidate.ratios.latency),
+            ("memory", candidate.ratios.engine_memory),
+        ):
             if ratio is None:
-                by_reason.setdefault(reason, {})[name] = None
+                by_reason[reason][name] = None
     return [f"Not measured: {', '.join(names)} ({why.rstrip('.')})." for why, names in by_reason.items()]
 
 
-def quality_rows(report: Report) -> Rows:
-    rows = [["variant", "gates", "PSNR dB", "worst", "SSIM", "MAE", "cosine", "rel. L2"]]
-    for name, candidate in report.candidates.items():
-        metrics = candidate.metrics
-        psnr = metrics.get("psnr_db")
-        specs = (("ssim", ".4f"), ("mae", ".2f"), ("cosine_similarity", ".4f"), ("relative_l2", ".4f"))
-        means = [format(one.mean, spec) if (one := metrics.get(key)) else MISSING for key, spec in specs]
-        worst = number(psnr.min if psnr else None, ".2f")
-        rows.append([name, status(candidate.gates), mean_and_spread(psnr), worst, *means])
-    return rows
-
-
-def cost_rows(report: Report) -> Rows:
-    """Each figure with its ratio to the reference. What no GPU measured is never shown."""
-    rows = [["variant", "latency", "engine memory", "device peak", "plan size"]]
-    for name, side in sides(report):
-        found = side.performance
-        cells = [MISSING, MISSING, MISSING, size(found.plan_bytes)]
-        if found.gpu:
-            latency = duration(found.latency.mean_ms if found.latency else None)
-            cells[:3] = latency, size(found.engine_memory_bytes), size(found.peak_device_bytes)
-        if isinstance(side, Candidate):
-            to = side.ratios
-            for column, ratio in enumerate((to.latency, to.engine_memory, to.peak_device, to.plan_size)):
-                cells[column] += "" if ratio is None else f" {ratio:.2f}x"
-        rows.append([name, *cells])
-    return rows
-
-
-def call_rows(report: Report) -> Rows:
-    """Nothing unless some variant skips steps."""
-    rows = [["variant", "engine calls", "fewer by", "measured speed-up", "PSNR dB"]]
-    full = report.reference.engine_calls
-
-    def row(name: str, calls: int | None, speedup: float | None, psnr: Summary | None) -> list[str]:
-        ratios = (full / calls if full and calls else None, speedup)
-        return [
-            name,
-            number(calls, "d"),
-            *(f"{r:.2f}x" if r else MISSING for r in ratios),
-            mean_and_spread(psnr),
-        ]
-
-    rows.append(row(report.reference.variant, full, None, None))
-    for name, each in report.candidates.items():
-        rows.append(row(name, each.engine_calls, each.ratios.speedup, each.metrics.get("psnr_db")))
-        if plain := each.control:
-            rows.append(row(f"control: {plain.steps} plain steps", plain.engine_calls, None, plain.psnr_db))
-    return rows if any(each.control for each in report.candidates.values()) else []
-
-
-def layer_rows(layers: Sequence[LayerDiff]) -> Rows:
-    rows = [["layer", "own SQNR dB", "rel. L2", "clipped"]]
-    for layer in layers:
-        own = layer.fault or number(layer.own_sqnr_db, ".1f")
-        rows.append(
-            [layer.name, own, number(layer.own_relative_l2, ".4f"), number(layer.clipped_share, ".2%")]
-        )
-    return rows
-
-
-def findings(candidate: Candidate) -> Iterator[str]:
-    """What the tables leave out."""
-    if any(sample.blanked for sample in candidate.samples):
-        yield from (
-            gate.detail for gate in candidate.gates if gate.name == "outputs" and gate.status == "pass"
-        )
-    yield from (
-        gate.detail for gate in candidate.gates if gate.name in _ALWAYS_SHOWN and gate.status == "pass"
-    )
-    extras = {
-        "worst_frame.psnr_db": "worst frame's PSNR",
-        "temporal_mae": "error in frame-to-frame change",
-        "dinov2": "DINOv2 distance",
-        "lpips": "LPIPS",
-    }
-    means = [(label, candidate.metrics.get(name)) for name, label in extras.items()]
-    if shown := [f"{label} {summary.mean:.4g}" for label, summary in means if summary]:
-        yield ", ".join(shown)
+def findings(candidate: Candidate, reference: Side) -> Iterator[str]:
+    """Yield what the tables leave out about a candidate."""
+    shown = {*_ALWAYS_SHOWN, "outputs"} if any(s.blanked for s in candidate.samples) else _ALWAYS_SHOWN
+    yield from (gate.detail for gate in candidate.gates if gate.name in shown and gate.status == "pass")
+    if worst_frame := candidate.metrics.get("worst_frame.psnr_db"):
+        yield f"each video's worst frame has a PSNR of {worst_frame.mean:.4g} dB, on average"
+    if flicker := candidate.metrics.get("temporal_mae"):
+        yield f"the error in frame-to-frame change is {flicker.mean:.4g} levels"
     if (speedup := candidate.ratios.speedup) is not None:
         ends = candidate.ratios.speedup_ci95
         spread = f"95% interval {ends[0]:.2f} to {ends[1]:.2f}" if ends else "too few runs for an interval"
         yield f"speed-up {speedup:.2f}x ({spread})"
     if candidate.control and not candidate.control.beaten:
         yield f"skipping does NOT beat its control, plain sampling with {candidate.control.steps} steps"
-    for cause in candidate.slow_causes:
-        yield f"why it may be slow: {cause}"
+    yield from (f"why it may be slow: {cause}" for cause in candidate.slow_causes)
+    yield from _across_ranks(candidate)
+    if candidate.build and candidate.build.quantized_share:
+        yield f"its quantized share is {candidate.build.quantized_share:.1%} of the multiply-adds"
+    for name, kernels in candidate.kernels.items():
+        if kernels != reference.kernels.get(name):
+            yield from _compiled(name, kernels, reference.kernels.get(name))
 
 
 def attention_runs(kernels: KernelSummary) -> str:
+    """Say how a plan computes its attentions: "6 attentions run in FP16 without a fused kernel"."""
     runs = Counter((run.fused, run.precision) for run in kernels.attention.values())
-    return ", ".join(f"{n} {'' if fused else 'not '}fused in {kind}" for (fused, kind), n in runs.items())
-
-
-def compiled(candidate: Candidate, reference: Side) -> Iterator[str]:
-    """What the compiler made of each graph that is the candidate's own."""
-    for part, own in candidate.kernels.items():
-        if own == (theirs := reference.kernels.get(part)):
-            continue
-        facts = [f"{own.count} kernels" + (f" against {theirs.count}" if theirs else "")]
-        if own.activation_bytes and theirs and theirs.activation_bytes:
-            facts.append(f"{own.activation_bytes / theirs.activation_bytes:.2f}x the activation bytes")
-        if own.quantized_share is not None:
-            facts.append(f"{own.quantized_share:.0%} of the multiply-adds quantized")
-        if own.attention:
-            facts.append(f"attention {attention_runs(own)}")
-        if own.fallbacks:
-            facts.append(f"{some(own.fallbacks)} left in 16 or 32 bits")
-        yield f"the compiler lists, for {part}: {'; '.join(facts)}"
-
-
-def spread(side: Side) -> Iterator[str]:
-    if not (ranks := side.ranks):
-        return
-    ways = [f"tokens split in {ranks.context_parallel}"] * (ranks.context_parallel > 1)
-    ways += ["guidance split in 2"] * ranks.cfg_parallel
-    sent = ranks.exchanged_reason or f"{size(ranks.exchanged_bytes_per_step)} exchanged for each step"
-    yield f"{ranks.count} ranks, with {' and '.join(ways)}; {sent}"
-    where = "GPU" if side.performance.gpu else "host"
-    peaks = (
-        each.peak_device_bytes if side.performance.gpu else each.peak_host_bytes for each in ranks.memory
+    return ", and ".join(
+        f"{counted(count, 'attention')} {'runs' if count == 1 else 'run'} in {precision.upper()} "
+        f"{'with' if fused else 'without'} a fused kernel"
+        for (fused, precision), count in runs.items()
     )
-    yield f"peak {where} memory of each rank: {', '.join(map(size, peaks))}"
+
+
+def _compiled(component: str, kernels: KernelSummary, reference: KernelSummary | None) -> Iterator[str]:
+    """Yield what the compiler made of one of a candidate's graphs."""
+    sentence = f"the {component} compiles to {counted(kernels.count, 'kernel')}"
+    if reference:
+        sentence += f" (the reference's to {reference.count:,})"
+    if kernels.activation_bytes and reference and reference.activation_bytes:
+        change = kernels.activation_bytes / reference.activation_bytes - 1
+        sentence += (
+            f", which read and write {abs(change):.0%} {'more' if change > 0 else 'less'} activation memory"
+        )
+    yield f"{sentence}; {attention_runs(kernels)}" if kernels.attention else sentence
+    if names := some(kernels.fallbacks):
+        yield f"the compiler left quantized layers of the {component} in 16 or 32 bits: {names}"
+
+
+def _across_ranks(variant: Side) -> Iterator[str]:
+    if not (ranks := variant.ranks):
+        return
+    splits = [f"tokens split in {ranks.context_parallel}"] if ranks.context_parallel > 1 else []
+    if ranks.cfg_parallel:
+        splits.append("guidance split in 2")
+    sent = ranks.exchanged_reason or f"{size(ranks.exchanged_bytes_per_step)} exchanged for each step"
+    yield f"{ranks.count} ranks, with {' and '.join(splits)}; {sent}"
+    on_gpu = variant.performance.gpu
+    peaks = (memory.peak_device_bytes if on_gpu else memory.peak_host_bytes for memory in ranks.memory)
+    yield f"peak {'GPU' if on_gpu else 'host'} memory of each rank: {', '.join(map(size, peaks))}"
+
+
+def run_notes(report: Report) -> Iterator[str]:
+    """Yield what holds for the run and not for one candidate."""
+    reference = report.reference
+    if (check := reference.end_to_end) and check.psnr_db is not None:
+        yield (
+            f"End to end: {reference.variant} is at {check.psnr_db:.1f} dB from the pipeline that it "
+            "was built from, on one sample."
+        )
+    elif check:
+        yield f"Not checked end to end: {check.reason}."
+    if floor := (reference.noise_floor or {}).get("psnr_db"):
+        yield f"Noise floor: {reference.variant} is at {mean_and_spread(floor)} dB from PyTorch."
+    yield from not_measured(report)
+    yield from report.notes
 
 
 def remarks(report: Report) -> list[str]:
-    lines = [
-        f"{name}: {line}"
-        for name, side in report.candidates.items()
-        for line in (*findings(side), *spread(side), *compiled(side, report.reference))
+    """Return every candidate's findings and then the run's notes, as one list."""
+    return [
+        *(
+            f"{name}: {line}"
+            for name, c in report.candidates.items()
+            for line in findings(c, report.reference)
+        ),
+        *run_notes(report),
     ]
-    if whole := report.reference.end_to_end:
-        lines.append(
-            f"End to end: {report.reference.variant} is at {whole.psnr_db:.1f} dB from the pipeline that it "
-            "was built from, on one sample."
-            if whole.psnr_db is not None
-            else f"Not checked end to end: {whole.reason}."
+
+
+def build_facts(variant: Side) -> dict[str, str]:
+    """Describe how a variant was built. What does not apply to it is left out."""
+    if (build := variant.build) is None:
+        return {}
+    facts = {}
+    if build.recipe:
+        changes = "; ".join(f"{name} = {_setting(value)}" for name, value in build.recipe_changes.items())
+        facts["recipe"] = f"{build.recipe}, but with {changes}" if changes else build.recipe
+    elif build.quantized_share:
+        facts["recipe"] = "none: its scales were imported"
+    if calibration := build.calibration:
+        steps = f" of {counted(calibration.steps, 'step')}" if calibration.steps else ""
+        prompts = f", with {calibration.prompts} prompts" if calibration.prompts else ""
+        facts["calibration"] = (
+            f"{counted(calibration.samples, 'sample')}{steps}{prompts}, on {calibration.device}"
         )
-    if floor := (report.reference.noise_floor or {}).get("psnr_db"):
-        lines.append(
-            f"Noise floor: {report.reference.variant} is at {mean_and_spread(floor)} dB from PyTorch."
-        )
-    return [*lines, *not_measured(report), *report.notes]
+    if build.parent:
+        facts["parent"] = build.parent
+    facts["target"] = (
+        f"{build.target}, compiled by {build.compiler}" if build.target else "no plan was compiled"
+    )
+    return facts
+
+
+def _setting(value: JsonValue) -> str:
+    """Format a field of a recipe. A tuned recipe names hundreds of layers, so long lists are shortened."""
+    if isinstance(value, dict):
+        return ", ".join(f"{key}: {_setting(item)}" for key, item in value.items()) or "none"
+    if isinstance(value, list):
+        return some(list(map(_setting, value)), most=6) or "none"
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def diagnosed_sample(candidate: Candidate) -> str:
+    """Name the sample that a candidate's layers and drift were measured on."""
+    index = candidate.layer_summary.sample if candidate.layer_summary else None
+    names = (f"sample {index} (seed {sample.seed})" for sample in candidate.samples if sample.index == index)
+    return next(names, "one sample")
 
 
 def layer_findings(candidate: Candidate) -> Iterator[str]:
     if (summary := candidate.layer_summary) is None:
         return
-    yield f"{summary.matched} layers matched, on {len(summary.calls)} calls."
+    calls = counted(len(summary.calls), "denoiser call")
+    yield f"Compared {counted(summary.matched, 'layer')}, on {calls} of {diagnosed_sample(candidate)}."
     if summary.first_fault:
         yield f"First fault: {summary.first_fault}"
     if summary.probe_agrees is not None:
@@ -255,6 +276,6 @@ def layer_findings(candidate: Candidate) -> Iterator[str]:
 
 
 def suggestion(candidate: Candidate) -> str | None:
-    """Ready to paste into a shell."""
+    """Return the option that keeps the worst layers in 16 bits, quoted for a shell."""
     summary = candidate.layer_summary
     return f"--ignored-layers {quote(summary.suggestion)}" if summary and summary.suggestion else None

@@ -11,8 +11,9 @@ from typing import Literal
 
 import numpy as np
 
-from trtcmp._bundle.manifest import Manifest, Variant
+from trtcmp._bundle.manifest import Variant
 from trtcmp._config.precisions import NVFP4
+from trtcmp._core.compiler.kernels import macs_shares as macs_shares
 from trtcmp._util.records import Record
 
 LayerId = tuple[str, str]  # a component, and a module in it
@@ -48,25 +49,6 @@ class LayerGroup(Record):
     @property
     def label(self) -> str:
         return self.layers[0] if len(self.layers) == 1 else f"{self.layers[0]} to {self.layers[-1]}"
-
-
-def macs_shares(manifest: Manifest, variant: Variant) -> dict[LayerId, float]:
-    """Each quantized layer's share of a sample's multiply-adds, in the order in which they run.
-
-    The whole is every Conv and Linear of the quantized components, and the attentions that are quantized.
-    """
-    macs = {
-        (part, name): layer.macs * manifest.recorded[part].calls_per_sample
-        for part, component in variant.components.items()
-        for name, layer in manifest.recorded[part].layers.items()
-        if component.precision and (layer.kind != "attention" or name in component.quantized)
-    }
-    total = sum(macs.values())
-    return {
-        (part, name): count / total
-        for (part, name), count in macs.items()
-        if name in variant.components[part].quantized
-    }
 
 
 def in_nvfp4(variant: Variant) -> set[LayerId]:

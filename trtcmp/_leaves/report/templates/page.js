@@ -8,6 +8,18 @@ document.addEventListener("input", ({ target }) => {
   }
 });
 
+// A table that is wider than its box gets a hint above it, since touch screens show no scroll bar.
+for (const box of document.querySelectorAll(".scroll")) {
+  const hint = document.createElement("p");
+  Object.assign(hint, { className: "hint", textContent: "Scroll sideways for more columns \u2192", hidden: true });
+  box.before(hint);
+  const observer = new ResizeObserver(() =>
+    requestAnimationFrame(() => (hint.hidden = box.scrollWidth <= box.clientWidth)),
+  );
+  observer.observe(box);
+  observer.observe(box.querySelector("table"));
+}
+
 const collator = new Intl.Collator("en", { numeric: true });
 const tables = new WeakMap(); // tbody -> all its rows, shown or not
 
@@ -45,7 +57,7 @@ function sortBy(head) {
 
 document.addEventListener("click", ({ target }) => {
   const head = target.closest(".sortable th");
-  if (head) sortBy(head);
+  if (head && !target.matches(".help")) sortBy(head);
   if (target.matches(".more")) {
     const body = target.closest(".linked").querySelector("tbody");
     show(body, 4 * body.rows.length);
