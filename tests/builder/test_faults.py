@@ -1,7 +1,6 @@
 """Whatever stops a build, the old bundle or the new one is whole, and a rerun finishes the job."""
 
 import errno
-import importlib
 import os
 import shutil
 import signal
@@ -19,13 +18,13 @@ import trtcmp
 from harness.building import QUICK, build, stages_in_process
 from miniatures import unets
 from trtcmp import InputError, StageError
-from trtcmp._build import checks, export, source_model
+from trtcmp._build import calibration, checks, export
 from trtcmp._bundle import update
 from trtcmp._bundle.bundle import open_bundle
 from trtcmp._core.compiler import compiler
 from trtcmp._core.compiler.targets import choose_toolchain
 from trtcmp._core.quantization import quantize
-from trtcmp._util import stages
+from trtcmp._util.worker import Worker
 
 STOCK = {"precision": "int8", "recipe": "stock"}
 CHANGED = STOCK | {"batch_size": 2}
@@ -56,7 +55,7 @@ def disk_full(*arguments):
 @pytest.mark.parametrize(
     ("owner", "name", "not_again"),
     [
-        (source_model, "write_text", []),
+        (calibration, "save_file", []),
         (export, "save_groups", ["Calibrating"]),
         (quantize, "save_groups", ["Calibrating", "Exporting reference"]),
         (checks, "check_quantized", ["Calibrating", "Exporting", "Checking reference"]),
@@ -104,9 +103,9 @@ def test_a_commit_that_is_cut_short_is_never_taken_for_whole(model, bundle, caps
 def test_a_child_that_dies_is_a_failed_stage(number, cause):
     with (
         pytest.raises(StageError, match=f"Compiling failed: .*{cause}"),
-        stages.child(importlib.import_module, "signal") as call,
+        Worker() as worker,
     ):
-        call("Compiling", "raise_signal", number)
+        worker.call("Compiling", signal.raise_signal, number)
 
 
 @contextmanager
@@ -129,7 +128,9 @@ def test_no_child_outlives_the_command(bundle, number):
         process.send_signal(number)
         assert "Traceback" not in process.communicate(timeout=120)[1]  # until the child's stderr closes too
     assert process.returncode != 0
-    assert not list(bundle.glob(".trtcmp/staging/*/plan"))  # which a child that lived on would have written
+    assert not list(
+        bundle.glob(".trtcmp/staging/compile/**/plan")
+    )  # which a child that lived on would have written
     assert (bundle / "manifest.json").read_bytes() == before
     assert whole_at_batch(bundle) == 1
 
@@ -142,7 +143,7 @@ def test_two_builds_into_one_folder_take_turns(model, bundle, capsys):
     assert "Waiting for another trtcmp" in capsys.readouterr().err
     variants = open_bundle(bundle).manifest.variants
     targets = {
-        name: [plan.target for plan in each.components["unet"].plans] for name, each in variants.items()
+        name: [plan.target for plan in variant.components["unet"].plans] for name, variant in variants.items()
     }
     assert "sm120" in targets["int8"] and targets["fp8"] == ["sm89"]
     assert whole_at_batch(bundle) == 1

@@ -1,27 +1,30 @@
-"""manifest.json. Paths are relative to the bundle; dtypes are torch's names ("float16")."""
+"""Defines manifest.json. Paths are relative to the bundle, and dtypes have torch's names, such as float16."""
 
 import re
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
-from trtcmp._config.sampling import MAX_SIDE, Sample, Sampling
-from trtcmp._util.errors import some
+from trtcmp._bundle.model_ref import ModelRef
+from trtcmp._config.sampling import LOOP_ARGUMENTS, MAX_SIDE, Sample, Sampling
+from trtcmp._util.files import digest
 from trtcmp._util.records import Record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 REFERENCE = "reference"
 VARIANT_NAME = r"[a-z0-9][a-z0-9_.+-]{0,63}"
 PIPELINE_FOLDER = "source"
 WITHHELD = "(withheld)"  # in a pack, in place of one of the builder's paths or file names
 MAIN_DENOISERS = ("unet", "transformer", "transformer_2", "denoiser")  # a ControlNet is the other kind
 RANK = "context_rank"  # the input that tells a split graph which share of the tokens to take
-_LEFT_OUT_SHOWN = 20
 
-_Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+_Pixels = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 
 
 class TensorSpec(Record):
+    """One of a graph's inputs or outputs."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]  # at the bundle's own sampling
@@ -32,9 +35,9 @@ class TensorSpec(Record):
 
 
 class WeightInput(TensorSpec):
-    """Weights that a plan reads from a buffer, which the graph's own fill until an adapter changes them."""
+    """Weights that a plan reads from a buffer. It holds the graph's weights until a LoRA changes them."""
 
-    ENDING: ClassVar[str] = ".input"  # of its name, by which a kernel's listing tells it from an activation
+    ENDING: ClassVar[str] = ".input"  # ends its name, so that a kernel listing tells it from an activation
 
     parts: dict[str, int]  # the graph's initializers that it stacks, and the rows of each
     layout: Literal["LINEAR", "HWC8", "HWC16"] = "LINEAR"  # TensorRT's format. The others are channels-last.
@@ -46,18 +49,18 @@ class Signature(Record):
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
-    constants: dict[str, Any]  # the arguments that are not tensors, which the graph has frozen
-    scalars: tuple[str, ...] = ()  # the inputs that have rank 0 in that call, and rank 1 in the graph
-    result: Any  # how the outputs are nested in what the call returns
+    constants: dict[str, JsonValue]  # the arguments that are not tensors, which the graph has frozen
+    scalars: tuple[str, ...] = ()  # the inputs that have no axis in that call, and one in the graph
+    result: JsonValue  # how the outputs are nested in what the call returns
     weights: tuple[WeightInput, ...] = ()  # with --swap-lora
 
     @property
     def arguments(self) -> list[TensorSpec]:
-        """The inputs that the pipeline's call gives."""
+        """The inputs that come from the pipeline's call."""
         return [spec for spec in self.inputs if spec.name != RANK]
 
     def tuned_for_one_branch(self, batch_size: int) -> Self:
-        """With --cfg-parallel a rank runs one branch of a batch, so kernels are chosen for that."""
+        """Have kernels chosen for one guidance branch, which is what a rank runs with --cfg-parallel."""
 
         def tuned(spec: TensorSpec) -> TensorSpec:
             batched = spec.shape[0] in (2 * batch_size, 3 * batch_size)
@@ -84,6 +87,8 @@ class CompiledWith(Record):
 
 
 class Plan(CompiledWith):
+    """A compiled graph."""
+
     path: str
     key: str
     listing: str | None = None  # the file that lists its kernels
@@ -93,7 +98,7 @@ class Plan(CompiledWith):
 
 
 class Trial(Record):
-    """A correction or a speed-up, tested on held-out trajectories: the RMS of the mean error along them."""
+    """The test of a correction or a speed-up. An error is the RMS of the mean along held-out trajectories."""
 
     kept: bool
     error_before: float
@@ -104,8 +109,8 @@ class Split(Record):
     """A graph that several ranks run together. Its figures are for one call at the bundle's own sampling."""
 
     ranks: int
-    exchanged_bytes: int  # that all ranks send, in the graph's collectives
-    input_bytes: int  # that each rank is given
+    exchanged_bytes: int  # what all ranks together send in the graph's collectives
+    input_bytes: int  # the size of each rank's inputs
     macs: dict[str, int]  # of each layer and attention, on one rank
 
 
@@ -113,11 +118,10 @@ class Component(Record):
     """One graph of one variant. A variant shares the reference's files for what it leaves alone."""
 
     onnx: str
-    data: str  # the graph's weights
-    plan: str | None = None  # the one of `plans` that was asked for last
+    data: str  # the file of the graph's weights
+    plan: str | None = None  # the path of the one of `plans` that was compiled or asked for last
     plans: tuple[Plan, ...] = ()
-    key: str
-    basis: str  # a key for what the reference graph computes, however it is written
+    key: str  # a digest of everything that the graph was made from
     dtype: str
     precision: str | None = None  # None where nothing is quantized
     signature: Signature
@@ -125,7 +129,7 @@ class Component(Record):
     quantized: dict[str, str] = Field(default_factory=dict)  # layer or attention -> precision
     corrections: dict[str, Trial] = Field(default_factory=dict)
     speedups: dict[str, Trial] = Field(default_factory=dict)
-    checks: dict[str, Any] = Field(default_factory=dict)  # what the export checks measured
+    checks: dict[str, JsonValue] = Field(default_factory=dict)  # what the export checks measured
     split: Split | None = None
 
     @property
@@ -134,7 +138,7 @@ class Component(Record):
 
     @property
     def own(self) -> bool:
-        """Whether it is a variant's own graph, and not the reference's."""
+        """Whether this graph is the variant's alone, and not shared with the reference."""
         return bool(self.precision or self.split)
 
     @property
@@ -148,7 +152,7 @@ class Component(Record):
         return [self.onnx, self.data, *filter(None, [self.scales])]
 
     def weight_paths(self) -> list[str]:
-        """Those that hold weights which the plans do not."""
+        """Return the files that a plan needs beside itself, because it takes its weights as inputs."""
         return [self.onnx, self.data] if self.signature.weights else []
 
     def plan_paths(self) -> list[str]:
@@ -156,14 +160,14 @@ class Component(Record):
 
 
 class Calibration(Record):
-    """The samples that ranges were gathered on."""
+    """The samples on which activation ranges were gathered."""
 
     prompts: str | None  # "built-in" or a file's name; None for a model that takes none
     prompts_digest: str
     size: int
     first_seed: int
     samples: tuple[Sample, ...] = ()  # those of a file, so that `tune` can calibrate on them again
-    budget_gib: float = 4.0  # for the calls that were kept
+    budget_gib: float = 4.0  # the disk that the kept denoiser calls may take
     sampling: Sampling
     device: str
 
@@ -173,31 +177,71 @@ class Calibration(Record):
 
 
 class Skipping(Record):
-    """A variant that runs another's engines at only some of the steps."""
+    """How a variant runs its parent's engines at only some of the steps."""
 
-    source: str  # that other variant
-    path: str  # of its schedule
+    path: str  # the file of its skip schedule
     steps: int
     computed_steps: int
-    control_steps: int  # the num_inference_steps at which plain sampling makes as many calls
-    fitted_with: dict[str, Any]  # Sampling.loop_options
+    control_steps: int  # the num_inference_steps of equal-cost sampling
+    fitted_with: dict[str, JsonValue]  # Sampling.loop_options
+    tuned_with: dict[str, JsonValue]  # the other options of `tune`, so that a build can fit it again
+
+
+class Derivation(Record):
+    """What a variant changes in its parent's recipe and split. It is applied anew if the parent changes."""
+
+    ignored_layers: tuple[str, ...] = ()  # these three add to the recipe's fields of the same names
+    unquantized_layers: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    fp8_layers: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    ranks: int | None = None  # None keeps the parent's
 
 
 class Variant(Record):
+    """One version of the model's engines. All but the reference are derived from a parent."""
+
     precision: str
-    recipe: dict[str, Any] | None = None
+    recipe: dict[str, JsonValue] | None = None
     calibration: Calibration | None = None
     components: dict[str, Component]
+    parent: str | None = None  # a pack may leave that variant out
+    parent_key: str | None = None  # the parent's key when this variant was derived
+    derivation: Derivation | None = None  # None where the parent is the reference, or only steps are skipped
     skipping: Skipping | None = None
 
     @property
+    def key(self) -> str:
+        """A key that changes whenever one of its graphs does."""
+        return variant_key({name: component.key for name, component in self.components.items()})
+
+    @property
+    def has_stale_schedule(self) -> bool:
+        """Whether its skip schedule was fitted to other engines than those that it now runs."""
+        return self.skipping is not None and self.parent_key != self.key
+
+    @property
     def ranks(self) -> int:
-        """That share each sample's tokens."""
+        """How many processes share each sample's tokens."""
         return max(component.ranks for component in self.components.values())
 
+    def refit_options(self, name: str) -> dict[str, object]:
+        """Return the options of `tune` that fit this variant's skip schedule again."""
+        assert self.skipping is not None
+        sampling = dict(self.skipping.fitted_with)
+        sampling["pipeline_args"] = {key: sampling.pop(key) for key in LOOP_ARGUMENTS if key in sampling}
+        tuning = {key: value for key, value in self.skipping.tuned_with.items() if value != WITHHELD}
+        return {"variant": self.parent, "name": name, **sampling, **tuning}
+
+    def own_components(self) -> dict[str, Component]:
+        """Return the graphs that it does not share with the reference."""
+        return {name: component for name, component in self.components.items() if component.own}
+
     def own_plans(self) -> list[Plan]:
-        """Without those that it shares with the reference."""
-        return [plan for each in self.components.values() if each.own for plan in each.plans]
+        return [plan for component in self.own_components().values() for plan in component.plans]
+
+
+def variant_key(component_keys: Mapping[str, str]) -> str:
+    """Return a key that changes whenever one of a variant's graphs does."""
+    return digest(component_keys)
 
 
 class Layer(Record):
@@ -221,96 +265,31 @@ class ComponentInfo(Record):
     parameters: int
     shapes: str  # digest of the recorded call's shapes and constants
     layers: dict[str, Layer]
-    # Safetensors with "<i>/input/<name>" and "<i>/output/<name>": PyTorch's side of each control call.
+    # The file of its golden calls, with tensors named "<i>/input/<name>" and "<i>/output/<name>".
     controls: str
     control_calls: tuple[int, ...]  # which of the component's calls in one sample they are
 
     @property
     def calls_per_sample(self) -> int:
-        return max(self.control_calls, default=0) + 1  # the last call is always a control
+        return max(self.control_calls, default=0) + 1  # the last call is always a golden one
 
     def layers_of(self, component: Component) -> dict[str, Layer]:
-        """As one rank runs them."""
+        """Return the layers with the multiply-adds that one rank spends on each in this graph."""
         macs = component.split.macs if component.split else {}
         return {name: layer.with_(macs=macs.get(name, layer.macs)) for name, layer in self.layers.items()}
 
 
-class Lora(Record):
-    path: str  # on the Hub, OWNER/NAME/FILE
-    revision: str | None = None  # a commit, for the Hub
-    scale: float = 1.0
-    sha256: str
-    config_sha256: str | None = None  # of PEFT's config beside it
-    into: tuple[str, ...] = ()  # the components for keys that name none; by default every denoiser
-
-
-class LoraMatch(Record):
-    """What a LoRA matched in the model."""
-
-    components: tuple[str, ...]
-    fused: int  # layers
-    left_out: tuple[str, ...]
-
-
 class StockSample(Record):
-    """One that the source pipeline made in PyTorch. Its frames are beside the first component's controls."""
+    """A sample that eager PyTorch made. Its frames are stored with the first component's golden calls."""
 
     sample: Sample
     num_inference_steps: int | None
-    inputs: dict[str, str]  # hashes of sampling's pictures
-
-
-class ModelLocation(Record):
-    """Where some weights came from. `model` is None for an object handed over in Python."""
-
-    model: str | None
-    kind: Literal["hub", "folder", "file", "object"]
-    revision: str | None = None  # a commit, for the Hub
-    digest: str
-
-
-class ModelRef(ModelLocation):
-    """The model, and what was added to it. Its digest covers all of them."""
-
-    weight_variant: str | None = None
-    config: ModelLocation | None = None  # the pipeline that describes a single-file checkpoint
-    denoiser: str | None = None  # which of that pipeline's two the file holds
-    loras: tuple[Lora, ...] = ()
-    controlnet: ModelLocation | None = None
-    more_controlnets: tuple[ModelLocation, ...] = ()  # which share its engine
-    ip_adapter: ModelLocation | None = None
-    image_encoder: ModelLocation | None = None  # the IP-Adapter's, if it is not the pipeline's own
-    modelopt_checkpoint: str | None = None
-    # What the user of this process allows. A manifest can grant neither: see _sources/trust.py.
-    allow_pickle: bool = Field(default=False, exclude=True)
-    trust_remote_code: bool = Field(default=False, exclude=True)
-    pipeline_class: str  # the checkpoint's own, whichever task it is put to
-
-    @property
-    def controlnets(self) -> dict[str, ModelLocation]:
-        nets = enumerate(filter(None, (self.controlnet, *self.more_controlnets)), 1)
-        return {"controlnet" + f"_{number}" * (number > 1): net for number, net in nets}
-
-
-class Fingerprint(Record):
-    """Hashes of all of a model that is not an engine. Those of two forms cannot be compared."""
-
-    form: str  # the kind of its source, or "pack" for a pack's copy of which no original was noted
-    parts: dict[str, str]  # by the name that messages give each
-
-    def differences(self, other: "Fingerprint | None") -> str | None:
-        """The parts that differ, or None if that cannot be told. What is an engine in either is left out."""
-        if other is None or other.form != self.form:
-            return None
-        return ", ".join(name for name, own in self.parts.items() if other.parts.get(name, own) != own)
-
-    def why_unchecked(self, judged: "Fingerprint | None") -> str:
-        if judged is None or self.form == "pack":
-            return f"the {'pack' if judged else 'run'} is older than fingerprints"
-        return f"it was given as {judged.form} there, and as {self.form} here"
+    inputs: dict[str, str]  # the hashes of the sampling's images
 
 
 class File(Record):
+    """What one of the bundle's files must hold."""
+
     sha256: str
     bytes: int
 
@@ -318,10 +297,10 @@ class File(Record):
 class ExportConfig(Record):
     """Which graphs a bundle has, and their types and shapes."""
 
-    components: tuple[str, ...] = ()  # beside the denoisers; or "all"
-    precisions: dict[str, str] = Field(default_factory=dict)  # of single components: fp32, int8
-    dtype: str | None = None  # of the denoisers; None to choose
-    ranges: dict[str, tuple[int, int]] = Field(default_factory=dict)  # batch_size, height, width
+    components: tuple[str, ...] = ()  # those that get engines beside the denoisers, or "all"
+    precisions: dict[str, str] = Field(default_factory=dict)  # for single components, such as fp32 or int8
+    dtype: str | None = None  # the denoisers' dtype, or None for the model's own
+    ranges: dict[str, tuple[int, int]] = Field(default_factory=dict)  # the shape ranges that were asked for
     swap_lora: bool = False
     cfg_parallel: bool = False  # where guidance is batched, the denoisers also serve one branch alone
 
@@ -332,16 +311,20 @@ class Packed(Record):
     slim: bool = False  # it has plans, but no graphs or scales
     pipeline: tuple[str, ...] = ()  # the files in PIPELINE_FOLDER: all but the weights that engines replace
     inputs: dict[str, str] = Field(default_factory=dict)  # field of Sampling -> the copy of its file
-    withheld_pictures: dict[str, tuple[_Side, _Side]] = Field(default_factory=dict)  # the width and height
-    withheld_calls: bool = False  # it lacks the files of `Recorded.controls`
+    withheld_pictures: dict[str, tuple[_Pixels, _Pixels]] = Field(
+        default_factory=dict
+    )  # the width and height
+    withheld_calls: bool = False  # it lacks the files of `ComponentInfo.controls`
 
 
 class Manifest(Record):
+    """Everything that is known about a bundle."""
+
     format_version: int = FORMAT_VERSION
     source: ModelRef
     sampling: Sampling
     layout: ExportConfig = ExportConfig()
-    # What the engines serve, as (least, most), for each of batch_size, height, width and num_frames.
+    # The engines' shape ranges, as (least, most), for each of batch_size, height, width and num_frames.
     served: dict[str, tuple[int, int]]
     prompted: bool  # whether the model takes prompts
     recorded: dict[str, ComponentInfo]
@@ -349,16 +332,13 @@ class Manifest(Record):
     files: dict[str, File]
     versions: dict[str, str]
     packed: Packed = Packed()
-    fingerprint: Fingerprint | None = None  # of `source`, or of the model that a pack has a copy of
-    # Each component's files, with the hashes of those that are not on the Hub.
-    origins: dict[str, dict[str, str | None]] = Field(default_factory=dict)
-    lora_fits: tuple[LoraMatch, ...] = ()  # one for each of the source's LoRAs
     stock_sample: StockSample | None = None
-    public_calls: bool = False  # the stored calls come from no prompt, picture or sampler of the user's
+    public_calls: bool = False  # the stored calls come from no prompt, image or sampler of the user's
 
     @field_validator("source")
     @classmethod
     def _without_permissions(cls, source: ModelRef) -> ModelRef:
+        """Clear the permissions, since only the user who runs a bundle can give them."""
         return source.with_(allow_pickle=False, trust_remote_code=False)
 
     @model_validator(mode="after")
@@ -371,24 +351,29 @@ class Manifest(Record):
                 raise ValueError(f"{name!r} cannot name a variant")
             if variant.components.keys() != self.recorded.keys() or not well_named:
                 raise ValueError(f"{name} does not have the bundle's components")
+            if (variant.parent is None) != (name == REFERENCE) or name in self.ancestors(name):
+                raise ValueError(f"{name} does not descend from the reference")
         return self
 
-    def lora_warnings(self) -> list[str]:
-        return [
-            f"Only {fit.fused} of the {fit.fused + len(fit.left_out)} layers in the LoRA {lora.path} match "
-            f"this model. Left out: {some(fit.left_out, _LEFT_OUT_SHOWN)}."
-            for lora, fit in zip(self.source.loras, self.lora_fits, strict=False)
-            if fit.left_out
-        ]
+    def ancestors(self, name: str) -> list[str]:
+        """Return the names of a variant's parent, that variant's parent and so on.
+
+        The list ends at the reference, or at a variant that a pack has left out.
+        """
+        names: list[str] = []
+        while name in self.variants and (name := self.variants[name].parent or "") and name not in names:
+            names.append(name)
+        return names
 
     def paths(self) -> set[str]:
-        """Every file that the bundle needs."""
-        components = [c for variant in self.variants.values() for c in variant.components.values()]
-        controls = {
-            recorded.controls for recorded in self.recorded.values() if not self.packed.withheld_calls
-        }
-        schedules = (variant.skipping.path for variant in self.variants.values() if variant.skipping)
-        own = controls.union(schedules, self.packed.pipeline, self.packed.inputs.values())
-        if self.packed.slim:
-            return own.union(*(c.paths() if c.signature.weights else c.plan_paths() for c in components))
-        return own.union(*(component.paths() for component in components))
+        """Return every file that the bundle needs."""
+        paths = {*self.packed.pipeline, *self.packed.inputs.values()}
+        if not self.packed.withheld_calls:
+            paths.update(info.controls for info in self.recorded.values())
+        for variant in self.variants.values():
+            if variant.skipping:
+                paths.add(variant.skipping.path)
+            for component in variant.components.values():
+                plans_only = self.packed.slim and not component.signature.weights
+                paths.update(component.plan_paths() if plans_only else component.paths())
+        return paths

@@ -121,13 +121,13 @@ def validate_schedule(run_config: RunConfig, settings: Settings) -> None:
     count = max(1, round(len(schedule.computed) * steps / fitted.get(STEPS, steps)))
     config = {name.removeprefix(_CONFIG): actual[name] for name in changed if name.startswith(_CONFIG)}
     options = {
-        "variant": skipping.source,
+        "variant": (parent := run_config.variant.parent),
         "computed_steps": count,
         STEPS: actual.get(STEPS),
         "scheduler": actual[_SCHEDULER],
         "scheduler_args": run_config.sampling.scheduler_args | config,
         "pipeline_args": {name: actual[name] for name in LOOP_ARGUMENTS if name in actual},
-        "name": f"{skipping.source[:48]}-{count}calls-{digest(settings)[:4]}",
+        "name": f"{str(parent)[:48]}-{count}calls-{digest(settings)[:4]}",
     }
     command = TuneConfig.command_line(run_config.bundle.root, values=options)
     raise InputError(

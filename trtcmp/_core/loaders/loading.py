@@ -15,7 +15,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from trtcmp._bundle.manifest import LoraMatch, ModelRef
+from trtcmp._bundle.model_ref import LoraMatch, ModelRef
 from trtcmp._core.loaders import model_files
 from trtcmp._core.loaders.inventory import Inventory, config_folder, weight_options
 from trtcmp._core.loaders.model_files import INDEX, present, read_header

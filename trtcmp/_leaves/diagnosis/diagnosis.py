@@ -5,8 +5,9 @@ import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
-from types import ModuleType
+from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 import torch
@@ -18,6 +19,7 @@ from trtcmp._config.sampling import Sample
 from trtcmp._core.graph.files import load_graph, save_graph
 from trtcmp._core.metrics.schema import DriftStep, LayerDiff, LayerSummary
 from trtcmp._core.pipelines.protocol import Pipeline
+from trtcmp._core.quantization.recipes import Recipe
 from trtcmp._leaves.diagnosis import drift, probes
 from trtcmp._leaves.diagnosis.drift import Traced
 from trtcmp._leaves.diagnosis.findings import Findings, GraphFile, GraphPair, ranked, rows, suggestion
@@ -27,10 +29,15 @@ from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.engine import Engines, relative_l2
 from trtcmp._runtime.host_pipeline import Pipelines
 from trtcmp._runtime.runner import open_runner
-from trtcmp._util import stages
 from trtcmp._util.console import say, warn
 from trtcmp._util.errors import TrtcmpError
 from trtcmp._util.files import cache_dir
+from trtcmp._util.worker import Worker, in_worker
+
+if TYPE_CHECKING:
+    from trtcmp._leaves.diagnosis import layers as layer_diffs
+else:
+    layer_diffs = in_worker(import_module, "trtcmp._leaves.diagnosis.layers")
 
 _RESULTS = "polygraphy"  # in the run's folder
 _PROBED_CALLS = 3
@@ -58,7 +65,7 @@ def diagnose(
     diagnoses = {}
     with (
         tempfile.TemporaryDirectory(dir=cache_dir("traces")) as scratch,
-        stages.child(_layer_diffs) as worker,
+        Worker() as worker,
     ):
         with open_runner(reference, pipelines.of(reference)) as runner:
             calls = drift.trace(runner, sample, Path(scratch, "reference")).calls
@@ -107,7 +114,7 @@ class _Case:
     candidate: RunConfig
     run: Path
     budget_bytes: int
-    worker: stages.Caller
+    worker: Worker
     scratch: Path
     answers: dict[Traced, Path] = field(default_factory=dict)  # the candidate's, to the reference's calls
     errors: dict[Traced, float] = field(default_factory=dict)  # of those answers
@@ -156,7 +163,9 @@ class _Case:
             probe_relative_l2=max(distances) if distances and math.isfinite(sum(distances)) else None,
             probe_agrees=all(agrees for _, agrees in self.probe_checks) if distances else None,
             results_files=tuple(file.relative_to(self.run).as_posix() for file in self.files),
-            suggestion=suggestion(layers, (self.candidate.variant.recipe or {}).get("ignored_layers", ())),
+            suggestion=suggestion(
+                layers, Recipe.model_validate(self.candidate.variant.recipe or {}).ignored_layers
+            ),
         )
         return Diagnosis(tuple(layers), summary, steps, tuple(self.notes))
 
@@ -187,9 +196,9 @@ class _Case:
         """
         ranks = pair.reference.component.ranks, pair.candidate.component.ranks
         by_probes = self.candidate.on_gpu and ranks == (1, 1)
-        findings: Findings = self.worker(
+        findings = self.worker.call(
             f"Comparing the layers of {pair.candidate.component.onnx}",
-            "diff_layers",
+            layer_diffs.diff_layers,
             pair,
             {call.index: call.file for call in calls},
             self._results_file(component, "own"),
@@ -230,9 +239,9 @@ class _Case:
             self._check_probe(expected[call], call.file, pair.reference, call)
             self._check_probe(actual[call], self.answers[call], pair.candidate, call)
         stored = {boundary: f"output/{probes.output_name(boundary)}" for boundary in shapes}
-        errors, faults = self.worker(
+        errors, faults = self.worker.call(
             f"Comparing the blocks of {pair.candidate.component.onnx}",
-            "diff_probes",
+            layer_diffs.diff_probes,
             {call.index: (expected[call], actual[call]) for call in calls},
             {name: f"{block}#{index}" if index else block for (block, index), name in stored.items()},
             self._results_file(component, "accumulated"),
@@ -267,7 +276,7 @@ class _Case:
                 f"{graph} was held against its plan on {len(chosen)} of {len(calls)} calls, to save time."
             )
         files = {call.index: (call.file, self.answers[call]) for call in chosen}
-        distances = self.worker(f"Holding {graph} against its plan", "diff_plan", pair, files)
+        distances = self.worker.call(f"Holding {graph} against its plan", layer_diffs.diff_plan, pair, files)
         for call in chosen:
             distance, loss = distances[call.index]
             if not distance <= _tolerance(pair.candidate, loss):
@@ -284,9 +293,3 @@ def _tolerance(graph: GraphFile, quantization_error: float) -> float:
     """Return the relative L2 by which two right runs of one graph may differ."""
     rounding = _ROUNDING_SPREAD * quantization_error if graph.component.precision else 0
     return TOLERANCES[graph.component.dtype] + rounding
-
-
-def _layer_diffs() -> ModuleType:
-    from trtcmp._leaves.diagnosis import layers
-
-    return layers
