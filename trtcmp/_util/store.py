@@ -1,9 +1,11 @@
 """Stages, and the store that keeps their results so that no finished work is done twice.
 
 An entry is a folder, STAGE/KEY, with the files that the stage wrote and a receipt that holds its result and
-their hashes. An entry that is incomplete or altered counts as missing.
+their hashes. An entry that is incomplete or altered counts as missing. Processes share a store without locks:
+an entry is written elsewhere and then renamed into place, and the first valid one to arrive stays.
 """
 
+import errno
 import math
 import os
 import shutil
@@ -18,7 +20,7 @@ from typing import Generic, TypeVar
 
 from pydantic import TypeAdapter
 
-from trtcmp._util.files import cache_dir, digest, sha256
+from trtcmp._util.files import cache_dir, digest, require_writable, sha256
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -26,6 +28,7 @@ Out = TypeVar("Out")
 GIB = 2**30
 DAY_S = 24 * 3600
 _RECEIPT = "receipt.json"
+_PARTIAL = ".partial-"  # starts the name of a folder in which an entry is being written
 _BLOCK_BYTES = 4096
 
 
@@ -44,12 +47,14 @@ class Stage(Generic[In, Out]):
 
     @cached_property
     def receipt(self) -> TypeAdapter[tuple[Out, dict[str, str]]]:
-        """Reads and writes a result together with the hashes of its files."""
+        """The adapter that reads and writes a result together with the hashes of its files."""
         return TypeAdapter(tuple[self.output, dict[str, str]])  # type: ignore[name-defined]
 
 
 @dataclass(frozen=True)
 class Entry(Generic[Out]):
+    """A stage's result, and the folder that holds the files that it wrote."""
+
     result: Out
     folder: Path
 
@@ -64,19 +69,19 @@ class Store:
     def __init__(self, root: Path | None = None, *, refresh: bool = False) -> None:
         self._root, self._refresh = root, refresh
         self._made: set[Path] = set()
-        self._room_bytes: dict[
-            str, float
-        ] = {}  # by stage: what may be added before its folder is measured again
+        # For each stage, how much may be added before its folder is measured again.
+        self._room_bytes: dict[str, float] = {}
 
     def find(self, stage: Stage[In, Out], args: In) -> Entry[Out] | None:
+        """Return the entry for `args`, or None if it is missing, damaged or unreadable."""
         with suppress(OSError, ValueError):
             folder = self._folder(stage) / stage.key(args)
+            if self._refresh and folder not in self._made:
+                return None
             result, hashes = stage.receipt.validate_json((folder / _RECEIPT).read_bytes())
-            if (folder in self._made or not self._refresh) and hashes == _hashes(
-                folder, stage.receipt, result
-            ):
-                with suppress(OSError):  # a read-only store can still be read
-                    os.utime(folder)
+            with suppress(OSError):  # a read-only store can still be read
+                os.utime(folder)  # before the slow hashing, so that no process evicts it meanwhile
+            if hashes == _hashes(stage, folder, result):
                 return Entry(result, folder)
         return None
 
@@ -85,19 +90,28 @@ class Store:
         return self.find(stage, args) or self.add(stage, args, compute)
 
     def add(self, stage: Stage[In, Out], args: In, compute: Callable[[Path], Out]) -> Entry[Out]:
+        """Call `compute` with an empty folder, and store its result and the files that it writes there.
+
+        If another process has stored a valid entry meanwhile, return that one, since it may be in use.
+        A store that cannot be written raises an OSError before `compute` is called.
+        """
         folder = self._folder(stage) / stage.key(args)
+        require_writable(folder.parent, "--out" if self._root else "TRTCMP_CACHE")
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
+        with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=folder.parent) as scratch:
             (partial := Path(scratch, folder.name)).mkdir()
             result = compute(partial)
             (partial / _RECEIPT).write_bytes(
-                stage.receipt.dump_json((result, _hashes(partial, stage.receipt, result)))
+                stage.receipt.dump_json((result, _hashes(stage, partial, result)))
             )
-            shutil.rmtree(folder, ignore_errors=True)
-            with suppress(OSError):  # another process has just stored the same entry
-                partial.rename(folder)
+            size_bytes = _size_bytes(partial)
+            while not _move_if_free(partial, folder):
+                if entry := self.find(stage, args):
+                    return entry
+                with suppress(FileNotFoundError):  # another process has removed it first
+                    folder.rename(Path(tempfile.mkdtemp(dir=scratch), "stale"))
         self._made.add(folder)
-        self._evict(stage, _size_bytes(folder))
+        self._evict(stage, folder, size_bytes)
         return Entry(result, folder)
 
     def remove_others(self, stage: Stage[In, Out], keep: Collection[Path]) -> None:
@@ -108,31 +122,47 @@ class Store:
     def _folder(self, stage: Stage[In, Out]) -> Path:
         return (self._root or cache_dir()) / stage.name
 
-    def _evict(self, stage: Stage[In, Out], added_bytes: int) -> None:
-        """Free a tenth of the limit at a time, so that the folder is seldom measured.
+    def _evict(self, stage: Stage[In, Out], added: Path, added_bytes: int) -> None:
+        """Remove the least recently used entries beyond the limit, but never the one that was just added.
 
-        What a killed process left half written ages out like any entry.
+        A tenth of the limit is freed at a time, so that the folder is seldom measured. A half-written entry
+        is another process's work in progress, until it has gone a day without a change.
         """
         self._room_bytes[stage.name] = self._room_bytes.get(stage.name, 0) - added_bytes
         if self._room_bytes[stage.name] >= 0 or stage.max_bytes == math.inf:
             return
         self._room_bytes[stage.name] = stage.max_bytes / 10
         entries = []
-        for folder in self._folder(stage).iterdir():
+        for folder in self._folder(stage).glob("*"):
             with suppress(OSError):  # another process is evicting too
-                entries.append((folder.stat().st_mtime, _size_bytes(folder), folder))
-        total = 0
-        for used, size, folder in sorted(entries, reverse=True):
-            total += size
-            if total > 0.9 * stage.max_bytes and time.time() - used >= stage.in_use_s:
+                if not folder.name.startswith(_PARTIAL):
+                    entries.append((folder.stat().st_mtime, _size_bytes(folder), folder))
+                elif all(time.time() - path.stat().st_mtime > DAY_S for path in (folder, *folder.rglob("*"))):
+                    shutil.rmtree(folder)
+        total_bytes = 0
+        for used_at, size_bytes, folder in sorted(entries, reverse=True):
+            total_bytes += size_bytes
+            in_use = folder == added or time.time() - used_at < stage.in_use_s
+            if total_bytes > 0.9 * stage.max_bytes and not in_use:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def _hashes(folder: Path, receipt: TypeAdapter[tuple[Out, dict[str, str]]], result: Out) -> dict[str, str]:
+def _move_if_free(source: Path, target: Path) -> bool:
+    """Rename a folder, or return False if something is in its place. Any other failure is raised."""
+    try:
+        source.rename(target)
+    except OSError as error:
+        if error.errno in (errno.EEXIST, errno.ENOTEMPTY) or target.is_file():
+            return False
+        raise
+    return True
+
+
+def _hashes(stage: Stage[In, Out], folder: Path, result: Out) -> dict[str, str]:
     """Hash each file, and the result with its key, so that an edited or misplaced receipt is noticed."""
     files = (path for path in folder.rglob("*") if path.is_file() and path != folder / _RECEIPT)
     hashes = {path.relative_to(folder).as_posix(): sha256(path) for path in files}
-    return hashes | {_RECEIPT: digest(folder.name, receipt.dump_json((result, {})).decode())}
+    return hashes | {_RECEIPT: digest(folder.name, stage.receipt.dump_json((result, {})).decode())}
 
 
 def _size_bytes(folder: Path) -> int:

@@ -37,6 +37,8 @@ def in_worker(create: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
 
 @dataclass(frozen=True)
 class _Placeholder:
+    """Stands for an object that a worker holds, or for one of that object's attributes."""
+
     _id: uuid.UUID
     _create: Callable[[], object]
     _attribute: str = ""
@@ -47,7 +49,7 @@ class _Placeholder:
         return replace(self, _attribute=name)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        """Only a worker calls this, with the attribute of an object that it may have to create first."""
+        """Call the attribute, creating the object first if need be. Only a worker calls this."""
         held = _held.get()
         if self._id not in held:
             held[self._id] = self._create()
@@ -58,7 +60,7 @@ _held: ContextVar[dict[uuid.UUID, object]] = ContextVar("held")  # the objects o
 
 
 class Worker:
-    """A child process that starts with the first call, and again after `close`.
+    """A child process that starts with the first call, and again after `close` or a crash.
 
     With `in_process`, calls run in this process instead. That is for arguments that cannot be pickled, such
     as a pipeline that the user has loaded.
@@ -102,6 +104,8 @@ class Worker:
             _held.reset(token)
 
     def _run_in_child(self, title: str, task: Callable[[], T]) -> T:
+        # Pickled apart, so that a task or a result that cannot be pickled leaves nothing half sent.
+        request = self._run_here(title, partial(pickle.dumps, task))
         if self._process is None:
             # -P keeps a stray onnx.py in the user's folder from being imported.
             command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({os.getpid()})"]
@@ -111,18 +115,23 @@ class Worker:
         process = self._process
         assert process.stdin and process.stdout
         try:
-            pickle.dump((title, task), process.stdin)
+            pickle.dump((title, request), process.stdin)
             process.stdin.flush()
             answer = pickle.load(process.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-            raise StageError(f"{title} failed: {_cause_of_death(process.wait())}") from None
+            self._process = None
+            process.communicate()  # closes its stdin, which ends it if it is still alive
+            raise StageError(f"{title} failed: {_cause_of_death(process.returncode)}") from None
+        except BaseException:
+            self.close()  # or the next call would receive this one's answer
+            raise
         if isinstance(answer, TrtcmpError):
             raise answer
-        return answer
+        return pickle.loads(answer)
 
 
 def _cause_of_death(status: int) -> str:
-    if status == -signal.SIGKILL:
+    if sys.platform != "win32" and status == -signal.SIGKILL:
         cause = "its process was killed, most likely for want of memory"
     elif status < 0:
         cause = f"its process crashed with {signal.Signals(-status).name}"
@@ -139,16 +148,23 @@ def serve(parent_pid: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent_pid:
             return
-    answers = os.fdopen(os.dup(1), "wb")
+    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a library that asks a question must not wait for a reply
     os.dup2(2, 1)  # whatever libraries print goes to stderr, and not among the answers
     worker = Worker(in_process=True)
     with suppress(EOFError):
         while True:
-            title, task = pickle.load(sys.stdin.buffer)
+            title, request = pickle.load(requests)
+            answer: bytes | TrtcmpError
             try:
-                answer = worker.call(title, task)
+                answer = worker.call(title, _answer, request)
             except TrtcmpError as error:
                 answer = error
             sys.stdout.flush()
             pickle.dump(answer, answers)
             answers.flush()
+
+
+def _answer(request: bytes) -> bytes:
+    """Run a pickled task and pickle its result. Unpickling imports modules, so it can fail as a task can."""
+    return pickle.dumps(pickle.loads(request)())
