@@ -44,16 +44,17 @@ def page() -> str:
     sections = [INTRODUCTION]
     for name, config in CONFIGS.items():
         options = config.options()
-        own = [each for each in options if each not in SAMPLING]
-        usage = " ".join(spelling(each) for each in options if each.default is ...)
+        listed = [option for option in options if option not in SAMPLING]
+        usage = " ".join(spelling(option) for option in options if option.default is ...)
         text = inspect.getdoc(COMMANDS[name]).replace("\n\n", " ")
-        text += " Also takes the [sampling options](#sampling-options)." * (len(own) < len(options))
+        if config.sampling_options:
+            text += " Also takes the [sampling options](#sampling-options)."
         if config in PROJECT_CONFIGS:
-            own.append(PROJECT_FILE)
+            listed.append(PROJECT_FILE)
             text += " `--no-X` turns off a switch that the project file turns on."
         line = f"trtcmp {name} {usage}".strip()
-        sections.append(f"## {name}\n\n    {line}\n\n{text}\n\n{table(own)}")
-    unset = "One that is not given stays as the bundle has it, or else as the pipeline does."
+        sections.append(f"## {name}\n\n    {line}\n\n{text}\n\n{table(listed)}")
+    unset = "A sampling option that is not given takes the bundle's value, or else the pipeline's default."
     return "\n".join([*sections, f"## Sampling options\n\n{unset}\n\n{table(SAMPLING)}"])
 
 
@@ -69,7 +70,8 @@ def stub(function) -> str:
             lines.append("*")
         kind = inspect.formatannotation(parameter.annotation).strip("'")
         value = "" if parameter.default is parameter.empty else f" = {parameter.default!r}".replace("'", '"')
-        lines.append(f"{'**' * (parameter.kind is parameter.VAR_KEYWORD)}{name}: {kind}{value}")
+        stars = "**" if parameter.kind is parameter.VAR_KEYWORD else ""
+        lines.append(f"{stars}{name}: {kind}{value}")
     parameters = "".join(f"    {line},\n" for line in lines)
     return f"def {function.__name__}(\n{parameters}) -> {signature.return_annotation}: ...\n"
 
@@ -95,7 +97,7 @@ def spelling(option: Option) -> str:
         return option.flag if option.default is False else option.flag.replace("--", "--[no-]")
     plain = {int: "N", float: "X", str: "TEXT"}
     value = option.metavar or (option.kind.value if isinstance(option.kind, Text) else plain[option.kind])
-    return f"{option.flag} {value}" + " ..." * option.many
+    return f"{option.flag} {value}" + (" ..." if option.many else "")
 
 
 def default(option: Option) -> str:

@@ -1,4 +1,4 @@
-"""The functions that `import trtcmp` offers. Each takes the options of its config in _inputs/commands.py."""
+"""The functions that `import trtcmp` offers. Each takes the options of its config in _config/commands.py."""
 
 import inspect
 from collections.abc import Callable
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
-_PYTHON_TYPES = {
+_PYTHON_TYPES: dict[type | Text, str] = {
     Text.PATH: "str | Path",
     Text.SOURCE: "str | Path",
     Text.LORA: "GivenLora",
@@ -43,9 +43,9 @@ def _takes(config: type[Config]) -> Callable[[_Function], _Function]:
         signature = inspect.signature(function)
         *named, rest = signature.parameters.values()
         others = [
-            o
-            for o in config.options()
-            if o.name not in signature.parameters and o not in config.sampling_options
+            option
+            for option in config.options()
+            if option.name not in signature.parameters and option not in config.sampling_options
         ]
         sampling = [rest.replace(name="sampling")] if config.sampling_options else []
         vars(function)["__signature__"] = signature.replace(
@@ -57,12 +57,19 @@ def _takes(config: type[Config]) -> Callable[[_Function], _Function]:
 
 
 def _keyword(option: Option) -> inspect.Parameter:
-    kind = _PYTHON_TYPES.get(option.kind) if isinstance(option.kind, Text) else None
-    kind = "object" if option.name == "model" else kind or option.value_type.__name__
-    kind += f" | Sequence[{kind}]" * option.many + " | Mapping[str, str]" * (option.kind is Text.PAIR)
+    """Return the option as a keyword parameter, annotated with all that a Python caller may pass."""
     default = None if option.variable or option.default == () else option.default
-    kind += " | None" * (default is None and kind != "object")
-    return inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
+    types = [_PYTHON_TYPES.get(option.kind, option.value_type.__name__)]
+    if option.many:
+        types.append(f"Sequence[{types[0]}]")
+    if option.kind is Text.PAIR:
+        types.append("Mapping[str, str]")
+    if default is None:
+        types.append("None")
+    annotation = "object" if option.name == "model" else " | ".join(types)
+    return inspect.Parameter(
+        option.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+    )
 
 
 @_takes(BuildConfig)
@@ -94,7 +101,7 @@ def compare(bundle: "str | Path", out: "str | Path | None" = None, **options: ob
 
 @_takes(TuneConfig)
 def tune(bundle: "str | Path", variant: str, **options: object) -> "Tuning | SkipTuning":
-    """Add a variant with some of `variant`'s layers back in more bits, or some of its steps skipped.
+    """Add a variant that keeps some of `variant`'s layers in more bits, or skips some of its steps.
 
     Returns what tune.json holds. A target that cannot be reached raises nothing: see `verdict`.
     """
@@ -107,18 +114,19 @@ def tune(bundle: "str | Path", variant: str, **options: object) -> "Tuning | Ski
 
 @_takes(LoadConfig)
 def load(bundle: "str | Path", variant: str | None = None, **options: object) -> "Any":
-    """A diffusers pipeline that runs on one variant's engines: by default fp8's, or the only quantized one's.
+    """Return a diffusers pipeline that runs on one variant's engines.
 
-    Its calls default to the bundle's sampling, under `sampling`. `model` is the source's new place, or a
-    pipeline, which is itself put on the engines until `.trtcmp.close()`.
+    The default variant is fp8, or else the only quantized one. Calls default to the bundle's sampling
+    options, which `sampling` overrides. `model` says where the source model is if it has moved. It may also
+    be a loaded pipeline, which then runs on the engines itself until `.trtcmp.close()`.
     """
     config = LoadConfig.read(bundle=bundle, variant=variant, **options)
     from trtcmp._leaves.deployment.choices import serving_config
 
-    spec = serving_config(config)
+    run_config = serving_config(config)
     from trtcmp._leaves.deployment.loaded import load_on_engines
 
-    return load_on_engines(spec)
+    return load_on_engines(run_config)
 
 
 @_takes(GenerateConfig)

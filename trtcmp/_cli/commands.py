@@ -1,4 +1,7 @@
-"""What each command calls and prints. Each imports its own libraries, so that --help is instant."""
+"""What each command calls and prints. A function's docstring is its command's help.
+
+Each command imports its libraries when it runs, so that --help is instant.
+"""
 
 import json
 import os
@@ -23,6 +26,8 @@ _Config = TypeVar("_Config", bound="configs.RunOptions")
 
 
 def _led_by_rank_0(command: Callable[[_Config], None]) -> Callable[[_Config], None]:
+    """Under torchrun, run the command on rank 0, while the other ranks serve its engine calls."""
+
     @wraps(command)
     def led(config: _Config) -> None:
         from trtcmp._leaves.ranks.launching import on_ranks
@@ -40,7 +45,7 @@ def build(config: "configs.BuildConfig") -> None:
 
 
 def compile(config: "configs.CompileConfig") -> None:
-    """Compile a bundle's graphs for another GPU. Needs no source model."""
+    """Compile a bundle's ONNX graphs for another GPU. The source model is not needed."""
     from trtcmp._build.start import compiling
     from trtcmp._core.compiler.plans import compile_bundle
 
@@ -49,23 +54,25 @@ def compile(config: "configs.CompileConfig") -> None:
 
 
 def _print_bundle(folder: Path) -> None:
+    """Print a row for each component of each variant."""
     from trtcmp._bundle.bundle import open_bundle
     from trtcmp._leaves.report.wording import size
 
     manifest = open_bundle(folder).manifest
     rows = [["variant", "component", "type", "quantized", "target", "plan"]]
     for name, variant in manifest.variants.items():
-        for part, component in variant.components.items():
-            layers = manifest.recorded[part].layers
+        for component_name, component in variant.components.items():
+            layers = manifest.recorded[component_name].layers
             total = sum(
-                layer.kind != "attention" or each in component.quantized for each, layer in layers.items()
+                layer.kind != "attention" or layer_name in component.quantized
+                for layer_name, layer in layers.items()
             )
             quantized, compiled = f"{len(component.quantized)} of {total} layers", ["none", "none"]
             if plan := component.current_plan:
                 compiled = [plan.card or plan.target, size(manifest.files[plan.path].bytes)]
-            kind = component.precision or component.dtype
-            kind += f", {component.ranks} ranks" if component.split else ""
-            rows.append([name, part, kind, quantized, *compiled])
+            precision = component.precision or component.dtype
+            precision += f", {component.ranks} ranks" if component.split else ""
+            rows.append([name, component_name, precision, quantized, *compiled])
     print(indent(table(rows, len(rows[0])), " "))
     print(f"Bundle: {folder}")
 
@@ -83,7 +90,7 @@ def compare(config: "configs.CompareConfig") -> None:
 
 @_led_by_rank_0
 def tune(config: "configs.TuneConfig") -> None:
-    """Add a variant that returns layers to more bits, or skips steps, within a quality or a budget."""
+    """Add a variant that keeps some layers in more bits, or skips steps, to meet a target or a budget."""
     from trtcmp._leaves.tuning import report as layers
     from trtcmp._leaves.tuning import step_report as steps
     from trtcmp._leaves.tuning.start import start_tuning
@@ -104,12 +111,12 @@ def generate(config: "configs.GenerateConfig") -> None:
         if sample.blanked:
             warn(f"The pipeline's safety checker blanked {sample.file}.")
     first, *later = run.stages_ms
-    rows = [["stage", "first batch, ms", *[f"median of {len(later)} later, ms"] * bool(later)]]
+    rows = [["stage", "first batch, ms", *([f"median of {len(later)} later, ms"] if later else [])]]
     for stage, first_ms in first.items():
-        times = [first_ms, *([median(each[stage] for each in later)] if later else [])]
-        rows.append([stage.replace("_", " "), *(f"{each:.1f}" for each in times)])
-    where = f"on the {run.device}" + " with ONNX Runtime, not an engine's latency" * (run.device == "CPU")
-    print(f"Times {where}. The first batch includes warming up.")
+        times = [first_ms, *([median(batch[stage] for batch in later)] if later else [])]
+        rows.append([stage.replace("_", " "), *(f"{value:.1f}" for value in times)])
+    where = "CPU with ONNX Runtime, not an engine's latency" if run.device == "CPU" else run.device
+    print(f"Times on the {where}. The first batch includes warming up.")
     print(indent(table(rows), " "))
     print(f"Loop: {run.loop}" + (f", because {run.loop_reason}" if run.loop_reason else ""))
 
@@ -123,7 +130,7 @@ def serve(config: "configs.ServeConfig") -> None:
 
 
 def pack(config: "configs.PackConfig") -> None:
-    """Copy a bundle for shipping: self-contained, and slim if asked."""
+    """Copy a bundle for shipping, with the rest of its pipeline and without the build's inputs."""
     from trtcmp._bundle.bundle import open_bundle
     from trtcmp._leaves.deployment.pack import pack_bundle
     from trtcmp._leaves.report.wording import size
@@ -134,7 +141,7 @@ def pack(config: "configs.PackConfig") -> None:
 
 
 def verify(config: "configs.VerifyConfig") -> None:
-    """Check a bundle's hashes, and that deployed plans are those that passed."""
+    """Check a bundle's hashes, and that the deployed plans are the ones that passed `compare`."""
     from trtcmp._leaves.deployment.verify import verify
 
     findings = verify(config.deployed, [*map(str, config.report)], config.variant, config.graphs)
@@ -144,7 +151,7 @@ def verify(config: "configs.VerifyConfig") -> None:
 
 
 def export_triton(config: "configs.ExportTritonConfig") -> None:
-    """Write a Triton model repository for a variant's classic plans."""
+    """Write a Triton model repository for a variant's classic TensorRT plans."""
     from trtcmp._bundle.schedule import SCHEDULE
     from trtcmp._core.compiler.compatibility import served_gpus
     from trtcmp._leaves.deployment.triton import export_repository
@@ -157,7 +164,7 @@ def export_triton(config: "configs.ExportTritonConfig") -> None:
         )
     for model in models:
         for file, plan in model.plans.items():
-            release = plan.compiler_version + " or later" * plan.version_compatible
+            release = plan.compiler_version + (" or later" if plan.version_compatible else "")
             print(f"{model.folder}: {file} needs TensorRT {release}, on {served_gpus(plan)}")
     plans = [plan for model in models for plan in model.plans.values()]
     if any(plan.version_compatible for plan in plans):
@@ -169,7 +176,7 @@ def export_triton(config: "configs.ExportTritonConfig") -> None:
 
 
 def score(config: "configs.ScoreConfig") -> None:
-    """Judge images or videos that anything made.
+    """Judge images or videos from any source against reference ones.
 
     Two folders are paired by file name. The exit status is 1 if a gate fails.
     """
@@ -189,7 +196,7 @@ def score(config: "configs.ScoreConfig") -> None:
 
 
 def weights(config: "configs.WeightsConfig") -> None:
-    """Measure the weights' round-trip error in each format, with no calibration and no GPU."""
+    """Measure how much each number format rounds a model's weights. Needs no calibration and no GPU."""
     from trtcmp._config.commands import WORST_LAYERS_SHOWN
     from trtcmp._leaves.weights.formats import FORMATS
     from trtcmp._leaves.weights.measure import measure_weights
@@ -217,8 +224,8 @@ def inspect(config: "configs.InspectConfig") -> None:
     from trtcmp._leaves.inspection.inspection import inspect_bundle
     from trtcmp._leaves.inspection.terminal import render
 
-    found = inspect_bundle(open_bundle(config.bundle), config.variant, config.gpu)
-    print(found.model_dump_json(indent=1) if config.as_json else render(found))
+    inspection = inspect_bundle(open_bundle(config.bundle), config.variant, config.gpu)
+    print(inspection.model_dump_json(indent=1) if config.as_json else render(inspection))
 
 
 def doctor(config: "configs.DoctorConfig") -> None:
@@ -226,19 +233,21 @@ def doctor(config: "configs.DoctorConfig") -> None:
     from trtcmp._leaves.doctor.doctor import Check, examine
 
     checks: list[Check] = []
-    across: list[Check] | None = []
+    rank_checks: list[Check] | None = []
     if torchrun.world_size() > 1:
         torchrun.take_own_gpu()
         from trtcmp._leaves.doctor.collectives import examine_ranks
 
-        if (across := examine_ranks()) is None:
+        if (rank_checks := examine_ranks()) is None:
             return
-    for check in chain(examine(), across or ()):
+    for check in chain(examine(), rank_checks or ()):
         checks.append(check)
         if not config.as_json:
             remedy = f"\n{'':13}{check.remedy}" if check.remedy else ""
             print(f"{check.status:13}{check.name}: {check.detail}{remedy}", flush=True)
-    problems, skipped = (sum(c.status == status for c in checks) for status in ("problem", "not checked"))
+    problems, skipped = (
+        sum(check.status == status for check in checks) for status in ("problem", "not checked")
+    )
     if config.as_json:
         print(json.dumps({"format_version": 1, "checks": [check._asdict() for check in checks]}, indent=1))
     else:

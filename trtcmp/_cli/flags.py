@@ -1,4 +1,4 @@
-"""A config's options as Typer's flags, and the config that the flags and a project file give."""
+"""Turns a config's options into Typer's flags, and the typed flags and a project file into a config."""
 
 import re
 from collections.abc import Mapping
@@ -14,23 +14,26 @@ from trtcmp._config.options import Option, Text
 from trtcmp._util.errors import InputError
 
 _UNDECODED = re.compile("[\ud800-\udfff]")  # how Python hands over bytes that are not text
-_NAMING_FILES = (Text.PATH, Text.SOURCE, Text.LORA, Text.VARIANT)  # whose names may be any bytes
+_NAMING_FILES = (Text.PATH, Text.SOURCE, Text.LORA, Text.VARIANT)  # a file's name may be any bytes
 
 
 def parameters_of(config: type[Config]) -> list[Any]:
-    """As Typer makes them from a function's signature. They only parse: the config checks the values."""
+    """Return the command's parameters, which Typer makes from the signature of a template function.
+
+    They only parse. The config checks the values.
+    """
 
     def template() -> None: ...
 
     in_project = config in PROJECT_CONFIGS
-    options = [*config.options(), *[PROJECT_FILE] * in_project]
+    options = [*config.options(), *([PROJECT_FILE] if in_project else [])]
     vars(template)["__signature__"] = Signature([_parameter(option, in_project) for option in options])
     (app := typer.Typer(add_completion=False, rich_markup_mode=None)).command()(template)
     return typer.main.get_command(app).params
 
 
-def read_flags(config: type[Config], flags: Mapping[str, Any]) -> Config:
-    """`flags` holds those that were typed, and nothing of the rest."""
+def read_flags(config: type[Config], flags: Mapping[str, object]) -> Config:
+    """Return the config for `flags`, which holds only the flags that the user typed."""
     values: dict[str, Any] = {
         name: list(value) if isinstance(value, tuple) else value for name, value in flags.items()
     }
@@ -51,37 +54,45 @@ def read_flags(config: type[Config], flags: Mapping[str, Any]) -> Config:
 
 
 def _parameter(option: Option, in_project: bool) -> Parameter:
-    """A project file can give the argument, and a switch that it turns on needs a flag that turns it off."""
-    metavar = option.metavar or (option.kind.value if isinstance(option.kind, Text) else None)
+    """Declare one option to Typer.
+
+    If the command takes a project file, the file may supply its argument, so that is optional here. Each
+    switch then also gets a --no- flag, to turn off what the file turns on.
+    """
     if option.positional:
-        declared = typer.Argument(
+        declaration = typer.Argument(
             None if in_project else ..., help=option.help, metavar=option.metavar or None
         )
     else:
-        negated = option.kind is bool and (in_project or option.default is not False)
-        notes = [option.help, "Repeatable." * option.many, option.bounds and f"{option.bounds.capitalize()}."]
-        notes.append(option.variable and f"${option.variable} sets it too.")
-        declared = typer.Option(
+        negatable = option.kind is bool and (in_project or option.default is not False)
+        sentences = [
+            option.help,
+            "Repeatable." if option.many else "",
+            f"{option.bounds.capitalize()}." if option.bounds else "",
+            f"${option.variable} sets it too." if option.variable else "",
+        ]
+        declaration = typer.Option(
             None if option.default == () else option.default,
-            option.flag + f"/{option.negated_flag}" * negated,
-            help=" ".join(filter(None, notes)),
-            metavar=metavar,
+            f"{option.flag}/{option.negated_flag}" if negatable else option.flag,
+            help=" ".join(filter(None, sentences)),
+            metavar=option.metavar or (option.kind.value if isinstance(option.kind, Text) else None),
             show_default=option.default is not False,
         )
     annotation = list[str] if option.many else option.value_type
-    return Parameter(option.name, Parameter.KEYWORD_ONLY, default=declared, annotation=annotation)
+    return Parameter(option.name, Parameter.KEYWORD_ONLY, default=declaration, annotation=annotation)
 
 
-def _check_text(option: Option, value: Any) -> None:
-    if _UNDECODED.search("".join(value) if option.many and value else str(value)):
+def _check_text(option: Option, value: object) -> None:
+    if _UNDECODED.search("".join(value) if isinstance(value, list) else str(value)):
         raise InputError(f"{option.flag} is {value!a:.80}, which is not valid Unicode. Give it in UTF-8.")
 
 
-def _json_pairs(option: str, given: list[str] | None) -> dict[str, Any] | None:
+def _json_pairs(option: str, items: list[str] | None) -> dict[str, object] | None:
+    """Parse KEY=JSON items. A bare word is taken as a string."""
     from trtcmp._core.inputs.text import parse_json
 
-    found = {}
-    for item in given or ():
+    pairs = {}
+    for item in items or ():
         key, equals, text = item.partition("=")
         if not equals or not key.strip():
             raise InputError(f"{option} is {item!r}, but must be KEY=JSON, such as eta=0.5.")
@@ -89,5 +100,5 @@ def _json_pairs(option: str, given: list[str] | None) -> dict[str, Any] | None:
         words = {"True": "true", "False": "false", "None": "null"}
         text = words.get(text, text)
         is_word = text[:1].isalpha() and text not in words.values()
-        found[key.strip()] = text if is_word else parse_json(text, f"{option} {key}")
-    return found or None
+        pairs[key.strip()] = text if is_word else parse_json(text, f"{option} {key}")
+    return pairs or None

@@ -19,11 +19,11 @@ from trtcmp._util.errors import UNWRITABLE, InputError, StageError, TrtcmpError
 
 
 class _Command(TyperCommand):
-    """Its flags are made from its config when it is used, so that the list of commands needs no pydantic."""
+    """A command that makes its flags only when it is used, so that listing commands needs no pydantic."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        del self.params
+        del self.params  # so that the property below is used
 
     @cached_property
     def params(self) -> list[Any]:  # type: ignore[override]
@@ -37,7 +37,9 @@ class _Command(TyperCommand):
         from trtcmp._config.commands import CONFIGS
 
         typed = {
-            name: v for name, v in ctx.params.items() if ctx.get_parameter_source(name).name == "COMMANDLINE"
+            name: value
+            for name, value in ctx.params.items()
+            if ctx.get_parameter_source(name).name == "COMMANDLINE"
         }
         COMMANDS[str(self.name)](read_flags(CONFIGS[str(self.name)], typed))
 
@@ -47,8 +49,8 @@ for name, run in COMMANDS.items():
     app.command(name, cls=_Command, help=inspect.getdoc(run))(lambda: None)
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(f"trtcmp {__version__}")
         raise typer.Exit
 
@@ -62,6 +64,7 @@ def _root(
 
 
 def main() -> None:
+    """Run the command line, and turn any failure into one message and an exit status."""
     try:
         app()
     except SystemExit as stopped:
@@ -78,7 +81,10 @@ def main() -> None:
 
 
 def _withdraw_verdict() -> None:
-    """For a `compare` that may have been refused before it found its folder. Reads the flags leniently."""
+    """Mark the run of a failed `compare` as unfinished, so that CI cannot publish an older verdict.
+
+    The command may have been refused before it found its folder, so the flags are read again, leniently.
+    """
     if sys.argv[1:2] != ["compare"]:
         return
     from trtcmp._cli.project_file import read_project
@@ -96,6 +102,7 @@ def _withdraw_verdict() -> None:
 
 
 def _explain(error: Exception) -> TrtcmpError:
+    """Word any exception for the user, with the exit status that it deserves."""
     if isinstance(error, TrtcmpError):
         return error
     if isinstance(error, OSError) and error.errno in UNWRITABLE:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trtcmp._compare.gates import GATES, Thresholds
-from trtcmp._config.base import SAMPLING
+from trtcmp._config.base import SAMPLING, TYPE_NAMES
 from trtcmp._config.commands import PROJECT_CONFIGS, GateOptions
 from trtcmp._config.options import Option, Text, flag
 from trtcmp._core.inputs.text import read_text
@@ -19,28 +19,34 @@ from trtcmp._util.errors import InputError, suggest
 _MAX_BYTES = 1 << 20
 _COMMANDS = {config.command: config.options() for config in PROJECT_CONFIGS}
 _GROUPS = _COMMANDS | {"sampling": SAMPLING, "gates": GateOptions.options()}
-_TABLES = {table: {each.name: each for each in options} for table, options in _GROUPS.items()}
-_NAMES = {each.flag: each.name for options in _GROUPS.values() for each in options}
-_EXPECTED = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text in quotes"}
+_TABLES = {table: {option.name: option for option in options} for table, options in _GROUPS.items()}
+_NAMES = {option.flag: option.name for options in _GROUPS.values() for option in options}
+_EXPECTED = TYPE_NAMES | {str: "text in quotes"}
 
 
 def read_project(path: Path) -> dict[str, dict[str, Any]]:
-    """Each command's options, as its flags would give them. A command's own table overrides the rest."""
+    """Return each command's options, in the form that its flags would give them.
+
+    A value in a command's table, such as [build], overrides the same option elsewhere in the file.
+    """
     text = read_text(path, "project file", _MAX_BYTES)
     folder = path.expanduser().parent
-    found: dict[str, dict[str, Any]] = {command: {} for command in _COMMANDS}
+    commands: dict[str, dict[str, Any]] = {command: {} for command in _COMMANDS}
     places: dict[tuple[str, str, bool], str] = {}
     try:
-        for place, command, name, value, own in _entries(tomllib.loads(text)):
-            if (command, name, own) in places:
-                raise InputError(f"{places[command, name, own]} and {place} set the same thing. Keep one.")
-            places[command, name, own] = place
-            flagged = _as_flagged(place, _TABLES[command][name], value, folder)
-            if own or name not in found[command]:
-                found[command][name] = flagged
+        for place, command, name, value, in_command_table in _entries(tomllib.loads(text)):
+            if (command, name, in_command_table) in places:
+                raise InputError(
+                    f"{places[command, name, in_command_table]} and {place} set the same thing. Keep one."
+                )
+            places[command, name, in_command_table] = place
+            flag_value = _as_flagged(place, _TABLES[command][name], value, folder)
+            if in_command_table or name not in commands[command]:
+                commands[command][name] = flag_value
     except tomllib.TOMLDecodeError as error:
         hint = "Text needs straight quotes, and single ones if it has backslashes."
-        hint += " The file has no-break spaces: retype them as plain ones." * ("\xa0" in text)
+        if "\xa0" in text:
+            hint += " The file has no-break spaces: retype them as plain ones."
         raise InputError(f"Project file {path} is not valid TOML: {error}. {hint}") from None
     except (RecursionError, ValueError):
         raise InputError(f"Project file {path} has a value that is too long or nested too deeply.") from None
@@ -48,11 +54,11 @@ def read_project(path: Path) -> dict[str, dict[str, Any]]:
         raise InputError(f"Project file {path}: {error}") from None
     if not places:
         raise InputError(f'Project file {path} sets nothing. Start with a line such as model = "OWNER/NAME".')
-    return found
+    return commands
 
 
 def overridden(file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
-    """A flag also displaces those of the file's values that would contradict it or undo it."""
+    """Lay the flags over the file's values, and drop those of the file that would contradict a flag."""
     dropped: set[str] = set()
     if flags.keys() & {"prompt", "prompts"}:
         dropped |= {"prompt", "prompts"}
@@ -60,13 +66,16 @@ def overridden(file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, A
         dropped.add("scheduler_args")
     if "gate" in flags and flags["gate"].lower() != file.get("gate", "").lower():
         dropped |= set(GATES.get(flags["gate"].lower()) or Thresholds.model_fields)
-    kept = {name: value for name, value in file.items() if name not in dropped}
-    by_key = {each.name for each in SAMPLING if each.kind is Text.JSON_PAIR}  # of two, the later one wins
-    return {**kept, **flags} | {name: kept[name] + flags[name] for name in by_key & kept.keys() & set(flags)}
+    from_file = {name: value for name, value in file.items() if name not in dropped}
+    # KEY=JSON items are joined. Of two with the same key the later wins, which is the flag's.
+    by_key = {option.name for option in SAMPLING if option.kind is Text.JSON_PAIR}
+    return {**from_file, **flags} | {
+        name: from_file[name] + flags[name] for name in by_key & from_file.keys() & set(flags)
+    }
 
 
-def _entries(data: dict[str, Any]) -> Iterator[tuple[str, str, str, Any, bool]]:
-    """Each value's place in the file, its command and option, and whether it is in that command's table."""
+def _entries(data: Mapping[str, object]) -> Iterator[tuple[str, str, str, object, bool]]:
+    """Yield (place in the file, command, option, value, whether it is in that command's table)."""
     for table, content in data.items():
         group = _spelled(table)
         if group in _TABLES:
@@ -86,23 +95,26 @@ def _entries(data: dict[str, Any]) -> Iterator[tuple[str, str, str, Any, bool]]:
 
 
 def _shared(name: str) -> list[tuple[str, str]]:
+    """Return the (command, option) pairs that a key sets when it is outside any command's table."""
     if name == "out":
         raise InputError("out is ambiguous. Write bundle for build's, and put the run's under [compare].")
     if name == "bundle":
         return [("build", "out"), ("compare", "bundle")]
     if name == "model":  # compare finds it through the bundle, which pins its revision
         return [("build", "model")]
-    if name == "lora":  # which is in the engines by the time of compare
+    if name == "lora":  # build fuses it into the engines, so compare must not add it again
         return [("build", "lora")]
     return [(command, name) for command in _COMMANDS if name in _TABLES[command]]
 
 
 def _spelled(key: str) -> str:
+    """Return the option's name for a key, which may be spelt as a flag or in any letter case."""
     name = key.strip().lower().removeprefix("--").replace("-", "_")
     return _NAMES.get(flag(name), name)
 
 
-def _as_flagged(place: str, option: Option, value: Any, folder: Path) -> Any:
+def _as_flagged(place: str, option: Option, value: object, folder: Path) -> object:
+    """Convert a TOML value to what the option's flag would have given."""
     if option.runs_code:
         raise InputError(f"{place} lets a model run code, so it needs the flag {option.flag}.")
     match option.kind, value:
@@ -119,31 +131,40 @@ def _as_flagged(place: str, option: Option, value: Any, folder: Path) -> Any:
     return items if option.many else items[0]
 
 
-def _typed(place: str, kind: type, value: Any) -> Any:
+def _typed(place: str, kind: type, value: object) -> object:
+    """Return `value` as a `kind`, or refuse it. A number may be written in quotes."""
     if kind in (int, float) and isinstance(value, str):
         with suppress(ValueError):  # a number in quotes
             value = kind(value)
-    if kind is float and type(value) in (int, float) and abs(value) <= sys.float_info.max:
+    if (
+        kind is float
+        and isinstance(value, int | float)
+        and not isinstance(value, bool)
+        and abs(value) <= sys.float_info.max
+    ):
         return float(value)
     if kind is not float and type(value) is kind:
         return value
     raise InputError(f"{place} is {value!r:.80}, but must be {_EXPECTED[kind]}.")
 
 
-def _json(place: str, value: Any) -> str:
+def _json(place: str, value: object) -> str:
     try:
         return json.dumps(value, allow_nan=False)
     except (TypeError, ValueError):
         raise InputError(f"{place} holds a date, inf or nan. Write a finite number, or quote it.") from None
 
 
-def _anchored(kind: type | Text, value: Any, folder: Path) -> Any:
-    """A path is relative to the file. Names, such as a Hub id's or a recipe's, stay as they are."""
+def _anchored(kind: type | Text, value: object, folder: Path) -> object:
+    """Make a path relative to the project file's folder. A name, such as a Hub id, stays as it is."""
     if not isinstance(value, str) or not value or value.startswith("~"):
         return value
     if kind is Text.VARIANT:
-        sides = (_anchored(Text.PATH, one.strip(), folder) if ":" in one else one for one in value.split(","))
-        return ",".join(sides)
+        variants = (
+            _anchored(Text.PATH, variant.strip(), folder) if ":" in variant else variant
+            for variant in value.split(",")
+        )
+        return ",".join(map(str, variants))
     if kind is Text.RECIPE:
         is_path = not value.lstrip().startswith("{") and bool(Path(value).suffix or "/" in value)
     elif kind is Text.SOURCE:

@@ -1,10 +1,9 @@
-"""Each side's samples: reused where they can be, and otherwise written to the run as they finish."""
+"""Each variant's samples, which are reused where they can be and otherwise written as they finish."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from trtcmp._bundle.manifest import REFERENCE
 from trtcmp._compare.provenance import provenance
@@ -17,44 +16,54 @@ from trtcmp._runtime.runner import Runner
 from trtcmp._util.console import progress, say
 from trtcmp._util.files import digest
 
-PYTORCH = "pytorch"  # the label of the stock pipeline's outputs, for the noise floor
+PYTORCH = "pytorch"  # the label of eager PyTorch's outputs, for the noise floor
 
 Batch = Sequence[Sample]
 
 
 class Outputs:
-    """One side's. A batch is reused whole or not at all, since a sample's bits can depend on its batch."""
+    """One variant's samples in a run.
+
+    A batch is reused entirely or not at all, since a sample's bits can depend on the rest of its batch.
+    """
 
     def __init__(
         self,
-        asked: Comparison,
+        comparison: Comparison,
         folder: Path,
         label: str,
         samples: Sequence[Sample],
-        origin: Mapping[str, Any],
+        origin: Mapping[str, object],
         cache: ReferenceSamples | None,
     ) -> None:
-        """`folder` is where the run is being written, which is not `asked.run` while it is a draft."""
+        """`origin` is the variant's provenance, and `folder` is where the run is being written.
+
+        That is not `comparison.run` while the run is a draft.
+        """
         self.label, self.origin, self._folder = label, origin, folder
-        self._asked, self._samples, self._cache = asked, samples, cache
+        self._comparison, self._samples, self._cache = comparison, samples, cache
         self._key = digest(origin)
         self._done: dict[int, Outcome] = {}
 
     def reuse(self) -> None:
-        """Keep what is valid, take what the finished run or the cache has, and remove the rest."""
+        """Keep the valid samples, copy in those of the finished run or the cache, and remove the rest."""
         resumed = 0
         for batch in self.missing():
-            if kept := _all([slot.read(key) for slot, key in self._slots(batch)]):
-                self._note(batch, kept)
+            if stored := _all_or_none([slot.read(key) for slot, key in self._keyed_slots(batch)]):
+                self._mark_done(batch, stored)
                 resumed += len(batch)
                 continue
-            for slot, _ in self._slots(batch):
+            for slot, _ in self._keyed_slots(batch):
                 slot.clear()
-            finished = [replace(slot, run=self._asked.run).read(key) for slot, key in self._slots(batch)]
-            if kept := _all(finished):
-                self.add(batch, kept, share=False)
+            finished = [
+                replace(slot, run=self._comparison.run).read(key) for slot, key in self._keyed_slots(batch)
+            ]
+            if stored := _all_or_none(finished):
+                self.add(batch, stored, share=False)
                 resumed += len(batch)
-            elif self._cache and (cached := _all([self._cache.read(key) for _, key in self._slots(batch)])):
+            elif self._cache and (
+                cached := _all_or_none([self._cache.read(key) for _, key in self._keyed_slots(batch)])
+            ):
                 self.add(batch, cached, share=False)
         if self._done:
             say(
@@ -63,78 +72,89 @@ class Outputs:
             )
 
     def missing(self) -> list[Batch]:
-        every = batches(self._samples, self._asked.sampling.batch_size)
-        return [batch for batch in every if batch[0].index not in self._done]
+        """Return the batches that are still to be made."""
+        all_batches = batches(self._samples, self._comparison.sampling.batch_size)
+        return [batch for batch in all_batches if batch[0].index not in self._done]
 
     def due(self) -> list[Sample]:
+        """Return the samples that are still to be made."""
         return [sample for batch in self.missing() for sample in batch]
 
     def add(self, batch: Batch, encoded: Sequence[Encoded], *, share: bool = True) -> None:
-        for (slot, key), one in zip(self._slots(batch), encoded, strict=True):
-            slot.write(key, one)
-            if share and self._cache and not one.outcome.failure:
-                self._cache.write(key, one)
-        self._note(batch, encoded)
+        """Write a finished batch to the run, and with `share` to the cache of reference samples too."""
+        for (slot, key), files in zip(self._keyed_slots(batch), encoded, strict=True):
+            slot.write(key, files)
+            if share and self._cache and not files.outcome.failure:
+                self._cache.write(key, files)
+        self._mark_done(batch, encoded)
 
     def complete(self, runner: Runner) -> list[Output]:
-        """Make what is missing, and describe every sample."""
+        """Make the missing samples, and return a description of every sample."""
+        self._loop_reason = runner.loops.reason
         if missing := self.missing():
             with progress(f"Sampling {self.label}", sum(map(len, missing))) as advance:
                 for batch in missing:
                     self.add(batch, make_batch(runner, batch))
                     advance(len(batch))
-        return [self._described(sample) for sample in self._samples]
+        return [self._describe(sample) for sample in self._samples]
 
     def loop_reason(self) -> str | None:
-        """Why some sample's loop was not fused, whichever run or process made it."""
-        return next(filter(None, (self._done[sample.index].loop_reason for sample in self._samples)), None)
+        """Return why the runner that `complete` was given does not fuse its loop, or None if it does."""
+        return self._loop_reason
 
     def engine_calls(self) -> int | None:
+        """Return how many times the first sample called the denoiser's engine."""
         return self._done[self._samples[0].index].engine_calls
 
-    def _slots(self, batch: Batch) -> list[tuple[Slot, str]]:
+    def _keyed_slots(self, batch: Batch) -> list[tuple[Slot, str]]:
+        """Return each sample's place in the run, and the key that its record must match."""
         key = digest(self._key, batch)
-        return [(Slot(self._folder, self.label, one.index), f"{key}-{one.index}") for one in batch]
+        return [(Slot(self._folder, self.label, sample.index), f"{key}-{sample.index}") for sample in batch]
 
-    def _note(self, batch: Batch, encoded: Sequence[Encoded]) -> None:
-        self._done |= {sample.index: one.outcome for sample, one in zip(batch, encoded, strict=True)}
+    def _mark_done(self, batch: Batch, encoded: Sequence[Encoded]) -> None:
+        self._done |= {sample.index: files.outcome for sample, files in zip(batch, encoded, strict=True)}
 
-    def _described(self, sample: Sample) -> Output:
+    def _describe(self, sample: Sample) -> Output:
         outcome = self._done[sample.index]
         file = Slot(self._folder, self.label, sample.index).judged_file(outcome)
         return Output.of(
-            sample, self._asked.sampling, file=file, failure=outcome.failure, blanked=outcome.blanked
+            sample, self._comparison.sampling, file=file, failure=outcome.failure, blanked=outcome.blanked
         )
 
 
 @contextmanager
-def open_outputs(asked: Comparison, samples: Sequence[Sample]) -> Iterator[tuple[Path, dict[str, Outputs]]]:
-    """Yield the folder to write the run in, with only this run's samples in it, and each side's outputs."""
-    origins = {side.label: provenance(asked, side) for side in asked.sampled}
-    if asked.config.noise_floor:
-        origins[PYTORCH] = provenance(asked, asked.sides[0], whole=True)
+def open_outputs(
+    comparison: Comparison, samples: Sequence[Sample]
+) -> Iterator[tuple[Path, dict[str, Outputs]]]:
+    """Yield the folder to write the run in, and each variant's outputs by label.
+
+    The folder then holds only the samples that this run can reuse.
+    """
+    origins = {variant.label: provenance(comparison, variant) for variant in comparison.sampled}
+    if comparison.config.noise_floor:
+        origins[PYTORCH] = provenance(comparison, comparison.sides[0], eager=True)
     for label in origins:
         for sample in samples:
-            Slot(asked.run, label, sample.index).check_free()
+            Slot(comparison.run, label, sample.index).check_free()
     cache = ReferenceSamples()
-    with writing_run(asked.run) as folder:
-        sides = {
+    with writing_run(comparison.run) as folder:
+        by_label = {
             label: Outputs(
-                asked, folder, label, samples, origin, cache if label in (REFERENCE, PYTORCH) else None
+                comparison, folder, label, samples, origin, cache if label in (REFERENCE, PYTORCH) else None
             )
             for label, origin in origins.items()
         }
-        clear_other_slots(folder, sides, len(samples))
-        for outputs in sides.values():
+        clear_other_slots(folder, by_label, len(samples))
+        for outputs in by_label.values():
             outputs.reuse()
-        yield folder, sides
+        yield folder, by_label
 
 
 def make_batch(runner: Runner, batch: Batch) -> list[Encoded]:
-    return [encode(one, runner.sampling.fps, runner.loops.reason) for one in runner.generate(batch)]
+    return [encode(generated, runner.sampling.fps) for generated in runner.generate(batch)]
 
 
-def _all(found: Sequence[Encoded | None]) -> list[Encoded]:
-    """All of them or none. A failed sample counts as missing, since its cause may have passed."""
-    good = [one for one in found if one and not one.outcome.failure]
-    return good if len(good) == len(found) else []
+def _all_or_none(samples: Sequence[Encoded | None]) -> list[Encoded]:
+    """Return the samples if all are good, or else none. A failed one is retried, as its cause may pass."""
+    good = [sample for sample in samples if sample and not sample.outcome.failure]
+    return good if len(good) == len(samples) else []

@@ -1,9 +1,8 @@
-"""Everything that a side's outputs depend on, besides the samples. Only under the same is one reused."""
+"""Everything that a variant's outputs depend on, besides the samples. Reuse needs all of it to match."""
 
 import platform
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from trtcmp._bundle.manifest import REFERENCE
 from trtcmp._compare.request import Comparison
@@ -18,42 +17,50 @@ from trtcmp._util.files import digest, sha256, versions
 _LIBRARIES = ("torch", "diffusers", "transformers", "tokenizers", "accelerate", "peft", "numpy", "pillow")
 
 
-def provenance(asked: Comparison, side: RunConfig, *, whole: bool = False) -> dict[str, Any]:
-    """By content and not by path, so that a bundle, a model or an input image may move.
+def provenance(comparison: Comparison, run_config: RunConfig, *, eager: bool = False) -> dict[str, object]:
+    """Describe the variant, the machine and the libraries.
 
-    `whole` is for the stock pipeline in PyTorch, in place of the side's engines.
+    Files count by content and not by path, so that a bundle, a model or an input image may move. With
+    `eager`, it describes the source model in PyTorch in place of the variant's engines.
     """
     import torch
 
-    on_gpu, manifest = asked.runtime == TENSORRT, side.bundle.manifest
-    own = manifest.variants[REFERENCE].components
+    on_gpu, manifest = comparison.runtime == TENSORRT, run_config.bundle.manifest
+    reference = manifest.variants[REFERENCE].components
     return {
         "device": _gpu_kind() if on_gpu else f"{_cpu_kind()}, {torch.get_num_threads()} threads",
         **versions(*_LIBRARIES),
         "runtime": hardware.installed_compilers() if on_gpu else versions("onnxruntime")["onnxruntime"],
-        "loop": side.loop,
-        "offload": side.offload,
-        "engine files": files_to_run(side.bundle, side.name, asked.runtime),
+        "loop": run_config.loop,
+        "offload": run_config.offload,
+        "engine files": files_to_run(run_config.bundle, run_config.name, comparison.runtime),
         "signatures": {
-            name: digest(c.signature, own[name].dtype) for name, c in side.variant.components.items()
+            name: digest(component.signature, reference[name].dtype)
+            for name, component in run_config.variant.components.items()
         },
-        "sampling": side.sampling.model_dump(exclude=set(FILE_FIELDS)),
-        **{name: sha256(path) for name, path in asked.sampling.files().items()},
-        "model": digest(manifest.source.digest, fingerprint(side.bundle, side.model, whole=whole)),
-        "whole": whole,
-        **_loras(side),
-        **({"ranks": side.ranks} if side.ranks > 1 else {}),
+        "sampling": run_config.sampling.model_dump(exclude=set(FILE_FIELDS)),
+        **{name: sha256(path) for name, path in comparison.sampling.files().items()},
+        "model": digest(
+            manifest.source.digest, fingerprint(run_config.bundle, run_config.model, whole=eager)
+        ),
+        "whole": eager,
+        **_loras(run_config),
+        **({"ranks": run_config.ranks} if run_config.ranks > 1 else {}),
     }
 
 
-def report_inputs(asked: Comparison) -> dict[str, str]:
-    """What a later run must have in common with this one to take it as a baseline."""
-    files = {name: sha256(path) for name, path in asked.sampling.files().items()}
-    return {"model": asked.sides[0].bundle.manifest.source.digest, **files, **_loras(asked.sides[0])}
+def report_inputs(comparison: Comparison) -> dict[str, str]:
+    """Return the hashes that a later run must share with this one to take it as a baseline."""
+    files = {name: sha256(path) for name, path in comparison.sampling.files().items()}
+    return {
+        "model": comparison.sides[0].bundle.manifest.source.digest,
+        **files,
+        **_loras(comparison.sides[0]),
+    }
 
 
-def _loras(side: RunConfig) -> dict[str, str]:
-    by_content = [lora.model_dump(exclude={"path", "revision"}) for lora in side.loras]
+def _loras(run_config: RunConfig) -> dict[str, str]:
+    by_content = [lora.model_dump(exclude={"path", "revision"}) for lora in run_config.loras]
     return {"lora": digest(by_content)} if by_content else {}
 
 

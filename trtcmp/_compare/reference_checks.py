@@ -1,9 +1,9 @@
 """Checking the reference against PyTorch's stored outputs, so that a wrong one cannot pass a candidate."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from trtcmp._bundle.calls import control_calls, stock_frames
 from trtcmp._bundle.manifest import REFERENCE
@@ -22,52 +22,61 @@ from trtcmp._util.store import Stage, Store
 _END_TO_END: Stage[str, EndToEnd] = Stage("end-to-end", EndToEnd)
 
 
-def replay_golden_calls(side: RunConfig, engines: Engines) -> tuple[Control, ...]:
-    controls = []
-    for name, component in side.variant.components.items():
+def replay_golden_calls(reference: RunConfig, engines: Engines) -> tuple[Control, ...]:
+    """Run each golden call on the engines, and measure its distance from PyTorch's output."""
+    results = []
+    for name, component in reference.variant.components.items():
         tolerance = QUANTIZED_TOLERANCE if component.precision else TOLERANCES[component.dtype]
-        for call in control_calls(side.bundle, name):
+        for call in control_calls(reference.bundle, name):
             error = relative_l2(engines[name].run(call.inputs), call.outputs)
             measured = error if math.isfinite(error) else None
-            controls.append(
+            results.append(
                 Control(component=name, call=call.index, relative_l2=measured, tolerance=tolerance)
             )
-    return tuple(controls)
+    return tuple(results)
 
 
-def end_to_end(side: RunConfig, pipelines: Pipelines, origin: Any) -> EndToEnd:
-    """`origin` is all that the side's outputs depend on, under which the figure is remembered."""
-    if reason := _why_not(side):
+def end_to_end(reference: RunConfig, pipelines: Pipelines, origin: Mapping[str, object]) -> EndToEnd:
+    """Make the sample that the build made in eager PyTorch, and return the PSNR between the two.
+
+    The result is cached under `origin`, the reference's provenance.
+    """
+    if reason := _why_unmeasurable(reference):
         return EndToEnd(reason=reason)
-    stock = side.bundle.manifest.stock_sample
-    assert stock is not None
-    sampling = side.bundle.sampling.with_(num_inference_steps=stock.num_inference_steps, latents=None)
-    sampling = sampling.with_files(side.sampling.with_(latents=None).files())
-    key = digest(origin, stock, sampling, side.bundle.manifest.files)
+    eager_sample = reference.bundle.manifest.stock_sample
+    assert eager_sample is not None
+    sampling = reference.bundle.sampling.with_(
+        num_inference_steps=eager_sample.num_inference_steps, latents=None
+    )
+    sampling = sampling.with_files(reference.sampling.with_(latents=None).files())
+    key = digest(origin, eager_sample, sampling, reference.bundle.manifest.files)
     if entry := Store().find(_END_TO_END, key):
         return entry.result
-    as_built = replace(side, sampling=sampling, loras=())
-    with open_runner(as_built, pipelines.of(side), [stock.sample]) as runner:
-        (made,) = runner.generate([stock.sample])
-    if made.failure or made.blanked:
-        return EndToEnd(reason=made.failure or "the safety checker blanked the sample")
-    found = EndToEnd(psnr_db=measure(stock_frames(side.bundle), key_frames(made.frames))[0]["psnr_db"])
+    as_built = replace(reference, sampling=sampling, loras=())
+    with open_runner(as_built, pipelines.of(reference), [eager_sample.sample]) as runner:
+        (generated,) = runner.generate([eager_sample.sample])
+    if generated.failure or generated.blanked:
+        return EndToEnd(reason=generated.failure or "the safety checker blanked the sample")
+    result = EndToEnd(
+        psnr_db=measure(stock_frames(reference.bundle), key_frames(generated.frames))[0]["psnr_db"]
+    )
     with suppress(OSError):
-        Store().add(_END_TO_END, key, lambda folder: found)
-    return found
+        Store().add(_END_TO_END, key, lambda folder: result)
+    return result
 
 
-def _why_not(side: RunConfig) -> str | None:
-    manifest = side.bundle.manifest
-    if side.name != REFERENCE:
-        return f"{side.name} is quantized"
+def _why_unmeasurable(reference: RunConfig) -> str | None:
+    """Return why the reference cannot be held to the build's PyTorch sample, or None if it can."""
+    manifest = reference.bundle.manifest
+    if reference.name != REFERENCE:
+        return f"{reference.name} is quantized"
     if manifest.packed.withheld_calls:
         return "the pack was made without its build's inputs"
     if manifest.stock_sample is None:
         return "the bundle holds no sample from PyTorch, which `trtcmp build --force` would make"
-    pictures = side.sampling.with_(latents=None).files()
-    if {name: sha256(path) for name, path in pictures.items()} != manifest.stock_sample.inputs:
+    images = reference.sampling.with_(latents=None).files()
+    if {name: sha256(path) for name, path in images.items()} != manifest.stock_sample.inputs:
         return "this run's input pictures are not the build's"
-    if fingerprint(side.bundle, side.model).differences(manifest.source.fingerprint) != "":
+    if fingerprint(reference.bundle, reference.model).differences(manifest.source.fingerprint) != "":
         return "the model is not known to be the build's"
     return None

@@ -22,8 +22,10 @@ from trtcmp._util.errors import InputError
 
 @dataclass(frozen=True)
 class Comparison:
+    """Everything that one run of `compare` needs, worked out from its config."""
+
     config: CompareConfig  # every option; the fields hold those that had to be worked out
-    sides: list[RunConfig]  # the reference first
+    sides: list[RunConfig]  # the variants, with the reference first
     run: Path
     sampling: Sampling
     samples: list[Sample]
@@ -39,52 +41,63 @@ class Comparison:
     baseline: Baseline | None = None
 
     def command(self, **changes: object) -> str:
-        """The command line of this comparison, with some options changed."""
+        """Return the command line of this comparison, with some options changed."""
         line = CompareConfig.command_line(self.config.bundle, values={**self.flags, **changes})
-        return torchrun.under_torchrun(line, max(side.ranks for side in self.sides))
+        return torchrun.under_torchrun(line, max(variant.ranks for variant in self.sides))
 
     @property
     def sampled(self) -> list[RunConfig]:
-        """The sides, and the controls of the candidates that skip steps."""
-        return [*self.sides, *filter(None, (side.control for side in self.sides[1:]))]
+        """All that makes samples: the variants, and equal-cost sampling for those that skip steps."""
+        return [*self.sides, *filter(None, (variant.control for variant in self.sides[1:]))]
 
     @property
     def on_ray(self) -> bool:
         return self.config.ray_address is not None or (self.config.workers or 1) > 1
 
 
-def variants_to_compare(own: RunConfig, config: CompareConfig) -> list[RunConfig]:
-    """The reference, and then the candidates: by default, the bundle's quantized variants."""
-    bundle, reference, candidates = own.bundle, config.reference, config.candidate
-    stored = open_bundle(bundle.root).manifest.source
+def variants_to_compare(base: RunConfig, config: CompareConfig) -> list[RunConfig]:
+    """Return the reference and then the candidates, which by default are the bundle's quantized variants.
 
-    def find(given: str) -> RunConfig:
-        folder, _, name = given.rpartition(":")
-        same = not folder or Path(folder).expanduser().resolve() == bundle.root.resolve()
-        home = bundle if same else open_bundle(folder)
+    Each is `base` with another variant, and with a label that no other has.
+    """
+    bundle = base.bundle
+    stored_source = open_bundle(bundle.root).manifest.source
+
+    def resolve(argument: str) -> RunConfig:
+        """Find the variant that [BUNDLE:]NAME names. --model applies only to a bundle of the same source."""
+        folder, _, name = argument.rpartition(":")
+        same_bundle = not folder or Path(folder).expanduser().resolve() == bundle.root.resolve()
+        home = bundle if same_bundle else open_bundle(folder)
         source = home.manifest.source
-        model = own.model if source.model is None or source in (stored, bundle.manifest.source) else None
-        if not same:
-            whole = config.noise_floor and given == reference
-            home = for_running(home, config.with_(model=model), whole=whole)
-        return replace(own, bundle=home, name=home.variant(name)[0], model=model)
+        same_source = source.model is None or source in (stored_source, bundle.manifest.source)
+        model = base.model if same_source else None
+        if not same_bundle:
+            eager = config.noise_floor and argument == config.reference
+            home = for_running(home, config.with_(model=model), whole=eager)
+        return replace(base, bundle=home, name=home.variant(name)[0], model=model)
 
-    sides = [replace(find(reference or REFERENCE), label=REFERENCE, cfg_parallel=False)]
-    others = [name for name in bundle.manifest.variants if name != REFERENCE]
-    chosen = candidates or [n for n in others if sides[0].bundle is not bundle or n != sides[0].name]
-    if not chosen:
+    reference = replace(resolve(config.reference or REFERENCE), label=REFERENCE, cfg_parallel=False)
+    excluded = (REFERENCE, reference.name) if reference.bundle is bundle else (REFERENCE,)
+    candidates = config.candidate or [name for name in bundle.manifest.variants if name not in excluded]
+    if not candidates:
         raise InputError(
             f"{bundle.root} has no variant to compare. Build one with --precision, or give --candidate."
         )
-    for found in map(find, dict.fromkeys(chosen)):
-        name, taken = found.name, {side.label for side in sides}
-        labels = (name, f"{found.bundle.root.resolve().name}-{name}", f"{name}-{len(sides)}")
-        sides.append(replace(found, label=next(label for label in labels if label not in taken)))
-    return sides
+    variants = {REFERENCE: reference}
+    for candidate in map(resolve, dict.fromkeys(candidates)):
+        name = candidate.name
+        labels = (name, f"{candidate.bundle.root.resolve().name}-{name}", f"{name}-{len(variants)}")
+        label = next(label for label in labels if label not in variants)
+        variants[label] = replace(candidate, label=label)
+    return list(variants.values())
 
 
 def choose_samples(sampling: Sampling, config: SampleOptions, usual_count: int) -> list[Sample]:
-    """Sample i has the seed `seed + i`, unless its prompt has one. Prompts repeat to make up the count."""
+    """Return the samples to make. Prompts repeat to make up the count.
+
+    Sample i has the seed `seed + i`, unless its prompt has a seed. `usual_count` is the number of samples
+    when the user gives neither a count nor prompts.
+    """
     prompt, prompts, count, seed = config.prompt, config.prompts, config.samples, config.seed
     if prompt is not None and prompts is not None:
         raise InputError("Give --prompt or --prompts, not both.")
@@ -92,25 +105,30 @@ def choose_samples(sampling: Sampling, config: SampleOptions, usual_count: int) 
         texts = [Prompt(text, None, None) for text in prompt]
     else:
         texts = builtin_prompts("evaluation") if prompts is None else read_prompts(prompts)
-    each = sampling.samples_per_prompt
+    per_prompt = sampling.samples_per_prompt
     if count is None:
-        count = usual_count if prompt is None and prompts is None else len(texts) * each
+        count = usual_count if prompt is None and prompts is None else len(texts) * per_prompt
     if not 1 <= count <= MAX_SAMPLES or not texts:
         raise InputError(f"--samples is {count}, but must be from 1 to {MAX_SAMPLES}.")
     if not 0 <= seed <= MAX_SEED - count:
         raise InputError(f"--seed is {seed}, but must be from 0 to {MAX_SEED - count}.")
     samples = []
     for index in range(count):
-        rounds, position = divmod(index // each, len(texts))
-        chosen = texts[position]
-        own = seed + index if chosen.seed is None else chosen.seed + rounds * each + index % each
-        samples.append(Sample(index, own, chosen.text, chosen.negative))
+        rounds, position = divmod(index // per_prompt, len(texts))
+        entry = texts[position]
+        sample_seed = (
+            seed + index if entry.seed is None else entry.seed + rounds * per_prompt + index % per_prompt
+        )
+        samples.append(Sample(index, sample_seed, entry.text, entry.negative))
     warn_of_large_seeds(samples)
     return samples
 
 
-def warn_if_calibrated_on(sides: Sequence[RunConfig], samples: Sequence[Sample]) -> None:
-    for side in sides:
-        seen = side.variant.calibration
-        if seen and any((sample.seed - seen.first_seed) & MAX_SEED < seen.size for sample in samples):
-            warn(f"{side.label} was calibrated on some of these seeds, so it may score too well.")
+def warn_if_calibrated_on(variants: Sequence[RunConfig], samples: Sequence[Sample]) -> None:
+    """Warn about each variant whose calibration used one of the samples' seeds."""
+    for variant in variants:
+        calibration = variant.variant.calibration
+        if calibration and any(
+            (sample.seed - calibration.first_seed) & MAX_SEED < calibration.size for sample in samples
+        ):
+            warn(f"{variant.label} was calibrated on some of these seeds, so it may score too well.")

@@ -1,10 +1,10 @@
-"""A run's folder: who may write it, which files are the run's, and which of those are whole.
+"""A run's folder: who may write it, which files are the run's, and which of those are complete.
 
-Each sample has a record under .trtcmp-run. It is written before the sample's files and removed after
-them, so that at whatever point a run is killed, every file of its own is claimed by one.
+Each sample has a record under .trtcmp-run. It is written before the sample's files and removed after them, so
+that wherever a run is killed, a record claims every file that the run wrote.
 
-A finished run stays whole until the next one has finished too. Until then, that one is a draft: a run folder
-of its own, inside .trtcmp-run.
+A finished run stays intact until the next one has finished too. Until then, the next one is a draft: a run
+folder of its own, inside .trtcmp-run.
 """
 
 import os
@@ -33,7 +33,7 @@ _RECORDS, _SCRATCH, _EXTRAS, _DRAFT = (
 
 
 def read_report(run: Path | str) -> Report:
-    """From a run's folder, or from its report.json."""
+    """Read a run's report, given its folder or its report.json."""
     run = Path(run).expanduser()
     path = run if run.is_file() else run / REPORT
     if not path.is_file():
@@ -48,30 +48,31 @@ def write_reports(report: Report, run: Path) -> None:
 
 
 def run_folder(bundle: str | Path, out: str | Path | None) -> Path:
-    """`out`, or by default runs/<bundle>."""
+    """Return the folder for a comparison's run: `out`, or by default runs/<bundle>."""
 
-    def judged(run: Path) -> list[str]:
+    def bundles_of(run: Path) -> list[str]:
         report = read_report(run)
-        return [side.bundle for side in (report.reference, *report.candidates.values())]
+        return [variant.bundle for variant in (report.reference, *report.candidates.values())]
 
-    return Path(out).expanduser() if out else default_folder(Path(bundle), "", judged)
+    return Path(out).expanduser() if out else default_folder(Path(bundle), "", bundles_of)
 
 
 def default_folder(bundle: Path, ending: str, owners: Callable[[Path], list[str]]) -> Path:
-    """runs/<bundle><ending>, with a suffix if that holds the results of another bundle of the same name.
+    """Return runs/<bundle><ending>, with a suffix if another bundle of that name has results there.
 
-    `owners` reads from a folder's results which bundles they are of.
+    `owners` returns the paths of the bundles whose results a folder holds.
     """
     root = bundle.expanduser().resolve()
     usual = Path("runs", root.name + ending)
-    apart = Path(f"{usual}-{digest(os.path.relpath(root))[:8]}")
+    suffixed = Path(f"{usual}-{digest(os.path.relpath(root))[:8]}")
     with suppress(InputError, OSError):  # there are no results to lose
-        if apart.exists() or root not in {Path(owner).resolve() for owner in owners(usual)}:
-            return apart
+        if suffixed.exists() or root not in {Path(owner).resolve() for owner in owners(usual)}:
+            return suffixed
     return usual
 
 
 def check_run_folder(run: Path) -> None:
+    """Refuse a folder that cannot be written, or that holds anything but a run."""
     require_writable(run, "--out")
     if run.exists() and not (run / _WORK).is_dir() and (not run.is_dir() or any(run.iterdir())):
         raise InputError(f"{run} holds files that are not a run's. Give --out a new or empty folder.")
@@ -132,7 +133,7 @@ def _publish_draft(run: Path) -> None:
 
 
 def claim_extras(run: Path, files: Iterable[str]) -> None:
-    """Files beside the samples and reports, which the next run into this folder is to remove."""
+    """Record the run's files other than samples and reports, so that the next run removes them."""
     write_text(run / _EXTRAS, "".join(f"{file}\n" for file in files))
 
 
@@ -148,7 +149,7 @@ def _remove_extras(run: Path) -> None:
 
 @dataclass(frozen=True)
 class Slot:
-    """The place of one sample of one side."""
+    """The place in a run's folder of one sample of one variant."""
 
     run: Path
     label: str
@@ -163,6 +164,7 @@ class Slot:
         return self.run / _RECORDS / f"{self.stem}.json"
 
     def check_free(self) -> None:
+        """Refuse to go on if a file that no run wrote is where this sample goes."""
         if foreign := sorted(self._present() - self._claimed()):
             raise InputError(
                 f"{self._path(foreign[0])} is not this run's file, but is where sample {self.index} goes. "
@@ -170,7 +172,7 @@ class Slot:
             )
 
     def read(self, key: str) -> Encoded | None:
-        """The sample, if it was made under this key and is whole and unaltered."""
+        """Return the sample, if it was made under this key and is complete and unaltered."""
         try:
             stored = ChecksummedRecord.model_validate_json(self._record.read_bytes())
             files = {ending: self._path(ending).read_bytes() for ending in self._present()}
@@ -180,7 +182,7 @@ class Slot:
         return encoded if encoded.sealed(key) == stored else None
 
     def write(self, key: str, encoded: Encoded) -> None:
-        """The slot must be empty."""
+        """Write the sample and its record. The slot must be empty."""
         scratch = self.run / _SCRATCH
         scratch.mkdir(exist_ok=True)
         (scratch / "record").write_text(encoded.sealed(key).model_dump_json(), encoding="utf-8")
@@ -193,13 +195,14 @@ class Slot:
             (scratch / f"sample{ending}").replace(self._path(ending))
 
     def clear(self) -> None:
+        """Remove the files that the record claims, and then the record."""
         for ending in self._present() & self._claimed():
             self._path(ending).unlink()
         _remove_if_empty(self._path(""))
         self._record.unlink(missing_ok=True)
 
     def judged_file(self, outcome: Outcome) -> str | None:
-        """The image, or the folder of a video's frames."""
+        """Return the path within the run of the image, or of the folder of a video's frames."""
         if not outcome.endings:
             return None
         return f"{self.stem}.png" if ".png" in outcome.endings else self.stem
@@ -208,12 +211,14 @@ class Slot:
         return self.run / f"{self.stem}{ending}"
 
     def _present(self) -> set[str]:
-        found = {ending for ending in FILE_ENDINGS if self._path(ending).exists()}
+        """Return the endings of the files that are in this slot."""
+        endings = {ending for ending in FILE_ENDINGS if self._path(ending).exists()}
         if (frames := self._path("")).is_dir():
-            found |= {f"/{path.name}" for path in frames.iterdir() if not path.name.startswith(".")}
-        return found
+            endings |= {f"/{path.name}" for path in frames.iterdir() if not path.name.startswith(".")}
+        return endings
 
     def _claimed(self) -> set[str]:
+        """Return the endings of the files that the slot's record lists."""
         try:
             return set(ChecksummedRecord.model_validate_json(self._record.read_bytes()).outcome.endings)
         except FileNotFoundError:
@@ -223,11 +228,11 @@ class Slot:
 
 
 def clear_other_slots(run: Path, labels: Iterable[str], count: int) -> None:
-    """Remove what earlier runs made of other sides, or of samples from `count` on."""
-    wanted = dict.fromkeys(labels, count)
+    """Remove earlier runs' samples of variants that are not in `labels`, or from index `count` on."""
+    counts = dict.fromkeys(labels, count)
     for folder in sorted((run / _RECORDS).glob("*/")):
         for record in list(folder.glob("*.json")):
-            if record.stem.isdecimal() and int(record.stem) >= wanted.get(folder.name, 0):
+            if record.stem.isdecimal() and int(record.stem) >= counts.get(folder.name, 0):
                 Slot(run, folder.name, int(record.stem)).clear()
         _remove_if_empty(run / folder.name)
         _remove_if_empty(folder)

@@ -29,10 +29,12 @@ _LIMIT_VARIABLE, _DEFAULT_LIMIT_GIB = "TRTCMP_REFERENCE_CACHE_GIB", "20"
 
 
 class Outcome(Record):
+    """How a sample turned out, and the endings of its files' names."""
+
     endings: tuple[str, ...]
     failure: str | None = None
     blanked: bool = False
-    loop_reason: str | None = None  # why its loop was not fused
+    loop_reason: str | None = None  # never read or set, but stored records have it, and their seals cover it
     engine_calls: int | None = None
 
 
@@ -45,10 +47,13 @@ class ChecksummedRecord(Record):
 
 @dataclass(frozen=True)
 class Encoded:
+    """A sample's outcome and the contents of its files."""
+
     outcome: Outcome
     files: Mapping[str, bytes]  # by ending
 
     def sealed(self, key: str) -> ChecksummedRecord:
+        """Return the record to store for this sample under `key`."""
         hashes = {ending: hashlib.sha256(data).hexdigest() for ending, data in self.files.items()}
         return ChecksummedRecord(outcome=self.outcome, seal=digest(key, self.outcome, hashes))
 
@@ -84,6 +89,7 @@ class ReferenceSamples:
 
 
 def _limit_bytes() -> float:
+    """Return the size limit of the cache of reference samples. 0 turns the cache off."""
     text = os.environ.get(_LIMIT_VARIABLE) or _DEFAULT_LIMIT_GIB
     with suppress(ValueError):
         if 0 <= (size := float(text) * GIB) < math.inf:
@@ -92,16 +98,17 @@ def _limit_bytes() -> float:
 
 
 def is_ending(text: str) -> bool:
+    """Return whether a sample's file can have this ending. No such ending leads out of the run's folder."""
     return text in FILE_ENDINGS or _FRAME.fullmatch(text) is not None
 
 
-def encode(generated: "Generated", fps: int | None, loop_reason: str | None = None) -> Encoded:
+def encode(generated: "Generated", fps: int | None) -> Encoded:
+    """Encode a generated sample as PNG or video files. One with inf or NaN in it gets no files."""
     files = _as_files(generated.frames, fps) if generated.finite else {}
     outcome = Outcome(
         endings=tuple(files),
         failure=generated.failure,
         blanked=generated.blanked,
-        loop_reason=loop_reason,
         engine_calls=generated.engine_calls,
     )
     return Encoded(outcome, files)

@@ -18,15 +18,17 @@ from trtcmp._config.sampling import FILE_FIELDS, Sampling
 from trtcmp._util.errors import InputError, suggest
 from trtcmp._util.records import Record, require_finite
 
-# One that is not given stays as the bundle has it.
+# These have no defaults here, since a sampling option that is not given stays as the bundle has it.
 SAMPLING = tuple(replace(option, default=None) for option in options_of(Sampling))
 
-_EXPECTED = {int: "a whole number", float: "a finite number", bool: "true or false"}
+TYPE_NAMES = {int: "a whole number", float: "a finite number", bool: "true or false"}
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
 class Config(Record):
+    """A command's options. Subclasses declare them as fields, with `option`."""
+
     model_config = ConfigDict(defer_build=True)  # a process uses one command's at most
 
     command: ClassVar[str]
@@ -36,9 +38,10 @@ class Config(Record):
     @classmethod
     @cache
     def options(cls) -> tuple[Option, ...]:
-        """The arguments first, then the command's own options, and then those that it shares."""
+        """List the positional arguments, then the command's own options, then those that it shares."""
         declared = sorted(
-            options_of(cls), key=lambda o: (not o.positional, o.name not in cls.__annotations__)
+            options_of(cls),
+            key=lambda option: (not option.positional, option.name not in cls.__annotations__),
         )
         return (*declared, *cls.sampling_options)
 
@@ -57,24 +60,24 @@ class Config(Record):
 
     @classmethod
     def command_line(cls, *arguments: object, values: Mapping[str, object]) -> str:
-        """The command with these arguments, and with the flags that give `values`."""
+        """Return the shell command with these arguments, and with the flags that give `values`."""
         flags = [word for option in cls.options() for word in option.as_words(values.get(option.name))]
         return shlex.join(["trtcmp", cls.command, *map(str, arguments), *flags])
 
     def flags_given(self, *prefixes: str) -> list[str]:
-        """Return the flags of the options whose names start so, and that are not at their defaults."""
+        """Return the flags of the options that start with a prefix and are not at their defaults."""
         options = (option for option in self.options() if option.name.startswith(prefixes))
         return [
             option.flag for option in options if getattr(self, option.name) not in (option.default, "", ())
         ]
 
     def flat(self) -> dict[str, object]:
-        """Each option's value by its name, with the sampling options among the rest."""
+        """Return each option's value by its name, with the sampling options among the rest."""
         return dict(self) | dict(self.sampling)
 
 
 def _checked_sampling(values: dict[str, object], options: Mapping[str, Option]) -> dict[str, object]:
-    """Files stay as they were given, since an empty name has a meaning: it drops the bundle's file."""
+    """Validate the sampling options. File names stay as given, since an empty one drops the bundle's file."""
     plain = {name: value for name, value in values.items() if name not in FILE_FIELDS}
     sampling = _validated(Sampling, plain, options)
     for name in plain:
@@ -84,6 +87,7 @@ def _checked_sampling(values: dict[str, object], options: Mapping[str, Option]) 
 
 
 def _validated(model: type[_Model], values: Mapping[str, object], options: Mapping[str, Option]) -> _Model:
+    """Validate `values`, and word the first problem in terms of the option's flag."""
     try:
         return model.model_validate(values)
     except ValidationError as error:
@@ -96,12 +100,20 @@ def _validated(model: type[_Model], values: Mapping[str, object], options: Mappi
 
 
 def _requirement(option: Option, problem: ErrorDetails) -> str:
+    """Return the end of the sentence "--flag is VALUE, but ..."."""
     if problem["type"] == "value_error":
         return problem["msg"].removeprefix("Value error, ")
-    if option.bounds and problem["type"] in ("greater_than_equal", "less_than_equal", "finite_number"):
+    if option.bounds and problem["type"] in (
+        "greater_than",
+        "greater_than_equal",
+        "less_than_equal",
+        "finite_number",
+    ):
         return f"must be {option.bounds}"
     if isinstance(option.kind, type):
-        return f"must be {_EXPECTED.get(option.kind, 'text')}" + ", or a list of those" * option.many
+        return f"must be {TYPE_NAMES.get(option.kind, 'text')}" + (
+            ", or a list of those" if option.many else ""
+        )
     if option.kind is Text.JSON_PAIR:
         return "must be a dict"
     return f"must be of the form {option.kind.value}"

@@ -9,11 +9,11 @@ from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, JsonValue
 
 
 class Text(Enum):
-    """Text with a structure, each as --help shows it."""
+    """The kinds of option whose text has a structure. Each value is how --help shows it."""
 
     PATH = "PATH"
     SOURCE = "PATH|HUB_ID"
@@ -26,12 +26,12 @@ class Text(Enum):
 
 
 def _several(value: object) -> object:
-    """Where a list is expected, one item stands for a list of one."""
+    """Wrap a lone item in a list, where a list is expected."""
     return [value] if isinstance(value, str | Path) else value
 
 
 def _names(value: object) -> object:
-    """The items of "a,b", of ["a", "b"], or of a mix of the two."""
+    """Split "a,b", ["a", "b"], or a mix of the two, into a list of names."""
     texts = _several(value)
     if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
         return texts  # for pydantic to refuse
@@ -39,11 +39,13 @@ def _names(value: object) -> object:
 
 
 def _loras(value: object) -> object:
+    """Wrap a lone LoRA in a list. A (path, scale) pair is one LoRA, and not two."""
     is_pair = isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], int | float)
     return [value] if is_pair else _several(value)
 
 
 def _range(value: object) -> tuple[int, int]:
+    """Parse "1:4", "1-4", "1..4", "1,4" or a pair of numbers."""
     ends = re.split(r"[:,-]|\.\.", value) if isinstance(value, str) else value
     texts = [str(end).strip() for end in ends] if isinstance(ends, Sequence) else []
     if len(texts) != 2 or not all(map(str.isdecimal, texts)) or int(texts[0]) > int(texts[1]):
@@ -52,6 +54,7 @@ def _range(value: object) -> tuple[int, int]:
 
 
 def _pairs(value: object) -> object:
+    """Parse KEY=VALUE items into a dict."""
     if not isinstance(names := _names(value), list):
         return value
     pairs = [str(name).partition("=") for name in names]
@@ -80,6 +83,7 @@ def option(
     default: object = None,
     *,
     least: int | None = None,
+    above: int | None = None,
     most: int | None = None,
     metavar: str = "",
     variable: str = "",
@@ -87,9 +91,16 @@ def option(
     positional: bool = False,
 ) -> Any:
     """Declare a field as an option. A `default` of ... makes it required. See `Option` for the rest."""
-    extra: dict[str, Any] = {"metavar": metavar, "variable": variable}
-    extra |= {"runs_code": runs_code, "positional": positional}
-    return Field(default, description=help, ge=least, le=most, json_schema_extra=extra)
+    extra: dict[str, JsonValue] = {
+        "least": least,
+        "above": above,
+        "most": most,
+        "metavar": metavar,
+        "variable": variable,
+        "runs_code": runs_code,
+        "positional": positional,
+    }
+    return Field(default, description=help, ge=least, gt=above, le=most, json_schema_extra=extra)
 
 
 @dataclass(frozen=True)
@@ -102,9 +113,10 @@ class Option:
     default: object = None  # ... if it is required
     many: bool = False  # a list, to which each use of the flag adds
     least: int | None = None
+    above: int | None = None  # a lower bound that is not itself allowed
     most: int | None = None
     metavar: str = ""
-    variable: str = ""  # in the environment: replaces the default
+    variable: str = ""  # an environment variable that replaces the default
     runs_code: bool = False  # a project file may have come with a checkout, so it cannot set this
     positional: bool = False  # an argument of the command, with no flag
 
@@ -114,7 +126,11 @@ class Option:
 
     @property
     def flag(self) -> str:
-        """--pipeline-arg gives one of `pipeline_args`. --json is `as_json`, as pydantic has a `json`."""
+        """The option's flag, which is its name with two exceptions.
+
+        `pipeline_args` is --pipeline-arg, since each use gives one. `as_json` is --json, since pydantic has
+        taken the name `json`.
+        """
         return flag(
             self.name.removesuffix("s") if self.kind is Text.JSON_PAIR else self.name.removeprefix("as_")
         )
@@ -125,7 +141,9 @@ class Option:
 
     @property
     def bounds(self) -> str:
-        """Such as "from 1 to 64". Empty if it has none."""
+        """The allowed values in words, such as "from 1 to 64". Empty if any value is allowed."""
+        if self.above is not None:
+            return f"above {self.above} and at most {self.most}" if self.most else f"above {self.above}"
         if self.least is None:
             return ""
         return f"from {self.least} to {self.most}" if self.most else f"{self.least} or more"
@@ -135,7 +153,7 @@ class Option:
         return os.environ.get(self.variable) or None
 
     def as_words(self, value: object) -> list[str]:
-        """The flags that give this value. There are none for an object, which only Python can give."""
+        """Return the flags that give this value. An object has none, since only Python can give one."""
         if self.positional or (value == self.default and self.from_environment in (None, value)):
             return []
         if isinstance(value, Mapping):
@@ -148,33 +166,25 @@ class Option:
 
 
 def options_of(model: type[BaseModel]) -> Iterator[Option]:
-    """The fields of a model that were declared with `option`."""
+    """Describe the fields of a model that were declared with `option`."""
     for name, field in model.model_fields.items():
         if not isinstance(extra := field.json_schema_extra, dict):
             continue
         parts = [*field.metadata, *_parts(field.annotation)]
         kinds: list[type | Text] = [part for part in parts if isinstance(part, Text)]
         kind = next(iter(kinds or [plain for plain in (bool, int, float) if plain in parts]), str)
-        bounds = {
-            bound: getattr(rule, bound)
-            for rule in field.metadata
-            for bound in ("ge", "le")
-            if hasattr(rule, bound)
-        }
         yield Option(
             name,
             kind,
             str(field.description),
             ... if field.is_required() else field.default,
             ... in parts or kind in (Text.PAIR, Text.JSON_PAIR),
-            bounds.get("ge"),
-            bounds.get("le"),
             **extra,  # type: ignore[arg-type]
         )
 
 
 def _parts(annotation: object) -> Iterator[object]:
-    """A type and all that it is made of: the members of a union, the items of a tuple, and any notes."""
+    """Yield a type and all that it is made of: a union's members, a tuple's items, and any annotations."""
     yield annotation
     for argument in get_args(annotation):
         yield from _parts(argument)

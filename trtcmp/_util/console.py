@@ -1,4 +1,4 @@
-"""Progress and warnings, on stderr. Text is never read as markup."""
+"""Progress, warnings and tables for the terminal. Messages go to stderr, and are never read as markup."""
 
 import io
 import os
@@ -34,7 +34,7 @@ def quiet_libraries() -> None:
 
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yield `advance(count)`. A terminal gets a bar, and a log gets a line now and then."""
+    """Yield a function that counts finished work. A terminal shows a bar, and a log gets a line at times."""
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
     bar = Progress(*columns, TimeRemainingColumn(), console=stderr, disable=not stderr.is_terminal)
     task = bar.add_task(title, total=total)
@@ -52,18 +52,22 @@ def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
 
 
 @contextmanager
-def announced(doing: str) -> Iterator[None]:
-    say(f"{doing} ...")
+def announced(title: str) -> Iterator[None]:
+    """Print `title` when the block starts, and again with the time that it took when it ends."""
+    say(f"{title} ...")
     start = time.monotonic()
     yield
-    say(f"{doing}: {time.monotonic() - start:.1f} s")
+    say(f"{title}: {time.monotonic() - start:.1f} s")
 
 
 def table(rows: Sequence[Sequence[str]], names: int = 1) -> str:
-    """The first row is the header. Columns after the first `names` hold figures. No line is ever cut."""
+    """Lay out rows under the first, which is the header. No line is ever cut.
+
+    The first `names` columns are aligned left, and the rest, which hold figures, are aligned right.
+    """
     grid = Table(box=None, pad_edge=False)
-    for place, title in enumerate(rows[0]):
-        grid.add_column(title, justify="left" if place < names else "right")
+    for column, title in enumerate(rows[0]):
+        grid.add_column(title, justify="left" if column < names else "right")
     for row in rows[1:]:
         grid.add_row(*row)
     console = Console(

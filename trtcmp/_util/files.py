@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 from pydantic_core import to_jsonable_python
@@ -26,11 +25,14 @@ _WORTH_REMEMBERING_BYTES = 1 << 20  # a smaller file is hashed about as quickly 
 
 
 class Unwritable(InputError, OSError):
-    """An OSError too, for those who can do without the folder."""
+    """A folder cannot be written. It is an OSError too, so code that can do without one catches both."""
 
 
 def cache_dir(*parts: str, to_write: bool = False) -> Path:
-    """A folder under $TRTCMP_CACHE, by default ~/.cache/trtcmp. All of it can be rebuilt."""
+    """Return a folder under $TRTCMP_CACHE, by default ~/.cache/trtcmp, and create it if need be.
+
+    With `to_write`, a read-only folder is refused. Everything in the cache can be rebuilt.
+    """
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "trtcmp"
     folder = Path(os.environ.get("TRTCMP_CACHE") or default).expanduser().joinpath(*parts)
     if to_write or not os.path.isdir(folder):  # noqa: PTH112 (which survives any name)
@@ -41,10 +43,15 @@ def cache_dir(*parts: str, to_write: bool = False) -> Path:
 
 
 def require_writable(folder: Path, chosen_by: str) -> None:
-    """By trying, in the nearest folder that exists. `chosen_by` is an option or a variable."""
+    """Refuse a folder that cannot be written, by trying it or its nearest existing ancestor.
+
+    `chosen_by` names the option or variable with which the user can choose another.
+    """
     try:
         nearest = next(
-            each for each in (folder, *folder.absolute().parents) if each.exists() or each.is_symlink()
+            ancestor
+            for ancestor in (folder, *folder.absolute().parents)
+            if ancestor.exists() or ancestor.is_symlink()
         )
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
@@ -54,7 +61,7 @@ def require_writable(folder: Path, chosen_by: str) -> None:
 
 
 def data_dir(kind: str) -> Path:
-    """The shipped `prompts` or `recipes`: inside the package in a wheel, beside it in a checkout."""
+    """Locate the shipped `prompts` or `recipes`: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).parents[1]
     installed = package / "_calibration"
     return (installed if installed.is_dir() else package.parent / "calibration") / kind
@@ -94,6 +101,7 @@ def atomic_folder(path: Path, *, replace: bool = False) -> Iterator[Path]:
 
 
 def is_taken(path: Path) -> bool:
+    """Return whether `path` is a file, or a folder that is not empty."""
     return path.exists() and (not path.is_dir() or any(path.iterdir()))
 
 
@@ -104,7 +112,7 @@ def copy_file(source: Path, target: Path) -> None:
 
 @contextmanager
 def locked(path: Path, waiting_for: str) -> Iterator[None]:
-    """Take turns with other processes."""
+    """Hold a lock file. If another process has it, say that it is `waiting_for` and wait."""
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path)
     try:
@@ -117,21 +125,22 @@ def locked(path: Path, waiting_for: str) -> Iterator[None]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text atomically, so that no reader sees half of it."""
     with atomic(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
-def digest(*parts: Any) -> str:
-    """A key for JSON-like values and records."""
+def digest(*parts: object) -> str:
+    """Return a short hash of JSON-like values and records, for use as a key."""
     text = json.dumps(to_jsonable_python(parts), sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 def sha256(path: Path) -> str:
-    """The file's hash, remembered for as long as its size, times and inode stay the same."""
+    """Return the file's hash, which is remembered while its size, times and inode stay the same."""
     stat = path.stat()
-    if known := remembered_sha256(stat):
-        return known
+    if remembered := remembered_sha256(stat):
+        return remembered
     settled = abs(time.time_ns() - stat.st_mtime_ns) > _SETTLED_NS
     with path.open("rb") as file:
         value = hashlib.file_digest(file, "sha256").hexdigest()
@@ -143,8 +152,8 @@ def sha256(path: Path) -> str:
 def remembered_sha256(stat: os.stat_result) -> str | None:
     with suppress(OSError):
         entry, state = _hash_entry(stat)
-        if (known := entry.read_text()).startswith(state):
-            return known.removeprefix(state)
+        if (remembered := entry.read_text()).startswith(state):
+            return remembered.removeprefix(state)
     return None
 
 
@@ -156,9 +165,11 @@ def remember_sha256(stat: os.stat_result, value: str) -> None:
 
 
 def _hash_entry(stat: os.stat_result) -> tuple[Path, str]:
+    """Return the cache file that remembers a file's hash, and the text that must precede the hash."""
     entry = cache_dir("hashes") / f"{stat.st_dev}-{stat.st_ino}"
     return entry, f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} "
 
 
 def versions(*packages: str) -> dict[str, str]:
+    """Return the installed versions of trtcmp and of these packages."""
     return {"trtcmp": __version__} | {package: metadata.version(package) for package in packages}

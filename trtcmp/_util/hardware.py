@@ -8,13 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import metadata
 from importlib.util import find_spec
-from typing import Any
+from typing import Final
 from uuid import UUID
 
 import pynvml
 
-CLASSIC = "tensorrt"
-RTX = "tensorrt_rtx"  # both are also the names of the compilers' Python modules
+CLASSIC: Final = "tensorrt"
+RTX: Final = "tensorrt_rtx"  # both are also the names of the compilers' Python modules
 RTX_CAPABILITIES = (75, 80, 86, 89, 120, 121)  # all that TensorRT-RTX compiles for
 
 _CUDA_LIBRARY = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
@@ -31,7 +31,7 @@ class Gpu:
 
 
 def find_gpu() -> Gpu | None:
-    """CUDA's device 0. Failing that, a GPU that only NVML sees, so that commands stop and say why."""
+    """Return CUDA's device 0, or else a GPU that only NVML sees, so that commands can stop and say why."""
     gpu = _cuda_gpu()
     with suppress(pynvml.NVMLError):
         if gpu is None and (handle := nvml_handle()) is not None:
@@ -43,8 +43,12 @@ def find_gpu() -> Gpu | None:
     return gpu
 
 
-def nvml_handle() -> Any | None:
-    """By UUID wherever CUDA gives one: NVML numbers GPUs in another order, and MIG instances not at all."""
+def nvml_handle() -> "pynvml.c_nvmlDevice_t | None":
+    """Return NVML's handle for the GPU in use.
+
+    It is looked up by UUID if CUDA gives one, because NVML numbers GPUs in another order, and MIG instances
+    not at all.
+    """
     gpu = _cuda_gpu()
     for name in [f"GPU-{gpu.uuid}", f"MIG-{gpu.uuid}"] if gpu else _visible()[:1]:
         with suppress(pynvml.NVMLError):
@@ -56,13 +60,16 @@ def nvml_handle() -> Any | None:
 
 
 def _visible() -> list[str]:
-    """CUDA reads the variable once, when it starts. Hiding every GPU later must still count."""
+    """List the entries of CUDA_VISIBLE_DEVICES.
+
+    CUDA reads the variable only once, when it starts, but hiding every GPU later must still count.
+    """
     names = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")]
     return names if names[0] and not names[0].startswith("-") else []
 
 
 def _cuda_gpu() -> Gpu | None:
-    """From the driver's own library. These calls make no context, so they take none of the GPU's memory."""
+    """Ask the driver's library for device 0. This makes no context, so it takes no GPU memory."""
     if not _visible():
         return None
     device, major, minor, memory = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
@@ -86,26 +93,26 @@ def _cuda_gpu() -> Gpu | None:
 
 
 def host_platform() -> tuple[str, str]:
-    """This machine's operating system and CPU architecture, under one name each on any system."""
+    """Return the operating system and the CPU architecture, spelt the same way on any system."""
     machine = platform.machine().lower()
     return platform.system().lower(), {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
 
 
 def card_label(name: str) -> str:
-    """A GPU's name as file names and `--target` spell it: "l40s", "geforce-rtx-4090"."""
+    """Spell a GPU's name as file names and `--target` do: "l40s", "geforce-rtx-4090"."""
     return "-".join(re.findall(r"[a-z0-9]+", name.lower())).removeprefix("nvidia-")
 
 
 def installed_compilers() -> dict[str, str]:
-    """The version of each compiler that is installed."""
-    found = {}
+    """Return the version of each installed compiler, by its module's name."""
+    versions = {}
     for module in (CLASSIC, RTX):
         if find_spec(module) is None:
             continue
         for distribution in (module, f"{module}_cu13", f"{module}_cu12"):
             try:
-                found[module] = metadata.version(distribution)
+                versions[module] = metadata.version(distribution)
                 break
             except metadata.PackageNotFoundError:
                 continue
-    return found
+    return versions

@@ -14,10 +14,12 @@ Migration = Callable[[dict[str, Any]], None]  # changes a file's JSON, in place,
 
 
 class Record(BaseModel):
+    """A frozen pydantic model that refuses unknown keys, infinity and NaN."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     @classmethod
-    def parse(cls, data: Any, what: str) -> Self:
+    def parse(cls, data: object, what: str) -> Self:
         """Validate `data`; an error names `what`, the field and its value."""
         try:
             return cls.model_validate(data)
@@ -35,12 +37,13 @@ class Record(BaseModel):
                     problems.append(f"{field} is {problem['input']!r:.80}: {reason}" if field else reason)
             raise InputError(f"{what}: {'; '.join(problems)}") from None
 
-    def with_(self, **changes: Any) -> Self:
+    def with_(self, **changes: object) -> Self:
+        """Return a copy with these fields changed. The new values are not validated."""
         return self.model_copy(update=changes)
 
 
-def require_finite(value: Any, what: str) -> None:
-    """A stored record would hold null in place of inf or nan."""
+def require_finite(value: object, what: str) -> None:
+    """Refuse inf or nan anywhere in `value`, since a stored record would hold null in its place."""
     try:
         json.dumps(value, allow_nan=False, default=str)
     except ValueError:
@@ -48,7 +51,7 @@ def require_finite(value: Any, what: str) -> None:
 
 
 def read_json(path: Path, max_bytes: int = 64 * 2**20) -> dict[str, Any]:
-    """A file that a program wrote."""
+    """Read a JSON object from a file that a program wrote, and so is damaged if it holds anything else."""
     if (size := path.stat().st_size) > max_bytes:
         raise InputError(f"{path} is damaged: it has {size:,} bytes, and the limit is {max_bytes:,}.")
     try:
@@ -61,7 +64,7 @@ def read_json(path: Path, max_bytes: int = 64 * 2**20) -> dict[str, Any]:
 
 
 def read_stored(
-    kind: type[Stored], path: Path, newest: int, max_bytes: int, migrations: Sequence[Migration] = ()
+    record_type: type[Stored], path: Path, newest: int, max_bytes: int, migrations: Sequence[Migration] = ()
 ) -> Stored:
     """Read one of trtcmp's own files, in the format `newest` or an older one.
 
@@ -80,4 +83,4 @@ def read_stored(
             migrate(data)
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise InputError(f"{path} is damaged: it is not valid in format {version} ({error!r}).") from None
-    return kind.parse(data | {"format_version": newest}, f"{path} is damaged")
+    return record_type.parse(data | {"format_version": newest}, f"{path} is damaged")

@@ -17,13 +17,14 @@ _ACROSS_MAJORS = {(10, 11)}  # (builder, runtime): NVIDIA's support matrix allow
 
 
 def _runs_on_version(plan: Plan, version: str) -> bool:
-    built, found = release(plan.compiler_version), release(version)
+    built, installed = release(plan.compiler_version), release(version)
     if not plan.version_compatible:
-        return found == built
-    return found >= built and (found[0] == built[0] or (built[0], found[0]) in _ACROSS_MAJORS)
+        return installed == built
+    return installed >= built and (installed[0] == built[0] or (built[0], installed[0]) in _ACROSS_MAJORS)
 
 
 def runs_on_target(plan: Plan, target: str) -> bool:
+    """Return whether the plan runs on GPUs of a compute capability, such as "sm89"."""
     if plan.oldest_gpu is None:
         return plan.target == target
     capability = int(target.removeprefix("sm"))
@@ -31,6 +32,7 @@ def runs_on_target(plan: Plan, target: str) -> bool:
 
 
 def served_gpus(plan: Plan) -> str:
+    """Describe the GPUs that the plan runs on, for a message."""
     if plan.card:
         return f"the {plan.card} ({plan.target})"
     if plan.oldest_gpu is None:
@@ -39,7 +41,7 @@ def served_gpus(plan: Plan) -> str:
 
 
 def plan_mismatch(plan: Plan, gpu: Gpu, installed: dict[str, str]) -> str | None:
-    """What differs between the machine that `plan` was compiled for and this one, if anything does."""
+    """Describe how this machine differs from the one that `plan` needs, or return None if it can run it."""
     compiled = f"it was compiled by {COMPILER_NAMES[plan.compiler]} {plan.compiler_version}"
     differences = []
     if (version := installed.get(plan.compiler)) is None:
@@ -60,7 +62,10 @@ def plan_mismatch(plan: Plan, gpu: Gpu, installed: dict[str, str]) -> str | None
 
 
 def require_trust(plan: Plan) -> None:
-    """The consent comes from the environment, since whoever made the plan also made the manifest."""
+    """Refuse a plan that holds host code, unless the user has allowed that.
+
+    The consent comes from the environment, since whoever made the plan also made the manifest.
+    """
     if plan.version_compatible and os.environ.get(TRUST_PLANS) != "1":
         raise InputError(
             f"{plan.path} is version-compatible, so it holds a runtime that executes on this machine's CPU. "
@@ -69,25 +74,33 @@ def require_trust(plan: Plan) -> None:
 
 
 def preferred(component: Component) -> list[Plan]:
-    """The plan that was asked for last comes first."""
+    """Return the component's plans, with the one that was last asked for first."""
     return sorted(component.plans, key=lambda plan: plan.path != component.plan)
 
 
 def fitting_plan(component: Component) -> Plan | None:
+    """Return the preferred plan among those that this machine can run, if there is one."""
     gpu, installed = hardware.find_gpu(), hardware.installed_compilers()
-    return next((p for p in preferred(component) if gpu and not plan_mismatch(p, gpu, installed)), None)
+    return next(
+        (plan for plan in preferred(component) if gpu and not plan_mismatch(plan, gpu, installed)), None
+    )
 
 
 def lacking_precision(variant: Variant, gpu: Gpu) -> Precision | None:
-    used = (PRECISIONS[c.precision] for c in variant.components.values() if c.precision)
-    return next((each for each in used if int(gpu.target.removeprefix("sm")) < each.oldest_gpu), None)
+    """Return a precision that the variant uses and the GPU lacks, if there is one."""
+    used = (
+        PRECISIONS[component.precision] for component in variant.components.values() if component.precision
+    )
+    return next(
+        (precision for precision in used if int(gpu.target.removeprefix("sm")) < precision.oldest_gpu), None
+    )
 
 
 def plan_for_this_machine(bundle: Bundle, component: Component) -> Plan:
-    """The one that is to be loaded. An error says why there is none."""
-    if fitting := fitting_plan(component):
-        require_trust(fitting)
-        return fitting
+    """Return the plan to load, or raise an error that says why there is none and how to compile one."""
+    if runnable := fitting_plan(component):
+        require_trust(runnable)
+        return runnable
     gpu, installed, plans = hardware.find_gpu(), hardware.installed_compilers(), preferred(component)
     assert gpu is not None
     problem = (
@@ -97,7 +110,9 @@ def plan_for_this_machine(bundle: Bundle, component: Component) -> Plan:
     )
     options = f"--target {gpu.target}"
     variants = bundle.manifest.variants
-    if len(usable := [n for n in variants if not lacking_precision(variants[n], gpu)]) < len(variants):
+    if len(usable := [name for name in variants if not lacking_precision(variants[name], gpu)]) < len(
+        variants
+    ):
         options += "".join(f" --variant {name}" for name in usable)  # or the compile would be refused
     if bundle.manifest.packed.slim:
         raise InputError(
@@ -108,12 +123,12 @@ def plan_for_this_machine(bundle: Bundle, component: Component) -> Plan:
 
 
 def plans_for(bundle: Bundle, component: Component, target: str | None) -> list[Plan]:
-    """The plans that run on `target`, or all."""
-    wanted, card = _named_gpu(bundle, target) if target else (None, None)
+    """Return the plans that run on `target`, or all if it is None. Having none is an error."""
+    capability, card = _named_gpu(bundle, target) if target else (None, None)
     plans = [plan for plan in preferred(component) if not card or plan.card in (None, card)]
-    if fitting := [plan for plan in plans if not wanted or runs_on_target(plan, wanted)]:
-        return fitting
-    missing, option = (f" for {card or wanted}", f" --target {wanted}") if wanted else ("", "")
+    if runnable := [plan for plan in plans if not capability or runs_on_target(plan, capability)]:
+        return runnable
+    missing, option = (f" for {card or capability}", f" --target {capability}") if capability else ("", "")
     raise InputError(
         f"{component.onnx} has no plan{missing}. "
         f"Run `trtcmp compile {bundle.root}{option}`{' on that GPU' if card else ''}."
@@ -121,9 +136,18 @@ def plans_for(bundle: Bundle, component: Component, target: str | None) -> list[
 
 
 def _named_gpu(bundle: Bundle, target: str) -> tuple[str, str | None]:
-    """`target` is a compute capability, or a card that the bundle has plans for."""
-    components = (c for variant in bundle.manifest.variants.values() for c in variant.components.values())
-    cards = {card_label(p.card): (p.target, p.card) for c in components for p in c.plans if p.card}
+    """Return (compute capability, card) for `target`, which names either a capability or a plan's card."""
+    components = (
+        component
+        for variant in bundle.manifest.variants.values()
+        for component in variant.components.values()
+    )
+    cards = {
+        card_label(plan.card): (plan.target, plan.card)
+        for component in components
+        for plan in component.plans
+        if plan.card
+    }
     try:
         return cards.get(card_label(target)) or (f"sm{parse_capability(target)}", None)
     except InputError as error:

@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
@@ -26,82 +27,17 @@ from trtcmp._util.console import warn
 from trtcmp._util.errors import StageError
 from trtcmp._util.hardware import RTX, RTX_CAPABILITIES
 
+if TYPE_CHECKING:
+    import tensorrt
+
 _NOT_KERNELS = ("wait", "signal", "shape_call", "NoOp", "Constant")
-_GENERATED = "kgen"
-
-
-def listing_of(
-    profile: EngineProfile, graph: ir.Graph | None, weights: Sequence[WeightInput] = ()
-) -> Listing:
-    """Without the graph, which a slim bundle lacks, no kernel has a module."""
-    stacked = stacked_nodes(graph, weights) if graph else {}
-    layers = [
-        layer.with_(onnx_nodes=tuple(own for node in layer.onnx_nodes for own in stacked.get(node, [node])))
-        for layer in profile.layers
-        if layer.type not in _NOT_KERNELS
-    ]
-    modules = products(graph) if graph else {}
-    multiplied = _multiplied(layers, {str(node.name): name for node, name in modules.items()})
-    follows, rounds_for = _owners(graph, modules) if graph else ({}, {})
-    kernels = []
-    owners: tuple[str, ...] = (INPUTS,)
-    for at, layer in enumerate(layers):
-        followed = [follows[node] for node in layer.onnx_nodes if node in follows]
-        rounded = [rounds_for[node] for node in layer.onnx_nodes if node in rounds_for]
-        # A kernel that only changes a layout names no node, and goes with the one before it.
-        owners = tuple(dict.fromkeys(multiplied[at] or followed or rounded or owners))
-        kernels.append(
-            Kernel(
-                **layer.model_dump(
-                    include={"name", "precision", "activation_bytes", "weight_bytes", "time_ms"}
-                ),
-                multiplies=tuple(dict.fromkeys(multiplied[at])),
-                fused_attention=layer.role == "fused attention",
-                modules=owners,
-            )
-        )
-    return Listing(kernels=tuple(kernels), scratch_bytes=profile.scratch_bytes)
-
-
-def _multiplied(layers: list[EngineLayer], modules: dict[str, str]) -> dict[int, list[str]]:
-    """Kernels that round a product's input or scale its result name it too. They are generated ones."""
-    naming = defaultdict(list)
-    for at, layer in enumerate(layers):
-        for node in layer.onnx_nodes:
-            if node in modules and layer.role != "reformat":
-                naming[node].append(at)
-    found = defaultdict(list)
-    for node, places in naming.items():
-        sure = [at for at in places if layers[at].type != _GENERATED or layers[at].role == "fused attention"]
-        for at in sure or [max(places, key=lambda at: layers[at].weight_bytes or 0)]:
-            found[at].append(modules[node])
-    return found
-
-
-def _owners(graph: ir.Graph, modules: dict[ir.Node, str]) -> tuple[dict[str, str], dict[str, str]]:
-    """For Q/DQ, the module that it rounds for. For any other node, the last module that it depends on.
-
-    A quantize that fuses into a norm costs nothing, while a bias that no longer fuses into its product does.
-    """
-    latest: dict[ir.Node | None, tuple[int, str]] = {None: (-1, INPUTS)}
-    for place, node in enumerate(graph):
-        sources = [value.producer() for value in node.inputs if value and node.op_type != "Shape"]
-        inherited = max(latest[source] for source in (None, *sources))
-        latest[node] = (place, modules[node]) if node in modules else inherited
-    served = dict(modules)
-    for node in reversed(graph):
-        if user := next((user for user in node.successors() if user in served), None):
-            served.setdefault(node, served[user])
-    return (
-        {str(node.name): latest[node][1] for node in graph if node.op_type not in QUANTIZING_OPS},
-        {str(node.name): name for node, name in served.items() if node.op_type in QUANTIZING_OPS},
-    )
+_GENERATED = "kgen"  # the layer type of a kernel that TensorRT generates, and does not take from a library
 
 
 def compile_plan(
     onnx: Path, plan: Path, signature: Signature, toolchain: Toolchain, timing_cache: Path | None
 ) -> Listing | None:
-    """Write the plan, and return its kernels if the compiler told them."""
+    """Write the plan, and return its kernels if the compiler reports them."""
     with tempfile.TemporaryDirectory(dir=plan.parent) as scratch:
         source = Path(scratch, onnx.name) if signature.weights else onnx
         if signature.weights:
@@ -109,8 +45,8 @@ def compile_plan(
             save_graph(model, source)
         read_kernels = _compile(source, plan, signature, toolchain, timing_cache)
     try:
-        chosen = read_kernels()
-        return listing_of(chosen, load_graph(onnx).graph, signature.weights) if chosen.layers else None
+        profile = read_kernels()
+        return listing_of(profile, load_graph(onnx).graph, signature.weights) if profile.layers else None
     except Exception as error:  # the plan may have taken an hour, and runs without its listing
         warn(f"{onnx.name} has compiled, but its kernels cannot be listed: {type(error).__name__}: {error}")
         return None
@@ -119,7 +55,7 @@ def compile_plan(
 def _compile(
     onnx: Path, plan: Path, signature: Signature, toolchain: Toolchain, timing_cache: Path | None
 ) -> Callable[[], EngineProfile]:
-    """Write the plan, and return the way to read its kernels."""
+    """Write the plan, and return a function that reads its kernels."""
     os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1" if toolchain.compiler == RTX else "0"
     from polygraphy.backend import trt as loaders
     from polygraphy.exception import PolygraphyException
@@ -136,7 +72,7 @@ def _compile(
         )
         profile.add(spec.name, least, tuned, most)
     cache = str(timing_cache) if timing_cache else None
-    options: dict[str, Any] = {
+    options: dict[str, object] = {
         "profiles": [profile],
         "builder_optimization_level": toolchain.optimization_level,
         "profiling_verbosity": trt.ProfilingVerbosity.DETAILED,  # for `trtcmp inspect`
@@ -154,8 +90,8 @@ def _compile(
 
             # It ignores a hardware compatibility level, and takes a list of GPUs instead.
             oldest = toolchain.oldest_gpu
-            served = [each for each in RTX_CAPABILITIES if oldest and each >= oldest]
-            capabilities = [divmod(each, 10) for each in served or [toolchain.capability]]
+            served = [capability for capability in RTX_CAPABILITIES if oldest and capability >= oldest]
+            capabilities = [divmod(capability, 10) for capability in served or [toolchain.capability]]
             config = CreateConfigRTX(compute_capabilities=capabilities, **options)(builder, network)
             config.clear_flag(trt.BuilderFlag.TF32)  # as for classic: FP32 is asked for where 10 bits fail
             if not toolchain.weight_streaming:  # the two do not compile together
@@ -184,9 +120,9 @@ def _compile(
 
 
 def _inspected(
-    trt: Any, logger: Any, plan: Path, weight_streaming: bool, signature: Signature
+    trt: ModuleType, logger: "tensorrt.ILogger", plan: Path, weight_streaming: bool, signature: Signature
 ) -> EngineProfile:
-    """At the bundle's own shapes. It has no layers if the GPU has no room to open the plan now."""
+    """Read a plan's layers at the bundle's shapes. There are none if the GPU has no room to open it now."""
     runtime = trt.Runtime(logger)
     runtime.engine_host_code_allowed = True  # this process has just compiled it
     if (engine := deserialize(trt, runtime, plan, weight_streaming)) is None:
@@ -201,8 +137,18 @@ def _inspected(
     return read_inspector(trt, engine, context, {})
 
 
-def _stream_plan(trt: Any, builder: Any, network: Any, config: Any, plan: Path) -> bool:
-    """Polygraphy's loader would hold one more copy of the weights, but only it keeps a timing cache."""
+def _stream_plan(
+    trt: Any,
+    builder: "tensorrt.Builder",
+    network: "tensorrt.INetworkDefinition",
+    config: "tensorrt.IBuilderConfig",
+    plan: Path,
+) -> bool:
+    """Compile straight into the plan's file, and return whether that succeeded.
+
+    Polygraphy's loader would hold one more copy of the weights. Classic TensorRT still uses that loader,
+    because only it keeps a timing cache.
+    """
     faults: list[OSError] = []
 
     class Writer(trt.IStreamWriter):
@@ -218,3 +164,86 @@ def _stream_plan(trt: Any, builder: Any, network: Any, config: Any, plan: Path) 
     if faults:
         raise faults[0]
     return built
+
+
+def listing_of(
+    profile: EngineProfile, graph: ir.Graph | None, weights: Sequence[WeightInput] = ()
+) -> Listing:
+    """Return the engine's kernels, each with the model's modules that it works for.
+
+    Without the graph, which a slim bundle lacks, no kernel has a module.
+    """
+    stacked = stacked_nodes(graph, weights) if graph else {}
+    layers = [
+        layer.with_(
+            onnx_nodes=tuple(original for node in layer.onnx_nodes for original in stacked.get(node, [node]))
+        )
+        for layer in profile.layers
+        if layer.type not in _NOT_KERNELS
+    ]
+    modules = products(graph) if graph else {}
+    multiplied = _multiplied_modules(layers, {str(node.name): name for node, name in modules.items()})
+    upstream, quantized_for = _owners(graph, modules) if graph else ({}, {})
+    kernels = []
+    owners: tuple[str, ...] = (INPUTS,)
+    for index, layer in enumerate(layers):
+        followed = [upstream[node] for node in layer.onnx_nodes if node in upstream]
+        rounded = [quantized_for[node] for node in layer.onnx_nodes if node in quantized_for]
+        # A kernel that only changes a layout names no node, and goes with the one before it.
+        owners = tuple(dict.fromkeys(multiplied[index] or followed or rounded or owners))
+        kernels.append(
+            Kernel(
+                **layer.model_dump(
+                    include={"name", "precision", "activation_bytes", "weight_bytes", "time_ms"}
+                ),
+                multiplies=tuple(dict.fromkeys(multiplied[index])),
+                fused_attention=layer.role == "fused attention",
+                modules=owners,
+            )
+        )
+    return Listing(kernels=tuple(kernels), scratch_bytes=profile.scratch_bytes)
+
+
+def _multiplied_modules(layers: list[EngineLayer], modules: dict[str, str]) -> dict[int, list[str]]:
+    """Return the modules whose matrix product or convolution each kernel computes, by kernel index.
+
+    A generated kernel that only quantizes a product's input or scales its result names the product's node
+    too, so it counts only if no other kernel does.
+    """
+    kernels_by_node = defaultdict(list)
+    for index, layer in enumerate(layers):
+        for node in layer.onnx_nodes:
+            if node in modules and layer.role != "reformat":
+                kernels_by_node[node].append(index)
+    by_kernel = defaultdict(list)
+    for node, indices in kernels_by_node.items():
+        certain = [
+            index
+            for index in indices
+            if layers[index].type != _GENERATED or layers[index].role == "fused attention"
+        ]
+        for index in certain or [max(indices, key=lambda index: layers[index].weight_bytes or 0)]:
+            by_kernel[index].append(modules[node])
+    return by_kernel
+
+
+def _owners(graph: ir.Graph, modules: dict[ir.Node, str]) -> tuple[dict[str, str], dict[str, str]]:
+    """Assign each node to a module, and return two maps by node name.
+
+    The first gives each ordinary node the last module that it depends on. The second gives each Q/DQ node the
+    module that it quantizes for. They are apart because a quantize that fuses into a norm costs nothing,
+    while a bias that no longer fuses into its product does.
+    """
+    latest: dict[ir.Node | None, tuple[int, str]] = {None: (-1, INPUTS)}
+    for index, node in enumerate(graph):
+        sources = [value.producer() for value in node.inputs if value and node.op_type != "Shape"]
+        inherited = max(latest[source] for source in (None, *sources))
+        latest[node] = (index, modules[node]) if node in modules else inherited
+    consumer_of = dict(modules)
+    for node in reversed(graph):
+        if user := next((user for user in node.successors() if user in consumer_of), None):
+            consumer_of.setdefault(node, consumer_of[user])
+    return (
+        {str(node.name): latest[node][1] for node in graph if node.op_type not in QUANTIZING_OPS},
+        {str(node.name): name for node, name in consumer_of.items() if node.op_type in QUANTIZING_OPS},
+    )

@@ -38,20 +38,24 @@ def compile_in_worker(
         return worker.call(title, compiler.compile_plan, onnx, plan, signature, toolchain, timing_cache)
 
 
-def timing_cache_for(toolchain: Toolchain, given: str | Path | None) -> Path | None:
-    """Timings are those of the GPU present, even for a hardware-compatible plan."""
+def timing_cache_for(toolchain: Toolchain, requested: str | Path | None) -> Path | None:
+    """Return the timing cache to use: the requested file, trtcmp's own, or None for TensorRT-RTX.
+
+    Timings are those of the GPU present, even for a hardware-compatible plan, so a file that was timed on
+    another model of GPU is refused.
+    """
     if toolchain.compiler == RTX:
-        if given:
+        if requested:
             raise InputError(
                 "--timing-cache would have no effect: TensorRT-RTX times no kernels. Leave it out."
             )
         return None
     gpu = hardware.find_gpu()
     assert gpu is not None
-    if not given:
+    if not requested:
         return cache_dir("timing") / f"{card_label(gpu.name)}-{toolchain.compiler_version}.cache"
     # Polygraphy merges the file into the one that it saves, whichever GPU its timings came from.
-    path = Path(given).expanduser()
+    path = Path(requested).expanduser()
     note = path.parent / f"{path.name}.gpu"
     if path.exists() and note.exists() and (timed_on := note.read_text().strip()) != gpu.name:
         raise InputError(
@@ -65,13 +69,13 @@ def timing_cache_for(toolchain: Toolchain, given: str | Path | None) -> Path | N
 def compile_bundle(
     folder: str | Path, toolchain: Toolchain, timing_cache: Path | None, names: Sequence[str], force: bool
 ) -> Bundle:
-    """Plans for the named variants, or for all, from the bundle alone."""
+    """Compile plans for the named variants, or for all. This needs nothing but the bundle."""
     with updating(open_bundle(folder).root, force) as update:
         bundle = update.previous
         assert bundle is not None
         variants = bundle.manifest.variants
-        chosen = {REFERENCE, *(bundle.variant(name)[0] for name in names or variants)}
-        for name in sorted(chosen):
+        selected = {REFERENCE, *(bundle.variant(name)[0] for name in names or variants)}
+        for name in sorted(selected):
             for component in variants[name].components.values():
                 if component.precision and not toolchain.supports(component.precision):
                     raise InputError(
@@ -82,25 +86,31 @@ def compile_bundle(
                 toolchain.require_ranks(component.ranks)
                 bundle.file(component.onnx)
                 bundle.file(component.data)
-        compiled = with_plans(update, variants, dict.fromkeys(chosen, toolchain), timing_cache)
+        compiled = with_plans(update, variants, dict.fromkeys(selected, toolchain), timing_cache)
         return update.commit(bundle.manifest.with_(variants=compiled))
 
 
 def with_plans(
     update: Update,
     variants: Mapping[str, Variant],
-    chosen: Mapping[str, Toolchain],
+    toolchains: Mapping[str, Toolchain],
     timing_cache: Path | None,
 ) -> dict[str, Variant]:
-    """`variants`, with plans for the chosen ones. A graph that they share takes the first one's toolchain."""
+    """Return `variants`, with plans for those that `toolchains` names.
+
+    A graph that several variants share is compiled once, with the toolchain of the first.
+    """
     compiled: dict[str, Component] = {}
-    for name in filter(chosen.get, variants):
+    for name in filter(toolchains.get, variants):
         for component in variants[name].components.values():
             if component.onnx not in compiled:
-                compiled[component.onnx] = _with_plan(update, component, chosen[name], timing_cache)
+                compiled[component.onnx] = _with_plan(update, component, toolchains[name], timing_cache)
     return {
         name: variant.with_(
-            components={part: compiled.get(c.onnx, c) for part, c in variant.components.items()}
+            components={
+                component_name: compiled.get(component.onnx, component)
+                for component_name, component in variant.components.items()
+            }
         )
         for name, variant in variants.items()
     }
@@ -109,7 +119,10 @@ def with_plans(
 def _with_plan(
     update: Update, component: Component, toolchain: Toolchain, timing_cache: Path | None
 ) -> Component:
-    """Plans for other targets and cards are kept. The first is NAME.plan, later ones NAME.TARGET.plan."""
+    """Return the component with a plan from this toolchain, which is reused if it is up to date.
+
+    Plans for other targets and cards are kept. The first is named NAME.plan, and later ones NAME.TARGET.plan.
+    """
     toolchain = toolchain.for_precision(component.precision)
     key = COMPILE.key(args := (component.key, toolchain))
     others = tuple(plan for plan in component.plans if not toolchain.replaces(plan))

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from trtcmp._bundle.manifest import CompiledWith, Plan
 from trtcmp._config.precisions import NVFP4, PRECISIONS
@@ -17,8 +16,11 @@ _CLASSIC_ONLY = (87, 90, 100, 103, 110)
 
 
 class Toolchain(CompiledWith):
+    """A compiler, its target and its settings: all that a plan depends on besides its graph."""
+
     @classmethod
     def of(cls, plan: Plan) -> "Toolchain":
+        """Return the toolchain that compiled `plan`."""
         return cls(**plan.model_dump(include=set(cls.model_fields)))
 
     @property
@@ -26,23 +28,28 @@ class Toolchain(CompiledWith):
         return int(self.target.removeprefix("sm"))
 
     def installed(self) -> "Toolchain":
-        """The same choices, with this machine's release of the compiler."""
-        found = choose_toolchain(self.target, self.compiler, self.optimization_level, self.weight_streaming)
-        return found.portable(self.version_compatible, self.hardware_compatible)
+        """Return the same choices with this machine's release of the compiler."""
+        toolchain = choose_toolchain(
+            self.target, self.compiler, self.optimization_level, self.weight_streaming
+        )
+        return toolchain.portable(self.version_compatible, self.hardware_compatible)
 
     def replaces(self, plan: Plan) -> bool:
-        """For one target and compiler, a graph has either a plan for each card or one for them all."""
+        """Return whether a plan from this toolchain takes the place of `plan`.
+
+        For one target and compiler, a graph has either a plan for each card or one for them all.
+        """
         other_card = plan.card and self.card and plan.card != self.card
         return (plan.target, plan.compiler) == (self.target, self.compiler) and not other_card
 
     def for_precision(self, precision: str | None) -> "Toolchain":
-        """A portable plan serves only the GPUs that have its precision."""
+        """Narrow a hardware-compatible toolchain to the GPUs that have this precision."""
         if self.oldest_gpu is None or precision not in PRECISIONS:
             return self
         return self.with_(oldest_gpu=max(self.oldest_gpu, PRECISIONS[precision].oldest_gpu))
 
     def portable(self, version_compatible: bool, hardware_compatible: str | None) -> "Toolchain":
-        """This toolchain, making plans that later releases or other GPUs can run too."""
+        """Return this toolchain, set to make plans that later releases or other GPUs can run too."""
         level = hardware_compatible and choose(
             "--hardware-compatible level", hardware_compatible.replace("_", "-"), ("same", "ampere-plus")
         )
@@ -66,11 +73,13 @@ class Toolchain(CompiledWith):
         )
 
     def supports(self, precision: str) -> bool:
+        """Return whether the target has a quantized precision ("fp8") or a dtype ("bfloat16")."""
         if precision in PRECISIONS:
             return self.capability >= PRECISIONS[precision].oldest_gpu
-        return precision != "bfloat16" or self.capability >= 80
+        return precision != "bfloat16" or self.capability >= _AMPERE
 
     def require(self, precisions: Iterable[str]) -> None:
+        """Refuse any precision or dtype that the target lacks."""
         for precision in precisions:
             if self.supports(precision):
                 continue
@@ -85,6 +94,7 @@ class Toolchain(CompiledWith):
             )
 
     def require_ranks(self, ranks: int) -> None:
+        """Refuse to split a graph over ranks if the compiler or the target has no all-to-all."""
         if ranks == 1:
             return
         oldest = _FIRST_ALL_TO_ALL[self.compiler]
@@ -98,9 +108,9 @@ class Toolchain(CompiledWith):
 
 
 def default_target(precisions: Iterable[str]) -> str | None:
-    """With no GPU to go by, NVFP4 is for the one kind of desktop GPU that has it."""
-    wanted = NVFP4.name in {precision.lower() for precision in precisions}
-    return "sm120" if wanted and hardware.find_gpu() is None else None
+    """Return sm120, the only desktop target with NVFP4, if that is asked for and no GPU is present."""
+    needs_nvfp4 = NVFP4.name in {precision.lower() for precision in precisions}
+    return "sm120" if needs_nvfp4 and hardware.find_gpu() is None else None
 
 
 def _install_classic() -> str:
@@ -113,17 +123,19 @@ def choose_toolchain(
     optimization_level: int = 3,
     weight_streaming: bool = False,
 ) -> Toolchain:
-    """Classic TensorRT where it is installed and the target is the GPU present, or else TensorRT-RTX."""
-    if optimization_level not in range(6):
-        raise InputError(f"--optimization-level is {optimization_level}, but must be 0 to 5.")
+    """Return the toolchain for these options, or refuse one that cannot work on this machine.
+
+    The compiler "auto" is classic TensorRT if that is installed and the target is the GPU present, and
+    otherwise TensorRT-RTX.
+    """
     gpu, installed = hardware.find_gpu(), hardware.installed_compilers()
     capability = parse_capability(target) if target else int((gpu.target if gpu else DEFAULT_TARGET)[2:])
     target = f"sm{capability}"
     present = gpu is not None and gpu.target == target
-    wanted: Any = choose("compiler", compiler.replace("-", "_"), ("auto", CLASSIC, RTX))
-    if wanted == "auto":
-        wanted = CLASSIC if present and CLASSIC in installed else RTX
-    if wanted == RTX and capability not in RTX_CAPABILITIES:
+    compiler = choose("compiler", compiler.replace("-", "_"), ("auto", CLASSIC, RTX))
+    if compiler == "auto":
+        compiler = CLASSIC if present and CLASSIC in installed else RTX
+    if compiler == RTX and capability not in RTX_CAPABILITIES:
         remedy = (
             _install_classic()
             if present
@@ -132,12 +144,12 @@ def choose_toolchain(
         raise InputError(
             f"TensorRT-RTX cannot compile for {target}, as in an H100, H200 or B200. To do so, {remedy}."
         )
-    if wanted == CLASSIC and not present:
+    if compiler == CLASSIC and not present:
         raise InputError(f"Classic TensorRT compiles only for the GPU present, and no {target} GPU is.")
-    if wanted not in installed:
-        remedy = _install_classic() if wanted == CLASSIC else "run `pip install tensorrt-rtx`"
-        raise InputError(f"The compiler {wanted} is not installed: {remedy}.")
-    if wanted == CLASSIC and release(installed[CLASSIC]) < [10, 16]:
+    if compiler not in installed:
+        remedy = _install_classic() if compiler == CLASSIC else "run `pip install tensorrt-rtx`"
+        raise InputError(f"The compiler {compiler} is not installed: {remedy}.")
+    if compiler == CLASSIC and release(installed[CLASSIC]) < [10, 16]:
         raise InputError(
             f"TensorRT {installed[CLASSIC]} is too old: trtcmp needs 10.16 or later. "
             f"Either {_install_classic()}, or give --compiler tensorrt-rtx."
@@ -145,28 +157,32 @@ def choose_toolchain(
     system, architecture = hardware.host_platform()
     return Toolchain(
         target=target,
-        compiler=wanted,
-        compiler_version=installed[wanted],
+        compiler=CLASSIC if compiler == CLASSIC else RTX,
+        compiler_version=installed[compiler],
         optimization_level=optimization_level,
         weight_streaming=weight_streaming,
-        card=gpu.name if gpu and wanted == CLASSIC else None,
+        card=gpu.name if gpu and compiler == CLASSIC else None,
         system=system,
         architecture=architecture,
     )
 
 
 def release(version: str) -> list[int]:
-    """A plan is tied to all four fields. What follows them (".post1") only marks a repackaged wheel."""
+    """Return the four numbers of a version, to all of which a plan is tied.
+
+    What follows them (".post1") only marks a repackaged wheel.
+    """
     return [int(field) for field in re.findall(r"\d+", version.partition("+")[0])[:4]] or [0]
 
 
 def parse_capability(target: str) -> int:
+    """Return 89 for "sm89", "sm_89", "8.9" or "89". An unknown target is refused."""
     spelt = re.sub(r"^(sm_?)?(\d+)\.?(\d)$", r"sm\2\3", target.strip().lower())
     known = [f"sm{number}" for number in sorted(RTX_CAPABILITIES + _CLASSIC_ONLY)]
     return int(choose("target", spelt, known)[2:])
 
 
 def gpu_needs_classic() -> bool:
-    """For the Makefile, which installs classic TensorRT only then."""
+    """Return whether TensorRT-RTX cannot serve this GPU. The Makefile then installs classic TensorRT."""
     gpu = hardware.find_gpu()
     return gpu is not None and int(gpu.target.removeprefix("sm")) not in RTX_CAPABILITIES

@@ -1,23 +1,30 @@
-"""What the engine inspector, or TensorRT-RTX's build log, says of each layer. Most of it is undocumented."""
+"""Parses what the engine inspector, or TensorRT-RTX's build log, says of each layer.
+
+Most of the names and fields are undocumented.
+"""
 
 import json
 import re
 from collections.abc import Iterable, Mapping
 from itertools import filterfalse
 from math import ceil, prod
-from typing import Any, Literal
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Literal, Required, TypedDict
 
 from trtcmp._bundle.manifest import WeightInput
 from trtcmp._config.precisions import FORMATS, UNKNOWN
 from trtcmp._util.records import Record
 
+if TYPE_CHECKING:
+    import tensorrt
+
 Role = Literal["fused attention", "softmax", "reformat", "other"]
 Attention = Literal["fused", "partly fused", "not fused", "none", "unknown"]
 
 _OTHER_BITS = {"int64": 64, "bool": 8, "uint8": 8}
-_ANY = "|".join(each.spellings for each in FORMATS.values())
+_ANY_FORMAT = "|".join(fmt.spellings for fmt in FORMATS.values())
 # The first type in a kernel's name is that of its input: sm89_xmma_gemm_e4m3f16_e4m3f32_f32_tn_...
-_KERNEL = re.compile(rf"xmma_\w*?_({_ANY})(?:{_ANY})_")
+_KERNEL = re.compile(rf"xmma_\w*?_({_ANY_FORMAT})(?:{_ANY_FORMAT})_")
 _ONNX_NODE = re.compile(r"\[ONNX Layer: (.+?)\](?=[\s\x1e\x1f\[]|$)")
 _FUSED_ATTENTION = re.compile(r"_gem[mv]_mha|(?<![a-z])fmha")
 _SOFTMAX = re.compile(r"softmax[^/]*$", re.IGNORECASE)
@@ -27,7 +34,7 @@ _ONLY_MOVES = re.compile(r"__myl_(Tran?|Resh?|Move?|Cast?)+_")
 # __myl_CastMulFc_myl0_2 may read 8 bits, but it dequantizes them before it multiplies.
 _WIDENS_FIRST = re.compile(r"__myl_[A-Za-z]*Cast[A-Za-z]*(Fc|Corr|MulSum)")
 
-_SIDES = ("Inputs", "Constants", "Outputs")
+_TENSOR_FIELDS = ("Inputs", "Constants", "Outputs")
 _LOGGED_LAYER = re.compile(
     r"^Name: (?P<Name>.*?), LayerType: (?P<LayerType>\w+), Inputs: (?P<Inputs>.*?), "
     r"(?:Constants: (?P<Constants>.*?), )?Outputs: (?P<Outputs>.*?), TacticName: (?P<TacticName>.*?), "
@@ -36,6 +43,33 @@ _LOGGED_LAYER = re.compile(
 )
 _LOGGED_TENSOR = re.compile(r"Name: (.*?), .*?Dimensions: (\[.*?\]).*?Datatype: (\w+)")
 _LOGGED_SCRATCH = re.compile(r"Max Scratch Memory: (\d+) bytes")
+
+
+class _Tensor(TypedDict, total=False):
+    """A tensor as the inspector describes it. Before TensorRT 11, its type is under "Format/Datatype"."""
+
+    Name: str
+    Dimensions: list[int]
+    Datatype: str
+
+
+class _Weights(TypedDict, total=False):
+    Count: int
+    Type: str
+
+
+class _Layer(TypedDict, total=False):
+    """A layer as the inspector describes it."""
+
+    Name: Required[str]
+    LayerType: str
+    TacticName: str
+    Metadata: str
+    Inputs: list[_Tensor]
+    Constants: list[_Tensor]
+    Outputs: list[_Tensor]
+    Weights: _Weights
+    Bias: _Weights
 
 
 class EngineLayer(Record):
@@ -52,6 +86,8 @@ class EngineLayer(Record):
 
 
 class EngineProfile(Record):
+    """An engine's layers, with their times if it was profiled, and whether its attention is fused."""
+
     layers: tuple[EngineLayer, ...]  # in the order in which they run
     total_ms: float  # the layers timed one by one, which is more than the engine's latency
     reformat_ms: float
@@ -61,50 +97,60 @@ class EngineProfile(Record):
 
 
 def _narrowest(texts: list[str]) -> str:
-    """Each is spelled several ways: "Half", "Row major linear FP16 format", "f16"."""
-    for precision, each in FORMATS.items():
-        if any(re.search(rf"\b({each.spellings})\b", text, re.IGNORECASE) for text in texts):
+    """Return the narrowest number format that any of the texts names.
+
+    TensorRT spells each in several ways: "Half", "Row major linear FP16 format", "f16".
+    """
+    for precision, fmt in FORMATS.items():
+        if any(re.search(rf"\b({fmt.spellings})\b", text, re.IGNORECASE) for text in texts):
             return precision
     return UNKNOWN
 
 
-def _precision(layer: dict[str, Any]) -> str:
-    """Never from the outputs: an FP8 kernel often writes FP16, and an FP16 one may end by quantizing."""
+def _precision(layer: _Layer) -> str:
+    """Return the format that a layer computes in.
+
+    Its outputs do not show that: an FP8 kernel often writes FP16, and an FP16 one may end by quantizing.
+    """
     if kernel := _KERNEL.search(layer.get("TacticName", "")):
         return _narrowest([kernel[1]])
     if _WIDENS_FIRST.match(layer["Name"]):
-        found = {_narrowest([_type(tensor)]) for side in _SIDES for tensor in layer.get(side, [])}
-        return next((wide for wide in ("fp16", "bf16") if wide in found), "fp32")
-    return _narrowest(list(map(_type, layer.get("Inputs", []))))
+        tensors = [*layer.get("Inputs", []), *layer.get("Constants", []), *layer.get("Outputs", [])]
+        formats = {_narrowest([_datatype(tensor)]) for tensor in tensors}
+        return next((wide for wide in ("fp16", "bf16") if wide in formats), "fp32")
+    return _narrowest(list(map(_datatype, layer.get("Inputs", []))))
 
 
-def _type(tensor: dict[str, Any]) -> str:
-    return tensor.get("Datatype") or tensor.get("Format/Datatype", "")  # TensorRT 11 split that in two
+def _datatype(tensor: _Tensor) -> str:
+    return tensor.get("Datatype") or str(tensor.get("Format/Datatype", ""))
 
 
-def _bytes(tensors: list[dict[str, Any]]) -> int | None:
+def _total_bytes(tensors: list[_Tensor]) -> int | None:
+    """Return the size of the tensors, or None if one has a dynamic dimension."""
     total = 0
     for tensor in tensors:
-        sizes, named = tensor.get("Dimensions", [-1]), _type(tensor)
+        sizes, datatype = tensor.get("Dimensions", [-1]), _datatype(tensor)
         if min(sizes, default=0) < 0:
             return None
-        number = FORMATS.get(_narrowest([named]))
-        total += ceil(prod(sizes) * (number.width_bits if number else _OTHER_BITS.get(named.lower(), 32)) / 8)
+        fmt = FORMATS.get(_narrowest([datatype]))
+        total += ceil(prod(sizes) * (fmt.width_bits if fmt else _OTHER_BITS.get(datatype.lower(), 32)) / 8)
     return total
 
 
-def _weights(layer: dict[str, Any]) -> list[dict[str, Any]]:
-    """Classic TensorRT's own convolutions give a count and a type in place of constants."""
-    counted = [layer[field] for field in ("Weights", "Bias") if isinstance(layer.get(field), dict)]
-    own = [{"Dimensions": [each.get("Count", 0)], "Datatype": each.get("Type")} for each in counted]
-    return [*layer.get("Constants", []), *filter(_is_weight, layer.get("Inputs", [])), *own]
+def _weights(layer: _Layer) -> list[_Tensor]:
+    """Return a layer's weights. Classic TensorRT's convolutions give a count and a type, not constants."""
+    counted = [weight for weight in (layer.get("Weights"), layer.get("Bias")) if isinstance(weight, dict)]
+    as_tensors = [
+        _Tensor(Dimensions=[weight.get("Count", 0)], Datatype=weight.get("Type", "")) for weight in counted
+    ]
+    return [*layer.get("Constants", []), *filter(_is_weight, layer.get("Inputs", [])), *as_tensors]
 
 
-def _is_weight(tensor: dict[str, Any]) -> bool:
+def _is_weight(tensor: _Tensor) -> bool:
     return str(tensor.get("Name")).endswith(WeightInput.ENDING)
 
 
-def _layer(entry: dict[str, Any], time_ms: float | None) -> EngineLayer:
+def _layer(entry: _Layer, time_ms: float | None) -> EngineLayer:
     name, kind = entry["Name"], entry.get("LayerType", UNKNOWN)
     nodes = tuple(dict.fromkeys(_ONNX_NODE.findall(entry.get("Metadata", ""))))
     softmax = any(map(_SOFTMAX.search, nodes))
@@ -127,19 +173,19 @@ def _layer(entry: dict[str, Any], time_ms: float | None) -> EngineLayer:
         time_ms=time_ms,
         onnx_nodes=nodes,
         role=role,
-        activation_bytes=_bytes(moved) if "Inputs" in entry else None,
-        weight_bytes=_bytes(_weights(entry)),
+        activation_bytes=_total_bytes(moved) if "Inputs" in entry else None,
+        weight_bytes=_total_bytes(_weights(entry)),
     )
 
 
 def read_log(messages: Iterable[str]) -> EngineProfile:
-    """TensorRT-RTX logs the inspector's fields as it compiles, which needs no GPU."""
+    """Parse TensorRT-RTX's build log, which has the inspector's fields and needs no GPU."""
     text = "\n".join(messages)
-    entries: list[dict[str, Any]] = [each.groupdict("") for each in _LOGGED_LAYER.finditer(text)]
+    entries: list[dict[str, Any]] = [match.groupdict("") for match in _LOGGED_LAYER.finditer(text)]
     for entry in entries:
-        for side in _SIDES:
-            tensors = _LOGGED_TENSOR.findall(entry[side])
-            entry[side] = [
+        for field in _TENSOR_FIELDS:
+            tensors = _LOGGED_TENSOR.findall(entry[field])
+            entry[field] = [
                 {"Name": name, "Dimensions": json.loads(sizes), "Datatype": kind}
                 for name, sizes, kind in tensors
             ]
@@ -147,8 +193,16 @@ def read_log(messages: Iterable[str]) -> EngineProfile:
     return read_profile(json.dumps({"Layers": entries}), {}, scratch_bytes)
 
 
-def read_inspector(trt: Any, engine: Any, context: Any, times_ms: Mapping[str, float]) -> EngineProfile:
-    """At the shapes of `context`, if there is one. It has no layers if the inspector gives no answer."""
+def read_inspector(
+    trt: ModuleType,
+    engine: "tensorrt.ICudaEngine",
+    context: "tensorrt.IExecutionContext | None",
+    times_ms: Mapping[str, float],
+) -> EngineProfile:
+    """Ask the engine inspector for the layers, at the shapes of `context` if there is one.
+
+    The profile has no layers if the inspector gives no answer.
+    """
     text = None
     if inspector := engine.create_engine_inspector():  # it points into the context, so it must go first
         inspector.execution_context = context
@@ -163,9 +217,9 @@ def read_profile(
     # Not strict: the metadata separates its nodes with raw control characters.
     listed = json.loads(inspector_json, strict=False).get("Layers", [])
     # Without detailed verbosity, a layer is only its name.
-    entries = [{"Name": entry} if isinstance(entry, str) else entry for entry in listed]
+    entries: list[_Layer] = [{"Name": entry} if isinstance(entry, str) else entry for entry in listed]
     known = {entry["Name"] for entry in entries}
-    entries += [{"Name": name} for name in times_ms if name not in known]
+    entries += [_Layer(Name=name) for name in times_ms if name not in known]
     unclaimed = dict(times_ms)  # layers that share a name share one time, which counts once
     layers = tuple(_layer(entry, unclaimed.pop(entry["Name"], None)) for entry in entries)
 

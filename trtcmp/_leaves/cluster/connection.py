@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
@@ -32,11 +33,12 @@ _SETTINGS = {
 }
 
 
-def check_workers(asked: Comparison) -> None:
-    address = asked.config.ray_address
-    if not asked.on_ray:
+def check_workers(comparison: Comparison) -> None:
+    """Refuse a comparison that cannot run on Ray, before any model is loaded."""
+    address = comparison.config.ray_address
+    if not comparison.on_ray:
         return
-    if not all(isinstance(side.model, str | Path | None) for side in asked.sides):
+    if not all(isinstance(variant.model, str | Path | None) for variant in comparison.sides):
         raise InputError(
             "Workers load the model themselves, so it must be a path or a Hub id, not an object."
         )
@@ -57,7 +59,7 @@ def check_workers(asked: Comparison) -> None:
 
 
 @contextmanager
-def connected(address: str | None, cpus: int) -> Iterator[Any]:
+def connected(address: str | None, cpus: int) -> Iterator[ModuleType]:
     """Yield `ray`, joined to `address` or else to a new cluster on loopback, which ends with the block.
 
     A Python program that is connected to Ray already keeps its own connection.
@@ -82,18 +84,19 @@ def connected(address: str | None, cpus: int) -> Iterator[Any]:
         try:
             ray.init(**options, log_to_driver=False, logging_level=logging.ERROR)
         except Exception as error:  # Ray raises even the base class
-            doing = f"join {address} (this machine must be one of its nodes)" if address else "start"
-            raise InputError(f"Ray could not {doing}: {error}") from error
+            action = f"join {address} (this machine must be one of its nodes)" if address else "start"
+            raise InputError(f"Ray could not {action}: {error}") from error
         yield ray
 
 
 def _local_options(stack: ExitStack, cpus: int) -> dict[str, Any]:
+    """Return the arguments of `ray.init` for a cluster on loopback. `stack` cleans up after it."""
     from ray._private.node import Node
 
     parent = None if len(tempfile.gettempdir()) <= _MAX_TEMP_CHARACTERS else "/tmp"
     folder = stack.enter_context(tempfile.TemporaryDirectory("", "ray", parent, ignore_cleanup_errors=True))
 
-    def no_api_server(node: Any, **_: Any) -> None:
+    def no_api_server(node: Node, **_: object) -> None:
         # ray.shutdown() does not know of a node whose start failed or was interrupted.
         stack.callback(node.kill_all_processes, check_alive=False, allow_graceful=True, wait=True)
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -23,10 +24,14 @@ from trtcmp._runtime.runner import Runner, open_runner
 from trtcmp._util.console import progress, quiet_libraries, say, warn
 from trtcmp._util.errors import InputError, StageError, TrtcmpError
 
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.actor import ActorHandle
+
 MAX_DEATHS = 3  # on one batch, or in a row while starting
 _PATIENCE_S = 120
 
-Origins = Mapping[str, Mapping[str, Any]]  # each side's provenance, by label
+Origins = Mapping[str, Mapping[str, object]]  # each variant's provenance, by label
 
 
 @dataclass(frozen=True)
@@ -39,19 +44,22 @@ class _Job:
 
 
 class SampleWorker:
-    """Holds one variant's engines at a time. Jobs come side by side in order, so it opens each once."""
+    """A Ray actor that makes samples.
 
-    def prepare(self, asked: Comparison, threads: int, omp_threads: str | None) -> Origins:
-        """Its own provenance, for the driver to check."""
+    It holds one variant's engines at a time. Jobs come in the order of the variants, so it opens each once.
+    """
+
+    def prepare(self, comparison: Comparison, threads: int, omp_threads: str | None) -> Origins:
+        """Take on a comparison, and return each variant's provenance here, for the driver to check."""
         quiet_libraries()
-        if asked.runtime != TENSORRT:  # sums on a CPU are split by thread, which moves their last bits
+        if comparison.runtime != TENSORRT:  # sums on a CPU are split by thread, which moves their last bits
             torch.set_num_threads(threads)
             os.environ["OMP_NUM_THREADS"] = omp_threads or ""
-        self._asked, self._pipelines = asked, Pipelines(asked.sides)
+        self._comparison, self._pipelines = comparison, Pipelines(comparison.sides)
         self._open: dict[str, Runner] = {}
         self._closing = ExitStack()
         try:
-            return {side.label: provenance(asked, side) for side in asked.sampled}
+            return {variant.label: provenance(comparison, variant) for variant in comparison.sampled}
         except (InputError, OSError) as error:
             raise InputError(
                 f"A worker lacks something: {error} Each machine needs the bundle, the model and any input "
@@ -62,50 +70,58 @@ class SampleWorker:
         if label not in self._open:
             self._open.clear()
             self._closing.close()
-            side = next(side for side in self._asked.sampled if side.label == label)
-            self._open[label] = self._closing.enter_context(open_runner(side, self._pipelines.of(side)))
+            variant = next(variant for variant in self._comparison.sampled if variant.label == label)
+            self._open[label] = self._closing.enter_context(open_runner(variant, self._pipelines.of(variant)))
         return make_batch(self._open[label], batch)
 
 
-def make_on_workers(asked: Comparison, outputs: Mapping[str, Outputs], pipelines: Pipelines) -> None:
+def make_on_workers(comparison: Comparison, outputs: Mapping[str, Outputs], pipelines: Pipelines) -> None:
     """Make every missing sample. The workers are gone on return, so that timing has its device to itself."""
-    jobs = deque(_Job(side.label, batch) for side in asked.sampled for batch in outputs[side.label].missing())
+    jobs = deque(
+        _Job(variant.label, batch)
+        for variant in comparison.sampled
+        for batch in outputs[variant.label].missing()
+    )
     if not jobs:
         return
-    gpus = int(asked.runtime == TENSORRT)
+    gpus = int(comparison.runtime == TENSORRT)
     if gpus:  # one worker may be given this process's GPU
         pipelines.release()
         cuda.release()
-    portable = replace(asked, sides=list(map(_portable, asked.sides)), samples=[], baseline=None)
-    setting = (portable, torch.get_num_threads(), os.environ.get("OMP_NUM_THREADS"))
-    with connected(asked.config.ray_address, asked.config.workers or 1) as ray, ExitStack() as stack:
+    portable = replace(comparison, sides=list(map(_portable, comparison.sides)), samples=[], baseline=None)
+    prepare_args = (portable, torch.get_num_threads(), os.environ.get("OMP_NUM_THREADS"))
+    with (
+        connected(comparison.config.ray_address, comparison.config.workers or 1) as ray,
+        ExitStack() as stack,
+    ):
         nodes = sum(node["Alive"] for node in ray.nodes())
-        count = min(worker_count(asked.config.workers, ray.cluster_resources(), nodes, gpus), len(jobs))
-        kind = ray.remote(num_cpus=1, num_gpus=gpus)(SampleWorker)
+        count = min(worker_count(comparison.config.workers, ray.cluster_resources(), nodes, gpus), len(jobs))
+        actor_class = ray.remote(num_cpus=1, num_gpus=gpus)(SampleWorker)
 
-        def start() -> tuple[Any, Any]:
-            worker = kind.remote()
+        def start() -> "tuple[ActorHandle, ObjectRef]":
+            worker = actor_class.remote()
             stack.callback(ray.kill, worker)
-            return worker, worker.prepare.remote(*setting)
+            return worker, worker.prepare.remote(*prepare_args)
 
         with progress(f"Sampling on {count} workers", sum(len(job.batch) for job in jobs)) as advance:
             _spread(ray, start, count, jobs, outputs, advance)
 
 
-def worker_count(asked: int | None, resources: Mapping[str, float], nodes: int, gpus_each: int) -> int:
-    """By default one for each GPU, or on the CPU one for each machine."""
+def worker_count(requested: int | None, resources: Mapping[str, float], nodes: int, gpus_each: int) -> int:
+    """Return the number of workers: by default one for each GPU, or on the CPU one for each machine."""
     cpus, gpus = (int(resources.get(name, 0)) for name in ("CPU", "GPU"))
     most = min(cpus, gpus) if gpus_each else cpus
-    count = asked or max(1, most if gpus_each else min(nodes, most))
+    count = requested or max(1, most if gpus_each else min(nodes, most))
     if count > most:
         raise InputError(
-            f"{count} workers need a CPU{' and a GPU' * gpus_each} each, but Ray has {cpus} CPUs and "
-            f"{gpus} GPUs. Lower --workers, or add machines with --ray-address."
+            f"{count} workers need a CPU{' and a GPU' if gpus_each else ''} each, but Ray has {cpus} CPUs "
+            f"and {gpus} GPUs. Lower --workers, or add machines with --ray-address."
         )
     return count
 
 
-def check_alike(driver: Mapping[str, Any], worker: Mapping[str, Any]) -> None:
+def check_alike(driver: Mapping[str, object], worker: Mapping[str, object]) -> None:
+    """Refuse a worker whose provenance differs from the driver's, since its images would differ too."""
     for name, value in driver.items():
         if worker.get(name) != value:
             remedy = (
@@ -119,62 +135,65 @@ def check_alike(driver: Mapping[str, Any], worker: Mapping[str, Any]) -> None:
 
 
 def _spread(
-    ray: Any,
-    start: Callable[[], tuple[Any, Any]],
+    ray: ModuleType,
+    start: Callable[[], "tuple[ActorHandle, ObjectRef]"],
     count: int,
     jobs: deque[_Job],
     outputs: Mapping[str, Outputs],
     advance: Callable[[int], None],
 ) -> None:
-    """A worker gets its next job when it answers, so one that is slow or has no GPU yet holds up none."""
-    waiting: dict[Any, tuple[Any, _Job | None]] = {}  # by the awaited answer; no job while it prepares
-    idle: list[Any] = []
+    """Run all the jobs on `count` workers, and replace any worker that dies.
+
+    A worker gets its next job when it answers, so one that is slow or has no GPU yet holds up no other.
+    """
+    waiting: dict[ObjectRef, tuple[ActorHandle, _Job | None]] = {}  # a worker that is preparing has no job
+    idle: list[ActorHandle] = []
     deaths: Counter[str] = Counter()
-    left = len(jobs)
-    while left:
+    remaining = len(jobs)
+    while remaining:
         while len(waiting) + len(idle) < count:
             worker, answer = start()
             waiting[answer] = worker, None
         while jobs and idle:
-            worker, due = idle.pop(), jobs.popleft()
-            waiting[worker.make.remote(due.label, due.batch)] = worker, due
+            worker, next_job = idle.pop(), jobs.popleft()
+            waiting[worker.make.remote(next_job.label, next_job.batch)] = worker, next_job
         ready, _ = ray.wait(list(waiting), timeout=_PATIENCE_S)
         if not ready:
             if not any(job for _, job in waiting.values()):
                 say("No worker has started yet. Other jobs may hold the cluster's resources.")
             continue
         worker, job = waiting.pop(ready[0])
-        doing = f"making {job}" if job else "starting"
+        activity = f"making {job}" if job else "starting"
         try:
             result = ray.get(ready[0])
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, TrtcmpError):
                 raise error.cause from None
-            raise StageError(f"A worker failed while {doing}: {error.cause!r:.2000}") from error
+            raise StageError(f"A worker failed while {activity}: {error.cause!r:.2000}") from error
         except ray.exceptions.RayError as error:  # its process or its machine is gone
             ray.kill(worker)
-            deaths[doing] += 1
-            if deaths[doing] >= MAX_DEATHS + (0 if job else count - 1):
+            deaths[activity] += 1
+            if deaths[activity] >= MAX_DEATHS + (0 if job else count - 1):
                 raise StageError(
-                    f"{deaths[doing]} workers died while {doing}. Finished samples are kept, so running the "
-                    f"command again continues from here. Ray says: {error!s:.2000}"
+                    f"{deaths[activity]} workers died while {activity}. Finished samples are kept, so "
+                    f"running the command again continues from here. Ray says: {error!s:.2000}"
                 ) from error
-            warn(f"A worker died while {doing}. Another takes its place.")
+            warn(f"A worker died while {activity}. Another takes its place.")
             jobs.extendleft([job] if job else [])
             continue
         idle.append(worker)
         if job is None:
-            del deaths[doing]
+            del deaths[activity]
             for label, origin in result.items():
                 check_alike(outputs[label].origin, origin)
         else:
             outputs[job.label].add(job.batch, result)
             advance(len(job.batch))
-            left -= 1
+            remaining -= 1
 
 
-def _portable(side: RunConfig) -> RunConfig:
-    """With paths that hold in any working folder."""
-    if side.model is not None and (path := Path(side.model).expanduser()).exists():
-        side = replace(side, model=path.absolute())
-    return replace(side, bundle=replace(side.bundle, root=side.bundle.root.resolve()))
+def _portable(variant: RunConfig) -> RunConfig:
+    """Return the RunConfig with absolute paths, which hold in any working folder."""
+    if variant.model is not None and (path := Path(variant.model).expanduser()).exists():
+        variant = replace(variant, model=path.absolute())
+    return replace(variant, bundle=replace(variant.bundle, root=variant.bundle.root.resolve()))

@@ -1,4 +1,4 @@
-"""Options that the deployment commands share, checked before any model is loaded."""
+"""Choosing the variant to deploy, and checking that it can run here before any model is loaded."""
 
 from dataclasses import replace
 
@@ -13,20 +13,23 @@ from trtcmp._util.console import warn
 from trtcmp._util.errors import InputError
 
 
-def choose_variant(bundle: Bundle, given: str | None, runtime: str | None = None) -> str:
-    """By default fp8, or else the only quantized variant, or else the reference.
+def choose_variant(bundle: Bundle, requested: str | None, runtime: str | None = None) -> str:
+    """Return the requested variant, or else fp8, or else the only quantized one, or else the reference.
 
-    With a `runtime`, those that it cannot run here, or only emulates, come last.
+    With a `runtime`, variants that it cannot run here, or only emulates, are chosen only if there is no
+    other.
     """
-    if given is not None:
-        return bundle.variant(given)[0]
+    if requested is not None:
+        return bundle.variant(requested)[0]
     variants = bundle.manifest.variants
     quantized = [name for name in variants if name != REFERENCE]
     if runtime:
-        last = {
-            n for n, each in variants.items() if why_unrunnable(each, runtime) or is_emulated(each, runtime)
+        unsuitable = {
+            name
+            for name, variant in variants.items()
+            if why_unrunnable(variant, runtime) or is_emulated(variant, runtime)
         }
-        quantized = [name for name in quantized if name not in last] or quantized
+        quantized = [name for name in quantized if name not in unsuitable] or quantized
     if FP8.name in quantized:
         return FP8.name
     if len(quantized) > 1:
@@ -35,18 +38,20 @@ def choose_variant(bundle: Bundle, given: str | None, runtime: str | None = None
 
 
 def serving_config(config: LoadConfig) -> RunConfig:
-    spec = reference_config(config)
-    name = choose_variant(spec.bundle, config.variant, spec.runtime)
-    spec = replace(spec, name=name)
-    if not isinstance(config, RankOptions) and spec.ranks > 1:
+    """Return the checked RunConfig with which `load`, `generate` or `serve` opens its variant."""
+    run_config = reference_config(config)
+    name = choose_variant(run_config.bundle, config.variant, run_config.runtime)
+    run_config = replace(run_config, name=name)
+    if not isinstance(config, RankOptions) and run_config.ranks > 1:
         raise InputError(
-            f"{name} is split over {spec.ranks} ranks, and a loaded pipeline has one. Under torchrun, use "
-            "trtcmp.generate or `trtcmp serve`."
+            f"{name} is split over {run_config.ranks} ranks, and a loaded pipeline has one. Under torchrun, "
+            "use trtcmp.generate or `trtcmp serve`."
         )
-    check_ranks([spec])
-    spec.check(pictures_later=not isinstance(config, SampleOptions))  # each call or request brings its own
+    check_ranks([run_config])
+    # Except in `generate`, each call or request brings its own input images.
+    run_config.check(pictures_later=not isinstance(config, SampleOptions))
     if hardware.find_gpu() is None:
         warn(f"No GPU was found, so {name} runs as ONNX graphs on the CPU with ONNX Runtime, not as plans.")
-    for note in spec.notes:
+    for note in run_config.notes:
         warn(note)
-    return spec
+    return run_config

@@ -1,9 +1,9 @@
-"""Making a copy of a bundle for shipping, without the prompts, pictures and paths of whoever built it."""
+"""Making a copy of a bundle for shipping, without the prompts, images and paths of whoever built it."""
 
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from trtcmp._bundle.bundle import MANIFEST, Bundle, open_bundle
 from trtcmp._bundle.manifest import (
@@ -32,82 +32,11 @@ from trtcmp._util.records import read_json
 
 _ORIGIN_KEYS = ("_name_or_path", "name_or_path")  # where diffusers and transformers note a model's folder
 
-_Stored = TypeVar("_Stored", bound=ModelLocation)
-
-
-def without_build_inputs(manifest: Manifest, sampling: Sampling) -> Manifest:
-    """`sampling` is the bundle's, with its pictures where they are now. Only their sizes are kept.
-
-    The stored calls hold the first prompt's embedding and the picture made from it, so they stay only if
-    that prompt is a built-in one.
-    """
-    pictures = sampling.with_(latents=None).files()
-    sizes = {name: read_image(path).shape[1::-1] for name, path in pictures.items()}
-    variants = {
-        name: variant.with_(
-            calibration=variant.calibration and _calibration(variant.calibration),
-            skipping=variant.skipping and _skipping(variant.skipping),
-        )
-        for name, variant in manifest.variants.items()
-    }
-    return manifest.with_(
-        sampling=_without_files(manifest.sampling),
-        variants=variants,
-        stock_sample=manifest.stock_sample if manifest.public_calls else None,
-        packed=manifest.packed.with_(withheld_pictures=sizes, withheld_calls=not manifest.public_calls),
-    )
-
-
-def without_source_paths(manifest: Manifest) -> Manifest:
-    """For a self-contained pack, which needs none of them. A Hub id is no path, and stays."""
-    origins = {
-        component: {name: sha256 for name, sha256 in files.items() if sha256 is None}
-        for component, files in manifest.source.files.items()
-    }
-    return manifest.with_(source=_source(manifest.source).with_(files=origins))
-
-
-def remove_paths_from_configs(folder: Path) -> None:
-    for path in (*folder.rglob("*config.json"), *folder.rglob("model_index.json")):
-        if (plain := _without_origin(config := read_json(path))) != config:
-            write_text(path, json.dumps(plain, indent=2) + "\n")
-
-
-def _without_origin(value: object) -> object:
-    if not isinstance(value, dict):
-        return value
-    return {key: _without_origin(item) for key, item in value.items() if key not in _ORIGIN_KEYS}
-
-
-def _without_files(sampling: Sampling) -> Sampling:
-    return sampling.with_(**dict.fromkeys(FILE_FIELDS))
-
-
-def _calibration(calibration: Calibration) -> Calibration:
-    prompts = WITHHELD if calibration.samples else calibration.prompts
-    return calibration.with_(prompts=prompts, samples=(), sampling=_without_files(calibration.sampling))
-
-
-def _skipping(skipping: Skipping) -> Skipping:
-    withheld = {"prompts": WITHHELD} if "prompts" in skipping.tuned_with else {}
-    return skipping.with_(tuned_with=skipping.tuned_with | withheld)
-
-
-def _source(source: ModelRef) -> ModelRef:
-    added = ("config", "ip_adapter", "image_encoder")
-    return _placeless(source).with_(
-        **{name: _placeless(stored) for name in added if (stored := getattr(source, name))},
-        controlnets={name: _placeless(net) for name, net in source.controlnets.items()},
-        loras=tuple(lora if lora.revision else lora.with_(path=WITHHELD) for lora in source.loras),
-        modelopt_checkpoint=source.modelopt_checkpoint and WITHHELD,
-    )
-
-
-def _placeless(stored: _Stored) -> _Stored:
-    return stored.with_(model=WITHHELD) if stored.kind in ("folder", "file") else stored
+_Location = TypeVar("_Location", bound=ModelLocation)
 
 
 def pack_bundle(config: PackConfig) -> Path:
+    """Write the copy that `config` describes, and return its folder."""
     bundle, root, model = open_bundle(config.bundle), Path(config.out).expanduser(), config.model
     if model is not None and not config.self_contained:
         raise InputError("--model would have no effect with --no-self-contained. Leave one of them out.")
@@ -123,10 +52,9 @@ def pack_bundle(config: PackConfig) -> Path:
     with atomic_folder(root) as partial:
         if config.self_contained:
             bundle = for_running(bundle, config)
-            found = fingerprint(bundle, model)
-            if (
-                found.differences(manifest.source.fingerprint) != ""
-            ):  # the sample is of another model, or may be
+            current = fingerprint(bundle, model)
+            if current.differences(manifest.source.fingerprint) != "":
+                # The build's PyTorch sample is of another model, or may be.
                 manifest = manifest.with_(stock_sample=None)
             files_of_build = bundle.sampling.files() if config.with_build_inputs else {}
             inputs = {
@@ -136,7 +64,7 @@ def pack_bundle(config: PackConfig) -> Path:
             }
             copies |= {relative: files_of_build[name] for name, relative in inputs.items()}
             packed = manifest.packed.with_(pipeline=_add_pipeline(bundle, model, partial), inputs=inputs)
-            manifest = manifest.with_(packed=packed, source=manifest.source.with_(fingerprint=found))
+            manifest = manifest.with_(packed=packed, source=manifest.source.with_(fingerprint=current))
             if not config.with_build_inputs:
                 manifest = without_source_paths(manifest)
                 remove_paths_from_configs(partial / PIPELINE_FOLDER)
@@ -149,9 +77,10 @@ def pack_bundle(config: PackConfig) -> Path:
 
 
 def _say_withheld(original: Manifest, packed: Manifest) -> None:
-    """The ones that make a difference to how the pack is used."""
+    """Tell the user of the withheld inputs that make a difference to how the pack is used."""
     withheld = [flag(name) for name in FILE_FIELDS if getattr(original.sampling, name)]
-    withheld += ["PyTorch's stored calls"] * (packed.packed.withheld_calls > original.packed.withheld_calls)
+    if packed.packed.withheld_calls and not original.packed.withheld_calls:
+        withheld.append("PyTorch's stored calls")
     if withheld:
         say(f"Leaving out the build's {', '.join(withheld)}. Pass --with-build-inputs to include them.")
 
@@ -159,12 +88,20 @@ def _say_withheld(original: Manifest, packed: Manifest) -> None:
 def _kept_variants(
     bundle: Bundle, names: Sequence[str], target: str | None, slim: bool
 ) -> dict[str, Variant]:
-    """The reference always stays, since it describes the components. Slim and unnamed, it has no plans."""
+    """Return the variants to pack, each with only its plans for `target`.
+
+    The reference always stays, since it describes the components. In a slim pack it has plans only if it is
+    among the chosen variants.
+    """
     variants = bundle.manifest.variants
     if bundle.manifest.packed.slim:
-        names = names or [name for name, v in variants.items() if all(c.plans for c in v.components.values())]
-    chosen = {bundle.variant(name)[0] for name in names or variants} | (set() if slim else {REFERENCE})
-    shipped = {c.onnx for name in chosen for c in variants[name].components.values()}
+        names = names or [
+            name
+            for name, variant in variants.items()
+            if all(component.plans for component in variant.components.values())
+        ]
+    selected = {bundle.variant(name)[0] for name in names or variants} | (set() if slim else {REFERENCE})
+    shipped = {component.onnx for name in selected for component in variants[name].components.values()}
 
     def kept(component: Component) -> Component:
         if component.onnx not in shipped:
@@ -175,19 +112,97 @@ def _kept_variants(
         return component.with_(plan=plans[0].path, plans=tuple(plans))
 
     return {
-        name: each.with_(components={part: kept(c) for part, c in each.components.items()})
-        for name, each in variants.items()
-        if name in chosen or name == REFERENCE
+        name: variant.with_(
+            components={
+                component_name: kept(component) for component_name, component in variant.components.items()
+            }
+        )
+        for name, variant in variants.items()
+        if name in selected or name == REFERENCE
     }
 
 
-def _add_pipeline(bundle: Bundle, model: Any, root: Path) -> tuple[str, ...]:
-    if model is None and (own := bundle.manifest.packed.pipeline):
-        for relative in own:
+def _add_pipeline(bundle: Bundle, model: object, root: Path) -> tuple[str, ...]:
+    """Put the rest of the pipeline into the pack at `root`, and return its files' relative paths."""
+    if model is None and (packed_files := bundle.manifest.packed.pipeline):
+        for relative in packed_files:
             copy_file(bundle.file(relative), root / relative)
-        return own
+        return packed_files
     from trtcmp._leaves.deployment.pipeline_copy import save_host_pipeline
 
     save_host_pipeline(bundle, model, root / PIPELINE_FOLDER)
     files = (path for path in (root / PIPELINE_FOLDER).rglob("*") if path.is_file())
     return tuple(sorted(path.relative_to(root).as_posix() for path in files))
+
+
+def without_build_inputs(manifest: Manifest, sampling: Sampling) -> Manifest:
+    """Remove the build's prompts and input images from the manifest, and keep only the images' sizes.
+
+    `sampling` is the bundle's, with its images where they are now. The golden calls hold the first prompt's
+    embedding and the image made from it, so they stay only if that prompt is a built-in one.
+    """
+    images = sampling.with_(latents=None).files()
+    sizes = {name: read_image(path).shape[1::-1] for name, path in images.items()}
+    variants = {
+        name: variant.with_(
+            calibration=variant.calibration and _calibration_without_inputs(variant.calibration),
+            skipping=variant.skipping and _skipping_without_prompts(variant.skipping),
+        )
+        for name, variant in manifest.variants.items()
+    }
+    return manifest.with_(
+        sampling=_without_files(manifest.sampling),
+        variants=variants,
+        stock_sample=manifest.stock_sample if manifest.public_calls else None,
+        packed=manifest.packed.with_(withheld_pictures=sizes, withheld_calls=not manifest.public_calls),
+    )
+
+
+def without_source_paths(manifest: Manifest) -> Manifest:
+    """Remove the source model's paths, which a self-contained pack does not need. A Hub id stays."""
+    origins = {
+        component: {name: sha256 for name, sha256 in files.items() if sha256 is None}
+        for component, files in manifest.source.files.items()
+    }
+    return manifest.with_(source=_source_without_paths(manifest.source).with_(files=origins))
+
+
+def remove_paths_from_configs(folder: Path) -> None:
+    """Remove the source folder that diffusers and transformers note in each saved config."""
+    for path in (*folder.rglob("*config.json"), *folder.rglob("model_index.json")):
+        if (plain := _without_origin(config := read_json(path))) != config:
+            write_text(path, json.dumps(plain, indent=2) + "\n")
+
+
+def _without_origin(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_origin(item) for key, item in value.items() if key not in _ORIGIN_KEYS}
+
+
+def _without_files(sampling: Sampling) -> Sampling:
+    return sampling.with_(**dict.fromkeys(FILE_FIELDS))
+
+
+def _calibration_without_inputs(calibration: Calibration) -> Calibration:
+    prompts = WITHHELD if calibration.samples else calibration.prompts
+    return calibration.with_(prompts=prompts, samples=(), sampling=_without_files(calibration.sampling))
+
+
+def _skipping_without_prompts(skipping: Skipping) -> Skipping:
+    withheld = {"prompts": WITHHELD} if "prompts" in skipping.tuned_with else {}
+    return skipping.with_(tuned_with=skipping.tuned_with | withheld)
+
+
+def _source_without_paths(source: ModelRef) -> ModelRef:
+    added = ("config", "ip_adapter", "image_encoder")
+    return _without_path(source).with_(
+        **{name: _without_path(location) for name in added if (location := getattr(source, name))},
+        controlnets={name: _without_path(net) for name, net in source.controlnets.items()},
+        loras=tuple(lora if lora.revision else lora.with_(path=WITHHELD) for lora in source.loras),
+        modelopt_checkpoint=source.modelopt_checkpoint and WITHHELD,
+    )
+
+
+def _without_path(location: _Location) -> _Location:
+    return location.with_(model=WITHHELD) if location.kind in ("folder", "file") else location

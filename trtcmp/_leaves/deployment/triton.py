@@ -26,17 +26,22 @@ _TYPES = {dtype: f"TYPE_{NAMES.get(dtype, dtype).upper()}" for dtype in _DTYPES}
 
 @dataclass(frozen=True)
 class TritonModel:
+    """One model of the repository: a component's plans and its config.pbtxt."""
+
     folder: Path
     plans: dict[str, Plan]  # by file name, the default first
     hashes: dict[str, str]  # by file name
     config: str
-    schedule: Path | None = None  # of skipped steps, which goes beside the config
+    schedule: Path | None = None  # the skip schedule, which goes beside the config
 
 
 def export_repository(
     folder: str | Path, out: str | Path, variant: str | None, target: str | None, name: str | None
 ) -> list[TritonModel]:
-    """Other models in the repository are left alone, and so are ours if they are already there."""
+    """Write a Triton model for each of the variant's components, and return them.
+
+    Other models in the repository are left alone, and one that is already there is not written again.
+    """
     bundle, repository = open_bundle(folder), Path(out).expanduser()
     if bundle.manifest.layout.swap_lora:
         raise InputError(f"The plans of {bundle.root} lack their weights. Build it with --no-swap-lora.")
@@ -46,14 +51,14 @@ def export_repository(
             f"{variant} is split over {ranks} ranks, and a Triton model has one. Use `trtcmp serve`."
         )
     models = [
-        _model(bundle, component, target, repository, f"{name or variant}_{part}")
-        for part, component in bundle.manifest.variants[variant].components.items()
+        _describe_model(bundle, component, target, repository, f"{name or variant}_{component_name}")
+        for component_name, component in bundle.manifest.variants[variant].components.items()
     ]
     if skipping := bundle.manifest.variants[variant].skipping:
         models = [replace(model, schedule=bundle.file(skipping.path)) for model in models]
     if repository.exists() and not repository.is_dir():
         raise InputError(f"{repository} is a file. Give --out a folder.")
-    for model in [model for model in models if not _exported(model)]:
+    for model in [model for model in models if not _already_exported(model)]:
         with atomic_folder(model.folder) as partial:
             for file, plan in model.plans.items():
                 copy_file(bundle.file(plan.path), partial / _VERSION / file)
@@ -64,14 +69,15 @@ def export_repository(
 
 
 def schedule_beside(plan: Path) -> str | None:
-    """The hash of the skipped steps that a repository has for this plan."""
+    """Return the hash of the skip schedule that a repository has for this plan, if it has one."""
     path = plan.parent.parent / SCHEDULE
     return sha256(path) if path.is_file() else None
 
 
-def _model(
+def _describe_model(
     bundle: Bundle, component: Component, target: str | None, repository: Path, name: str
 ) -> TritonModel:
+    """Choose the component's plans that one Triton server can load, and word their config."""
     if not re.fullmatch(r"[A-Za-z0-9][\w.+-]{0,127}", name, re.ASCII):
         raise InputError(f"{name!r} cannot name a Triton model. Give --name letters, digits, - and _.")
     plans = plans_for(bundle, component, target)
@@ -85,20 +91,21 @@ def _model(
     default, *others = classic
     # One server has one TensorRT, but may have GPUs of several kinds.
     others = [plan for plan in others if plan.compiler_version == default.compiler_version]
-    for one, another in combinations([default, *others], 2):
-        if one.card and another.card and one.target == another.target:
+    for first, second in combinations([default, *others], 2):
+        if first.card and second.card and first.target == second.target:
             raise InputError(
-                f"{component.onnx} has plans for the {one.card} and the {another.card}. Triton picks a plan "
-                f"by compute capability, and both are {one.target}. Give --target {card_label(one.card)} or "
-                f"{card_label(another.card)}, or compile one plan with --hardware-compatible same."
+                f"{component.onnx} has plans for the {first.card} and the {second.card}. Triton picks a plan "
+                f"by compute capability, and both are {first.target}. "
+                f"Give --target {card_label(first.card)} or {card_label(second.card)}, "
+                "or compile one plan with --hardware-compatible same."
             )
     files = {_DEFAULT_FILE: default} | {f"model.{plan.target}.plan": plan for plan in others}
     hashes = {file: sha256(bundle.file(plan.path)) for file, plan in files.items()}
-    return TritonModel(repository / name, files, hashes, _config(name, component, files, hashes))
+    return TritonModel(repository / name, files, hashes, _config_text(name, component, files, hashes))
 
 
-def _exported(model: TritonModel) -> bool:
-    """Whether this very model is there. Any other of its name is refused."""
+def _already_exported(model: TritonModel) -> bool:
+    """Return whether this very model is in the repository. Another model of its name is refused."""
     if not model.folder.exists():
         return False
     config, plans = model.folder / CONFIG, model.folder / _VERSION
@@ -109,7 +116,7 @@ def _exported(model: TritonModel) -> bool:
     raise InputError(f"{model.folder} holds another model, or was edited. Move it, or give another --name.")
 
 
-def _config(name: str, component: Component, files: dict[str, Plan], hashes: dict[str, str]) -> str:
+def _config_text(name: str, component: Component, files: dict[str, Plan], hashes: dict[str, str]) -> str:
     signature = component.signature
     lines = [
         *(f"# {_VERSION}/{file}: sha256 {value}" for file, value in hashes.items()),
@@ -117,8 +124,8 @@ def _config(name: str, component: Component, files: dict[str, Plan], hashes: dic
         'platform: "tensorrt_plan"',
         # Triton batches only if every tensor leads with the batch, and a timestep or position ids may not.
         "max_batch_size: 0",
-        *_tensors("input", signature.inputs),
-        *_tensors("output", signature.outputs),
+        *_tensor_lines("input", signature.inputs),
+        *_tensor_lines("output", signature.outputs),
         "instance_group { kind: KIND_GPU }",
     ]
     for file, plan in files.items() if len(files) > 1 else ():
@@ -127,14 +134,14 @@ def _config(name: str, component: Component, files: dict[str, Plan], hashes: dic
     return "\n".join(lines) + "\n"
 
 
-def _tensors(side: str, specs: Iterable[TensorSpec]) -> list[str]:
+def _tensor_lines(direction: str, specs: Iterable[TensorSpec]) -> list[str]:
     lines = []
     for spec in specs:
         if spec.dtype not in _TYPES:
-            raise InputError(f"The {side} {spec.name} is {spec.dtype}, for which Triton has no type.")
+            raise InputError(f"The {direction} {spec.name} is {spec.dtype}, for which Triton has no type.")
         ends = zip(spec.min_shape or spec.shape, spec.max_shape or spec.shape, strict=True)
         dims = [least if least == most else -1 for least, most in ends]
         lines.append(
-            f"{side} {{ name: {json.dumps(spec.name)} data_type: {_TYPES[spec.dtype]} dims: {dims} }}"
+            f"{direction} {{ name: {json.dumps(spec.name)} data_type: {_TYPES[spec.dtype]} dims: {dims} }}"
         )
     return lines

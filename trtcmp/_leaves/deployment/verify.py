@@ -21,13 +21,18 @@ _REMEDY = "Run `trtcmp compare` on this bundle"
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of checking one file."""
+
     file: str
     ok: bool
     detail: str
 
 
 def verify(deployed: str | Path, runs: Sequence[str], variant: str | None, graphs: bool) -> list[Finding]:
-    """`deployed` is a bundle, a plan, or a folder of plans. With `graphs`, ONNX files stand in for plans."""
+    """Check the hashes of a bundle, a plan or a folder of plans, and that `runs` passed those files.
+
+    With `graphs`, the ONNX files are checked in place of the plans.
+    """
     path = Path(deployed).expanduser()
     reports = {run: read_report(run) for run in runs}
     if not path.exists():
@@ -42,7 +47,8 @@ def verify(deployed: str | Path, runs: Sequence[str], variant: str | None, graph
     if not plans:
         raise InputError(f"{path} is not a bundle, and holds no .plan file.")
     return [
-        _judged(str(plan), sha256(plan), reports, variant, "plan", schedule_beside(plan)) for plan in plans
+        _check_file(str(plan), sha256(plan), reports, variant, "plan", schedule_beside(plan))
+        for plan in plans
     ]
 
 
@@ -59,62 +65,79 @@ def _verify_bundle(
     quantized = [name for name in manifest.variants if name != REFERENCE]
     names = [bundle.variant(variant)[0]] if variant else quantized or [REFERENCE]
     components = {
-        (c.onnx, manifest.files[own.skipping.path].sha256 if own.skipping else None): (c, own.skipping)
-        for own in (manifest.variants[name] for name in names)
-        for c in own.components.values()
+        (
+            component.onnx,
+            manifest.files[variant_info.skipping.path].sha256 if variant_info.skipping else None,
+        ): (component, variant_info.skipping)
+        for variant_info in (manifest.variants[name] for name in names)
+        for component in variant_info.components.values()
     }
-    judged: set[str] = set()
+    judged_hashes: set[str] = set()
     for (_, schedule), (component, skipping) in components.items():
         # The plan that this machine would load. If it would load none, any of them may be deployed.
-        plans = [fitting] if (fitting := fitting_plan(component)) else component.plans
+        plans = [runnable] if (runnable := fitting_plan(component)) else component.plans
         paths = [component.onnx, component.data] if graphs else [plan.path for plan in plans]
         if not paths:
             findings.append(Finding(component.onnx, False, "has no plan"))
         paths += component.weight_paths()
         hashes = {path: sha256(bundle.file(path)) for path in paths if path not in faults}
-        for path, value in hashes.items():
+        for path, file_hash in hashes.items():
             shown = f"{path} with {skipping.path}" if skipping else path
-            findings.append(_judged(shown, value, reports, None, "onnx" if graphs else "plan", schedule))
-        judged.update(hashes.values())
+            findings.append(
+                _check_file(shown, file_hash, reports, None, "onnx" if graphs else "plan", schedule)
+            )
+        judged_hashes.update(hashes.values())
     if faults.keys() & manifest.packed.pipeline:
         return findings
-    return [*findings, *dict.fromkeys(_same_model(bundle, reports, judged))]
+    return [*findings, *dict.fromkeys(_check_model(bundle, reports, judged_hashes))]
 
 
-def _same_model(bundle: Bundle, reports: dict[str, Report], judged: set[str]) -> Iterator[Finding]:
-    """Whether the files with these hashes were judged in the model that they would now go into."""
+def _check_model(bundle: Bundle, reports: dict[str, Report], judged_hashes: set[str]) -> Iterator[Finding]:
+    """Check that the files with these hashes were judged in the model that they would now go into."""
     try:
-        own = fingerprint(bundle)
+        current = fingerprint(bundle)
     except InputError:  # the source is elsewhere, or was an object
-        own = bundle.manifest.source.fingerprint
+        current = bundle.manifest.source.fingerprint
     for run, report in reports.items():
-        for side in (side for side in _sides(report) if judged & set(side.files.values())):
-            if changed := own.differences(side.fingerprint):
+        for result in (
+            result for result in _variant_results(report) if judged_hashes & set(result.files.values())
+        ):
+            if changed := current.differences(result.fingerprint):
                 detail = f"differs from the one judged in {run}, in: {changed}. {_REMEDY}"
                 yield Finding(_MODEL, False, detail)
             elif changed is not None:
                 yield Finding(_MODEL, True, f"is the one judged in {run}")
             else:
                 # A pack ships its model, so there a doubt fails, unless a fingerprint was never recorded.
-                fails = bundle.manifest.packed.pipeline and side.fingerprint.known and own.known
-                detail = f"not checked against {run}: {own.why_unchecked(side.fingerprint)}. {_REMEDY}"
+                fails = bundle.manifest.packed.pipeline and result.fingerprint.known and current.known
+                detail = f"not checked against {run}: {current.why_unchecked(result.fingerprint)}. {_REMEDY}"
                 yield Finding(_MODEL, not fails, detail)
 
 
-def _sides(report: Report) -> list[Reference | Candidate]:
+def _variant_results(report: Report) -> list[Reference | Candidate]:
     return [*report.candidates.values(), report.reference]
 
 
-def _judged(
-    file: str, value: str, reports: dict[str, Report], variant: str | None, kind: str, schedule: str | None
+def _check_file(
+    file: str,
+    file_hash: str,
+    reports: dict[str, Report],
+    variant: str | None,
+    kind: str,
+    schedule: str | None,
 ) -> Finding:
-    """A file that several variants share has passed if one of them has, and a failure in any run counts.
+    """Check whether the file with this hash passed.
 
-    With other skipped steps than those of the hash `schedule`, it makes other images, and counts as another.
+    Within a run, a file that several variants share has passed if one of them has. A failure in any run
+    counts. `schedule` is the hash of its skip schedule: with another schedule the file makes other images, so
+    a result for that one does not count.
     """
-    by_run = [list(_findings(file, value, run, each, variant, schedule)) for run, each in reports.items()]
-    if found := [max(each, key=lambda finding: finding.ok) for each in by_run if each]:
-        return min(found, key=lambda finding: finding.ok)
+    by_run = [
+        list(_findings_in_run(file, file_hash, run, report, variant, schedule))
+        for run, report in reports.items()
+    ]
+    if best_by_run := [max(findings, key=lambda finding: finding.ok) for findings in by_run if findings]:
+        return min(best_by_run, key=lambda finding: finding.ok)
     if all(report.judged != kind for report in reports.values()):
         if kind == "onnx":
             return Finding(file, False, "was never run: plans were judged. Leave out --graphs")
@@ -123,23 +146,27 @@ def _judged(
     return Finding(file, False, f"is not a file that was judged{f' as {variant}' if variant else ''}")
 
 
-def _findings(
-    file: str, value: str, run: str, report: Report, variant: str | None, schedule: str | None
+def _findings_in_run(
+    file: str, file_hash: str, run: str, report: Report, variant: str | None, schedule: str | None
 ) -> Iterator[Finding]:
-    for side in (side for side in _sides(report) if side.schedule == schedule):
-        if value in side.files.values() and (variant is None or side.variant == variant.lower()):
-            where = f"as {side.variant} in {run}, on {side.performance.gpu or report.runtime}"
-            if problem := _problem(report, side):
+    """Yield a finding for each variant of the run that used this file and this skip schedule."""
+    for result in (result for result in _variant_results(report) if result.schedule == schedule):
+        if file_hash in result.files.values() and (variant is None or result.variant == variant.lower()):
+            where = f"as {result.variant} in {run}, on {result.performance.gpu or report.runtime}"
+            if problem := _why_not_passed(report, result):
                 yield Finding(file, False, f"did not pass {where}: {problem}")
             else:
                 yield Finding(file, True, f"passed {where}, with the gate {report.gate}")
 
 
-def _problem(report: Report, side: Reference | Candidate) -> str | None:
-    """A failed run clears a variant if another is to blame, and all that can be required was measured."""
+def _why_not_passed(report: Report, result: Reference | Candidate) -> str | None:
+    """Return why a variant did not pass, or None if it did.
+
+    A variant passes in a failed run if another is to blame, and all that can be required of it was measured.
+    """
     if report.verdict == "pass":
         return None
-    gates = (*report.reference.gates, *side.gates)
+    gates = (*report.reference.gates, *result.gates)
     if failed := [gate.detail for gate in gates if gate.status == "fail"]:
         return failed[0]
     blamed = any(gate.status == "fail" for other in report.candidates.values() for gate in other.gates)

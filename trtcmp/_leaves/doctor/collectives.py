@@ -1,4 +1,4 @@
-"""The doctor under torchrun: each collective's values, against arithmetic that needs no other rank."""
+"""The doctor's checks under torchrun: each collective's result, against values that a rank computes alone."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ from trtcmp._util.errors import TrtcmpError
 from trtcmp._util.files import digest
 
 _OPERATIONS = (ALL_TO_ALL, ALL_GATHER)
-_TYPES = ("float16", "bfloat16")
+_DTYPES = ("float16", "bfloat16")
 _BLOCKS = (64, 1 << 21)  # values for each rank. NCCL takes another protocol for a large message.
 _ROUNDS = 3  # with new values, so that a stale buffer shows
 _REMEDY = (
@@ -36,7 +36,7 @@ Collective = Callable[[torch.Tensor], torch.Tensor]
 
 
 def examine_ranks() -> list[Check] | None:
-    """Every rank takes part, and rank 0 alone gets the checks."""
+    """Run the checks on every rank. Rank 0 returns them, and the others return None."""
     with joined() as group, group.watch.together():
         checks = list(_checks(group))
     return None if group.rank else checks
@@ -54,35 +54,41 @@ def _checks(group: ProcessGroup) -> Iterator[Check]:
     device = cuda.device() if on_gpu else torch.device("cpu")
     for operation in _OPERATIONS:
         run = partial(team.collective, operation)
-        wrong = sum(_wrong(group, operation, run, dtype, device) for dtype in _TYPES)
+        wrong = sum(_count_wrong(group, operation, run, dtype, device) for dtype in _DTYPES)
         yield _verdict(group, f"{library} {operation}", wrong)
     for operation in _OPERATIONS:
         name = f"TensorRT {operation}"
-        yield _plans(group, team, operation, name) if on_gpu else Check(name, "not checked", "needs GPUs")
+        yield (
+            _check_plans(group, team, operation, name) if on_gpu else Check(name, "not checked", "needs GPUs")
+        )
 
 
-def _wrong(group: ProcessGroup, operation: str, run: Collective, dtype: str, device: torch.device) -> int:
-    """How many values this rank got wrong. Each rank can work out what every other sends."""
+def _count_wrong(
+    group: ProcessGroup, operation: str, run: Collective, dtype: str, device: torch.device
+) -> int:
+    """Return how many values this rank got wrong. It can work out what the others send from the seed."""
     count = 0
     for seed, block in enumerate(_BLOCKS * _ROUNDS):
         drawn = torch.randn(group.size, group.size, block, generator=torch.Generator().manual_seed(seed))
         sent = drawn.to(getattr(torch, dtype)).unbind()
-        found = run(sent[group.rank].to(device)).cpu()
-        count += int((found != results(operation, sent)[group.rank]).sum())
+        actual = run(sent[group.rank].to(device)).cpu()
+        count += int((actual != results(operation, sent)[group.rank]).sum())
     return count
 
 
 def _verdict(group: ProcessGroup, name: str, wrong: int) -> Check:
+    """Gather every rank's count of wrong values into one check."""
     if faults := [f"{count:,} on rank {rank}" for rank, count in enumerate(group.everyones(wrong)) if count]:
         return Check(name, "problem", f"wrong values: {', '.join(faults)}", _REMEDY)
     return Check(name, "ok", f"every value is right on {group.size} ranks, in FP16 and BF16")
 
 
-def _plans(group: ProcessGroup, team: Subgroup, operation: str, name: str) -> Check:
+def _check_plans(group: ProcessGroup, team: Subgroup, operation: str, name: str) -> Check:
+    """Check the collective inside a TensorRT plan."""
     with tempfile.TemporaryDirectory(prefix="trtcmp-doctor-") as folder:
         plans, failure = {}, None
         try:
-            plans = {dtype: compiled(Path(folder), operation, group.size, dtype) for dtype in _TYPES}
+            plans = {dtype: compiled(Path(folder), operation, group.size, dtype) for dtype in _DTYPES}
         except TrtcmpError as error:
             failure = str(error)
         if failure := next(filter(None, group.everyones(failure)), None):
@@ -90,28 +96,32 @@ def _plans(group: ProcessGroup, team: Subgroup, operation: str, name: str) -> Ch
         wrong = 0
         for dtype, plan in plans.items():
             with closing(TensorRTEngine(*plan, communicator=team.communicator())) as engine:
-                wrong += _wrong(group, operation, partial(_run, group, engine), dtype, cuda.device())
+                wrong += _count_wrong(group, operation, partial(_run, group, engine), dtype, cuda.device())
     return _verdict(group, name, wrong)
 
 
-def _run(group: ProcessGroup, engine: TensorRTEngine, given: torch.Tensor) -> torch.Tensor:
+def _run(group: ProcessGroup, engine: TensorRTEngine, values: torch.Tensor) -> torch.Tensor:
     with group.watch.waiting():
-        return engine.run({"given": given})["result"].cpu()
+        return engine.run({"values": values})["result"].cpu()
 
 
 def compiled(folder: Path, operation: str, ranks: int, dtype: str) -> tuple[Path, Plan, Signature]:
-    """A plan that is one collective."""
+    """Compile a plan that is one collective, and return the arguments that open it as an engine."""
     toolchain, onnx, path = choose_toolchain(), folder / f"{dtype}.onnx", folder / f"{dtype}.plan"
     toolchain.require_ranks(ranks)
-    rows = {"given": ranks, "result": ranks * (ranks if operation == ALL_GATHER else 1)}
-    given, result = (ir.val(name, DTYPES[dtype], [count, "block"]) for name, count in rows.items())
-    node = ir.node(OPERATOR, [given], attributes(operation, ranks), domain=DOMAIN, outputs=[result])
-    graph = ir.Graph([given], [result], nodes=[node], opset_imports={"": 20, DOMAIN: 1}, name=operation)
+    rows = {"values": ranks, "result": ranks * (ranks if operation == ALL_GATHER else 1)}
+    values, result = (ir.val(name, DTYPES[dtype], [count, "block"]) for name, count in rows.items())
+    node = ir.node(OPERATOR, [values], attributes(operation, ranks), domain=DOMAIN, outputs=[result])
+    graph = ir.Graph([values], [result], nodes=[node], opset_imports={"": 20, DOMAIN: 1}, name=operation)
     save_graph(ir.Model(graph, ir_version=10), onnx)
     least, most = _BLOCKS
     inputs, outputs = (
-        (TensorSpec(name=name, dtype=dtype, shape=(n, most), min_shape=(n, least), max_shape=(n, most)),)
-        for name, n in rows.items()
+        (
+            TensorSpec(
+                name=name, dtype=dtype, shape=(count, most), min_shape=(count, least), max_shape=(count, most)
+            ),
+        )
+        for name, count in rows.items()
     )
     signature = Signature(inputs=inputs, outputs=outputs, constants={}, result={"tensor": "result"})
     compile_in_worker("Compiling", onnx, path, signature, toolchain, None)

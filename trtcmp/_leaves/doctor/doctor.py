@@ -26,6 +26,8 @@ _REINSTALL = "Reinstall the compiler for this driver's CUDA version. TRTCMP_DEBU
 
 
 class Check(NamedTuple):
+    """The result of one check, with what to do about it if it is not ok."""
+
     name: str
     status: Literal["ok", "problem", "not checked"]
     detail: str
@@ -33,14 +35,14 @@ class Check(NamedTuple):
 
 
 def examine() -> Iterator[Check]:
-    """Each check as it finishes. Having no GPU is not a problem: building and judging need none."""
+    """Yield each check as it finishes. Having no GPU is not a problem: building and judging need none."""
     gpu, installed = hardware.find_gpu(), hardware.installed_compilers()
-    yield _driver(gpu, installed)
+    yield _check_driver(gpu, installed)
     if gpu:
-        yield _device(gpu)
-    torch = _torch(gpu)
+        yield _check_device(gpu)
+    torch = _check_torch(gpu)
     yield torch
-    yield (cache := _cache())
+    yield (cache := _check_cache())
     listed = ", ".join(f"{COMPILER_NAMES[name]} {version}" for name, version in installed.items()) or "none"
     try:
         toolchain = choose_toolchain()
@@ -50,27 +52,32 @@ def examine() -> Iterator[Check]:
         return
     chosen = f"{COMPILER_NAMES[toolchain.compiler]} compiles for {toolchain.target}"
     yield Check("compilers", "ok", f"{listed}; {chosen}{'' if gpu else ' by default'}")
-    usable = ["fp16", *["bf16"] * toolchain.supports("bfloat16"), *filter(toolchain.supports, PRECISIONS)]
-    lacking = [f"; {n} needs sm{p.oldest_gpu}" for n, p in PRECISIONS.items() if not toolchain.supports(n)]
+    usable = ["fp16", "bf16"] if toolchain.supports("bfloat16") else ["fp16"]
+    usable += filter(toolchain.supports, PRECISIONS)
+    lacking = [
+        f"; {name} needs sm{precision.oldest_gpu}"
+        for name, precision in PRECISIONS.items()
+        if not toolchain.supports(name)
+    ]
     yield Check("precisions", "ok", f"{', '.join(usable)} on {toolchain.target}{''.join(lacking)}")
 
-    runs = torch.status == "ok" and cache.status == "ok"
+    can_run = torch.status == "ok" and cache.status == "ok"
     with (
         tempfile.TemporaryDirectory(prefix="trtcmp-doctor-") as folder,
         Worker() as worker,
     ):
-        tried = [each.name for each in (FP16, INT8, FP8) if each.name in usable]
-        for precision in tried if runs else tried[-1:]:
-            yield from _miniature(precision, toolchain, Path(folder), worker, runs=runs)
-    if not runs:
+        tried = [fmt.name for fmt in (FP16, INT8, FP8) if fmt.name in usable]
+        for precision in tried if can_run else tried[-1:]:
+            yield from _check_miniature(precision, toolchain, Path(folder), worker, can_run=can_run)
+    if not can_run:
         why = "needs the problems above solved" if gpu else "needs a GPU"
         for name in ("plan against ONNX", "replay against a plain call"):
             yield Check(name, "not checked", why)
 
 
-def _driver(gpu: hardware.Gpu | None, installed: dict[str, str]) -> Check:
+def _check_driver(gpu: hardware.Gpu | None, installed: dict[str, str]) -> Check:
     if gpu is None:
-        return _no_gpu()
+        return _explain_no_gpu()
     if gpu.driver is None:
         detail = "NVML does not answer, so the GPU's peak memory cannot be measured"
         remedy = "See that `nvidia-smi` works. Under Docker, NVIDIA_DRIVER_CAPABILITIES needs `utility`."
@@ -84,18 +91,18 @@ def _driver(gpu: hardware.Gpu | None, installed: dict[str, str]) -> Check:
     return Check("driver", "ok", gpu.driver)
 
 
-def _device(gpu: hardware.Gpu) -> Check:
-    found = f"{gpu.name}, {gpu.target}"
+def _check_device(gpu: hardware.Gpu) -> Check:
+    description = f"{gpu.name}, {gpu.target}"
     if gpu.memory_bytes is not None:
-        return Check("GPU", "ok", f"{found}, {gpu.memory_bytes / 2**30:.0f} GiB")
+        return Check("GPU", "ok", f"{description}, {gpu.memory_bytes / 2**30:.0f} GiB")
     remedy = (
         "Reload or update the driver. A GPU in MIG mode needs an instance. "
         "Under Docker, NVIDIA_DRIVER_CAPABILITIES needs `compute`."
     )
-    return Check("GPU", "problem", f"{found}; CUDA cannot open it", remedy)
+    return Check("GPU", "problem", f"{description}; CUDA cannot open it", remedy)
 
 
-def _no_gpu() -> Check:
+def _explain_no_gpu() -> Check:
     name = "driver and GPU"
     try:
         pynvml.nvmlInit()
@@ -107,12 +114,14 @@ def _no_gpu() -> Check:
         remedy = "Reboot if the driver was just updated, and see that `nvidia-smi` works for this user."
         return Check(name, "problem", f"the driver does not answer: {error}", remedy)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    detail = "the driver shows no GPU" + f" with CUDA_VISIBLE_DEVICES={visible!r}" * (visible is not None)
+    detail = "the driver shows no GPU" + (
+        "" if visible is None else f" with CUDA_VISIBLE_DEVICES={visible!r}"
+    )
     remedy = "To run plans, set CUDA_VISIBLE_DEVICES to a GPU that `nvidia-smi -L` lists, or unset it."
     return Check(name, "not checked", detail, remedy)
 
 
-def _torch(gpu: hardware.Gpu | None) -> Check:
+def _check_torch(gpu: hardware.Gpu | None) -> Check:
     version = metadata.version("torch")
     if gpu is None:
         return Check("PyTorch", "not checked", f"{version}; its CUDA support needs a GPU")
@@ -124,7 +133,7 @@ def _torch(gpu: hardware.Gpu | None) -> Check:
     return Check("PyTorch", "problem", f"{version} cannot use the GPU", remedy)
 
 
-def _cache() -> Check:
+def _check_cache() -> Check:
     try:
         return Check("cache", "ok", str(cache_dir(to_write=True)))
     except OSError as error:
@@ -132,9 +141,10 @@ def _cache() -> Check:
         return Check("cache", "problem", str(error), remedy)
 
 
-def _miniature(
-    precision: str, toolchain: Toolchain, folder: Path, worker: Worker, *, runs: bool
+def _check_miniature(
+    precision: str, toolchain: Toolchain, folder: Path, worker: Worker, *, can_run: bool
 ) -> Iterator[Check]:
+    """Compile the miniature model, and with `can_run` check its plan's outputs and its CUDA graph."""
     onnx, path, name = folder / f"{precision}.onnx", folder / f"{precision}.plan", f"{precision} compile"
     miniature.write_graph(onnx, precision)
     try:
@@ -142,7 +152,7 @@ def _miniature(
             "Compiling", plans.compiler.compile_plan, onnx, path, miniature.SIGNATURE, toolchain, None
         )
         yield Check(name, "ok", f"a miniature model, for {toolchain.target}")
-        if not runs:
+        if not can_run:
             return
         name = f"{precision} plan against ONNX"
         plan = Plan(path=path.name, key=digest("doctor", precision, toolchain), **dict(toolchain))
@@ -154,15 +164,15 @@ def _miniature(
     remedy = (
         f"Do not trust {precision} plans here. Update the driver and the compiler, or try the other compiler."
     )
-    yield _within(name, distance, TOLERANCES["float16"], remedy)
+    yield _check_distance(name, distance, TOLERANCES["float16"], remedy)
     name = f"{precision} replay against a plain call"
     remedy = "Update the driver and the compiler, and detach any profiler or debugger."
     if isinstance(replay, str):
         yield Check(name, "problem", f"no CUDA graph: {replay}", remedy)
     else:
-        yield _within(name, replay, _REPLAY_TOLERANCE, remedy)
+        yield _check_distance(name, replay, _REPLAY_TOLERANCE, remedy)
 
 
-def _within(name: str, distance: float, tolerance: float, remedy: str) -> Check:
+def _check_distance(name: str, distance: float, tolerance: float, remedy: str) -> Check:
     detail = f"relative L2 {distance:.2g}, of {tolerance:g} allowed"
     return Check(name, "ok", detail) if distance <= tolerance else Check(name, "problem", detail, remedy)

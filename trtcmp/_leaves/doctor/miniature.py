@@ -1,4 +1,4 @@
-"""The doctor's model: a convolution and a linear layer. Runs in a process of its own, which may crash."""
+"""The doctor's model, a convolution and a linear layer, and the function that a worker runs its plan with."""
 
 from contextlib import closing
 from pathlib import Path
@@ -15,7 +15,7 @@ from trtcmp._core.graph.qdq import PackedLayer, quantize_layer
 
 _WIDTH = 32  # channels, height and width: enough for the 8-bit kernels
 _SHAPE = (1, _WIDTH, _WIDTH, _WIDTH)
-_INPUT_RANGE = 6.0
+_INPUT_AMAX = 6.0
 
 SIGNATURE = Signature(
     inputs=(TensorSpec(name="sample", dtype="float16", shape=_SHAPE),),
@@ -26,14 +26,15 @@ SIGNATURE = Signature(
 
 
 def write_graph(path: Path, precision: str) -> None:
-    """In FP16, INT8 or FP8, with the Q/DQ nodes that a build would add."""
+    """Write the model in FP16, INT8 or FP8, with the Q/DQ nodes that a build would add."""
     half, random = ir.TensorType(ir.DataType.FLOAT16), np.random.default_rng(0)
     sample = ir.Value(name="sample", type=half, shape=ir.Shape(_SHAPE))
     graph = ir.Graph([sample], [], nodes=[], opset_imports={"": 20}, name="miniature")
     shapes = {"conv": (_WIDTH, _WIDTH, 3, 3), "linear": (_WIDTH, _WIDTH)}
     weights = {name: random.normal(size=shape) / np.prod(shape[1:]) ** 0.5 for name, shape in shapes.items()}
     stored = {
-        name: add_constant(graph, f"{name}.weight", w.astype(np.float16)) for name, w in weights.items()
+        name: add_constant(graph, f"{name}.weight", weight.astype(np.float16))
+        for name, weight in weights.items()
     }
     conv = ir.node("Conv", [sample, stored["conv"]], {"pads": [1] * 4}, name="conv")
     relu = ir.node("Relu", [conv.outputs[0]], name="relu")
@@ -44,13 +45,13 @@ def write_graph(path: Path, precision: str) -> None:
     output.name, output.type, output.shape = "output", half, ir.Shape(_SHAPE)
     graph.outputs.append(output)
     for name, node in {"conv": conv, "linear": linear}.items() if precision in PRECISIONS else ():
-        form = PRECISIONS[precision]
+        fmt = PRECISIONS[precision]
         weight_scale, input_scale = (
-            np.array(np.float16(amax / form.largest), np.float32)
-            for amax in (np.abs(weights[name]).max(), _INPUT_RANGE)
+            np.array(np.float16(amax / fmt.largest), np.float32)
+            for amax in (np.abs(weights[name]).max(), _INPUT_AMAX)
         )
-        steps = np.clip(weights[name] / weight_scale, -form.largest, form.largest)
-        packed = (steps.round() if form.integer else steps).astype(form.dtype)
+        steps = np.clip(weights[name] / weight_scale, -fmt.largest, fmt.largest)
+        packed = (steps.round() if fmt.integer else steps).astype(fmt.dtype)
         quantize_layer(graph, name, [node], PackedLayer(ir.Tensor(packed), weight_scale, input_scale))
     model = ir.Model(graph, ir_version=10)
     RemoveUnusedNodesPass()(model)
@@ -58,7 +59,10 @@ def write_graph(path: Path, precision: str) -> None:
 
 
 def run_plan(onnx: Path, path: Path, plan: Plan) -> tuple[float, float | str]:
-    """Relative L2 of the plan against its graph, and of a replay against a plain call, or why none ran."""
+    """Return two relative L2 errors: the plan against its graph, and a replay against a plain call.
+
+    If no CUDA graph could be captured, the second is the reason.
+    """
     import torch
 
     from trtcmp._runtime.engine import relative_l2
