@@ -19,8 +19,8 @@ import os, sys, pathlib, unittest.mock
 os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1"
 import tensorrt_rtx as trt
 from polygraphy.backend import trt as loaders
-from trtcmp._compiler.compiler import compile_plan
-from trtcmp._compiler.targets import Toolchain
+from trtcmp._core.compiler.compiler import compile_plan
+from trtcmp._core.compiler.targets import Toolchain
 from trtcmp._bundle.store import open_bundle
 sys.modules["tensorrt"] = trt
 bundle = open_bundle(sys.argv[1])
