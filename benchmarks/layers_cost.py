@@ -28,7 +28,7 @@ def since(start: tuple[float, float]) -> list[float]:
 
 def one_call(folder: str) -> None:
     from trtcmp._bundle.bundle import open_bundle
-    from trtcmp._bundle.calls import control_calls, save_groups
+    from trtcmp._bundle.calls import golden_calls, save_groups
     from trtcmp._compare.layers import budget_bytes
     from trtcmp._leaves.diagnosis.findings import GraphFile, GraphPair
     from trtcmp._leaves.diagnosis.layers import diff_layers
@@ -41,9 +41,7 @@ def one_call(folder: str) -> None:
     components = [variant.components[part] for variant in bundle.manifest.variants.values()][:2]
     pair = GraphPair(*(GraphFile(bundle.file(c.onnx), c) for c in components), recorded.layers, budget)
     with tempfile.TemporaryDirectory() as scratch:
-        call = save_groups(
-            Path(scratch, "call.safetensors"), {"input": control_calls(bundle, part)[0].inputs}
-        )
+        call = save_groups(Path(scratch, "call.safetensors"), {"input": golden_calls(bundle, part)[0].inputs})
         start, before_gib = clocks_s(), peak_gib()
         diff_layers(pair, {0: call}, Path(scratch, "own.json"), Path(scratch, "accumulated.json"))
         wall, cpu = since(start)

@@ -13,8 +13,8 @@ from modelopt.recipe import load_config
 from torch.nn import functional
 
 from trtcmp._bundle.bundle import open_bundle
-from trtcmp._bundle.calls import control_calls
-from trtcmp._core.exporter.workarounds import _rms_norm
+from trtcmp._bundle.calls import golden_calls
+from trtcmp._core.exporter.workarounds import rms_norm
 from trtcmp._core.graph.editing import retype
 from trtcmp._core.graph.files import save_graph
 from trtcmp._core.pipelines.calls import Call
@@ -29,7 +29,7 @@ def export(model, bundle, variant, onnx):
     ((part, stock),) = bundle.manifest.variants[variant].components.items()
     signature, dtype = stock.signature, getattr(torch, stock.dtype)
     module = diffusers.AutoModel.from_pretrained(model, subfolder=part, torch_dtype=dtype)
-    given = control_calls(bundle, part)[0].inputs
+    given = golden_calls(bundle, part)[0].inputs
     inputs = {spec.name: given[spec.name].to(getattr(torch, spec.dtype)) for spec in signature.inputs}
     free_axes = {}
     if "sample" in inputs:
@@ -59,7 +59,7 @@ def export(model, bundle, variant, onnx):
                 each.trt_high_precision_dtype = {torch.float16: "Half", torch.bfloat16: "BFloat16"}[dtype]
     with tempfile.TemporaryDirectory(dir=onnx.parent) as scratch, torch.no_grad():
         traced = Path(scratch) / onnx.name
-        with replaced(functional, "rms_norm", _rms_norm):  # which the exporter lacks
+        with replaced(functional, "rms_norm", rms_norm):  # which the exporter lacks
             torch.onnx.export(
                 denoiser,
                 tuple(inputs.values()),

@@ -43,7 +43,7 @@ def main():
     with torch.device("cuda"):
         pipeline = make_pipeline()
     weights_bytes, stages = torch.cuda.memory_allocated(), {}
-    perform, prepare = Worker._run_here, corrections._prepare
+    perform, prepare = Worker._run_here, corrections._fit_rounding_and_bias
 
     @contextmanager
     def row(label):
@@ -62,7 +62,7 @@ def main():
     print("| Stage | Wall, s | GPU memory over the weights, GiB |\n|---|--:|--:|")
     with (
         mock.patch.multiple(Worker, _run_in_child=measured, _run_here=measured),
-        mock.patch.object(corrections, "_prepare", row(WITHIN)(prepare)),
+        mock.patch.object(corrections, "_fit_rounding_and_bias", row(WITHIN)(prepare)),
         mock.patch.object(hardware, "installed_compilers", lambda: {hardware.CLASSIC: "11"}),
         mock.patch.object(build, "with_plans", lambda update, variants, *_: variants),
     ):

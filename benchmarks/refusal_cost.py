@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.full_size_sdxl import make_pipeline
-from trtcmp._core.loaders.key_maps import layouts
+from trtcmp._core.loaders.key_maps import key_maps_of
 
 IMPORTS = "import trtcmp._sources.loading; from diffusers import StableDiffusionXLPipeline"
 # Linux counts a parent's memory in a new process's peak, so a small process starts the measured one.
@@ -36,7 +36,7 @@ def write_inputs(folder):
         elif component is not None:
             getattr(component, "config", component).save_pretrained(folder / name)
     header, end = {}, 0
-    for key, slot in list(list(layouts(pipeline.unet))[1].slots.items())[:-1]:
+    for key, slot in list(list(key_maps_of(pipeline.unet))[1].slots.items())[:-1]:
         start, end = end, end + 4 * torch.Size(slot.shape).numel()
         entry = {"dtype": "F32", "shape": slot.shape, "data_offsets": [start, end]}
         header[f"model.diffusion_model.{key}"] = entry

@@ -256,7 +256,7 @@ def main(arguments=None):
     else:
         bundle = bundle_for(options)
         model, sampling = bundle.manifest.source.model, bundle.manifest.sampling
-        pipeline = host_pipeline(RunConfig(bundle, REFERENCE, sampling, runtime, whole=True))
+        pipeline = host_pipeline(RunConfig(bundle, REFERENCE, sampling, runtime, eager=True))
     prompt = "a lighthouse at dusk" if "prompt" in parameters(pipeline) else None
     batch = [Sample(index, index, prompt) for index in range(sampling.batch_size)]
 

@@ -2,21 +2,21 @@
 
 import numpy as np
 
-from trtcmp._compare.gates import control_gate, thresholds, verdict
+from trtcmp._compare.gates import golden_call_gate, thresholds, verdict
 from trtcmp._compare.judge import judge_candidate
 from trtcmp._compare.recommendation import paired_differences, recommend
 from trtcmp._compare.scoring import Scoring
 from trtcmp._core.inputs.media import save_output
 from trtcmp._core.metrics.schema import (
-    Control,
     DriftStep,
+    GoldenCallCheck,
     LayerDiff,
     LayerSummary,
     Output,
     Performance,
     Reference,
     Report,
-    Side,
+    VariantRun,
 )
 from trtcmp._core.metrics.stats import timing
 
@@ -46,7 +46,7 @@ def on_gpu(runs_ms, memory_bytes=2**30, **more):
 
 def side(variant, performance=NO_GPU):
     files = {f"{variant}/unet.onnx": "ab" * 32}
-    return Side(
+    return VariantRun(
         bundle="engines/tiny",
         variant=variant,
         precision="fp8",
@@ -57,9 +57,9 @@ def side(variant, performance=NO_GPU):
 
 
 def reference(performance=NO_GPU, error=0.001):
-    controls = (Control(component="unet", call=0, relative_l2=error, tolerance=0.01),)
+    controls = (GoldenCallCheck(component="unet", call=0, relative_l2=error, tolerance=0.01),)
     fields = dict(side("reference", performance)) | {"precision": "fp16"}
-    return Reference(**fields, controls=controls, gates=(control_gate(controls),))
+    return Reference(**fields, controls=controls, gates=(golden_call_gate(controls),))
 
 
 def save(run, variant, pictures, prompt="a cat"):

@@ -131,7 +131,7 @@ def pixart_alpha():
 
 
 def byte_tokenizer(*whole, **options):
-    """Spells every word but those in `whole`."""
+    """Spells every word but those in `eager`."""
     words = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
     vocabulary = {word: i for i, word in enumerate(words)}
     tokenizer = transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], **options)

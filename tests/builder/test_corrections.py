@@ -257,7 +257,7 @@ def test_rounding_and_bias_stay_if_they_win_only_together(tmp_path, monkeypatch,
     def drifts(denoiser, layers, calls):
         return {(calls[0].trajectory, 0, "output"): torch.tensor([10 ** (-gain_db * len(layers) / 20)])}
 
-    monkeypatch.setattr(corrections, "_prepare", lambda *_: dict.fromkeys)
+    monkeypatch.setattr(corrections, "_fit_rounding_and_bias", lambda *_: dict.fromkeys)
     monkeypatch.setattr(corrections, "_drifts", drifts)
     denoiser = Denoiser(
         nn.Identity(), None, [CalibrationInput(None, trajectory, 0) for trajectory in range(4)]

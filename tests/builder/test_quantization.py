@@ -18,7 +18,7 @@ from miniatures import unets
 from trtcmp import StageError
 from trtcmp._build import checks
 from trtcmp._bundle.bundle import open_bundle
-from trtcmp._bundle.calls import control_calls
+from trtcmp._bundle.calls import golden_calls
 from trtcmp._config.sampling import CALIBRATION_SEED
 from trtcmp._core.graph.files import load_graph
 from trtcmp._core.graph.layers import LAYER, tagged
@@ -39,7 +39,7 @@ def unet(bundle, variant):
 def error_against_pytorch(folder, variant):
     bundle = open_bundle(folder)
     engine = open_engine(bundle, unet(folder, variant), "onnxruntime")
-    return max(relative_l2(engine.run(call.inputs), call.outputs) for call in control_calls(bundle, "unet"))
+    return max(relative_l2(engine.run(call.inputs), call.outputs) for call in golden_calls(bundle, "unet"))
 
 
 @pytest.mark.parametrize(("precision", "largest"), [("int8", 127), ("fp8", 448)])

@@ -21,7 +21,7 @@ from miniatures.adapters import random_lora
 from tests.support.fake_cuda import fake_cuda
 from tests.support.products import products
 from trtcmp._bundle.bundle import open_bundle
-from trtcmp._bundle.calls import control_calls, load_group, save_groups
+from trtcmp._bundle.calls import golden_calls, load_group, save_groups
 from trtcmp._core.graph import evaluation
 from trtcmp._core.graph.evaluation import Evaluator, Walk
 from trtcmp._core.graph.files import load_graph, save_graph
@@ -106,7 +106,7 @@ def diff(bundle, folder, *, budget_bytes=ROOMY, candidate=None, gain=1, variant=
     """The first control call, straight through the worker."""
     opened = open_bundle(bundle)
     ours, theirs = (opened.manifest.variants[name].components["unet"] for name in ("reference", variant))
-    inputs = control_calls(opened, "unet")[0].inputs
+    inputs = golden_calls(opened, "unet")[0].inputs
     call = save_groups(folder / "call.safetensors", {"input": inputs | {"sample": inputs["sample"] * gain}})
     sides = GraphFile(bundle / ours.onnx, ours), GraphFile(candidate or bundle / theirs.onnx, theirs)
     pair = GraphPair(*sides, opened.manifest.recorded["unet"].layers, budget_bytes)
@@ -180,7 +180,7 @@ def test_a_small_budget_holds_less_and_finds_the_same(bundle, tmp_path, monkeypa
 def test_a_walk_with_attention_in_pieces_gives_the_graphs_output(built, tmp_path):
     opened = open_bundle(built(planted.transformer, **planted.OPTIONS))
     component = opened.manifest.variants["reference"].components["transformer"]
-    inputs = control_calls(opened, "transformer")[1].inputs
+    inputs = golden_calls(opened, "transformer")[1].inputs
     feeds = load_group(save_groups(tmp_path / "call.safetensors", {"input": inputs}), "input")
     found = Evaluator(load_graph(opened.root / component.onnx), CPU, 1 << 18).run(feeds)["output"]
     wanted = OnnxEngine(opened.root / component.onnx, component.signature).run(inputs)["output"]

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from harness.reports import NO_GPU, judge, noisy, on_gpu, picture, reference, save
-from trtcmp._compare.gates import control_gate, parse_require, thresholds, verdict
+from trtcmp._compare.gates import golden_call_gate, parse_require, thresholds, verdict
 from trtcmp._compare.scoring import Scoring, check_scoring
 from trtcmp._config.sampling import Sampling
-from trtcmp._core.metrics.schema import Control
+from trtcmp._core.metrics.schema import GoldenCallCheck
 from trtcmp._util.errors import InputError
 
 PICTURES = [picture(seed) for seed in range(3)]
@@ -232,9 +232,9 @@ def test_a_wrong_reference_cannot_vouch_for_a_candidate(tmp_path, references):
 
 
 def test_each_control_has_its_own_tolerance_and_none_is_no_pass():
-    loose = Control(component="unet", call=0, relative_l2=0.02, tolerance=0.05)
-    tight = Control(component="vae_decoder", call=1, relative_l2=0.001, tolerance=0.0001)
-    assert [control_gate(calls).status for calls in ([loose], [loose, tight], [])] == [
+    loose = GoldenCallCheck(component="unet", call=0, relative_l2=0.02, tolerance=0.05)
+    tight = GoldenCallCheck(component="vae_decoder", call=1, relative_l2=0.001, tolerance=0.0001)
+    assert [golden_call_gate(calls).status for calls in ([loose], [loose, tight], [])] == [
         "pass",
         "fail",
         "not measured",

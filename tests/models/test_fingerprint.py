@@ -66,7 +66,7 @@ def test_all_but_an_engines_weights_count(bundle, saved, tmp_path, file, changed
     assert fingerprint(opened, moved) == fingerprint(opened) == opened.manifest.source.fingerprint
     flip_a_byte(moved / file)
     assert fingerprint(opened, moved).differences(fingerprint(opened)) == changed
-    assert fingerprint(opened, moved, whole=True) != fingerprint(opened, whole=True)
+    assert fingerprint(opened, moved, eager=True) != fingerprint(opened, eager=True)
 
 
 def test_a_packs_own_copy_is_the_same_model(bundle, run, tmp_path, verify):

@@ -19,7 +19,7 @@ from tests.support.stock import command
 from trtcmp._bundle.bundle import open_bundle
 from trtcmp._core.compiler.kernels import stored_listing
 from trtcmp._core.compiler.targets import Toolchain
-from trtcmp._core.graph.collectives import results
+from trtcmp._core.graph.collectives import simulate_collective
 from trtcmp._core.graph.files import load_graph
 from trtcmp._core.graph.layers import attentions
 from trtcmp._leaves import context_parallel
@@ -34,8 +34,8 @@ SPLIT = {"precision": "none", "context_parallel": 2, "calibration_size": 1}
 
 def test_collectives_move_blocks_as_nccl_does():
     given = [torch.tensor([0, 1]), torch.tensor([10, 11])]
-    assert [each.tolist() for each in results("all_to_all", given)] == [[0, 10], [1, 11]]
-    assert [each.tolist() for each in results("all_gather", given)] == [[0, 1, 10, 11]] * 2
+    assert [each.tolist() for each in simulate_collective("all_to_all", given)] == [[0, 10], [1, 11]]
+    assert [each.tolist() for each in simulate_collective("all_gather", given)] == [[0, 1, 10, 11]] * 2
 
 
 @pytest.mark.parametrize(

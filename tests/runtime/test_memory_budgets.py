@@ -107,7 +107,7 @@ def test_swappable_weights_are_not_told_to_stream(built, monkeypatch):
     with fake_tensorrt({}):
         monkeypatch.setattr(cuda, "free_bytes", lambda: 1000)
         with pytest.raises(InputError, match="To make room, build again with --no-swap-lora"):
-            memory.check_room({}, 0, whole=False, bundle=open_bundle(folder), variants=["reference"])
+            memory.check_room({}, 0, eager=False, bundle=open_bundle(folder), variants=["reference"])
 
 
 def test_a_tight_fit_is_tried_with_a_warning(builds, tmp_path, capsys):

@@ -4,14 +4,14 @@ import torch
 from safetensors.torch import save_file
 
 from trtcmp._config.commands import BuildConfig
-from trtcmp._core.loaders.key_maps import layouts
+from trtcmp._core.loaders.key_maps import key_maps_of
 from trtcmp._core.loaders.loading import load_pipeline
 from trtcmp._core.loaders.source import resolve
 
 
 def original(module, prefix="", state=None, spelling=0):
     """Under its authors' names, which tests/models/test_original_names.py holds to diffusers' converters."""
-    found = list(layouts(module))
+    found = list(key_maps_of(module))
     layout = ([each for each in found if not each.native] or found)[spelling]
     state = state or module.state_dict()
     return {prefix + key: slot.join(state).clone() for key, slot in layout.slots.items()}

@@ -24,7 +24,9 @@ def shared_exports(made_once):
             info = export(model, args, golden_calls, served, shared)
             (shared / "fields.pickle").write_bytes(pickle.dumps(info))
 
-        shared = made_once((model._job.key, args.cfg_parallel, args.component, args.dtype, args.ranks), make)
+        shared = made_once(
+            (model._config.key, args.cfg_parallel, args.component, args.dtype, args.ranks), make
+        )
         shutil.copytree(shared, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.pickle"))
         return pickle.loads((shared / "fields.pickle").read_bytes())
 

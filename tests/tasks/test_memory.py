@@ -5,14 +5,14 @@ import trtcmp
 from miniatures import unets
 from tests.support.stock import QUICK_FLAGS, build_reference, command, reference_image, same, stock_image
 from trtcmp import InputError
-from trtcmp._core.device.memory import gib
+from trtcmp._core.device.memory import format_bytes
 
 
 @pytest.mark.parametrize(
     ("size_bytes", "text"), [(0, "0 MiB"), (1000, "1 MiB"), (48 << 20, "48 MiB"), (1 << 30, "1.0 GiB")]
 )
 def test_small_sizes_are_given_in_mib(size_bytes, text):
-    assert gib(size_bytes) == text
+    assert format_bytes(size_bytes) == text
 
 
 @pytest.mark.slow

@@ -283,7 +283,7 @@ def test_a_fit_recovers_a_run_that_few_calls_determine():
     outputs = np.array([level + at * trend for at in range(count)])
     latents = start + np.cumsum([0 * start, *outputs[:-1]], axis=0)
     values = np.concatenate([latents, outputs] * 2)
-    runs = step_fitting.Runs(values @ values.T / 500, np.tril(np.ones((count, count))), (0,), 0)
+    runs = step_fitting.RecordedRuns(values @ values.T / 500, np.tril(np.ones((count, count))), (0,), 0)
     steps, cost = step_fitting.fit(runs, [0, 1])
     held = {
         (kind, at): each[at]

@@ -19,7 +19,7 @@ from harness.building import build, stages_in_process
 from miniatures import unets
 from trtcmp._build.graphs import GraphBuilder
 from trtcmp._bundle.bundle import open_bundle
-from trtcmp._bundle.calls import control_calls
+from trtcmp._bundle.calls import golden_calls
 from trtcmp._bundle.update import updating
 from trtcmp._cli.main import app
 from trtcmp._config.commands import TuneConfig
@@ -273,7 +273,7 @@ def prompted(saved, tmp_path_factory):
     recipe = {"fp8_attention": True, "corrections": ["bias", "rounding"], "ignored_layers": ["*_blocks.?.*s"]}
     options = {"precision": "fp8", "recipe": recipe, "num_inference_steps": 2, "calibration_steps": 3}
     # On so little calibration, chance would decide whether a correction is kept.
-    with mock.patch("trtcmp._core.quantization.corrections._size", side_effect=cycle([2.0, 1.0])):
+    with mock.patch("trtcmp._core.quantization.corrections._drift_rms", side_effect=cycle([2.0, 1.0])):
         bundle = build(saved(unets.sd21), folder / "bundle", calibration_prompts=prompts, **options)
     prompts.unlink()
     return bundle
@@ -304,7 +304,7 @@ def test_the_simulation_computes_as_the_graph_does(prompted):
     bundle, unet = open_bundle(prompted), unets.sd21().unet
     component = bundle.manifest.variants["fp8"].components["unet"]
     assert [trial.kept for trial in component.corrections.values()] == [True, True]
-    call = control_calls(bundle, "unet")[0]
+    call = golden_calls(bundle, "unet")[0]
     expected = open_engine(bundle, component, "onnxruntime").run(call.inputs)["output"].float()
     graph, scales = load_graph(bundle.file(component.onnx)).graph, load_file(bundle.file(component.scales))
 

@@ -17,7 +17,7 @@ from trtcmp._build.stages import (
     statistics_file,
 )
 from trtcmp._bundle.calls import STOCK, Tensors, storable
-from trtcmp._bundle.manifest import ComponentInfo, StockSample
+from trtcmp._bundle.manifest import ComponentInfo, EagerSample
 from trtcmp._config.sampling import Sample, Sampling, batches
 from trtcmp._core.inputs.media import key_frames
 from trtcmp._core.pipelines.calls import Call, first_difference, join_result, split_result
@@ -123,7 +123,7 @@ def calibrate(
         save_file(statistics[name].tensors(), statistics_file(folder, name))
     stock_sample, extra_groups = None, {}
     if golden_outputs:
-        stock_sample = StockSample(
+        stock_sample = EagerSample(
             sample=samples[0],
             num_inference_steps=golden_sampling.num_inference_steps,
             inputs={name: sha256(path) for name, path in golden_sampling.files().items()},

@@ -301,7 +301,7 @@ class GraphBuilder:
         )
         for relative in component.graph_paths():
             update.add(relative, entry.folder / Path(relative).name)
-        if self._config.layout.cfg_parallel and component.own and name in MAIN_DENOISERS:
+        if self._config.layout.cfg_parallel and component.unshared and name in MAIN_DENOISERS:
             signature = component.signature.tuned_for_one_branch(self._config.sampling.batch_size)
             component = component.with_(signature=signature)
         if swapping.swappable(self._config, name):

@@ -25,7 +25,7 @@ from trtcmp._config.precisions import FLOAT_DTYPES, FP8, INT8, PRECISIONS
 from trtcmp._config.sampling import CALIBRATION_SEED, MAX_SEED, Sampling, flag, warn_of_large_seeds
 from trtcmp._core.compiler.targets import Toolchain
 from trtcmp._core.inputs.prompts import read_prompts
-from trtcmp._core.quantization.recipes import Recipe, check_recipe, load_recipe, recipe_for
+from trtcmp._core.quantization.recipes import Recipe, adapt_recipe, check_recipe, load_recipe
 from trtcmp._runtime.backends import RUNTIMES, TENSORRT
 from trtcmp._util import hardware
 from trtcmp._util.console import say, warn
@@ -141,7 +141,7 @@ def variant_configs(
         check_recipe(recipe, precision)
     ranks = config.context_parallel or 1
     toolchain.require_ranks(ranks)
-    variants = {name: VariantConfig(name, recipe_for(recipe, name), ranks=ranks) for name in precisions}
+    variants = {name: VariantConfig(name, adapt_recipe(recipe, name), ranks=ranks) for name in precisions}
     if ranks > 1 and not variants:
         variants = {"split": VariantConfig(UNQUANTIZED, Recipe(), ranks=ranks)}
     if config.name is None:

@@ -24,7 +24,7 @@ from trtcmp._bundle.calls import load_group
 from trtcmp._bundle.manifest import MAIN_DENOISERS, ComponentInfo
 from trtcmp._config.sampling import Sample, Sampling
 from trtcmp._core.device import cuda, memory
-from trtcmp._core.loaders.loading import check_files, load_pipeline, natural_dtype, weightless
+from trtcmp._core.loaders.loading import check_files, drop_weights, load_pipeline, natural_dtype
 from trtcmp._core.loaders.modelopt_files import by_denoiser
 from trtcmp._core.loaders.modelopt_state import checkpoints, without_quantizers
 from trtcmp._core.pipelines.calls import split_result
@@ -40,7 +40,12 @@ from trtcmp._core.pipelines.generation import check_vae_options, default_size, g
 from trtcmp._core.pipelines.offload import enable_offload, place
 from trtcmp._core.pipelines.own_sampler import as_pipeline
 from trtcmp._core.pipelines.probing import Probe, probe
-from trtcmp._core.pipelines.prompts import Lengths, prepare_prompts, prompt_lengths, quiet_libraries
+from trtcmp._core.pipelines.prompts import (
+    PromptLengths,
+    prepare_prompts,
+    prompt_lengths,
+    silenced_library_logs,
+)
 from trtcmp._core.pipelines.protocol import Pipeline, modules_of
 from trtcmp._core.pipelines.tasks import for_task
 from trtcmp._core.quantization.corrections import Denoiser
@@ -84,11 +89,11 @@ def _check_room(
     advice = ""
     if weights + working_bytes > free and flags:
         advice = (
-            f"The {memory.gib(weights)} of {', '.join(built)} leave too little of the GPU's free "
-            f"{memory.gib(free)} to work in. To run here, the reference needs {' '.join(flags)}."
+            f"The {memory.format_bytes(weights)} of {', '.join(built)} leave too little of the GPU's free "
+            f"{memory.format_bytes(free)} to work in. To run here, the reference needs {' '.join(flags)}."
         )
     modules = {} if config.offload else modules_of(pipeline)
-    memory.check_room(modules, working_bytes, whole=True, advice=advice)
+    memory.check_room(modules, working_bytes, eager=True, advice=advice)
     if advice:
         say(advice)
 
@@ -98,7 +103,7 @@ class SourceModel:
 
     def __init__(self, config: CalibrationConfig, user_pipeline: object = None) -> None:
         """Load the model, unless the user's own pipeline is given. That is used as it is, and not changed."""
-        self._job, self._user_pipeline = config, user_pipeline
+        self._config, self._user_pipeline = config, user_pipeline
         self._small_probes: dict[str, dict[str, Probe]] | None = None
         if user_pipeline is None:
             self._dtype = natural_dtype(config.source)
@@ -137,7 +142,7 @@ class SourceModel:
             component, module = self._components[name], self._components[name].module(self._pipeline)
             skip_list = family_of(self._pipeline).skip_list(module) if component.role == "denoiser" else ()
             recorded[name] = ComponentInfo(
-                key=self._job.key,
+                key=self._config.key,
                 role=component.role,
                 dtype=self._dtype,
                 skip_list=tuple(skip_list),
@@ -153,8 +158,8 @@ class SourceModel:
 
     def _check_calibration_steps(self) -> None:
         """Refuse too few calibration steps to reach each of the denoisers that take turns."""
-        sampling, denoisers = self._job.calibration.sampling, find_components(self._pipeline)
-        if len(denoisers) > 1 and sampling.num_inference_steps != self._job.sampling.num_inference_steps:
+        sampling, denoisers = self._config.calibration.sampling, find_components(self._pipeline)
+        if len(denoisers) > 1 and sampling.num_inference_steps != self._config.sampling.num_inference_steps:
             first = self._samples[0]
             probe(
                 self._pipeline, denoisers, sampling, first, for_shapes=True, steps_flag="--calibration-steps"
@@ -162,7 +167,7 @@ class SourceModel:
 
     def calibrate(self, folder: Path) -> CalibrationResult:
         """Calibrate, and write the files that later stages read in `folder`."""
-        config, surveyed = self._job, self.survey()
+        config, surveyed = self._config, self.survey()
         for name in unbuilt_denoisers(self._pipeline):
             warn(f"{name} looks like another denoiser, but gets no engine: it stays in PyTorch, unquantized.")
         recording = calibrate(self._pipeline, surveyed, config, self._samples, folder)
@@ -178,7 +183,7 @@ class SourceModel:
             needed = {component.attribute for component in self._components.values()}
             for name, module in modules_of(self._pipeline).items():
                 if name not in needed:
-                    weightless(module, torch.float32)
+                    drop_weights(module, torch.float32)
 
     def check_split(self, ranks: int) -> None:
         """Refuse a denoiser whose tokens cannot be split over this many ranks."""
@@ -204,7 +209,7 @@ class SourceModel:
         denoisers = [
             component.name for component in self._components.values() if component.role == "denoiser"
         ]
-        checkpoint = by_denoiser(checkpoints(self._job.source, self._user_pipeline), denoisers).get(name)
+        checkpoint = by_denoiser(checkpoints(self._config.source, self._user_pipeline), denoisers).get(name)
         fields = quantize(self._replayable(name, calibration), statistics, args, checkpoint, folder)
         return GraphInfo(**dict(unquantized) | fields)
 
@@ -218,7 +223,7 @@ class SourceModel:
             call = replace(first, tensors=inputs)
             return split_result(run_call(self._pipeline, self._components[name], call, module))[0]
 
-        with_guidance = partial(guided, self._pipeline, self._job.calibration.sampling)
+        with_guidance = partial(guided, self._pipeline, self._config.calibration.sampling)
         calls = kept_calls(calibration / CALLS, name)
         return Denoiser(module, run, calls, guided=with_guidance, shapes=self._probes[name].shapes)
 
@@ -229,32 +234,32 @@ class SourceModel:
         return probe(self._pipeline, components, sampling, sample or self._samples[0], for_shapes=for_shapes)
 
     @cached_property
-    def _lengths(self) -> Lengths:
-        with_prompt = partial(self._probe, self._job.sampling, for_shapes=True)
+    def _lengths(self) -> PromptLengths:
+        with_prompt = partial(self._probe, self._config.sampling, for_shapes=True)
         return prompt_lengths(self._pipeline, self._samples[0], self._probes, with_prompt)
 
     @cached_property
     def _probes(self) -> dict[str, Probe]:
         """Each component's probe at the bundle's sampling."""
-        return self._probe(self._job.sampling, for_shapes=True)
+        return self._probe(self._config.sampling, for_shapes=True)
 
     @cached_property
     def _calibration_probes(self) -> dict[str, Probe]:
         """The probes at calibration's sampling, whose constants differ if it has another size."""
-        if self._job.calibration.sampling == self._job.sampling.with_(latents=None):
+        if self._config.calibration.sampling == self._config.sampling.with_(latents=None):
             return self._probes
-        return self._probe(self._job.calibration.sampling, for_shapes=True)
+        return self._probe(self._config.calibration.sampling, for_shapes=True)
 
     @cached_property
     def _range_probes(self) -> dict[str, dict[str, Probe]]:
         """The probes at the "least" and "most" ends of the shape ranges. Empty if the shapes are static."""
-        sampling, ranges = self._job.sampling.with_(latents=None), self._job.layout.ranges
-        cfg_parallel = self._job.layout.cfg_parallel
+        sampling, ranges = self._config.sampling.with_(latents=None), self._config.layout.ranges
+        cfg_parallel = self._config.layout.cfg_parallel
         if not (self._lengths.ends or ranges or cfg_parallel):
             return {}
         samples = self._lengths.ends or [self._samples[0], self._samples[0]]
         sizes = [{name: ends[end] for name, ends in ranges.items()} for end in (0, 1)]
-        with quiet_libraries():
+        with silenced_library_logs():
             ends = {
                 label: self._probe(sampling.with_(**size), sample, for_shapes=False)
                 for label, size, sample in zip(("least", "most"), sizes, samples, strict=True)
@@ -275,8 +280,8 @@ class SourceModel:
             sizes = {name: min(served[name][0], most) for name, most in _SMALL_CALL.items() if name in served}
             if all(size == served[name][0] for name, size in sizes.items()):
                 sizes = {}  # small already, and the pipeline may take no size
-            batch_size = 1 if self._job.sampling.batch_size > 1 else 2
-            small = self._job.sampling.with_(latents=None, batch_size=batch_size, **sizes)
+            batch_size = 1 if self._config.sampling.batch_size > 1 else 2
+            small = self._config.sampling.with_(latents=None, batch_size=batch_size, **sizes)
             small = small.updated({"pipeline_args": small_call(self._pipeline)})
             self._small_probes = {}
             with suppress(InputError):

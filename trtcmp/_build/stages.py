@@ -12,10 +12,10 @@ from pydantic import Field, JsonValue
 from trtcmp._bundle.manifest import (
     Calibration,
     ComponentInfo,
+    EagerSample,
     ExportConfig,
     Signature,
     Split,
-    StockSample,
     Trial,
 )
 from trtcmp._bundle.model_ref import LoraMatch, ModelRef
@@ -70,7 +70,7 @@ class CalibrationResult(Record):
     recorded: dict[str, ComponentInfo]
     served: ShapeRanges
     prompted: bool
-    stock_sample: StockSample | None = None
+    stock_sample: EagerSample | None = None
     public_calls: bool = False
     lora_matches: tuple[LoraMatch, ...] = ()
 

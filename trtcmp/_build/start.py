@@ -41,7 +41,7 @@ _QUICKLY_HASHED_BYTES = 1 << 30
 
 def start_build(config: BuildConfig) -> Path:
     """Run `trtcmp build`, and return the bundle's folder."""
-    toolchain, timing_cache = compiling(config, config.precision or ())
+    toolchain, timing_cache = toolchain_for(config, config.precision or ())
     # Where ModelOpt may have quantized the model, the variants are known only once it has been read.
     deferred = may_be_quantized(config.model, config.modelopt_checkpoint)
     variants = None if deferred else variant_configs(config, toolchain)
@@ -52,7 +52,7 @@ def start_build(config: BuildConfig) -> Path:
     if variants is None:
         source = with_checkpoint(source, config.modelopt_checkpoint)
         config, quantizers = adopt(source, config)
-        toolchain, timing_cache = compiling(config, config.precision or ())
+        toolchain, timing_cache = toolchain_for(config, config.precision or ())
         variants = variant_configs(config, toolchain, prequantized=bool(quantizers))
     name = Path(source.model or source.pipeline_class)
     folder = Path(config.out or f"engines/{name.stem if source.kind == 'file' else name.name}").expanduser()
@@ -87,7 +87,7 @@ def _find_model(config: BuildConfig) -> ModelRef:
     return find() if unhashed_sizes else draft
 
 
-def compiling(config: CompilerOptions, precisions: Sequence[str]) -> tuple[Toolchain, Path | None]:
+def toolchain_for(config: CompilerOptions, precisions: Sequence[str]) -> tuple[Toolchain, Path | None]:
     """Choose the toolchain and the timing cache for a build of these precisions."""
     target = config.target or default_target(precisions)
     toolchain = choose_toolchain(target, config.compiler, config.optimization_level, config.weight_streaming)

@@ -61,7 +61,7 @@ class Bundle:
             return source
         for relative in copied_files:
             self.file(relative)
-        return copy_in(self.root / PIPELINE_FOLDER, source)
+        return packed_source(self.root / PIPELINE_FOLDER, source)
 
     def fault(self, relative: str) -> str | None:
         """Say what is wrong with one of the bundle's files, or return None if it is intact."""
@@ -106,7 +106,7 @@ def _blank(width: int, height: int) -> Path:
     return path
 
 
-def copy_in(folder: Path, source: ModelRef) -> ModelRef:
+def packed_source(folder: Path, source: ModelRef) -> ModelRef:
     """Describe a pack's copy of `source` in `folder`.
 
     diffusers cannot save an IP-Adapter or several ControlNets with a pipeline, so those lie beside it.

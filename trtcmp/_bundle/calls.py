@@ -51,13 +51,13 @@ class GoldenCall:
     outputs: Tensors
 
 
-def stock_frames(bundle: Bundle) -> np.ndarray:
+def eager_frames(bundle: Bundle) -> np.ndarray:
     """Return the key frames of the sample that eager PyTorch made during the build."""
     path = next(iter(bundle.manifest.recorded.values())).controls
     return load_group(bundle.file(path), STOCK)["frames"].numpy()
 
 
-def control_calls(bundle: Bundle, component: str) -> list[GoldenCall]:
+def golden_calls(bundle: Bundle, component: str) -> list[GoldenCall]:
     """Return a component's golden calls. A pack that withholds them has none."""
     if bundle.manifest.packed.withheld_calls:
         return []

@@ -137,7 +137,7 @@ class Component(Record):
         return self.split.ranks if self.split else 1
 
     @property
-    def own(self) -> bool:
+    def unshared(self) -> bool:
         """Whether this graph is the variant's alone, and not shared with the reference."""
         return bool(self.precision or self.split)
 
@@ -233,7 +233,7 @@ class Variant(Record):
 
     def own_components(self) -> dict[str, Component]:
         """Return the graphs that it does not share with the reference."""
-        return {name: component for name, component in self.components.items() if component.own}
+        return {name: component for name, component in self.components.items() if component.unshared}
 
     def own_plans(self) -> list[Plan]:
         return [plan for component in self.own_components().values() for plan in component.plans]
@@ -279,7 +279,7 @@ class ComponentInfo(Record):
         return {name: layer.with_(macs=macs.get(name, layer.macs)) for name, layer in self.layers.items()}
 
 
-class StockSample(Record):
+class EagerSample(Record):
     """A sample that eager PyTorch made. Its frames are stored with the first component's golden calls."""
 
     sample: Sample
@@ -332,7 +332,7 @@ class Manifest(Record):
     files: dict[str, File]
     versions: dict[str, str]
     packed: Packed = Packed()
-    stock_sample: StockSample | None = None
+    stock_sample: EagerSample | None = None
     public_calls: bool = False  # the stored calls come from no prompt, image or sampler of the user's
 
     @field_validator("source")

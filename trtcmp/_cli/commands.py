@@ -46,10 +46,10 @@ def build(config: "configs.BuildConfig") -> None:
 
 def compile(config: "configs.CompileConfig") -> None:
     """Compile a bundle's ONNX graphs for another GPU. The source model is not needed."""
-    from trtcmp._build.start import compiling
+    from trtcmp._build.start import toolchain_for
     from trtcmp._core.compiler.plans import compile_bundle
 
-    toolchain, cache = compiling(config, ())
+    toolchain, cache = toolchain_for(config, ())
     _print_bundle(compile_bundle(config.bundle, toolchain, cache, config.variant, config.force).root)
 
 

@@ -5,7 +5,8 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from trtcmp._compare.gates import control_gate, thresholds, verdict
+from trtcmp._compare.completion import complete_report
+from trtcmp._compare.gates import golden_call_gate, thresholds, verdict
 from trtcmp._compare.judge import judge_candidate
 from trtcmp._compare.layers import diagnose_layers
 from trtcmp._compare.next_step import next_step
@@ -17,19 +18,19 @@ from trtcmp._compare.run_folder import write_reports
 from trtcmp._compare.timing import fit_together, time_variants
 from trtcmp._config.sampling import Sample, Sampling
 from trtcmp._core.compiler.kernels import summaries
-from trtcmp._core.device.memory import gib
+from trtcmp._core.device.memory import format_bytes
 from trtcmp._core.loaders.identity import fingerprint
 from trtcmp._core.metrics.likeness import mean_dinov2
 from trtcmp._core.metrics.schema import (
     Candidate,
-    Control,
+    EqualCostSampling,
+    GoldenCallCheck,
     Output,
     Performance,
-    PlainSampling,
     Reference,
     Report,
-    Side,
     Summary,
+    VariantRun,
 )
 from trtcmp._leaves.inspection.causes import slow_causes
 from trtcmp._runtime.config import RunConfig
@@ -47,10 +48,10 @@ _ON_THE_CPU = (
 
 @dataclass(frozen=True)
 class _Ran:
-    side: Side
+    side: VariantRun
     sampling: Sampling
     outputs: list[Output]
-    controls: tuple[Control, ...]
+    controls: tuple[GoldenCallCheck, ...]
     idle_bytes: int | None = None  # what the device held before its engines were opened
 
 
@@ -61,7 +62,7 @@ def run_comparison(
     if not on_gpu:
         why = "" if hardware.find_gpu() else "No GPU was found. "
         say(f"{why}Judging the ONNX graphs with ONNX Runtime, not the plans.")
-    stock = replace(first, whole=True)
+    stock = replace(first, eager=True)
     pipelines = Pipelines([*asked.sides, stock] if asked.config.noise_floor else asked.sides)
     samples = pipelines.checked(asked.samples, prompts_given=asked.prompts_given)
     with open_outputs(asked, samples) as (folder, stored):
@@ -72,7 +73,7 @@ def run_comparison(
         controls = {
             side.label: _run_side(asked, control, pipelines, samples, stored[control.label])
             for side in asked.sides[1:]
-            if (control := side.control)
+            if (control := side.equal_cost_run)
         }
         if on_gpu:
             ran = _timed(asked, ran, pipelines, samples)
@@ -98,8 +99,8 @@ def run_comparison(
             candidates[label] = _with_control(asked, candidates[label], each, reference)
         notes = [note for diagnosis in diagnoses.values() for note in diagnosis.notes]
         notes += [
-            f"{side.label} read {gib(size)} of weights from the host in each call, since they did not fit. "
-            "Its latency includes that, and a speed-up against it holds only for this much free memory."
+            f"{side.label} read {format_bytes(size)} of weights from the host in each call, since they "
+            "did not fit. Its latency includes that, and a speed-up against it holds only for this much free memory."
             for side, each in zip(asked.sides, ran, strict=True)
             if (size := each.side.performance.streamed_bytes)
         ]
@@ -107,7 +108,7 @@ def run_comparison(
             **dict(reference.side),
             controls=reference.controls,
             end_to_end=whole,
-            gates=(control_gate(reference.controls, whole.psnr_db),),
+            gates=(golden_call_gate(reference.controls, whole.psnr_db),),
             noise_floor=floor,
             noise_floor_dinov2=floor_dinov2,
         )
@@ -132,6 +133,7 @@ def run_comparison(
             unscored=dict(asked.unscored),
             folder=str(destination),
         )
+        report = complete_report(report, asked)
         report = report.with_(next_step=next_step(asked, report))
         write_reports(report, asked.run)
     return report
@@ -165,7 +167,7 @@ def _run_side(
         )
     else:
         performance = performance.with_(reason="the plans were not run on a GPU")
-    described = Side(
+    described = VariantRun(
         bundle=str(side.bundle.root),
         variant=side.name,
         precision=side.variant.precision,
@@ -218,7 +220,7 @@ def _with_control(asked: Comparison, candidate: Candidate, plain: _Ran, referenc
     )
     own, theirs = (each.metrics.get("psnr_db") for each in (candidate, judged))
     beaten = own is not None and (theirs is None or own.mean > theirs.mean)
-    control = PlainSampling(steps=steps, engine_calls=judged.engine_calls, psnr_db=theirs, beaten=beaten)
+    control = EqualCostSampling(steps=steps, engine_calls=judged.engine_calls, psnr_db=theirs, beaten=beaten)
     return candidate.with_(control=control)
 
 

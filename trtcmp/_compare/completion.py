@@ -10,7 +10,7 @@ from trtcmp._compare.recommendation import paired_differences, recommend
 from trtcmp._compare.request import Comparison
 from trtcmp._core.compiler.estimate import CARDS, Card, Estimate, NoEstimate, computed_share, estimate
 from trtcmp._core.compiler.kernels import quantized_share, why_no_listing
-from trtcmp._core.metrics.schema import BuildFacts, CalibrationFacts, Report, Side
+from trtcmp._core.metrics.schema import BuildFacts, CalibrationFacts, Report, VariantRun
 from trtcmp._core.quantization.recipes import Recipe, load_recipe
 from trtcmp._runtime.config import RunConfig
 from trtcmp._util.errors import TrtcmpError
@@ -42,7 +42,7 @@ def complete_report(report: Report, comparison: Comparison) -> Report:
     return report.with_(recommendation=recommend(report, comparison.require))
 
 
-def _denoiser_plan(run_config: RunConfig, variant: Side) -> Plan | None:
+def _denoiser_plan(run_config: RunConfig, variant: VariantRun) -> Plan | None:
     """Return the first denoiser's plan that ran, or if none did, the one that was compiled last."""
     recorded = run_config.bundle.manifest.recorded
     denoiser = next(

@@ -12,8 +12,8 @@ from trtcmp._core.metrics.pixels import PSNR_CAP_DB
 from trtcmp._core.metrics.schema import (
     NOTHING_COMPARED,
     Candidate,
-    Control,
     Gate,
+    GoldenCallCheck,
     Performance,
     Ratios,
     Reference,
@@ -147,7 +147,7 @@ def _streams(reference: Performance, candidate: Performance) -> bool:
     return on_one_gpu and bool(reference.streamed_bytes or candidate.streamed_bytes)
 
 
-def control_gate(golden_calls: Sequence[Control], end_to_end_db: float | None = None) -> Gate:
+def golden_call_gate(golden_calls: Sequence[GoldenCallCheck], end_to_end_db: float | None = None) -> Gate:
     """Hold the reference to PyTorch's golden calls, so that a wrong one cannot vouch for a candidate."""
     name = "reference_vs_pytorch"
     if not golden_calls:
@@ -184,7 +184,7 @@ def verdict(
     for a pass names what was not measured.
     """
     require = parse_require(require)
-    gates = [(reference.variant, gate) for gate in reference.gates or [control_gate(reference.controls)]]
+    gates = [(reference.variant, gate) for gate in reference.gates or [golden_call_gate(reference.controls)]]
     gates += [(name, gate) for name, candidate in candidates.items() for gate in candidate.gates]
     failed: dict[str, list[str]] = {}
     for name, gate in gates:

@@ -12,7 +12,7 @@ from trtcmp._core.inputs.media import read_frames
 from trtcmp._core.metrics import likeness, perceptual
 from trtcmp._core.metrics.damage import damage_gate
 from trtcmp._core.metrics.ruin import ruin_gate
-from trtcmp._core.metrics.schema import Candidate, Gate, Output, SampleResult, Side, Summary
+from trtcmp._core.metrics.schema import Candidate, Gate, Output, SampleResult, Summary, VariantRun
 from trtcmp._core.metrics.stats import ratios, summarize_samples
 from trtcmp._util.console import progress
 
@@ -66,9 +66,9 @@ def judge_quality(
 
 def judge_candidate(
     run: Path,
-    reference: Side,
+    reference: VariantRun,
     reference_outputs: Sequence[Output],
-    variant: Side,
+    variant: VariantRun,
     outputs: Sequence[Output],
     limits: Thresholds,
     scoring: Scoring,
@@ -99,7 +99,7 @@ def judge_candidate(
     quality = judge_quality(samples, limits, reread, extra_blanks, noise_floor)
     cost = ratios(reference.performance, variant.performance)
     return Candidate(
-        **{name: getattr(variant, name) for name in Side.model_fields},
+        **{name: getattr(variant, name) for name in VariantRun.model_fields},
         metrics=quality.metrics,
         metrics_reason=quality.metrics_reason,
         samples=quality.samples,

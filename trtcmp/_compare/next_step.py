@@ -52,7 +52,7 @@ def _for_quality(comparison: Comparison, side: RunConfig, candidate: Candidate) 
     flags = comparison.config.model_dump(include={"trust_remote_code", "allow_pickle", "runtime", "offload"})
     flags |= {"model": side.model, "variant": side.name}
     flags["min_psnr"] = max(better_db, comparison.limits.min_psnr or _LEAST_TARGET_DB)
-    purpose = f"To return the worst layers of {side.name} to 16 bits"
+    purpose = f"To keep the worst layers of {side.name} in 16 bits"
     if variant.skipping:
         flags |= {**comparison.config.sampling, "variant": variant.parent, "skip_steps": True}
         flags["latents"] = None

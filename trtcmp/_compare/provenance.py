@@ -41,7 +41,7 @@ def provenance(comparison: Comparison, run_config: RunConfig, *, eager: bool = F
         "sampling": run_config.sampling.model_dump(exclude=set(FILE_FIELDS)),
         **{name: sha256(path) for name, path in comparison.sampling.files().items()},
         "model": digest(
-            manifest.source.digest, fingerprint(run_config.bundle, run_config.model, whole=eager)
+            manifest.source.digest, fingerprint(run_config.bundle, run_config.model, eager=eager)
         ),
         "whole": eager,
         **_loras(run_config),

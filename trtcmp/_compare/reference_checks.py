@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from trtcmp._bundle.calls import control_calls, stock_frames
+from trtcmp._bundle.calls import eager_frames, golden_calls
 from trtcmp._bundle.manifest import REFERENCE
 from trtcmp._config.precisions import QUANTIZED_TOLERANCE, TOLERANCES
 from trtcmp._core.inputs.media import key_frames
 from trtcmp._core.loaders.identity import fingerprint
 from trtcmp._core.metrics.pixels import measure
-from trtcmp._core.metrics.schema import Control, EndToEnd
+from trtcmp._core.metrics.schema import EndToEnd, GoldenCallCheck
 from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.engine import Engines, relative_l2
 from trtcmp._runtime.host_pipeline import Pipelines
@@ -22,16 +22,16 @@ from trtcmp._util.store import Stage, Store
 _END_TO_END: Stage[str, EndToEnd] = Stage("end-to-end", EndToEnd)
 
 
-def replay_golden_calls(reference: RunConfig, engines: Engines) -> tuple[Control, ...]:
+def replay_golden_calls(reference: RunConfig, engines: Engines) -> tuple[GoldenCallCheck, ...]:
     """Run each golden call on the engines, and measure its distance from PyTorch's output."""
     results = []
     for name, component in reference.variant.components.items():
         tolerance = QUANTIZED_TOLERANCE if component.precision else TOLERANCES[component.dtype]
-        for call in control_calls(reference.bundle, name):
+        for call in golden_calls(reference.bundle, name):
             error = relative_l2(engines[name].run(call.inputs), call.outputs)
             measured = error if math.isfinite(error) else None
             results.append(
-                Control(component=name, call=call.index, relative_l2=measured, tolerance=tolerance)
+                GoldenCallCheck(component=name, call=call.index, relative_l2=measured, tolerance=tolerance)
             )
     return tuple(results)
 
@@ -58,7 +58,7 @@ def end_to_end(reference: RunConfig, pipelines: Pipelines, origin: Mapping[str, 
     if generated.failure or generated.blanked:
         return EndToEnd(reason=generated.failure or "the safety checker blanked the sample")
     result = EndToEnd(
-        psnr_db=measure(stock_frames(reference.bundle), key_frames(generated.frames))[0]["psnr_db"]
+        psnr_db=measure(eager_frames(reference.bundle), key_frames(generated.frames))[0]["psnr_db"]
     )
     with suppress(OSError):
         Store().add(_END_TO_END, key, lambda folder: result)

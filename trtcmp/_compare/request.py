@@ -13,7 +13,7 @@ from trtcmp._config.commands import MAX_SAMPLES, CompareConfig, SampleOptions
 from trtcmp._config.sampling import MAX_SEED, Sample, Sampling, warn_of_large_seeds
 from trtcmp._core.inputs.prompt_fields import Prompt
 from trtcmp._core.inputs.prompts import builtin_prompts, read_prompts
-from trtcmp._core.loaders.trust import for_running
+from trtcmp._core.loaders.trust import with_permissions
 from trtcmp._runtime.config import RunConfig
 from trtcmp._util import torchrun
 from trtcmp._util.console import warn
@@ -48,7 +48,7 @@ class Comparison:
     @property
     def sampled(self) -> list[RunConfig]:
         """All that makes samples: the variants, and equal-cost sampling for those that skip steps."""
-        return [*self.sides, *filter(None, (variant.control for variant in self.sides[1:]))]
+        return [*self.sides, *filter(None, (variant.equal_cost_run for variant in self.sides[1:]))]
 
     @property
     def on_ray(self) -> bool:
@@ -73,7 +73,7 @@ def variants_to_compare(base: RunConfig, config: CompareConfig) -> list[RunConfi
         model = base.model if same_source else None
         if not same_bundle:
             eager = config.noise_floor and argument == config.reference
-            home = for_running(home, config.with_(model=model), whole=eager)
+            home = with_permissions(home, config.with_(model=model), eager=eager)
         return replace(base, bundle=home, name=home.variant(name)[0], model=model)
 
     reference = replace(resolve(config.reference or REFERENCE), label=REFERENCE, cfg_parallel=False)

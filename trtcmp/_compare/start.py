@@ -10,7 +10,7 @@ from trtcmp._compare.layers import budget_bytes, check_diagnosable
 from trtcmp._compare.run_folder import check_run_folder, run_folder, withdraw_verdict
 from trtcmp._compare.scoring import Scoring, check_scoring
 from trtcmp._config.commands import CompareConfig
-from trtcmp._core.loaders.identity import changes
+from trtcmp._core.loaders.identity import describe_changes
 from trtcmp._core.loaders.lora_files import as_argument
 from trtcmp._core.metrics.schema import Report
 from trtcmp._leaves.cluster.connection import check_workers
@@ -58,14 +58,14 @@ def scorable(
 def start_comparison(config: CompareConfig) -> Report:
     run = run_folder(config.bundle, config.out)
     withdraw_verdict(run)
-    own = reference_config(config, whole=config.noise_floor)
+    own = reference_config(config, eager=config.noise_floor)
     sampling = own.sampling
     check_run_folder(run)
     sides = request.variants_to_compare(own, config)
     sides, unscored, notes = scorable(sides, named=bool(config.candidate))
     for side in {side.bundle.root: side for side in sides}.values():
-        changed = changes(
-            side.bundle, side.model, whole=config.noise_floor and side.bundle is sides[0].bundle
+        changed = describe_changes(
+            side.bundle, side.model, eager=config.noise_floor and side.bundle is sides[0].bundle
         )
         notes += (*side.bundle.manifest.source.lora_warnings(), *filter(None, [changed]))
     notes += tuple(f"Every side had the LoRA {as_argument(lora)} swapped in." for lora in own.loras)

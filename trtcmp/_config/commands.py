@@ -386,7 +386,9 @@ class WeightsConfig(HubOptions):
 
 class InspectConfig(BundleOptions):
     command = "inspect"
-    variant: Names = option("The variants to show. Default: all.", (), metavar="A,B")
+    variant: Names = option(
+        "The variants to show. Default: all. Name one to list its layers.", (), metavar="A,B"
+    )
     gpu: str | None = option(
         "Estimate an engine call's time on this GPU, such as L40S or H100.", metavar="NAME"
     )

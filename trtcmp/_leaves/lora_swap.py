@@ -15,7 +15,7 @@ from trtcmp._bundle.manifest import REFERENCE, Component
 from trtcmp._bundle.model_ref import Lora
 from trtcmp._config.precisions import PRECISIONS
 from trtcmp._core.graph.weight_inputs import FACTORS, PACKED, ROW_SUMS
-from trtcmp._core.loaders.lora import Change, matched
+from trtcmp._core.loaders.lora import Change, match_lora
 from trtcmp._core.pipelines.protocol import Pipeline, modules_of
 from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.engine import Engine, Engines
@@ -155,7 +155,7 @@ class Adapters:
 
     def __init__(self, run_config: RunConfig, pipeline: Pipeline) -> None:
         self._bundle, self._pipeline = run_config.bundle, pipeline
-        self._compiled = {} if run_config.whole else run_config.variant.components
+        self._compiled = {} if run_config.eager else run_config.variant.components
         self._weights: dict[str, Weights] = {}
         self._merged: Sequence[Weighted] = ()
         self._written: set[_WeightName] = set()  # the weights that may differ from the base
@@ -165,7 +165,7 @@ class Adapters:
         """Read the layers of these LoRAs into memory, and refuse one that does not match the model."""
         layers = []
         for lora in loras:
-            adapter = matched(lora, modules_of(self._pipeline), type(self._pipeline))
+            adapter = match_lora(lora, modules_of(self._pipeline), type(self._pipeline))
             if adapter.left_out:
                 raise InputError(
                     f"The LoRA {lora.path} has {some(adapter.left_out)}, which this model lacks."

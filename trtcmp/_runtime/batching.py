@@ -12,7 +12,7 @@ from PIL import Image
 from torch.utils._pytree import tree_leaves
 
 from trtcmp._config.sampling import PER_PROMPT
-from trtcmp._core.pipelines.conditioning import shared_pictures
+from trtcmp._core.pipelines.conditioning import shared_images
 from trtcmp._core.pipelines.family import Arguments
 from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._util.errors import InputError
@@ -32,7 +32,7 @@ def in_batches(
         return run_batch(arguments, range(count))
     generators = tree_leaves(arguments.get("generator") or torch.default_generator)
     states = [generator.get_state() for generator in generators]
-    shared = {name: arguments[name] for name in shared_pictures(pipeline) if name in arguments}
+    shared = {name: arguments[name] for name in shared_images(pipeline) if name in arguments}
     divisible = {name: value for name, value in arguments.items() if name not in shared}
     try:
         return _split(divisible, count, batch_range, lambda batch, rows: run_batch(batch | shared, rows))

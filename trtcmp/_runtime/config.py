@@ -16,7 +16,7 @@ from trtcmp._config.sampling import Sampling, flag
 from trtcmp._core.inputs.media import read_image
 from trtcmp._core.loaders.lora_files import find_loras
 from trtcmp._core.loaders.source import rebuild_command
-from trtcmp._core.loaders.trust import for_running
+from trtcmp._core.loaders.trust import with_permissions
 from trtcmp._runtime.backends import TENSORRT, choose_runtime, files_to_run, is_emulated, why_unrunnable
 from trtcmp._util import torchrun
 from trtcmp._util.errors import InputError, choose
@@ -49,7 +49,7 @@ class RunConfig:
     loop: str = "pipeline"  # or "fused"
     model: Any = None  # in place of the bundle's source: a Hub id, a path, or a pipeline to use as it is
     offload: bool = False
-    whole: bool = False  # if set, eager PyTorch runs the source model, with no engines
+    eager: bool = False  # if set, eager PyTorch runs the source model, with no engines
     label: str = ""  # in a comparison, its name in the report and its folder in the run
     skips: bool | SkipSchedule = True  # True for the variant's skip schedule, False for none, or another
     loras: tuple[Lora, ...] = ()  # to swap in
@@ -57,7 +57,7 @@ class RunConfig:
 
     @property
     def ranks(self) -> int:
-        return 1 if self.whole else self.variant.ranks * (2 if self.cfg_parallel else 1)
+        return 1 if self.eager else self.variant.ranks * (2 if self.cfg_parallel else 1)
 
     @property
     def variant(self) -> Variant:
@@ -71,14 +71,14 @@ class RunConfig:
     def schedule(self) -> SkipSchedule | None:
         if isinstance(self.skips, SkipSchedule):
             return self.skips
-        if self.whole or not (self.skips and self.variant.skipping):
+        if self.eager or not (self.skips and self.variant.skipping):
             return None
         return read_stored(
             SkipSchedule, self.bundle.file(self.variant.skipping.path), FORMAT_VERSION, MAX_BYTES
         )
 
     @property
-    def control(self) -> "RunConfig | None":
+    def equal_cost_run(self) -> "RunConfig | None":
         """For a variant that skips steps, equal-cost sampling: its engines, with fewer steps and no skips."""
         if not (skipping := self.variant.skipping):
             return None
@@ -106,7 +106,7 @@ class RunConfig:
         _check_served(self.bundle, self.sampling)
         if not pictures_later:
             self.bundle.refuse_blanks(self.sampling)
-        if self.variant.has_stale_schedule and self.skips is True and not self.whole:
+        if self.variant.has_stale_schedule and self.skips is True and not self.eager:
             command = TuneConfig.command_line(self.bundle.root, values=self.variant.refit_options(self.name))
             raise InputError(
                 f"{self.name}'s skipped steps were fitted to earlier engines of {self.variant.parent}. "
@@ -129,12 +129,12 @@ def check_ranks(run_configs: Sequence[RunConfig]) -> None:
         raise InputError(torchrun.wrong_count(name, widest.ranks))
 
 
-def reference_config(config: LoopOptions, *, whole: bool = False) -> RunConfig:
+def reference_config(config: LoopOptions, *, eager: bool = False) -> RunConfig:
     """Open the bundle that a command names, and return how its reference is to run.
 
-    Set `whole` if the command also runs the source model in eager PyTorch.
+    Set `eager` if the command also runs the source model in eager PyTorch.
     """
-    bundle = for_running(open_bundle(config.bundle), config, whole=whole)
+    bundle = with_permissions(open_bundle(config.bundle), config, eager=eager)
     sampling = with_options(bundle, bundle.sampling, config.sampling)
     loop = "fused" if choose("loop", config.loop, ("auto", "fused", "pipeline")) == "fused" else "pipeline"
     runtime = choose_runtime(config.runtime)

@@ -84,7 +84,7 @@ class Pipelines:
     def of(self, run_config: RunConfig) -> Pipeline:
         """Return the pipeline for a variant, and load it in place of the last one if that is another."""
         root = run_config.bundle.root
-        if (key := (root, run_config.whole)) not in self._loaded:
+        if (key := (root, run_config.eager)) not in self._loaded:
             self.release()
             same_bundle = [other for other in self._run_configs if other.bundle.root == root]
             self._loaded[key] = host_pipeline(run_config, () if root in self._checked else same_bundle)
@@ -113,16 +113,16 @@ def host_pipeline(run_config: RunConfig, later: Sequence[RunConfig] = ()) -> Pip
     `later` lists the variants of this bundle that will run on it. If the GPU will have no room for one of
     them, that is refused now.
     """
-    bundle, model, eager = run_config.bundle, run_config.model, run_config.whole
+    bundle, model, eager = run_config.bundle, run_config.model, run_config.eager
     device = runtime_device(run_config.runtime)
     components = bundle.manifest.variants[REFERENCE].components
     working_bytes = memory.working_bytes(bundle.manifest.served)
 
     def check_room(to_move: Mapping[str, torch.nn.Module]) -> None:
         if cuda.on_gpu(device):
-            any_eager = eager or any(other.whole for other in later)
-            variants = [other.name for other in later if not other.whole]
-            memory.check_room(to_move, working_bytes, whole=any_eager, bundle=bundle, variants=variants)
+            any_eager = eager or any(other.eager for other in later)
+            variants = [other.name for other in later if not other.eager]
+            memory.check_room(to_move, working_bytes, eager=any_eager, bundle=bundle, variants=variants)
 
     def for_sampling(pipeline: Pipeline) -> Pipeline:
         check_vae_options(pipeline, run_config.sampling, bundle.manifest.served, components)

@@ -118,7 +118,7 @@ def open_runner(
 
     Under offloading, the prompts of `samples` are encoded before any engine takes memory.
     """
-    bundle, sampling, eager = run_config.bundle, run_config.sampling, run_config.whole
+    bundle, sampling, eager = run_config.bundle, run_config.sampling, run_config.eager
     with ExitStack() as stack:
         adapters = Adapters(run_config, pipeline) if bundle.manifest.layout.swap_lora else None
         if adapters:

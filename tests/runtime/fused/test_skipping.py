@@ -17,7 +17,7 @@ def schedule_for(runner):
     """Fitted to one run, with every other step skipped."""
     run = step_recording._one_run(runner, [FIRST])
     values = np.concatenate([run["values"]] * 2, dtype=float)
-    runs = step_fitting.Runs(values @ values.T, run["response"], tuple(run["starts"]), 1e-3)
+    runs = step_fitting.RecordedRuns(values @ values.T, run["response"], tuple(run["starts"]), 1e-3)
     return SkipSchedule(settings={}, steps=step_fitting.fit(runs, range(0, len(runs), 2))[0])
 
 

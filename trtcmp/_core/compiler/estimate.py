@@ -59,7 +59,7 @@ _FILLER = re.compile(r"nvidia|geforce|rtx|generation|[\W_]")
 
 
 @dataclass(frozen=True)
-class Case:
+class Efficiency:
     """How much of a card's peak rates the kernels are assumed to reach."""
 
     arithmetic: float
@@ -69,8 +69,8 @@ class Case:
 
 
 # The best is what a lone large product reaches. The worst is half of that: small tiles, softmax, throttling.
-BEST = Case(0.8, 0.9, 0.001, (BF16, FP8))
-WORST = Case(0.4, 0.45, 0.004, (BF16, FP8, FP16))
+BEST = Efficiency(0.8, 0.9, 0.001, (BF16, FP8))
+WORST = Efficiency(0.4, 0.45, 0.004, (BF16, FP8, FP16))
 
 
 class Scaling(Record):
@@ -111,7 +111,7 @@ class _Bounds(NamedTuple):
         return sqrt(self.low_ms * self.high_ms)
 
 
-_Timer = Callable[[Listing, ComponentInfo, Component, Card, Case], float]
+_Timer = Callable[[Listing, ComponentInfo, Component, Card, Efficiency], float]
 
 
 def find_card(name: str) -> Card:
@@ -125,7 +125,7 @@ def find_card(name: str) -> Card:
 
 
 def module_times_ms(
-    listing: Listing, layers: Mapping[str, Layer], card: Card, case: Case
+    listing: Listing, layers: Mapping[str, Layer], card: Card, case: Efficiency
 ) -> dict[str, float]:
     """Estimate each module's time. Layers that share a kernel split its time by their multiply-adds."""
     runs = Counter(name for kernel in listing.kernels for name in kernel.multiplies)
@@ -158,13 +158,15 @@ def listing_for(bundle: Bundle, component: Component, card: Card) -> tuple[Listi
     return listing, "the newest GPU that the plan serves" if portable else plan.target
 
 
-def _call_ms(listing: Listing, info: ComponentInfo, component: Component, card: Card, case: Case) -> float:
+def _call_ms(
+    listing: Listing, info: ComponentInfo, component: Component, card: Card, case: Efficiency
+) -> float:
     computing_ms = sum(module_times_ms(listing, info.layers_of(component), card, case).values())
     return computing_ms + _exchange_ms(listing, info, component, card, case)
 
 
 def _exchange_ms(
-    listing: Listing, info: ComponentInfo, component: Component, card: Card, case: Case
+    listing: Listing, info: ComponentInfo, component: Component, card: Card, case: Efficiency
 ) -> float:
     """Time the collectives, and rank 0's sending of inputs to the other ranks. Neither overlaps any work."""
     if not (split := component.split):
@@ -174,7 +176,7 @@ def _exchange_ms(
 
 
 def _unsharded_ms(
-    listing: Listing, info: ComponentInfo, component: Component, card: Card, case: Case
+    listing: Listing, info: ComponentInfo, component: Component, card: Card, case: Efficiency
 ) -> float:
     """Time a split plan's kernels as if one card ran them on all the tokens, with no collectives."""
     kernels = tuple(

@@ -28,7 +28,7 @@ _OUT_OF_MEMORY_PHRASES = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
 Result = TypeVar("Result")
 
 
-def gib(size_bytes: float) -> str:
+def format_bytes(size_bytes: float) -> str:
     """Format a size in GiB. One below 1 GiB is given in MiB, rounded up so that only nothing reads as 0."""
     return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{ceil(size_bytes / 2**20)} MiB"
 
@@ -65,7 +65,7 @@ def check_room(
     modules: Mapping[str, torch.nn.Module],
     working: int,
     *,
-    whole: bool,
+    eager: bool,
     bundle: Bundle | None = None,
     variants: Sequence[str] = (),
     advice: str = "",
@@ -73,20 +73,20 @@ def check_room(
     """Refuse a stage whose weights cannot fit on the GPU, and warn of one that leaves under `working` bytes.
 
     `modules` are about to move to the GPU and stay there. Each of the bundle's `variants` is a stage. With
-    `whole`, so is eager PyTorch, which needs every module, even those that are weightless now. A refusal
+    `eager`, so is eager PyTorch, which needs every module, even those that are weightless now. A refusal
     gives the remedies for all the stages and then `advice`, so that one more try is enough.
     """
     release_memory()
     free, sizes = cuda.free_bytes(), {name: weight_bytes(module) for name, module in modules.items()}
-    stages = [_StageWeights(pytorch=sum(sizes.values()))] if whole else []
+    stages = [_StageWeights(pytorch=sum(sizes.values()))] if eager else []
     stages += [_variant_weights(bundle, variant, sizes) for variant in variants if bundle]
     tight = [stage for stage in stages if stage.total and stage.total + working > free]
     remedies = _remedies(tight, free - working, bundle)
     for stage in sorted(tight, key=lambda stage: stage.resident, reverse=True):
         subject = f"The variant {stage.variant}" if stage.variant else "The PyTorch pipeline"
         message = (
-            f"{subject} needs {gib(stage.total)} of GPU memory for weights and about {gib(working)} "
-            f"to work in, and {gib(free)} are free."
+            f"{subject} needs {format_bytes(stage.total)} of GPU memory for weights and about {format_bytes(working)} "
+            f"to work in, and {format_bytes(free)} are free."
         )
         if stage.streaming_plans:
             message += " What does not fit is streamed from the host, which is slow."

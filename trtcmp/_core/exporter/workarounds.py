@@ -16,7 +16,7 @@ from torch.nn import functional
 from trtcmp._core.graph.layers import ATTENTION
 from trtcmp._core.graph.tidy import MARK_DOMAIN
 from trtcmp._core.pipelines.patching import intercepted_attention, replaced, wrapped
-from trtcmp._core.pipelines.probing import given
+from trtcmp._core.pipelines.probing import is_present
 
 if TYPE_CHECKING:
     from torch.onnx._internal.torchscript_exporter.jit_utils import GraphContext
@@ -58,7 +58,7 @@ class _Attention(torch.autograd.Function):
         constant = g.op("Constant", value_t=torch.tensor(factor, dtype=query.type().dtype()))
         transposed = g.op("Transpose", key, perm_i=[*batch_axes, columns, rows])
         logits = g.op("MatMul", g.op("Mul", query, constant), g.op("Mul", transposed, constant))
-        if given(mask):
+        if is_present(mask):
             logits = g.op("Add", logits, mask)
         return g.op("MatMul", g.op("Softmax", logits, axis_i=-1), value)
 
@@ -199,7 +199,7 @@ def _pad(original: Callable[..., Tensor], x: Tensor, *args: object, **kwargs: ob
     return original(x, *args, **kwargs)
 
 
-def _rms_norm(
+def rms_norm(
     x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     """Spell out rms_norm, which the exporter lacks. The squares are in FP32, since FP16 would overflow."""
@@ -226,7 +226,7 @@ def workarounds(module: torch.nn.Module) -> Iterator[None]:
         intercepted_attention(module, _attention),
         wrapped(functional, "interpolate", _interpolate),
         wrapped(functional, "pad", _pad),
-        replaced(functional, "rms_norm", _rms_norm),
+        replaced(functional, "rms_norm", rms_norm),
         ExitStack() as stack,
     ):
         for name, method in _TENSOR_METHODS.items():

@@ -28,7 +28,7 @@ def operation_of(node: "ir.Node") -> str:
     return node.attributes["collective_operation"].as_string()
 
 
-def results(operation: str, sent: Sequence["Tensor"]) -> list["Tensor"]:
+def simulate_collective(operation: str, sent: Sequence["Tensor"]) -> list["Tensor"]:
     """Compute, in one process, the tensor that each rank receives from the tensors that they all send."""
     import torch
 

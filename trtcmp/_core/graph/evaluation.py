@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from trtcmp._core.graph.collectives import collectives, operation_of, results
+from trtcmp._core.graph.collectives import collectives, operation_of, simulate_collective
 from trtcmp._core.graph.editing import between, operand, subgraph, values_read
 from trtcmp._core.graph.layers import Attention, attentions
 from trtcmp._core.graph.operators import compute, load
@@ -30,7 +30,7 @@ class Evaluator:
         self._attentions = {attention.nodes[-1]: attention for attention in attentions(model.graph)}
         self._inner_nodes = {node for attention in self._attentions.values() for node in attention.nodes[:-1]}
 
-    def given(self, feeds: Mapping[str, Tensor]) -> dict[ir.Value, Tensor]:
+    def bind_inputs(self, feeds: Mapping[str, Tensor]) -> dict[ir.Value, Tensor]:
         """Bind tensors to the graph's inputs by name, and move them to the device."""
         return {value: feeds[str(value.name)].to(self.device) for value in self.model.graph.inputs}
 
@@ -41,11 +41,11 @@ class Evaluator:
         """
         outputs, exchanges = list(self.model.graph.outputs), collectives(self.model.graph)
         taken, received = [*map(operand, exchanges), *outputs], [node.outputs[0] for node in exchanges]
-        walks = [Walk(self, self.given(feeds), taken, received) for feeds in rank_feeds]
+        walks = [Walk(self, self.bind_inputs(feeds), taken, received) for feeds in rank_feeds]
         for node in exchanges:
             sent = [walk.take([operand(node)])[0] for walk in walks]
-            for walk, tensor in zip(walks, results(operation_of(node), sent), strict=True):
-                walk.give(node.outputs[0], tensor)
+            for walk, tensor in zip(walks, simulate_collective(operation_of(node), sent), strict=True):
+                walk.supply(node.outputs[0], tensor)
         return {str(value.name): t for value, t in zip(outputs, walks[0].take(outputs), strict=True)}
 
     def steps(self, inputs: Container[ir.Value], outputs: Iterable[ir.Value]) -> list[ir.Node]:
@@ -119,7 +119,7 @@ class Walk:
         self._evaluator, self._steps, self._held = evaluator, iter(steps), dict(inputs)
         self._uses_left = Counter([*outputs, *(v for step in steps for v in evaluator.step_inputs(step))])
 
-    def give(self, value: ir.Value, tensor: Tensor) -> None:
+    def supply(self, value: ir.Value, tensor: Tensor) -> None:
         self._held[value] = tensor
 
     def take(self, values: Sequence[ir.Value]) -> list[Tensor]:

@@ -20,7 +20,7 @@ BLOCK = "trtcmp.block"  # on the values that a block returns
 
 # By module name, the shape of a layer's input. An attention's is (batch, heads, queries, keys, head size).
 Shapes = Mapping[str, tuple[int, ...]]
-Key = tuple[str, str, int]  # a tag, a module name, and the index of the module's run or output
+SpanKey = tuple[str, str, int]  # a tag, a module name, and the index of the module's run or output
 
 # The nodes that quantization adds around a layer are recognized by these parts of their names.
 SMOOTH = "/smooth"  # the Mul that smooths the input
@@ -115,7 +115,7 @@ def all_direct_projections(graph: ir.Graph) -> dict[ir.Node, str]:
     return {node: name for name in runs for node in direct_projections(runs[name][0])}
 
 
-def spans_of(graph: ir.Graph) -> dict[Key, Span]:
+def spans_of(graph: ir.Graph) -> dict[SpanKey, Span]:
     """Return the spans of all layers, attentions and blocks as they finish. A block's span has no inputs."""
     by_module = {
         (tag, name): [*map(span_of, runs)]

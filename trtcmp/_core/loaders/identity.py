@@ -19,7 +19,14 @@ from trtcmp._bundle.manifest import PIPELINE_FOLDER, Manifest
 from trtcmp._bundle.model_ref import Fingerprint, ModelLocation, ModelRef
 from trtcmp._core.loaders import model_files, single_file
 from trtcmp._core.loaders.hub import hub_file, local_path
-from trtcmp._core.loaders.model_files import CONFIG, INDEX, WEIGHTS, component_folders, loaded_files, present
+from trtcmp._core.loaders.model_files import (
+    CONFIG,
+    INDEX,
+    WEIGHTS,
+    component_folders,
+    loaded_files,
+    require_present,
+)
 from trtcmp._core.loaders.source import source_for
 from trtcmp._util.errors import InputError, some
 from trtcmp._util.files import digest, sha256
@@ -51,11 +58,11 @@ def source_files(source: ModelRef, engines: Collection[str] = ()) -> dict[str, N
         if added:
             places[name] = (added, folder := folder_of(added, CONFIG), folder)
     if source.ip_adapter:
-        files["ip_adapter"] = {str(file := present(source.ip_adapter, "--ip-adapter")): file}
+        files["ip_adapter"] = {str(file := require_present(source.ip_adapter, "--ip-adapter")): file}
     in_checkpoint: Collection[str] = ()
     if source.kind == "file":
         classes = {name: class_name for name, (_, class_name) in model_files.component_classes(root).items()}
-        keys = single_file.keys_of(present(source))
+        keys = single_file.keys_of(require_present(source))
         in_checkpoint = single_file.by_component(keys, classes, source.denoiser)
     for name, (location, top, folder) in places.items():
         unread = name in (*in_checkpoint, *engines)
@@ -70,7 +77,7 @@ def folder_of(location: ModelLocation, marker: str) -> Path:
     """Return a model's folder. For the Hub, that is the snapshot into which the file `marker` is fetched."""
     if location.kind == "hub":
         return hub_file(str(location.model), marker, location.revision).parent
-    return present(location)
+    return require_present(location)
 
 
 def named_files(location: ModelLocation, root: Path, files: Iterable[Path]) -> NamedFiles:
@@ -102,21 +109,21 @@ def _is_weights(name: str) -> bool:
 # Fingerprints.
 
 
-def fingerprint(bundle: Bundle, model: object = None, *, whole: bool = False) -> Fingerprint:
+def fingerprint(bundle: Bundle, model: object = None, *, eager: bool = False) -> Fingerprint:
     """Return the fingerprint of the model that the bundle's engines would go into now.
 
-    `model` takes the place of the bundle's source. With `whole`, the weights that engines replace count too.
+    `model` takes the place of the bundle's source. With `eager`, the weights that engines replace count too.
     """
     manifest, folder = bundle.manifest, Path(model).expanduser() if isinstance(model, str | Path) else None
     if folder and folder.name == PIPELINE_FOLDER and (folder.parent / MANIFEST).exists():
         pack = open_bundle(folder.parent)
         if pack.manifest.packed.pipeline and not manifest.source.loras:  # LoRAs would be fused twice
             return fingerprint(pack)
-    if model is None and manifest.packed.pipeline and not whole:
+    if model is None and manifest.packed.pipeline and not eager:
         bundle.host_source()  # checks the pack's copy against its hashes
         return manifest.source.fingerprint
     pipeline = None if folder else model
-    return _fingerprint_of(source_for(bundle, model), pipeline, () if whole else manifest.recorded)
+    return _fingerprint_of(source_for(bundle, model), pipeline, () if eager else manifest.recorded)
 
 
 def _fingerprint_of(source: ModelRef, pipeline: object, engines: Collection[str]) -> Fingerprint:
@@ -134,11 +141,13 @@ def _fingerprint_of(source: ModelRef, pipeline: object, engines: Collection[str]
         parts |= _model_hashes(source.config, engines, "--pipeline-config")
     for name, controlnet in source.controlnets.items():
         if controlnet.kind == "folder":
-            parts |= _component_hashes(name, present(controlnet, "--controlnet"), "controlnet" in engines)
+            parts |= _component_hashes(
+                name, require_present(controlnet, "--controlnet"), "controlnet" in engines
+            )
     if source.ip_adapter:
-        parts["--ip-adapter"] = sha256(present(source.ip_adapter, "--ip-adapter"))
+        parts["--ip-adapter"] = sha256(require_present(source.ip_adapter, "--ip-adapter"))
     if source.image_encoder:
-        folder = present(source.image_encoder, "--image-encoder")
+        folder = require_present(source.image_encoder, "--image-encoder")
         parts |= _component_hashes("image_encoder", folder, "image_encoder" in engines)
     form = f"{source.kind}+{source.config.kind}" if source.config else source.kind
     return Fingerprint(form=form, parts=parts)
@@ -150,7 +159,7 @@ def _model_hashes(
     """Hash a Hub id, a single file or a pipeline's folder. `option` is the flag that named it, if any."""
     if location.kind == "hub":
         return {"Hub id or commit": digest(location.model, location.revision)}
-    if (path := present(location, option)).is_file():
+    if (path := require_present(location, option)).is_file():
         return {"checkpoint": sha256(path)}
     hashes: dict[str, str] = {}
     for name, folder in component_folders(path).items():
@@ -173,19 +182,19 @@ def _digest_of(files: Iterable[Path]) -> str:
 # Changes since the build.
 
 
-def reads_files(bundle: Bundle, model: object, whole: bool) -> bool:
+def reads_files(bundle: Bundle, model: object, eager: bool) -> bool:
     """Return whether a command loads the source model's files, and not a pack's copy or a Python object."""
     if model is not None:
         return isinstance(model, str | Path)
-    return bool(bundle.manifest.source.model) and (whole or not bundle.manifest.packed.pipeline)
+    return bool(bundle.manifest.source.model) and (eager or not bundle.manifest.packed.pipeline)
 
 
-def changes(bundle: Bundle, model: object, *, whole: bool) -> str | None:
+def describe_changes(bundle: Bundle, model: object, *, eager: bool) -> str | None:
     """Say how the files that a command reads differ from those of the build, or return None if they do not.
 
     A model that is gone is not reported here. It is refused when it is loaded.
     """
-    if not reads_files(bundle, model, whole):
+    if not reads_files(bundle, model, eager):
         return None
     source = bundle.manifest.source
     moved = isinstance(model, str | Path) and str(local_path(model)) != source.model
@@ -193,7 +202,7 @@ def changes(bundle: Bundle, model: object, *, whole: bool) -> str | None:
         if moved or not source.files:
             if parts := fingerprint(bundle, model).differences(source.fingerprint):
                 return f"This model differs from that of {bundle.root} in: {parts}. {_STALE}"
-        elif files := _changed_files(source, () if whole else bundle.manifest.recorded):
+        elif files := _changed_files(source, () if eager else bundle.manifest.recorded):
             return (
                 f"The source has changed since {bundle.root} was built, in: {some(files, 20)}. "
                 f"{_STALE} Put the files back, or build again."

@@ -10,8 +10,8 @@ from diffusers.utils import get_class_from_dynamic_module
 from trtcmp._bundle.model_ref import ModelLocation, ModelRef
 from trtcmp._core.loaders import model_files, single_file
 from trtcmp._core.loaders.hub import hub_errors, hub_folder
-from trtcmp._core.loaders.lora import matched
-from trtcmp._core.loaders.model_files import CONFIG, DIFFUSERS_STEM, PLAIN_REMEDY, present
+from trtcmp._core.loaders.lora import match_lora
+from trtcmp._core.loaders.model_files import CONFIG, DIFFUSERS_STEM, PLAIN_REMEDY, require_present
 from trtcmp._core.loaders.modelopt_files import STATE_FILE
 from trtcmp._core.loaders.modelopt_state import QUANTIZER_KEY, refuse_unreadable
 from trtcmp._core.loaders.weight_matching import Weights, empty_module, match_weights, shapes_in
@@ -49,9 +49,9 @@ class Inventory:
         self.weights: dict[str, Weights] = {}
         self.single_file_keys: Collection[str] = ()
         if source.kind == "file":
-            self._add_single_file(present(source))
+            self._add_single_file(require_present(source))
         self.adapters = [
-            matched(lora, self.modules, self.pipeline_class, self.weightless) for lora in source.loras
+            match_lora(lora, self.modules, self.pipeline_class, self.weightless) for lora in source.loras
         ]
         covered = {*self.weightless, *self.weights}
         if source.kind == "file":  # only now is it known which components the file lacks
@@ -142,7 +142,7 @@ def controlnet_folder(location: ModelLocation) -> Path:
     """Return a ControlNet's folder. From the Hub, only its config is fetched."""
     if location.kind == "hub" and location.model:
         return hub_folder(location.model, location.revision, CONFIG)
-    return present(location, "--controlnet")
+    return require_present(location, "--controlnet")
 
 
 def config_folder(source: ModelRef) -> Path:
@@ -168,7 +168,7 @@ def _download_pipeline(
     """Return the pipeline's folder. From the Hub, all components are fetched but those in `without`."""
     location = source.config or source
     if location.kind != "hub":
-        return present(location, "--pipeline-config" if source.config else None)
+        return require_present(location, "--pipeline-config" if source.config else None)
     with hub_errors(str(location.model)):
         options = {"revision": location.revision, **weight_options(source), **dict.fromkeys(without)}
         return Path(pipeline_class.download(location.model, **options))

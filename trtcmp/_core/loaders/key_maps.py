@@ -61,7 +61,7 @@ class KeyMap:
     native: bool  # whether diffusers or transformers loads a file with these keys
 
 
-def layouts(module: torch.nn.Module) -> Iterator[KeyMap]:
+def key_maps_of(module: torch.nn.Module) -> Iterator[KeyMap]:
     """Yield each known naming scheme of a module: its current one, its legacy one, and its authors'."""
     shapes = {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
     slots = {name: KeyTarget({name: shape}) for name, shape in shapes.items()}

@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 from trtcmp._bundle.model_ref import LoraMatch, ModelRef
 from trtcmp._core.loaders import model_files
 from trtcmp._core.loaders.inventory import Inventory, config_folder, weight_options
-from trtcmp._core.loaders.model_files import INDEX, present, read_header
+from trtcmp._core.loaders.model_files import INDEX, read_header, require_present
 from trtcmp._core.loaders.modelopt_state import restore_weights
 from trtcmp._core.loaders.source import TRUST_REMEDY
 from trtcmp._core.pipelines.components import DENOISERS, PipelineComponent, find_components
@@ -56,7 +56,7 @@ def load_pipeline(
     engines = {component.name for component in without if component.method == "forward"}
     with _explained_errors(source), no_progress_bars():
         inventory = Inventory(source, engines)
-        modules = {name: weightless(inventory.modules[name], dtype) for name in inventory.weightless}
+        modules = {name: drop_weights(inventory.modules[name], dtype) for name in inventory.weightless}
         modules |= {name: files.load(dtype) for name, files in inventory.weights.items() if not files.native}
         controlnets = [modules.pop(name) for name in source.controlnets]
         if source.kind == "file":
@@ -67,16 +67,16 @@ def load_pipeline(
             inventory.folder, dtype=dtype, **weight_options(source), **modules
         )
         if source.kind == "file":
-            _configure_scheduler(pipeline, present(source), inventory.single_file_keys)
+            _configure_scheduler(pipeline, require_present(source), inventory.single_file_keys)
         for adapter in inventory.adapters:
             if not without:
                 say(f"Fusing {adapter.lora.path} into {', '.join(adapter.summary.components)}")
             adapter.fuse(pipeline, inventory.weightless)
         if source.ip_adapter:
-            _add_ip_adapter(pipeline, source, present(source.ip_adapter, "--ip-adapter"), dtype)
+            _add_ip_adapter(pipeline, source, require_present(source.ip_adapter, "--ip-adapter"), dtype)
         if len(controlnets) > 1:
             joined = _join_controlnets(controlnets)
-            controlnets = [weightless(joined, dtype) if "controlnet" in engines else joined]
+            controlnets = [drop_weights(joined, dtype) if "controlnet" in engines else joined]
         if controlnets:
             pipeline = with_controlnet(pipeline, *controlnets)
         restore_weights(pipeline, source, engines)
@@ -94,7 +94,7 @@ def natural_dtype(source: ModelRef) -> str:
     with _explained_errors(source):
         root = config_folder(source)
     if source.kind == "file":
-        files = [] if model_files.is_pickle(path := present(source)) else [path]
+        files = [] if model_files.is_pickle(path := require_present(source)) else [path]
     else:
         files = [
             path
@@ -110,7 +110,7 @@ def natural_dtype(source: ModelRef) -> str:
     return _16_BIT_DTYPES.get(commonest) or family_with(*class_names).dtype
 
 
-def weightless(module: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
+def drop_weights(module: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
     """Drop the module's weights in place.
 
     Pipelines still read its class name, config, device and dtype. So it keeps the first two, and reports
@@ -185,7 +185,7 @@ def _add_ip_adapter(pipeline: Pipeline, source: ModelRef, path: Path, dtype: tor
         raise InputError(f"--ip-adapter is for UNets and FLUX.1, and not for a {type(pipeline).__name__}.")
     if source.image_encoder:
         encoder = transformers.CLIPVisionModelWithProjection.from_pretrained(
-            present(source.image_encoder, "--image-encoder"), dtype=dtype, use_safetensors=True
+            require_present(source.image_encoder, "--image-encoder"), dtype=dtype, use_safetensors=True
         )
         # If a safety checker has brought an image processor, that one stays.
         processor = pipeline.feature_extractor or transformers.CLIPImageProcessorPil(

@@ -11,7 +11,7 @@ import torch
 from trtcmp._bundle.manifest import MAIN_DENOISERS
 from trtcmp._bundle.model_ref import Lora, LoraMatch
 from trtcmp._core.loaders import scaled_fp8
-from trtcmp._core.loaders.key_maps import KeyTarget, Tensors, layouts
+from trtcmp._core.loaders.key_maps import KeyTarget, Tensors, key_maps_of
 from trtcmp._core.loaders.lora_files import verified_file
 from trtcmp._core.loaders.lora_layers import (
     REPLACING_ROLES,
@@ -88,7 +88,7 @@ class Adapter:
                         )
 
 
-def matched(
+def match_lora(
     lora: Lora, modules: Mapping[str, torch.nn.Module], pipeline_class: type, engines: Collection[str] = ()
 ) -> Adapter:
     """Read a LoRA and match its layers to the pipeline's `modules`, which need no weights.
@@ -189,7 +189,7 @@ class _Matcher:
         self._slots = {
             name: {
                 key.replace(".", "_"): slot
-                for key_map in reversed(list(layouts(module)))  # so that the module's own names win
+                for key_map in reversed(list(key_maps_of(module)))  # so that the module's own names win
                 for key, slot in key_map.slots.items()
             }
             for name, module in modules.items()

@@ -41,7 +41,7 @@ class HeaderEntry(TypedDict):
     offset_bytes: int  # its start, counted from the start of the file
 
 
-def present(location: ModelLocation, option: str | None = None) -> Path:
+def require_present(location: ModelLocation, option: str | None = None) -> Path:
     """Return the path that a bundle recorded, or refuse if nothing is there any more.
 
     `option` is the flag that named the path at build time. It is None for the model itself.

@@ -16,7 +16,7 @@ _BACKBONE = "backbone"  # what ModelOpt's diffusers example calls the denoiser
 _SUFFIXES = (".pt", ".pth")
 _DENOISER_STEMS = ("unet", "transformer", "transformer_2", "controlnet")
 
-Found = dict[str, dict[str, str]]  # component -> module -> precision
+PrecisionsByComponent = dict[str, dict[str, str]]  # component -> module -> precision
 UNCALIBRATED = "uncalibrated"  # in place of a precision
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from trtcmp._core.loaders import model_files
 from trtcmp._core.loaders.hub import hub_folder, local_path
 from trtcmp._core.loaders.identity import (
     NamedFiles,
-    changes,
+    describe_changes,
     folder_of,
     local_hashes,
     named_files,
@@ -42,21 +42,21 @@ def remember_permissions(source: ModelRef) -> None:
             write_text(_grant_file(option, identity), f"{flag(option)} {identity}\n")
 
 
-def for_running(bundle: Bundle, config: SourceOptions, *, whole: bool = False) -> Bundle:
+def with_permissions(bundle: Bundle, config: SourceOptions, *, eager: bool = False) -> Bundle:
     """Return the bundle with this user's permissions, and say which files will run or have changed.
 
-    `whole` is for a command that also reads the weights that engines replace.
+    `eager` is for a command that also reads the weights that engines replace.
     """
     manifest, model = bundle.manifest, config.model
     flags = {_CODE: config.trust_remote_code, _PICKLE: config.allow_pickle}
     allowed = {option: bool(value) for option, value in flags.items()}
-    if reads_files(bundle, model, whole):
+    if reads_files(bundle, model, eager):
         moved = model if isinstance(model, str | Path) else None
         source = manifest.source if moved is None else _located(manifest.source, moved, flags[_PICKLE])
-        engines = () if whole or model is not None else tuple(manifest.recorded)
+        engines = () if eager or model is not None else tuple(manifest.recorded)
         try:
             code, pickles = _code(source, fetch=allowed[_CODE]), _pickles(source, engines)
-            checkpoints = _checkpoints(source) if whole else {}
+            checkpoints = _checkpoints(source) if eager else {}
         except InputError:  # files that are gone are refused when the model is loaded, on the flags alone
             files = {}
         else:
@@ -71,7 +71,7 @@ def for_running(bundle: Bundle, config: SourceOptions, *, whole: bool = False) -
                 )
             _announce(bundle, option, required, flags[option], allowed[option])
     permitted = replace(bundle, manifest=manifest.with_(source=manifest.source.with_(**allowed)))
-    if changed := changes(permitted, model, whole=whole):
+    if changed := describe_changes(permitted, model, eager=eager):
         warn(changed)
     return permitted
 

@@ -20,7 +20,7 @@ from diffusers.pipelines.pipeline_loading_utils import get_class_obj_and_candida
 from torch.utils._pytree import tree_leaves
 
 from trtcmp._core.loaders import scaled_fp8
-from trtcmp._core.loaders.key_maps import KeyMap, Tensors, layouts
+from trtcmp._core.loaders.key_maps import KeyMap, Tensors, key_maps_of
 from trtcmp._core.loaders.original_names import ORIGINAL_NAMES
 from trtcmp._core.loaders.tensor_files import read_shapes, read_tensors
 from trtcmp._util.console import warn
@@ -186,7 +186,7 @@ def _best_match(
 
 def _candidate_matches(module: torch.nn.Module, tensors: Tensors, prefix: str) -> Iterator[WeightMatch]:
     """Try trtcmp's key maps first, and then the renaming of the module's own library."""
-    for key_map in layouts(module):
+    for key_map in key_maps_of(module):
         yield _match_by_key_map(module, key_map, tensors, prefix)
     class_name = type(module).__name__
     if isinstance(module, transformers.PreTrainedModel):
@@ -267,7 +267,7 @@ def _match_by_diffusers(module: diffusers.ModelMixin, tensors: Tensors, prefix: 
         if isinstance(error, KeyError) and len(remaining) < len(tensors):
             yield WeightMatch(partial(_without_prefix, prefix), missing=[str(error.args[0])])
         return
-    match = _match_by_key_map(module, next(layouts(module)), converted, "")
+    match = _match_by_key_map(module, next(key_maps_of(module)), converted, "")
     skipped = source_keys(remaining.values()) - source_keys(converted.values())
     yield replace(
         match,

@@ -126,7 +126,7 @@ class Ratios(Record):
     plan_size: float | None = None
 
 
-class Control(Record):
+class GoldenCallCheck(Record):
     """A golden call, replayed on the reference and compared with PyTorch's stored output."""
 
     component: str
@@ -179,7 +179,7 @@ class BuildFacts(Record):
     quantized_share: float = 0  # the figure that `tune` and `inspect` give too
 
 
-class Side(Record):
+class VariantRun(Record):
     """One variant as it ran: what the reference and the candidates have in common."""
 
     bundle: str
@@ -206,10 +206,10 @@ class EndToEnd(Record):
     reason: str | None = None
 
 
-class Reference(Side):
+class Reference(VariantRun):
     """The variant that the candidates are compared with, and the checks that it had to pass itself."""
 
-    controls: tuple[Control, ...] = ()
+    controls: tuple[GoldenCallCheck, ...] = ()
     end_to_end: EndToEnd | None = None
     noise_floor: dict[str, Summary] | None = None  # its images against PyTorch's, on request
     noise_floor_dinov2: float | None = None  # what `same_picture` counts from
@@ -253,7 +253,7 @@ class DriftStep(Record):
     plan_vs_onnx: float | None = None  # on a GPU only
 
 
-class PlainSampling(Record):
+class EqualCostSampling(Record):
     """Equal-cost sampling, for a variant that skips steps: its engines with fewer steps and no skips."""
 
     steps: int
@@ -262,7 +262,7 @@ class PlainSampling(Record):
     beaten: bool
 
 
-class Candidate(Side):
+class Candidate(VariantRun):
     """A variant that was judged against the reference."""
 
     metrics: dict[str, Summary | None]
@@ -270,7 +270,7 @@ class Candidate(Side):
     samples: tuple[SampleResult, ...]
     gates: tuple[Gate, ...]
     ratios: Ratios
-    control: PlainSampling | None = None
+    control: EqualCostSampling | None = None
     slow_causes: tuple[str, ...] = ()
     layers: tuple[LayerDiff, ...] = ()
     layer_summary: LayerSummary | None = None

@@ -47,7 +47,7 @@ def with_images(pipeline: Pipeline, sampling: Sampling, batch_size: int, argumen
     added: Arguments = dict(images)
     if controls := [added.pop(name) for name in images if name.startswith("control_image")]:
         added[_control_argument(pipeline)] = controls if len(controls) > 1 else controls[0]
-    unbatched = added if from_diffusers and batch_size == 1 else shared_pictures(pipeline)
+    unbatched = added if from_diffusers and batch_size == 1 else shared_images(pipeline)
     return arguments | {
         name: image if name in unbatched else [image] * batch_size for name, image in added.items()
     }
@@ -65,7 +65,7 @@ def controlnets(pipeline: Pipeline) -> int:
     return 0 if controlnet is None else len(getattr(controlnet, "nets", [controlnet]))
 
 
-def shared_pictures(pipeline: Pipeline) -> tuple[str, ...]:
+def shared_images(pipeline: Pipeline) -> tuple[str, ...]:
     """Name the image arguments that apply to the whole batch, where a list is not one image per output."""
     if controlnets(pipeline) > 1:  # the list has an image for each ControlNet
         return (_control_argument(pipeline),)

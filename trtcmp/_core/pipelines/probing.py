@@ -224,7 +224,7 @@ class _Linear(torch.autograd.Function):
         g: "GraphContext", x: torch.Value, weight: torch.Value, bias: torch.Value | None
     ) -> torch.Value:
         product = g.op("MatMul", x, g.op("Transpose", weight, perm_i=[1, 0]))
-        return g.op("Add", product, bias) if given(bias) else product
+        return g.op("Add", product, bias) if is_present(bias) else product
 
 
 class _Conv(torch.autograd.Function):
@@ -261,10 +261,10 @@ class _Conv(torch.autograd.Function):
         bias: torch.Value | None,
         attributes: dict[str, Any],
     ) -> torch.Value:
-        return g.op("Conv", x, weight, *([bias] if given(bias) else []), **attributes)
+        return g.op("Conv", x, weight, *([bias] if is_present(bias) else []), **attributes)
 
 
-def given(value: torch.Value | None) -> TypeGuard[torch.Value]:
+def is_present(value: torch.Value | None) -> TypeGuard[torch.Value]:
     """Return whether an optional argument of an ONNX symbolic function is present."""
     return value is not None and not symbolic_helper._is_none(value)
 

@@ -56,7 +56,7 @@ def _warn_of_truncation(pipeline: Pipeline, samples: Sequence[Sample]) -> None:
 
 
 @dataclass(frozen=True)
-class Lengths:
+class PromptLengths:
     """What the export needs to know about prompts of different lengths."""
 
     # The calls to trace, which have the shapes of the sample's calls. Where possible they are of another
@@ -69,14 +69,14 @@ class Lengths:
 
 def prompt_lengths(
     pipeline: Pipeline, sample: Sample, sample_probes: Probes, probe: Callable[[Sample], Probes]
-) -> Lengths:
+) -> PromptLengths:
     """Probe a very short and a very long prompt, and compare their calls with `sample_probes`.
 
     `sample_probes` is the result of `probe(sample)`. An argument that depends on the prompt and is not a
     tensor is refused, because a graph would freeze it.
     """
     if sample.prompt is None:
-        return Lengths(sample_probes)
+        return PromptLengths(sample_probes)
 
     def first_that_runs(prompts: Sequence[str]) -> tuple[Sample, Probes]:
         for prompt in prompts:
@@ -84,7 +84,7 @@ def prompt_lengths(
                 return (candidate := replace(sample, prompt=prompt)), probe(candidate)
         return sample, sample_probes
 
-    with quiet_libraries():
+    with silenced_library_logs():
         short, short_probes = first_that_runs(["", "a"])
         long, long_probes = first_that_runs([sample.prompt + _FILLER * count for count in _FILLER_COUNTS])
     for name in sample_probes:
@@ -97,14 +97,14 @@ def prompt_lengths(
         short_probes[name].call.shapes() == long_probes[name].call.shapes() == probed.call.shapes()
         for name, probed in sample_probes.items()
     ):
-        return Lengths(short_probes)
+        return PromptLengths(short_probes)
     if "negative_prompt" in parameters(pipeline):  # it may be a separate tensor of the same call
         short, long = (replace(end, negative_prompt=end.prompt) for end in (short, long))
-    return Lengths(sample_probes, (short, long))
+    return PromptLengths(sample_probes, (short, long))
 
 
 @contextmanager
-def quiet_libraries() -> Iterator[None]:
+def silenced_library_logs() -> Iterator[None]:
     """Silence diffusers and transformers, which would warn of truncating a prompt that is not the user's."""
     with ExitStack() as stack:
         for logging in (diffusers.utils.logging, transformers.utils.logging):

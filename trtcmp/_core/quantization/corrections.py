@@ -132,7 +132,7 @@ def correct(
             return _drifts(denoiser, layers, held_out)
 
         def compare(without: _Drifts, with_it: _Drifts, noise_db: float = _NOISE_DB) -> Trial:
-            before, after = _size(denoiser, without, held_out), _size(denoiser, with_it, held_out)
+            before, after = _drift_rms(denoiser, without, held_out), _drift_rms(denoiser, with_it, held_out)
             return trial(before, after, held_out, noise_db=noise_db)
 
         def helps(name: str, without: _Drifts, with_it: _Drifts, noise_db: float = _NOISE_DB) -> bool:
@@ -148,7 +148,9 @@ def correct(
         best = None  # the drifts of `layers`, once they are known
         if by_layer := [name for name in ("rounding", "bias") if name in to_try]:
             # Rounding leaves the mean error to the bias, so they start together, and each is removed in turn.
-            layers_with = _prepare(denoiser, layers, by_layer, spread(fitting, _MOMENT_CALLS), scratch)
+            layers_with = _fit_rounding_and_bias(
+                denoiser, layers, by_layer, spread(fitting, _MOMENT_CALLS), scratch
+            )
             kept = by_layer
             best = together = drifts(layers_with(kept))
             for name in by_layer:
@@ -180,10 +182,10 @@ def held_out_error(
     """Measure the quantized denoiser's error on its `speedup_calls`, of which there must be some."""
     calls = denoiser.speedup_calls
     drifts = _drifts(denoiser, layers, calls, attentions)
-    return _size(denoiser, _after_offsets(drifts, offsets, calls), calls)
+    return _drift_rms(denoiser, _after_offsets(drifts, offsets, calls), calls)
 
 
-def _prepare(
+def _fit_rounding_and_bias(
     denoiser: Denoiser, layers: Layers, corrections: Sequence[str], calls: _Calls, scratch: Path
 ) -> Callable[[Sequence[str]], Layers]:
     """Fit "rounding" and "bias", and return a function that gives the layers with any subset of the two."""
@@ -235,7 +237,7 @@ def _drifts(
     return drifts
 
 
-def _size(denoiser: Denoiser, drifts: _Drifts, calls: _Calls) -> float:
+def _drift_rms(denoiser: Denoiser, drifts: _Drifts, calls: _Calls) -> float:
     """Return the drifts' RMS per call after guidance, which amplifies what its two branches do not share."""
     branches = defaultdict(list)
     for trajectory, branch, name in sorted(drifts, reverse=True):  # the conditional one last, as in a batch

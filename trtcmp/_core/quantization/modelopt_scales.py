@@ -4,7 +4,7 @@ import torch
 
 from trtcmp._bundle.model_ref import ModelRef
 from trtcmp._config.precisions import FP8, NVFP4, PRECISIONS
-from trtcmp._core.loaders.modelopt_files import UNCALIBRATED, Found
+from trtcmp._core.loaders.modelopt_files import UNCALIBRATED, PrecisionsByComponent
 from trtcmp._core.loaders.modelopt_state import Checkpoint, checkpoints
 from trtcmp._core.quantization.quantizers import Scales, to_scale
 from trtcmp._util.errors import InputError
@@ -14,7 +14,7 @@ _UNSUPPORTED = {"_unsigned": "unsigned", "_dynamic": "dynamic", "_bias": "offset
 _SUPPORTED_TENSORS = {"_amax", "_pre_quant_scale"}
 
 
-def survey(source: ModelRef, given: object) -> Found:
+def survey(source: ModelRef, given: object) -> PrecisionsByComponent:
     """Return the precision of each quantized module in each component, and refuse what cannot be built.
 
     `given` is a quantized pipeline in memory. If it is None, the checkpoints are read from `source`.

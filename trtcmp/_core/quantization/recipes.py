@@ -118,7 +118,7 @@ def check_recipe(recipe: Recipe, precision: str) -> None:
         )
 
 
-def recipe_for(recipe: Recipe, precision: str) -> Recipe:
+def adapt_recipe(recipe: Recipe, precision: str) -> Recipe:
     """Adapt a recipe to a precision. NVFP4 scales its blocks at run time, and has no speed-ups."""
     if precision != NVFP4.name:
         return recipe

@@ -24,7 +24,7 @@ from trtcmp._config.sampling import FILE_FIELDS, Sampling, flag
 from trtcmp._core.compiler.compatibility import plans_for
 from trtcmp._core.inputs.media import read_image
 from trtcmp._core.loaders.identity import fingerprint
-from trtcmp._core.loaders.trust import for_running
+from trtcmp._core.loaders.trust import with_permissions
 from trtcmp._util.console import say
 from trtcmp._util.errors import InputError
 from trtcmp._util.files import atomic_folder, copy_file, sha256, write_text
@@ -51,7 +51,7 @@ def pack_bundle(config: PackConfig) -> Path:
     copies = {relative: bundle.file(relative) for relative in sorted(manifest.paths())}
     with atomic_folder(root) as partial:
         if config.self_contained:
-            bundle = for_running(bundle, config)
+            bundle = with_permissions(bundle, config)
             current = fingerprint(bundle, model)
             if current.differences(manifest.source.fingerprint) != "":
                 # The build's PyTorch sample is of another model, or may be.

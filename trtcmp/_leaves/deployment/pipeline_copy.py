@@ -13,10 +13,10 @@ import diffusers
 import torch
 import transformers
 
-from trtcmp._bundle.bundle import Bundle, copy_in
+from trtcmp._bundle.bundle import Bundle, packed_source
 from trtcmp._core.loaders.inventory import controlnet_folder
 from trtcmp._core.loaders.loading import load_pipeline, no_progress_bars
-from trtcmp._core.loaders.model_files import CONFIG, present
+from trtcmp._core.loaders.model_files import CONFIG, require_present
 from trtcmp._core.loaders.source import source_for
 from trtcmp._core.pipelines.components import PipelineComponent
 from trtcmp._core.pipelines.conditioning import controlnets
@@ -37,7 +37,7 @@ def save_host_pipeline(bundle: Bundle, model: Any, folder: Path) -> None:
     """
     source = source_for(bundle, model)
     components = [PipelineComponent(name) for name in bundle.manifest.recorded]
-    saved = copy_in(folder, source)
+    saved = packed_source(folder, source)
     if model is None or isinstance(model, str | Path):
         say(f"Saving the other components of {source.model}")
         loadable = source.with_(controlnets={}) if len(source.controlnets) > 1 else source
@@ -48,7 +48,7 @@ def save_host_pipeline(bundle: Bundle, model: Any, folder: Path) -> None:
     _save(model, [component for component in components if hasattr(model, component.attribute)], folder)
     del model
     if source.ip_adapter and saved.ip_adapter:
-        copy_file(present(source.ip_adapter, "--ip-adapter"), Path(str(saved.ip_adapter.model)))
+        copy_file(require_present(source.ip_adapter, "--ip-adapter"), Path(str(saved.ip_adapter.model)))
     for name, copy in saved.controlnets.items():
         copy_file(controlnet_folder(source.controlnets[name]) / CONFIG, Path(str(copy.model), CONFIG))
     try:

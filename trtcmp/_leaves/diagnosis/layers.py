@@ -22,7 +22,7 @@ from trtcmp._core.graph.collectives import results as collective_results
 from trtcmp._core.graph.editing import DTYPES, operand
 from trtcmp._core.graph.evaluation import Evaluator, Walk
 from trtcmp._core.graph.files import load_graph
-from trtcmp._core.graph.layers import AFTER, ATTENTION, BLOCK, TOKENS, Key
+from trtcmp._core.graph.layers import AFTER, ATTENTION, BLOCK, TOKENS, SpanKey
 from trtcmp._leaves.diagnosis.findings import Error, Findings, GraphFile, GraphPair, Tally
 from trtcmp._leaves.diagnosis.spans import SpannedGraph
 from trtcmp._runtime.engine import Tensors
@@ -123,14 +123,14 @@ class _Graph:
         self.component, self.spans = file.component, graph.spans
         self._evaluator = Evaluator(graph.model, device, budget_bytes // _PIECES_IN_BUDGET)
 
-    def walk(self, keys: list[Key], inputs: Tensors) -> Iterator[SpanTensors]:
+    def walk(self, keys: list[SpanKey], inputs: Tensors) -> Iterator[SpanTensors]:
         """Run the graph, and yield the tensors of each span in turn. Of a split graph they are rank 0's."""
         evaluator, graph = self._evaluator, self._evaluator.model.graph
         ends = [[*self.spans[key].inputs, self.spans[key].output] for key in keys]
         exchanges = deque(collectives(graph))
         sent, received = [*map(operand, exchanges)], [node.outputs[0] for node in exchanges]
         walks = [
-            Walk(evaluator, evaluator.given(feeds), sent if rank else [*sent, *chain(*ends)], received)
+            Walk(evaluator, evaluator.bind_inputs(feeds), sent if rank else [*sent, *chain(*ends)], received)
             for rank, feeds in enumerate(_rank_feeds(self.component, inputs))
         ]
         order = {value: position for position, node in enumerate(graph) for value in node.outputs}
@@ -139,10 +139,10 @@ class _Graph:
                 node = exchanges.popleft()
                 tensors = [walk.take([operand(node)])[0] for walk in walks]
                 for walk, tensor in zip(walks, collective_results(operation_of(node), tensors), strict=True):
-                    walk.give(node.outputs[0], tensor)
+                    walk.supply(node.outputs[0], tensor)
             yield walks[0].take(values)
 
-    def alone(self, key: Key, inputs: SpanTensors, tally: Tally) -> torch.Tensor:
+    def alone(self, key: SpanKey, inputs: SpanTensors, tally: Tally) -> torch.Tensor:
         """Run one layer on `inputs`, and count in `tally` the values that their quantizers clip."""
         span = self.spans[key]
         known = dict(zip(span.inputs, inputs, strict=True))
@@ -181,7 +181,7 @@ class _Diff:
                 "Build both again with `trtcmp build --force`."
             )
 
-    def _matches(self, key: Key) -> bool:
+    def _matches(self, key: SpanKey) -> bool:
         other = self.candidate.spans.get(key)
         return (
             other is not None
@@ -189,7 +189,7 @@ class _Diff:
             and (key[0] == BLOCK or key[1] in self._pair.layers)
         )
 
-    def add(self, call: int, key: Key, expected: SpanTensors, actual: SpanTensors | None) -> None:
+    def add(self, call: int, key: SpanKey, expected: SpanTensors, actual: SpanTensors | None) -> None:
         (tag, name, run), (*inputs, output) = key, expected
         label, alone = f"{name}#{run}" if run else name, output
         if tag == BLOCK:
@@ -210,7 +210,7 @@ class _Diff:
         self._note_fault(call, key, self.reference, expected)
         self._note_fault(call, key, self.candidate, actual or [*inputs, alone])
 
-    def _note_fault(self, call: int, key: Key, graph: _Graph, tensors: SpanTensors) -> None:
+    def _note_fault(self, call: int, key: SpanKey, graph: _Graph, tensors: SpanTensors) -> None:
         """Record a NaN or an overflow in a span, and blame its layer if it starts or first shows there."""
         span, default = graph.spans[key], DTYPES[graph.component.dtype]
         # An attention's fourth input is its mask, which may hold infinities.

@@ -6,13 +6,13 @@ from pathlib import Path
 import onnx_ir as ir
 
 from trtcmp._core.graph.files import load_graph
-from trtcmp._core.graph.layers import Key, Span, spans_of
+from trtcmp._core.graph.layers import Span, SpanKey, spans_of
 
 
 @dataclass(frozen=True)
 class SpannedGraph:
     model: ir.Model
-    spans: dict[Key, Span]
+    spans: dict[SpanKey, Span]
 
     @classmethod
     def load(cls, path: Path) -> "SpannedGraph":

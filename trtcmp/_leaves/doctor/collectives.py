@@ -13,7 +13,14 @@ from trtcmp._bundle.manifest import Plan, Signature, TensorSpec
 from trtcmp._core.compiler.plans import compile_in_worker
 from trtcmp._core.compiler.targets import choose_toolchain
 from trtcmp._core.device import cuda
-from trtcmp._core.graph.collectives import ALL_GATHER, ALL_TO_ALL, DOMAIN, OPERATOR, attributes, results
+from trtcmp._core.graph.collectives import (
+    ALL_GATHER,
+    ALL_TO_ALL,
+    DOMAIN,
+    OPERATOR,
+    attributes,
+    simulate_collective,
+)
 from trtcmp._core.graph.editing import DTYPES
 from trtcmp._core.graph.files import save_graph
 from trtcmp._leaves.doctor.doctor import Check
@@ -72,7 +79,7 @@ def _count_wrong(
         drawn = torch.randn(group.size, group.size, block, generator=torch.Generator().manual_seed(seed))
         sent = drawn.to(getattr(torch, dtype)).unbind()
         actual = run(sent[group.rank].to(device)).cpu()
-        count += int((actual != results(operation, sent)[group.rank]).sum())
+        count += int((actual != simulate_collective(operation, sent)[group.rank]).sum())
     return count
 
 

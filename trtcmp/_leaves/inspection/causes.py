@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from trtcmp._config.precisions import INT8
-from trtcmp._core.metrics.schema import Candidate, Side
+from trtcmp._core.metrics.schema import Candidate, VariantRun
 from trtcmp._leaves.diagnosis.matching import is_denoiser
 from trtcmp._leaves.inspection.inspection import InspectedComponent, inspect_component
 from trtcmp._runtime.config import RunConfig
@@ -15,7 +15,7 @@ _NOTABLE_SHARE = 0.1
 _LAUNCH_BOUND_MS = 0.02  # a kernel this short is mostly its launch
 
 
-def slow_causes(run_config: RunConfig, candidate: Candidate, reference: Side) -> tuple[str, ...]:
+def slow_causes(run_config: RunConfig, candidate: Candidate, reference: VariantRun) -> tuple[str, ...]:
     """Return the likely causes if a GPU measured the candidate as slower than the reference, or else none."""
     if candidate.ratios.latency is None or candidate.ratios.latency <= 1:
         return ()

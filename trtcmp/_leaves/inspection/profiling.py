@@ -27,7 +27,7 @@ def profile_component(
     bundle: Bundle, variant: str, component_name: str
 ) -> tuple[EngineProfile, dict[str, Ran], Listing]:
     """Run a variant's plan on a golden call. Return its times by kernel and by module, and its listing."""
-    from trtcmp._bundle.calls import control_calls
+    from trtcmp._bundle.calls import golden_calls
     from trtcmp._core.compiler.compiler import listing_of
     from trtcmp._core.graph.files import load_graph
     from trtcmp._runtime.tensorrt_engine import TensorRTEngine
@@ -38,7 +38,7 @@ def profile_component(
         raise InputError("a split plan cannot be timed in one process")
     plan = plan_for_this_machine(bundle, component)
     graph = None if bundle.manifest.packed.slim else load_graph(bundle.file(component.onnx)).graph
-    calls = control_calls(bundle, component_name)
+    calls = golden_calls(bundle, component_name)
     with closing(TensorRTEngine(bundle.file(plan.path), plan, component.signature)) as engine:
         engine_profile = profile(engine, calls[0].inputs if calls else _zeros(component.signature))
     listing, times_ms = (

@@ -10,7 +10,7 @@ from pydantic import JsonValue
 
 from trtcmp._compare.gates import why_unmeasured
 from trtcmp._core.compiler.kernels import KernelSummary
-from trtcmp._core.metrics.schema import Candidate, Gate, Recommendation, Report, Side, Summary
+from trtcmp._core.metrics.schema import Candidate, Gate, Recommendation, Report, Summary, VariantRun
 from trtcmp._util.errors import some
 
 MISSING = "-"
@@ -133,7 +133,7 @@ def not_measured(report: Report) -> list[str]:
     return [f"Not measured: {', '.join(names)} ({why.rstrip('.')})." for why, names in by_reason.items()]
 
 
-def findings(candidate: Candidate, reference: Side) -> Iterator[str]:
+def findings(candidate: Candidate, reference: VariantRun) -> Iterator[str]:
     """Yield what the tables leave out about a candidate."""
     shown = {*_ALWAYS_SHOWN, "outputs"} if any(s.blanked for s in candidate.samples) else _ALWAYS_SHOWN
     yield from (gate.detail for gate in candidate.gates if gate.name in shown and gate.status == "pass")
@@ -146,7 +146,7 @@ def findings(candidate: Candidate, reference: Side) -> Iterator[str]:
         spread = f"95% interval {ends[0]:.2f} to {ends[1]:.2f}" if ends else "too few runs for an interval"
         yield f"speed-up {speedup:.2f}x ({spread})"
     if candidate.control and not candidate.control.beaten:
-        yield f"skipping does NOT beat its control, plain sampling with {candidate.control.steps} steps"
+        yield f"skipping does NOT beat plain sampling with {candidate.control.steps} steps"
     yield from (f"why it may be slow: {cause}" for cause in candidate.slow_causes)
     yield from _across_ranks(candidate)
     if candidate.build and candidate.build.quantized_share:
@@ -181,7 +181,7 @@ def _compiled(component: str, kernels: KernelSummary, reference: KernelSummary |
         yield f"the compiler left quantized layers of the {component} in 16 or 32 bits: {names}"
 
 
-def _across_ranks(variant: Side) -> Iterator[str]:
+def _across_ranks(variant: VariantRun) -> Iterator[str]:
     if not (ranks := variant.ranks):
         return
     splits = [f"tokens split in {ranks.context_parallel}"] if ranks.context_parallel > 1 else []
@@ -222,7 +222,7 @@ def remarks(report: Report) -> list[str]:
     ]
 
 
-def build_facts(variant: Side) -> dict[str, str]:
+def build_facts(variant: VariantRun) -> dict[str, str]:
     """Describe how a variant was built. What does not apply to it is left out."""
     if (build := variant.build) is None:
         return {}

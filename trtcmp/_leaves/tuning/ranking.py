@@ -21,7 +21,7 @@ from trtcmp._core.compiler.estimate import (
     BEST,
     WORST,
     Card,
-    Case,
+    Efficiency,
     NoEstimate,
     listing_for,
     module_times_ms,
@@ -110,7 +110,9 @@ def _saved_ms(
     return saved
 
 
-def _estimated_ms(bundle: Bundle, card: Card, case: Case, variant: str, component: str) -> dict[str, float]:
+def _estimated_ms(
+    bundle: Bundle, card: Card, case: Efficiency, variant: str, component: str
+) -> dict[str, float]:
     listing, _ = listing_for(bundle, bundle.manifest.variants[variant].components[component], card)
     return module_times_ms(listing, bundle.manifest.recorded[component].layers, card, case)
 
@@ -216,7 +218,7 @@ def _with_errors(request: TuneRequest, setting: str, groups: Sequence[LayerGroup
     # PyTorch takes any batch, but a video fills a GPU by itself.
     batch_size = 1 if "num_frames" in bundle.manifest.served else min(_BATCH, len(samples))
     run_config = request.spec(request.source_name)
-    eager = replace(run_config, whole=True, sampling=run_config.sampling.with_(batch_size=batch_size))
+    eager = replace(run_config, eager=True, sampling=run_config.sampling.with_(batch_size=batch_size))
     pipeline = host_pipeline(
         eager, [request.spec(REFERENCE), run_config]
     )  # refuses now if the engines will not fit

@@ -19,7 +19,7 @@ from trtcmp._config.precisions import PRECISIONS
 from trtcmp._config.sampling import Sample
 from trtcmp._core.compiler.estimate import CARDS, Card, NoEstimate
 from trtcmp._core.inputs.prompts import builtin_prompts, read_prompts
-from trtcmp._core.loaders.trust import for_running
+from trtcmp._core.loaders.trust import with_permissions
 from trtcmp._leaves.tuning.groups import in_nvfp4, macs_shares
 from trtcmp._leaves.tuning.report import MARK, REPORT
 from trtcmp._runtime.backends import choose_runtime
@@ -45,7 +45,7 @@ class TuneRequest:
         self.config = config
         self.skipping = config.skip_steps or config.computed_steps is not None  # otherwise layers are tuned
         _check_goal(config, self.skipping)
-        self.bundle = for_running(open_bundle(config.bundle), config, whole=not self.skipping)
+        self.bundle = with_permissions(open_bundle(config.bundle), config, eager=not self.skipping)
         self.source_name, self.variant = self.bundle.variant(config.variant)
         if self.variant.skipping:
             raise InputError(

@@ -26,7 +26,7 @@ Key = tuple[Kind, int]  # the latents or the output of one step
 
 
 @dataclass(frozen=True)
-class Runs:
+class RecordedRuns:
     """What the recorded runs of the reference and of the variant have shown."""
 
     # The inner products of the reference's latents and outputs at each step, and then the variant's.
@@ -45,7 +45,7 @@ class Runs:
         return (axes * np.sqrt(values.clip(0))).reshape(2, 2, len(self), -1)
 
 
-def fit(runs: Runs, computed: Sequence[int]) -> tuple[tuple[ScheduledStep, ...], float]:
+def fit(runs: RecordedRuns, computed: Sequence[int]) -> tuple[tuple[ScheduledStep, ...], float]:
     """Fit every step's weights for these computed steps, and return the steps with the fit's cost."""
     weights, cost = _simulate(runs, computed)
     steps = (
@@ -58,7 +58,7 @@ def fit(runs: Runs, computed: Sequence[int]) -> tuple[tuple[ScheduledStep, ...],
     return tuple(steps), cost
 
 
-def evenly(runs: Runs, count: int) -> list[int]:
+def evenly(runs: RecordedRuns, count: int) -> list[int]:
     """Space this many computed steps evenly. Each denoiser's first step is among them."""
     spans = list(pairwise([*runs.starts, len(runs)]))
     counts = [1] * len(spans)
@@ -69,7 +69,7 @@ def evenly(runs: Runs, count: int) -> list[int]:
     return [int(step + 0.5) for steps in spaced for step in steps]
 
 
-def searched(runs: Runs, count: int) -> list[int]:
+def searched(runs: RecordedRuns, count: int) -> list[int]:
     """Start from even spacing, and move one computed step at a time for as long as that lowers the cost."""
     best, tries = evenly(runs, count), _MOST_TRIED_STEPS // len(runs)
     least_cost, moved = _simulate(runs, best)[1], True
@@ -85,7 +85,7 @@ def searched(runs: Runs, count: int) -> list[int]:
     return best
 
 
-def _simulate(runs: Runs, computed: Sequence[int]) -> tuple[list[dict[Key, float]], float]:
+def _simulate(runs: RecordedRuns, computed: Sequence[int]) -> tuple[list[dict[Key, float]], float]:
     """Simulate a run that computes only these steps, and return each step's weights and the cost.
 
     The cost is the squared error of the latents at each computed step, and of the final latents.

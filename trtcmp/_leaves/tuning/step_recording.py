@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from trtcmp._core.pipelines.patching import replaced
 from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._leaves.fused_loop.steps import copy_of
 from trtcmp._leaves.tuning.request import TuneRequest
-from trtcmp._leaves.tuning.step_fitting import Runs
+from trtcmp._leaves.tuning.step_fitting import RecordedRuns
 from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.runner import Runner, open_runner
 from trtcmp._runtime.steps import Hook, Step, has_usual_step, hooked
@@ -49,7 +50,7 @@ _RECORDING: Stage[str, _Recording] = Stage("step-recordings", _Recording)
 _BATCH: Stage[str, str] = Stage("recorded-batch", str, max_bytes=math.inf)
 
 
-def record(asked: TuneRequest, pipeline: Pipeline, scratch: Store, setting: str) -> Runs:
+def record(asked: TuneRequest, pipeline: Pipeline, scratch: Store, setting: str) -> RecordedRuns:
     """Run the reference and the variant with every step, unless the cache has such runs."""
     samples = asked.samples("ranking")
 
@@ -76,7 +77,7 @@ def record(asked: TuneRequest, pipeline: Pipeline, scratch: Store, setting: str)
     runs = Store().run(_RECORDING, key, record_runs).result
     dtypes = (c.dtype for name, c in asked.variant.components.items() if name in MAIN_DENOISERS)
     epsilon = max(torch.finfo(getattr(torch, dtype)).eps for dtype in dtypes)
-    return Runs(np.array(runs.products), np.array(runs.response), runs.starts, epsilon)
+    return RecordedRuns(np.array(runs.products), np.array(runs.response), runs.starts, epsilon)
 
 
 def _record_batches(
