@@ -317,6 +317,13 @@ class Packed(Record):
     withheld_calls: bool = False  # it lacks the files of `ComponentInfo.controls`
 
 
+class Failure(Record):
+    """A tuning whose target a variant missed, or the last gated comparison of it, which it failed."""
+
+    variant_key: str  # the variant's key at that time, since a rebuilt variant has not failed yet
+    reason: str  # one whole sentence, with no path or prompt of the user's
+
+
 class Manifest(Record):
     """Everything that is known about a bundle."""
 
@@ -334,6 +341,8 @@ class Manifest(Record):
     packed: Packed = Packed()
     stock_sample: EagerSample | None = None
     public_calls: bool = False  # the stored calls come from no prompt, image or sampler of the user's
+    failures: dict[str, Failure] = Field(default_factory=dict)  # by variant
+    default_variant: str | None = None  # the one that `tune` found, which is used when none is named
 
     @field_validator("source")
     @classmethod
@@ -354,6 +363,18 @@ class Manifest(Record):
             if (variant.parent is None) != (name == REFERENCE) or name in self.ancestors(name):
                 raise ValueError(f"{name} does not descend from the reference")
         return self
+
+    def why_failed(self, name: str) -> str | None:
+        """Return why a variant must not be used unless it is named, or None if nothing speaks against it."""
+        failure = self.failures.get(name)
+        return failure.reason if failure and failure.variant_key == self.variants[name].key else None
+
+    def with_outcome(self, name: str, failure_reason: str | None) -> Self:
+        """Return the manifest with a variant's failure recorded, or cleared if there is no reason."""
+        failures = {other: failure for other, failure in self.failures.items() if other != name}
+        if failure_reason:
+            failures[name] = Failure(variant_key=self.variants[name].key, reason=failure_reason)
+        return self.with_(failures=failures)
 
     def ancestors(self, name: str) -> list[str]:
         """Return the names of a variant's parent, that variant's parent and so on.
