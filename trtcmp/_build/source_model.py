@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -37,6 +38,7 @@ from trtcmp._core.pipelines.components import (
 )
 from trtcmp._core.pipelines.family import family_of, small_call
 from trtcmp._core.pipelines.generation import check_vae_options, default_size, guided
+from trtcmp._core.pipelines.model import Model
 from trtcmp._core.pipelines.offload import enable_offload, place
 from trtcmp._core.pipelines.own_sampler import as_pipeline
 from trtcmp._core.pipelines.probing import Probe, probe
@@ -120,7 +122,8 @@ class SourceModel:
                 _check_room(pipeline, built, self._working_bytes, config)
             place(pipeline, device, self._working_bytes, offload=config.offload)
         else:
-            pipeline = for_task(as_pipeline(without_quantizers(user_pipeline)), config.sampling)
+            unquantized = without_quantizers(cast(Pipeline | Model, user_pipeline))
+            pipeline = for_task(as_pipeline(unquantized), config.sampling)
             weight = next(find_components(pipeline)[0].module(pipeline).parameters())
             loaded_dtype = str(weight.dtype).removeprefix("torch.")
             self._dtype = (

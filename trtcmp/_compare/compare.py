@@ -100,7 +100,8 @@ def run_comparison(
         notes = [note for diagnosis in diagnoses.values() for note in diagnosis.notes]
         notes += [
             f"{side.label} read {format_bytes(size)} of weights from the host in each call, since they "
-            "did not fit. Its latency includes that, and a speed-up against it holds only for this much free memory."
+            "did not fit. Its latency includes that, and a speed-up against it holds only for this much "
+            "free memory."
             for side, each in zip(asked.sides, ran, strict=True)
             if (size := each.side.performance.streamed_bytes)
         ]

@@ -85,8 +85,8 @@ def check_room(
     for stage in sorted(tight, key=lambda stage: stage.resident, reverse=True):
         subject = f"The variant {stage.variant}" if stage.variant else "The PyTorch pipeline"
         message = (
-            f"{subject} needs {format_bytes(stage.total)} of GPU memory for weights and about {format_bytes(working)} "
-            f"to work in, and {format_bytes(free)} are free."
+            f"{subject} needs {format_bytes(stage.total)} of GPU memory for weights and about "
+            f"{format_bytes(working)} to work in, and {format_bytes(free)} are free."
         )
         if stage.streaming_plans:
             message += " What does not fit is streamed from the host, which is slow."

@@ -17,8 +17,7 @@ from trtcmp._bundle.calls import load_group
 from trtcmp._bundle.manifest import RANK, Component
 from trtcmp._config.precisions import FP8, FP16_MAX, PRECISIONS
 from trtcmp._core.device.memory import on_best_device
-from trtcmp._core.graph.collectives import collectives, operation_of
-from trtcmp._core.graph.collectives import results as collective_results
+from trtcmp._core.graph.collectives import collectives, operation_of, simulate_collective
 from trtcmp._core.graph.editing import DTYPES, operand
 from trtcmp._core.graph.evaluation import Evaluator, Walk
 from trtcmp._core.graph.files import load_graph
@@ -138,7 +137,7 @@ class _Graph:
             while exchanges and order[exchanges[0].outputs[0]] <= order[values[-1]]:
                 node = exchanges.popleft()
                 tensors = [walk.take([operand(node)])[0] for walk in walks]
-                for walk, tensor in zip(walks, collective_results(operation_of(node), tensors), strict=True):
+                for walk, tensor in zip(walks, simulate_collective(operation_of(node), tensors), strict=True):
                     walk.supply(node.outputs[0], tensor)
             yield walks[0].take(values)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from trtcmp._bundle.manifest import Plan, Signature, TensorSpec
+from trtcmp._bundle.model_ref import Lora
 from trtcmp._core.compiler.compatibility import plan_for_this_machine
 from trtcmp._core.compiler.plans import compile_in_worker, timing_cache_for
 from trtcmp._core.compiler.targets import Toolchain
@@ -26,8 +27,8 @@ from trtcmp._util.store import DAY_S, GIB, Stage, Store
 
 Boundary = tuple[str, int]  # a block, and which of its outputs
 
-# From the hashes of a graph, its boundaries and a toolchain, to the name of a plan.
-_PROBE: Stage[tuple[list[str], list[Boundary], Toolchain], str] = Stage(
+# From the hashes of a graph, its LoRAs, its boundaries and a toolchain, to the name of a plan.
+_PROBE: Stage[tuple[list[str], tuple[Lora, ...], list[Boundary], Toolchain], str] = Stage(
     "probes", str, max_bytes=16 * GIB, in_use_s=DAY_S
 )
 _PLAN = "probe.plan"
