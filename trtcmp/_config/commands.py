@@ -27,7 +27,10 @@ RUNTIME_VARIABLE, API_KEY_VARIABLE = "TRTCMP_RUNTIME", "TRTCMP_API_KEY"
 PROJECT_FILE = Option("config", Text.PATH, "A TOML file of options. Flags override it.", metavar="FILE")
 
 _PROMPT_FILE = "A file of prompts: text, CSV or JSON. Default: the built-in set."
-_ONE_VARIANT = "The variant to use. Default: fp8, or else the only quantized one."
+_ONE_VARIANT = (
+    "The variant to use. Default: the one that tune found, else fp8, else the only quantized one, "
+    "but never one that failed."
+)
 _ONLY_TARGET = "Take only the plans that run on this GPU, such as sm89 or l40s."
 
 
@@ -140,7 +143,7 @@ class GateOptions(QualityGateOptions):
         "Fail if engine memory is more than this times the reference's.", above=0
     )
     require: Names | None = option(
-        "Fail unless these were measured: any of plan, latency, memory and baseline.",
+        "What must be measured: any of plan, latency, memory and baseline. The first three need a GPU.",
         variable="TRTCMP_REQUIRE",
     )
     baseline: File | None = option(
@@ -148,6 +151,19 @@ class GateOptions(QualityGateOptions):
     )
     tolerance: float | None = option(
         "The loss of PSNR that --baseline allows. Default: 0.5.", least=0, metavar="DB"
+    )
+
+
+class CoverageOptions(Config):
+    """The sizes and adapters that will be served, and so must be judged."""
+
+    sizes: Names | None = option(
+        "Judge at each of these sizes, such as 1024x1024,832x1216. Default: the bundle's own size.",
+        metavar="WxH,WxH",
+    )
+    lora_dir: File | None = option(
+        "Also judge with each LoRA in this folder, at each size. The bundle must be built with --swap-lora.",
+        metavar="DIR",
     )
 
 
@@ -233,7 +249,7 @@ class CompileConfig(CompilerOptions, BundleOptions):
     variant: Names = option("Compile only these variants, and the reference.", ())
 
 
-class CompareConfig(ScoringOptions, GateOptions, SampleOptions):
+class CompareConfig(ScoringOptions, GateOptions, CoverageOptions, SampleOptions):
     command = "compare"
     out: File | None = option("The run's folder. Default: runs/<bundle>.")
     samples: int | None = option(
@@ -248,6 +264,9 @@ class CompareConfig(ScoringOptions, GateOptions, SampleOptions):
     )
     layers: bool = option(
         "Also list the layers by their error, and trace how the error grows at each step.", False
+    )
+    layers_sample: int | None = option(
+        "The sample that --layers diagnoses, counted from 0. Default: the worst one.", least=0
     )
     layers_budget: float | None = option(
         "GiB of memory for the tensors that --layers probes. Default: 2.", above=0
