@@ -204,7 +204,7 @@ def test_a_target_gets_the_fewest_steps_and_an_unreachable_one_the_best(bundle, 
     assert fewer and fewer[-1].psnr_db.mean < reached.min_psnr_db
     flags = [word for name, value in FEW.items() for word in (f"--{name.replace('_', '-')}", value)]
     assert command("tune", bundle, "--variant", "fp8", "--skip-steps", "--min-psnr", 150, *flags) == 1
-    assert open_bundle(bundle).manifest.variants["fp8-skip-150db"].skipping
+    assert open_bundle(bundle).manifest.variants["fp8-skip-closest"].skipping
 
 
 def test_a_variant_that_does_not_beat_plain_sampling_is_not_added(bundle, monkeypatch):

@@ -100,7 +100,11 @@ def run_tuning(request: TuneRequest) -> Tuning:
             _spend_budget(request, trials)
         else:
             _reach_target(request, trials, request.config.min_psnr)
-        trials.builder.commit(trials.winner.bundle)
+        failure, winner = None, trials.winner.bundle
+        if trials.done[-1].psnr_db.mean < (request.config.min_psnr or 0):
+            failure = request.missed_target()
+            winner = trials.builder.build(child_config(request, trials.kept))  # under its new name
+        trials.builder.commit(winner, failure)
     ranking, kept, result = trials.ranking, trials.kept, trials.done[-1]
     gains_db = predicted_gains_db(ranking.groups, ranking.keepable)
     tuning = Tuning(

@@ -130,7 +130,7 @@ class TrialBuilder:
         """Keep the latest trial's files while others are built, since it may yet win."""
         self._kept = self._latest
 
-    def commit(self, trial: Bundle) -> None:
+    def commit(self, trial: Bundle, failure: str | None) -> None:
         """Add the trial that was built last to the bundle."""
         name = self._request.name
         variant = trial.manifest.variants[name]
@@ -141,7 +141,7 @@ class TrialBuilder:
                 warn(f"{name} gets no plan. {error} Run `trtcmp compile` where it is to run.")
             else:
                 variant = self._compiled(variant, toolchain)
-        self._update.commit(self._manifest_with(variant))
+        self._update.commit(self._manifest_with(variant).with_outcome(name, failure))
 
     def _remove_trials(self, keep: set[Path]) -> None:
         self._update.store.remove_others(QUANTIZE, keep)

@@ -91,6 +91,14 @@ class TuneRequest:
             raise InputError(f"Tuning would replace the variant {name}. Give --name another name.")
         return name
 
+    def missed_target(self) -> str:
+        """Give the new variant a name that claims no figure, and return the failure for the manifest."""
+        if self.config.name is None and not self.config.computed_steps:
+            ending = "skip-closest" if self.skipping else "closest"
+            self.config = self.config.with_(name=f"{self.source_name[:48]}-{ending}")
+            self.name = self._new_name()
+        return f"Its tuning did not reach {self.config.min_psnr:g} dB."
+
     def _out_folder(self) -> Path:
         """Return the report's folder, after checking that the search can write wherever it has to."""
         out = Path(self.config.out or default_folder(self.bundle.root, f"-{self.name}", _tuned)).expanduser()

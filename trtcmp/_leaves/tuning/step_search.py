@@ -131,6 +131,7 @@ def run_skipping(request: TuneRequest) -> SkipTuning:
         skipped, plain = result.psnr_db_by_seed, equal_cost.psnr_db_by_seed
         gain = summarize("gain_db", {seed: skipped[seed] - plain.get(seed, 0) for seed in skipped})
         if added := (gain.ci95 or [gain.mean])[-1] > 0:
+            failure = request.missed_target() if result.psnr_db.mean < (target_db or 0) else None
             skipping = Skipping(
                 path=f"{request.name}/{SCHEDULE}",
                 steps=steps,
@@ -139,7 +140,7 @@ def run_skipping(request: TuneRequest) -> SkipTuning:
                 fitted_with=request.sampling.loop_options(),
                 tuned_with=_tuned_with(request),
             )
-            _commit(request, update, skipping, schedule)
+            _commit(request, update, skipping, schedule, failure)
     refit_options = request.config.flat() | {
         "name": request.name,
         "computed_steps": count,
@@ -202,14 +203,20 @@ def _tuned_with(request: TuneRequest) -> dict[str, JsonValue]:
     return options
 
 
-def _commit(request: TuneRequest, update: Update, skipping: Skipping, schedule: SkipSchedule) -> None:
+def _commit(
+    request: TuneRequest, update: Update, skipping: Skipping, schedule: SkipSchedule, failure: str | None
+) -> None:
     """Add a variant that runs the tuned variant's engines by this schedule."""
     update.write(skipping.path, schedule.model_dump_json(indent=1).encode())
     parent, manifest = request.variant, request.bundle.manifest
     variant = parent.with_(
         parent=request.source_name, parent_key=parent.key, derivation=None, skipping=skipping
     )
-    update.commit(manifest.with_(variants=manifest.variants | {request.name: variant}))
+    update.commit(
+        manifest.with_(variants=manifest.variants | {request.name: variant}).with_outcome(
+            request.name, failure
+        )
+    )
 
 
 def _estimated_speedup(request: TuneRequest, from_skipping: float) -> dict[str, float]:
