@@ -19,7 +19,7 @@ import torch
 from benchmarks.full_size_sdxl import make_pipeline
 from trtcmp._core.loaders.key_maps import key_maps_of
 
-IMPORTS = "import trtcmp._sources.loading; from diffusers import StableDiffusionXLPipeline"
+IMPORTS = "import trtcmp._core.loaders.loading; from diffusers import StableDiffusionXLPipeline"
 # Linux counts a parent's memory in a new process's peak, so a small process starts the measured one.
 LAUNCHER = """import resource, subprocess, sys
 status = subprocess.run(sys.argv[1:]).returncode

@@ -31,7 +31,7 @@ def test_every_difference_is_given_down_to_the_fourth_field():
 
 
 def test_it_needs_no_torch():
-    code = "import sys, trtcmp._compiler.compatibility; sys.exit('torch' in sys.modules)"
+    code = "import sys, trtcmp._core.compiler.compatibility; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

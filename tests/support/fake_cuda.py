@@ -1,4 +1,4 @@
-"""A strict stand-in for a GPU, placed under `trtcmp._engines.cuda` so that that module's own code runs.
+"""A strict stand-in for a GPU, placed under `trtcmp._core.device.cuda` so that that module's own code runs.
 
     with fake_cuda() as gpu:
         x = torch.zeros(4, device=cuda.device())
