@@ -333,6 +333,9 @@ class ServeConfig(RankOptions, LoadConfig):
     api_key: str | None = option(
         "The bearer token that requests to /v1 must carry.", metavar="KEY", variable=API_KEY_VARIABLE
     )
+    served_model_name: str | None = option(
+        "The model's name for clients. Default: the variant's.", metavar="NAME"
+    )
     lora_dir: File | None = option("A folder of LoRAs that requests may name.", metavar="DIR")
     max_queue: int = option(
         "How many requests may be running or waiting. Any more get HTTP 429.", 64, least=1, most=10_000
