@@ -19,6 +19,7 @@ def build(
     ignored_layers: str | Sequence[str] | None = None,
     name: str | None = None,
     parent: str | None = None,
+    reset: str | Sequence[str] | None = None,
     calibration_prompts: str | Path | None = None,
     calibration_size: int | None = None,
     calibration_seed: int | None = None,

@@ -23,6 +23,7 @@ from trtcmp._config.sampling import MAX_SIDE
 
 MAX_SAMPLES = 1_000_000
 WORST_LAYERS_SHOWN = 5
+RESET_ALL = "all"
 RUNTIME_VARIABLE, API_KEY_VARIABLE = "TRTCMP_RUNTIME", "TRTCMP_API_KEY"
 PROJECT_FILE = Option("config", Text.PATH, "A TOML file of options. Flags override it.", metavar="FILE")
 
@@ -197,6 +198,11 @@ class BuildConfig(CompilerOptions, HubOptions):
     parent: str | None = option(
         "Derive the new variant from this one, and again whenever this one is rebuilt."
     )
+    reset: Names = option(
+        f"Clear this option, or {RESET_ALL}. Any other that is not given keeps the bundle's value.",
+        (),
+        metavar="OPTION",
+    )
     calibration_prompts: File | None = option(_PROMPT_FILE)
     calibration_size: int | None = option("How many samples to calibrate on.", least=1, most=MAX_SAMPLES)
     calibration_seed: int | None = option("The first calibration sample's seed. Default: 1000000000.")
@@ -345,7 +351,9 @@ class ServeConfig(RankOptions, LoadConfig):
 class PackConfig(SourceOptions):
     command = "pack"
     out: File = option("A new or empty folder for the copy.", ...)
-    variant: Names = option("Pack only these variants.", ())
+    variant: Names = option(
+        "Pack only these variants. Default: the one that `tune` found, or else all that have not failed.", ()
+    )
     target: str | None = option(_ONLY_TARGET)
     slim: bool = option("Leave out the ONNX graphs, and ship only the plans.", False)
     self_contained: bool = option(
