@@ -19,7 +19,13 @@ from trtcmp._bundle.manifest import Signature, WeightInput
 from trtcmp._core.compiler.kernels import INPUTS, Kernel, Listing
 from trtcmp._core.compiler.plan_file import deserialize
 from trtcmp._core.compiler.targets import Toolchain
-from trtcmp._core.compiler.tensorrt_layers import EngineLayer, EngineProfile, read_inspector, read_log
+from trtcmp._core.compiler.tensorrt_layers import (
+    EngineLayer,
+    EngineProfile,
+    dynamic_shapes,
+    read_inspector,
+    read_log,
+)
 from trtcmp._core.graph.files import load_graph, save_graph
 from trtcmp._core.graph.layers import QUANTIZING_OPS, products
 from trtcmp._core.graph.weight_inputs import lift, stacked_nodes
@@ -98,7 +104,7 @@ def _compile(
                 config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # so that a CUDA graph can hold it
             if not _stream_plan(trt, builder, network, config, plan):
                 raise PolygraphyException("its own message is above")
-            return partial(read_log, log)
+            return lambda: read_log(log, dynamic_shapes(network, signature.inputs), signature.inputs)
         else:
             levels = {
                 "same": trt.HardwareCompatibilityLevel.SAME_COMPUTE_CAPABILITY,

@@ -6,15 +6,17 @@ The result is never a measurement.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from math import sqrt
+from math import prod, sqrt
+from statistics import geometric_mean
 from typing import NamedTuple
 
 from trtcmp._bundle.bundle import Bundle
-from trtcmp._bundle.manifest import REFERENCE, Component, ComponentInfo, Layer, Variant
+from trtcmp._bundle.manifest import REFERENCE, Component, ComponentInfo, Layer, Manifest, Plan, Variant
 from trtcmp._config.precisions import BF16, FORMATS, FP8, FP16, PRECISIONS, Format
-from trtcmp._core.compiler.kernels import Listing, stored_listing, why_no_listing
+from trtcmp._config.sampling import Sampling
+from trtcmp._core.compiler.kernels import Kernel, LayerId, Listing, stored_listing, why_no_listing
 from trtcmp._core.graph.collectives import OPERATOR
 from trtcmp._util.errors import InputError
 from trtcmp._util.hardware import RTX
@@ -42,12 +44,18 @@ class Card:
     link: Link  # to another card
     geforce: bool = False  # whose floating-point rates halve when products accumulate in FP32
 
+    @property
+    def target(self) -> str:
+        return f"sm{self.capability}"
+
 
 # The first card of each compute capability stands for that target in `tune` and `compare`.
 CARDS = (
+    Card("T4", 75, 65, 320, Link("PCIe 3 x16", 16)),
     Card("A100", 80, 312, 2000, Link("NVLink 3", 300)),
     Card("A10", 86, 125, 600, _PCIE_4),
     Card("L40S", 89, 366, 864, _PCIE_4),
+    Card("L4", 89, 121, 300, _PCIE_4),  # its data sheet gives 242 TFLOPS, which is with sparsity
     Card("RTX 6000 Ada", 89, 364, 960, _PCIE_4),
     Card("RTX 4090", 89, 330, 1008, _PCIE_4, geforce=True),
     Card("H100", 90, 989, 3350, Link("NVLink 4", 450)),
@@ -111,17 +119,41 @@ class _Bounds(NamedTuple):
         return sqrt(self.low_ms * self.high_ms)
 
 
-_Timer = Callable[[Listing, ComponentInfo, Component, Card, Efficiency], float]
-
-
 def find_card(name: str) -> Card:
     """Look up a card by name, whatever the case, punctuation or brand words."""
-    cards = {_FILLER.sub("", card.name.lower()): card for card in CARDS}
-    if card := cards.get(_FILLER.sub("", name.lower())):
+    cards = {_plain_name(card.name): card for card in CARDS}
+    if card := cards.get(_plain_name(name)):
         return card
     raise InputError(
         f"--gpu is {name!r}, whose peaks are not known. Give one of {', '.join(c.name for c in CARDS)}."
     )
+
+
+def card_for(bundle: Bundle, name: str | None = None) -> Card:
+    """Return the card that --gpu names, or else one that the bundle's plans are for."""
+    if name is not None:
+        return find_card(name)
+    variants = bundle.manifest.variants.values()
+    return card_for_plans(graph.current_plan for variant in variants for graph in variant.components.values())
+
+
+def card_for_plans(plans: Iterable[Plan | None]) -> Card:
+    """Return one card for all the plans, so that they can be compared: one of their newest target.
+
+    It is the card that a plan was compiled on, if that one's peak rates are known.
+    """
+    compiled_on = {(plan.target, _plain_name(plan.card or "")) for plan in plans if plan}
+    if not (targets := {target for target, _ in compiled_on}):
+        raise NoEstimate(why_no_listing(None))
+    if not (cards := [card for card in CARDS if card.target in targets]):
+        raise NoEstimate(f"the peak rates of no {' or '.join(sorted(targets))} card are known")
+    return max(
+        cards, key=lambda card: (card.capability, (card.target, _plain_name(card.name)) in compiled_on)
+    )
+
+
+def _plain_name(name: str) -> str:
+    return _FILLER.sub("", name.lower())
 
 
 def module_times_ms(
@@ -132,7 +164,7 @@ def module_times_ms(
     times_ms: dict[str, float] = defaultdict(float)
     for kernel in listing.kernels:
         if kernel.activation_bytes is None:
-            raise NoEstimate("the plan has shape ranges, so its listing has no sizes")
+            raise NoEstimate("the plan's listing has no sizes; `trtcmp compile --force` lists it again")
         macs = {name: layers[name].macs / runs[name] for name in kernel.multiplies if name in layers}
         number = FORMATS.get(kernel.precision, FP16)
         rate = number.rate / (2 if card.geforce and number in case.halved_on_geforce else 1)
@@ -150,7 +182,7 @@ def listing_for(bundle: Bundle, component: Component, card: Card) -> tuple[Listi
     """Return the listing to estimate from, which is for the card's target if possible, and its target."""
     if component.precision and card.capability < PRECISIONS[component.precision].oldest_gpu:
         raise NoEstimate(f"the {card.name} has no {component.precision.upper()}")
-    for_card = (plan for plan in component.plans if plan.target == f"sm{card.capability}" and plan.listing)
+    for_card = (plan for plan in component.plans if plan.target == card.target and plan.listing)
     plan = next(for_card, component.current_plan)
     if plan is None or (listing := stored_listing(bundle, plan)) is None:
         raise NoEstimate(why_no_listing(plan))
@@ -158,49 +190,89 @@ def listing_for(bundle: Bundle, component: Component, card: Card) -> tuple[Listi
     return listing, "the newest GPU that the plan serves" if portable else plan.target
 
 
-def _call_ms(
-    listing: Listing, info: ComponentInfo, component: Component, card: Card, case: Efficiency
-) -> float:
-    computing_ms = sum(module_times_ms(listing, info.layers_of(component), card, case).values())
-    return computing_ms + _exchange_ms(listing, info, component, card, case)
+@dataclass(frozen=True)
+class _Call:
+    """One call of a plan, which can be timed in either case. A split plan's figures are one rank's."""
+
+    listing: Listing
+    target: str  # of the listing
+    card: Card
+    component: Component
+    recorded: ComponentInfo
+    batch_ratio: float  # the batch, over the bundle's own
+    pixel_ratio: float  # the same for the pixels of all frames
+
+    @classmethod
+    def of(cls, bundle: Bundle, variant: str, name: str, card: Card, sampling: Sampling | None) -> "_Call":
+        manifest = bundle.manifest
+        component, recorded = manifest.variants[variant].components[name], manifest.recorded[name]
+        pixel_sizes = () if recorded.role == "text_encoder" else ("height", "width", "num_frames")
+        ratios = (_size_ratio(manifest, sampling, sizes) for sizes in (("batch_size",), pixel_sizes))
+        return cls(*listing_for(bundle, component, card), card, component, recorded, *ratios)
+
+    def total_ms(self, case: Efficiency) -> float:
+        times_ms = self._times_ms(self.listing.kernels, self.recorded.layers_of(self.component), 1, case)
+        return sum(times_ms.values()) + self.exchange_ms(case)
+
+    def exchange_ms(self, case: Efficiency) -> float:
+        """Time the collectives, and rank 0's sending of inputs to the others. Neither overlaps any work."""
+        if not (split := self.component.split):
+            return 0.0
+        sent_bytes = split.exchanged_bytes / split.ranks + split.input_bytes * (split.ranks - 1)
+        return (
+            sent_bytes * self.batch_ratio * self.pixel_ratio / (self.card.link.gb_per_s * 1e6 * case.memory)
+        )
+
+    def unsharded_ms(self, case: Efficiency) -> float:
+        return sum(self.unsharded_by_module_ms(case).values())
+
+    def unsharded_by_module_ms(self, case: Efficiency) -> dict[str, float]:
+        """Time the kernels as if one card ran them on all the tokens, with no collectives."""
+        kernels = [kernel for kernel in self.listing.kernels if OPERATOR not in kernel.name]
+        return self._times_ms(kernels, self.recorded.layers, self.component.ranks, case)
+
+    def _times_ms(
+        self, kernels: Iterable[Kernel], layers: Mapping[str, Layer], shards: int, case: Efficiency
+    ) -> dict[str, float]:
+        """Time the kernels at this call's size. Attention's work grows with the square of the pixels."""
+        if (ratio := self.batch_ratio * self.pixel_ratio) * shards != 1:
+            kernels = (
+                kernel.with_(activation_bytes=size and round(size * ratio * shards))
+                for kernel in kernels
+                for size in [kernel.activation_bytes]
+            )
+        if (self.batch_ratio, self.pixel_ratio) != (1, 1):
+            layers = {
+                name: layer.with_(
+                    macs=round(layer.macs * ratio * self.pixel_ratio ** (layer.kind == "attention"))
+                )
+                for name, layer in layers.items()
+            }
+        return module_times_ms(Listing(kernels=tuple(kernels), scratch_bytes=None), layers, self.card, case)
 
 
-def _exchange_ms(
-    listing: Listing, info: ComponentInfo, component: Component, card: Card, case: Efficiency
-) -> float:
-    """Time the collectives, and rank 0's sending of inputs to the other ranks. Neither overlaps any work."""
-    if not (split := component.split):
-        return 0.0
-    sent_bytes = split.exchanged_bytes / split.ranks + split.input_bytes * (split.ranks - 1)
-    return sent_bytes / (card.link.gb_per_s * 1e6 * case.memory)
+def _size_ratio(manifest: Manifest, sampling: Sampling | None, sizes: Iterable[str]) -> float:
+    """Return the product of these sizes of a sampling, over that of the bundle's own."""
+    pairs = ((getattr(sampling, size, None), getattr(manifest.sampling, size)) for size in sizes)
+    return prod(served / built for served, built in pairs if served and built)
 
 
-def _unsharded_ms(
-    listing: Listing, info: ComponentInfo, component: Component, card: Card, case: Efficiency
-) -> float:
-    """Time a split plan's kernels as if one card ran them on all the tokens, with no collectives."""
-    kernels = tuple(
-        kernel.with_(activation_bytes=(kernel.activation_bytes or 0) * component.ranks)
-        for kernel in listing.kernels
-        if OPERATOR not in kernel.name
-    )
-    return sum(module_times_ms(listing.with_(kernels=kernels), info.layers, card, case).values())
+def estimate(bundle: Bundle, variant: str, card: Card, sampling: Sampling | None = None) -> Estimate:
+    """Estimate a variant's denoiser call on a card, or raise NoEstimate with the reason.
 
-
-def estimate(bundle: Bundle, variant: str, card: Card) -> Estimate:
-    """Estimate a variant's denoiser call on a card, or raise NoEstimate with the reason."""
+    With `sampling`, the kernels are scaled from the bundle's own size to that one.
+    """
     variants = bundle.manifest.variants
     denoisers = {name: info for name, info in bundle.manifest.recorded.items() if info.role == "denoiser"}
     calls = sum(info.calls_per_sample for info in denoisers.values())
 
-    def bounds(variant_name: str, time_ms: _Timer = _call_ms) -> _Bounds:
+    def bounds(variant_name: str, time_ms: Callable[[_Call, Efficiency], float] = _Call.total_ms) -> _Bounds:
         low_ms = high_ms = 0.0
         for name, info in reversed(denoisers.items()):  # so that the target is the first denoiser's
-            component = variants[variant_name].components[name]
-            listing, target = listing_for(bundle, component, card)
-            low_ms += time_ms(listing, info, component, card, BEST) * info.calls_per_sample / calls
-            high_ms += time_ms(listing, info, component, card, WORST) * info.calls_per_sample / calls
-        return _Bounds(low_ms, high_ms, target)
+            call = _Call.of(bundle, variant_name, name, card, sampling)
+            low_ms += time_ms(call, BEST) * info.calls_per_sample / calls
+            high_ms += time_ms(call, WORST) * info.calls_per_sample / calls
+        return _Bounds(low_ms, high_ms, call.target)
 
     call, scaling = bounds(variant), None
     if variants[variant].ranks > 1:
@@ -208,8 +280,8 @@ def estimate(bundle: Bundle, variant: str, card: Card) -> Estimate:
             ranks=variants[variant].ranks,
             link=card.link.name,
             link_gb_per_s=card.link.gb_per_s,
-            exchange_ms=bounds(variant, _exchange_ms).middle_ms,
-            speedup=bounds(variant, _unsharded_ms).middle_ms / call.middle_ms,
+            exchange_ms=bounds(variant, _Call.exchange_ms).middle_ms,
+            speedup=bounds(variant, _Call.unsharded_ms).middle_ms / call.middle_ms,
         )
     try:
         speedup = bounds(REFERENCE).middle_ms / (call.middle_ms * computed_share(variants[variant]))
@@ -226,6 +298,57 @@ def estimate(bundle: Bundle, variant: str, card: Card) -> Estimate:
         ),
         scaling=scaling,
     )
+
+
+def saved_ms(
+    bundle: Bundle, variant: str, card: Card, sampling: Sampling | None = None, case: Efficiency | None = None
+) -> dict[LayerId, float]:
+    """Estimate the time that quantizing each layer saves in one batch, with every step computed.
+
+    That is its time in the reference's plan less its time in the variant's, and may be negative. Without a
+    `case`, each time is the geometric mean of the best and the worst. A split layer saves one rank's share.
+    """
+    saved, cases = {}, [case] if case else [BEST, WORST]
+    for name, component in bundle.manifest.variants[variant].components.items():
+        if not component.precision:
+            continue
+        before, after = (
+            list(map(_Call.of(bundle, plan_of, name, card, sampling).unsharded_by_module_ms, cases))
+            for plan_of in (REFERENCE, variant)
+        )
+        calls = bundle.manifest.recorded[name].calls_per_sample
+        for layer in component.quantized:
+            if layer in before[0] and layer in after[0]:
+                reference_ms, quantized_ms = (
+                    geometric_mean(times_ms[layer] for times_ms in plan) for plan in (before, after)
+                )
+                saved[name, layer] = (reference_ms - quantized_ms) * calls / component.ranks
+    return saved
+
+
+def sample_ms(
+    bundle: Bundle,
+    variant: str,
+    card: Card,
+    *,
+    kept: Iterable[LayerId] = (),
+    step_share: float | None = None,
+    sampling: Sampling | None = None,
+) -> float:
+    """Estimate the time of all the engine calls for one batch, without compiling anything.
+
+    The layers in `kept` are priced as they run in the reference. `step_share` is the share of the steps that
+    are computed, by default the variant's own.
+    """
+    manifest, kept = bundle.manifest, set(kept)
+    share = computed_share(manifest.variants[variant]) if step_share is None else step_share
+    saved, total_ms = saved_ms(bundle, variant, card, sampling) if kept else {}, 0.0
+    for name, info in manifest.recorded.items():
+        call = _Call.of(bundle, variant, name, card, sampling)
+        time_ms = geometric_mean(map(call.total_ms, (BEST, WORST))) * info.calls_per_sample
+        time_ms += sum(saved.get(layer, 0) for layer in kept if layer[0] == name)
+        total_ms += time_ms * (share if info.role == "denoiser" else 1)
+    return total_ms
 
 
 def computed_share(variant: Variant) -> float:

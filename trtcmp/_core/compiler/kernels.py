@@ -8,6 +8,8 @@ from trtcmp._bundle.manifest import Layer, Manifest, Plan, Variant
 from trtcmp._config.precisions import FLOAT_DTYPES, PRECISIONS, UNKNOWN
 from trtcmp._util.records import Record
 
+LayerId = tuple[str, str]  # a component, and a module in it
+
 INPUTS = "(inputs)"  # stands for a module, for the work that comes before any layer
 
 
@@ -16,7 +18,7 @@ class Kernel(Record):
 
     name: str
     precision: str  # of its operands
-    activation_bytes: int | None  # of its inputs and outputs; None in a plan with shape ranges
+    activation_bytes: int | None  # of its inputs and outputs, at the bundle's own shapes; None if unknown
     weight_bytes: int | None
     multiplies: tuple[str, ...]  # the layers and attentions whose products it computes
     fused_attention: bool
@@ -61,7 +63,7 @@ class ModuleKernels(Record):
     activation_bytes: int | None
 
 
-def macs_shares(manifest: Manifest, variant: Variant) -> dict[tuple[str, str], float]:
+def macs_shares(manifest: Manifest, variant: Variant) -> dict[LayerId, float]:
     """Return each quantized layer's part of the variant's quantized share, in the order in which they run.
 
     The keys are (component, layer). The shares are of a sample's multiply-adds in every Conv and Linear layer

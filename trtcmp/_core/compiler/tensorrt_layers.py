@@ -5,14 +5,16 @@ Most of the names and fields are undocumented.
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import filterfalse
 from math import ceil, prod
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal, Required, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, Required, TypedDict, cast
 
-from trtcmp._bundle.manifest import WeightInput
+from trtcmp._bundle.manifest import TensorSpec, WeightInput
 from trtcmp._config.precisions import FORMATS, UNKNOWN
+from trtcmp._core.compiler.dynamic_sizes import ListedKernel, ListedTensor, Shape, count_values
 from trtcmp._util.records import Record
 
 if TYPE_CHECKING:
@@ -178,8 +180,68 @@ def _layer(entry: _Layer, time_ms: float | None) -> EngineLayer:
     )
 
 
-def read_log(messages: Iterable[str]) -> EngineProfile:
-    """Parse TensorRT-RTX's build log, which has the inspector's fields and needs no GPU."""
+def dynamic_shapes(
+    network: "tensorrt.INetworkDefinition", inputs: Sequence[TensorSpec]
+) -> dict[str, set[Shape]]:
+    """Return the shapes of each ONNX node's dynamic values, when the inputs have the bundle's own shapes.
+
+    This fixes the network's input shapes, so it must have been compiled already.
+    """
+    if not (ranged := {spec.name: spec.shape for spec in inputs if spec.min_shape}):
+        return {}
+    dynamic = [
+        (node, tensor)
+        for layer in map(network.get_layer, range(network.num_layers))
+        for node in _ONNX_NODE.findall(layer.metadata)
+        for tensor in (
+            *map(layer.get_input, range(layer.num_inputs)),
+            *map(layer.get_output, range(layer.num_outputs)),
+        )
+        if tensor is not None and -1 in tuple(tensor.shape)
+    ]
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        if tensor.name in ranged:
+            tensor.shape = ranged[tensor.name]
+    shapes = defaultdict(set)
+    for node, tensor in dynamic:
+        if -1 not in (shape := tuple(tensor.shape)):
+            shapes[node].add(shape)
+    return shapes
+
+
+def _fill_in_sizes(
+    entries: Sequence[_Layer], node_shapes: Mapping[str, set[Shape]], inputs: Sequence[TensorSpec]
+) -> None:
+    """Replace the dimensions of each dynamic tensor with its number of values."""
+
+    def dynamic_tensors(entry: _Layer) -> list[_Tensor]:
+        return [tensor for tensor in (*entry["Inputs"], *entry["Outputs"]) if -1 in tensor["Dimensions"]]
+
+    def listed(tensor: _Tensor) -> ListedTensor:
+        return ListedTensor(tensor["Name"], tuple(tensor["Dimensions"]))
+
+    kernels = [
+        ListedKernel(
+            list(map(listed, dynamic_tensors(entry))),
+            {shape for node in _ONNX_NODE.findall(entry["Metadata"]) for shape in node_shapes.get(node, ())},
+        )
+        for entry in entries
+    ]
+    counts = count_values(kernels, {spec.name: spec.shape for spec in inputs})
+    for entry in entries:
+        for tensor in dynamic_tensors(entry):
+            tensor["Dimensions"] = [counts[listed(tensor)]]
+
+
+def read_log(
+    messages: Iterable[str],
+    node_shapes: Mapping[str, set[Shape]] | None = None,
+    inputs: Sequence[TensorSpec] = (),
+) -> EngineProfile:
+    """Parse TensorRT-RTX's build log, which has the inspector's fields and needs no GPU.
+
+    A ranged plan's kernels get sizes only with `node_shapes`, which are from `dynamic_shapes`.
+    """
     text = "\n".join(messages)
     entries: list[dict[str, Any]] = [match.groupdict("") for match in _LOGGED_LAYER.finditer(text)]
     for entry in entries:
@@ -189,6 +251,8 @@ def read_log(messages: Iterable[str]) -> EngineProfile:
                 {"Name": name, "Dimensions": json.loads(sizes), "Datatype": kind}
                 for name, sizes, kind in tensors
             ]
+    if node_shapes:
+        _fill_in_sizes(cast(list[_Layer], entries), node_shapes, inputs)
     scratch_bytes = max(map(int, _LOGGED_SCRATCH.findall(text)), default=None)
     return read_profile(json.dumps({"Layers": entries}), {}, scratch_bytes)
 
