@@ -1,17 +1,26 @@
 """Runs a build from start to finish: the reference, the requested variants, their descendants, and plans."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from trtcmp._build import prequantized, swapping
 from trtcmp._build.graphs import GraphBuilder
-from trtcmp._build.request import VariantConfig, calibration_for, configure_calibration
+from trtcmp._build.request import (
+    UNQUANTIZED,
+    VariantConfig,
+    calibration_for,
+    configure_calibration,
+    requested_calibration,
+)
 from trtcmp._build.resources import streaming_only_if_needed
 from trtcmp._build.stages import GRAPH_PACKAGES, CalibrationConfig, Prequantized
+from trtcmp._build.toolchains import variant_toolchain, with_other_targets
+from trtcmp._build.variants import covers_every_variant
 from trtcmp._bundle.bundle import Bundle
-from trtcmp._bundle.manifest import REFERENCE, WITHHELD, Manifest, Variant
+from trtcmp._bundle.manifest import REFERENCE, Manifest, Variant
 from trtcmp._bundle.model_ref import ModelRef
-from trtcmp._bundle.update import updating
+from trtcmp._bundle.update import Update
 from trtcmp._config.commands import BuildConfig
 from trtcmp._config.precisions import FLOAT_DTYPES
 from trtcmp._core.compiler.plans import with_plans
@@ -24,71 +33,96 @@ from trtcmp._util.files import versions
 def build_bundle(
     config: BuildConfig,
     source: ModelRef,
-    out: Path,
+    update: Update,
     requested: dict[str, VariantConfig],
     toolchain: Toolchain,
     timing_cache: Path | None,
     quantizers: Prequantized | None,
 ) -> Bundle:
-    """Create or update the bundle at `out`. `quantizers` are those that ModelOpt left in the model."""
+    """Create or update a bundle. `quantizers` are those that ModelOpt left in the model."""
     pipeline = config.model if source.kind == "object" else None
-    with updating(out, config.force) as update:
-        previous = update.previous.manifest if update.previous else None
-        old_variants = previous.variants if previous else {}
-        calibration = configure_calibration(config, source, previous, toolchain, quantizers)
-        for name, variant in requested.items():
-            # With --parent, the one requested variant brings its parent's calibration, and no other is run.
-            calibration = calibration_for(calibration, variant)
-            _warn_of_lost_prompts(name, old_variants.get(name), calibration)
-        prequantized.refuse_mixing(previous, calibration, requested)
-        swapping.refuse_fixed_weights(calibration, requested, previous)
-        precisions = (FLOAT_DTYPES.get(name, name) for name in calibration.layout.precisions.values())
-        toolchain.require(filter(None, [calibration.layout.dtype, *precisions]))
+    previous = update.previous.manifest if update.previous else None
+    old_variants = previous.variants if previous else {}
+    calibration = configure_calibration(config, source, previous, toolchain, quantizers)
+    requested = {
+        name: variant
+        if variant.derivation or variant.precision == UNQUANTIZED
+        else replace(variant, calibration=requested_calibration(config, calibration, name, previous))
+        for name, variant in requested.items()
+    }
+    calibration = _first_calibration(calibration, requested.values(), previous)
+    prequantized.refuse_mixing(previous, calibration, requested)
+    swapping.refuse_fixed_weights(calibration, requested, previous)
+    precisions = (FLOAT_DTYPES.get(name, name) for name in calibration.layout.precisions.values())
+    toolchain.require(filter(None, [calibration.layout.dtype, *precisions]))
+    # The variants that --force and the compiler's options apply to.
+    selected = {*requested, *(old_variants if covers_every_variant(config) else ())}
+    toolchains = dict.fromkeys(requested, toolchain) | {
+        name: variant_toolchain(config, variant, toolchain)
+        for name, variant in old_variants.items()
+        if name in selected and name != REFERENCE and not variant.borrows_engines(name)
+    }
 
-        builder = GraphBuilder(update, calibration, pipeline, toolchain)
-        with builder.worker:
-            known_splits = {1, *(variant.ranks for variant in old_variants.values())}
-            for ranks in {variant.ranks for variant in requested.values()} - known_splits:
-                builder.check_split(ranks)
-            recording = builder.record(requested.values())
-            variants, built = _make_variants(builder, calibration, previous, requested, toolchain)
+    builder = GraphBuilder(update, calibration, pipeline, toolchain)
+    with builder.worker:
+        known_splits = {1, *(variant.ranks for variant in old_variants.values())}
+        for ranks in {variant.ranks for variant in requested.values()} - known_splits:
+            builder.check_split(ranks)
+        recording = builder.record(requested.values())
+        variants, built = _make_variants(builder, calibration, update, requested, selected)
 
-        toolchains = {REFERENCE: toolchain}
-        for name, variant in built.items():
-            if toolchain.supports(variant.precision):
-                weights = [update.locate(component.data) for component in variants[name].components.values()]
-                toolchains[name] = variant.toolchain or streaming_only_if_needed(
-                    toolchain, name, weights, recording.served
-                )
-            if name in old_variants:
-                _warn_of_lost_plans(name, old_variants[name], variants[name], toolchain)
-        source = identified(source, pipeline, recording.recorded).with_(lora_matches=recording.lora_matches)
-        for warning in source.lora_warnings():
-            warn(warning)
-        return update.commit(
-            Manifest(
-                **recording.model_dump(exclude={"lora_matches"}),
-                source=source,
-                sampling=calibration.sampling,
-                layout=calibration.layout,
-                variants=with_plans(update, variants, toolchains, timing_cache),
-                files={},
-                versions=versions(*GRAPH_PACKAGES, "nvidia-modelopt", "polygraphy"),
-            )
-        )
+    for name, chosen in toolchains.items():
+        weights = [update.locate(component.data) for component in variants[name].components.values()]
+        toolchains[name] = streaming_only_if_needed(chosen, name, weights, recording.served)
+    # A variant that only follows its parent keeps all of its compiler's settings.
+    target_only = BuildConfig.read(model=config.model, target=config.target)
+    for name in built.keys() - toolchains.keys():
+        toolchains[name] = variant_toolchain(target_only, old_variants.get(name), toolchain)
+    toolchains[REFERENCE] = toolchain
+    for name in filter(toolchains.get, old_variants):
+        old, new = old_variants[name], variants[name]
+        variants[name] = with_other_targets(config, update, name, old, new, toolchains[name])
+    usable = {
+        name: chosen for name, chosen in toolchains.items() if chosen.supports(variants[name].precision)
+    }
+    source = identified(source, pipeline, recording.recorded).with_(lora_matches=recording.lora_matches)
+    for warning in source.lora_warnings():
+        warn(warning)
+    manifest = Manifest(
+        **recording.model_dump(exclude={"lora_matches"}),
+        source=source,
+        sampling=calibration.sampling,
+        layout=calibration.layout,
+        calibration=calibration.calibration,
+        variants=with_plans(update, variants, usable, timing_cache),
+        files={},
+        versions=versions(*GRAPH_PACKAGES, "nvidia-modelopt", "polygraphy"),
+    )
+    return update.commit(manifest.with_outcomes_of(previous) if previous else manifest)
+
+
+def _first_calibration(
+    build: CalibrationConfig, requested: Iterable[VariantConfig], previous: Manifest | None
+) -> CalibrationConfig:
+    """Choose the calibration that supplies the golden calls: one that a requested variant needs anyway."""
+    needed = [calibration_for(build, variant) for variant in requested if variant.calibration]
+    recorded = {info.key for info in previous.recorded.values()} if previous else set()
+    return next((config for config in needed if config.key in recorded), needed[0] if needed else build)
 
 
 def _make_variants(
     builder: GraphBuilder,
     calibration: CalibrationConfig,
-    previous: Manifest | None,
+    update: Update,
     requested: dict[str, VariantConfig],
-    toolchain: Toolchain,
+    selected: Collection[str],
 ) -> tuple[dict[str, Variant], dict[str, VariantConfig]]:
     """Return all of the bundle's variants, and the configs of those that this build has made.
 
-    A variant that was not requested is kept as it is, unless its parent has changed.
+    A variant that was not requested is kept as it is, unless its parent has changed or its graphs are
+    damaged. --force applies to those that are `selected`.
     """
+    previous = update.previous.manifest if update.previous else None
     old_variants = previous.variants if previous else {}
     reference = builder.reference()
     variants: dict[str, Variant] = {REFERENCE: reference}
@@ -113,17 +147,21 @@ def _make_variants(
         orphan = old.parent not in (*old_variants, *requested)  # a pack may have left the parent out
         parent_name = REFERENCE if orphan else str(old.parent)
         parent = get(parent_name)
-        if old.skipping and not orphan:
+        if old.borrows_engines(name) and not orphan:
             return _with_schedule_of(old, parent)
         parent_key = old_variants[REFERENCE].key if orphan else old.parent_key
-        if parent_key == parent.key and previous.layout.precisions == calibration.layout.precisions:
+        if parent_key != parent.key or previous.layout.precisions != calibration.layout.precisions:
+            say(
+                f"Rebuilding the variant {name} as it was built, since its parent, {parent_name}, has changed"
+            )
+        elif not (update.force and name in selected) and all(
+            update.intact(*component.graph_paths()) for component in old.own_components().values()
+        ):
             return old.with_(components=reference.components | old.own_components())
-        say(f"Rebuilding the variant {name} as it was built, since its parent, {parent_name}, has changed")
-        # It is compiled with the settings of its existing plan for this build's target.
-        plan = next(filter(toolchain.replaces, old.own_plans()), None)
-        config = VariantConfig.as_built(name, old, previous.sampling)
-        config = replace(config, toolchain=Toolchain.of(plan).installed() if plan else None)
-        if old.skipping:
+        config = replace(
+            VariantConfig.as_built(name, old, previous.sampling), recipe_options=old.recipe_options
+        )
+        if old.borrows_engines(name):
             # A skip schedule is fitted to a parent. This variant records how its parent was built, so that
             # one is restored.
             if (restored := str(old.parent)) not in variants:
@@ -131,7 +169,7 @@ def _make_variants(
             return _with_schedule_of(old, variants[restored])
         if not orphan and parent.precision == old.precision and not parent.skipping:
             config = replace(config, parent=parent_name, derivation=old.derivation)
-        return build(name, config)
+        return build(name, config).with_(skipping=old.skipping)
 
     return {name: get(name) for name in (REFERENCE, *old_variants, *requested)} | variants, built
 
@@ -139,20 +177,3 @@ def _make_variants(
 def _with_schedule_of(old: Variant, engines: Variant) -> Variant:
     """Give `engines` the skip schedule of `old`. If they are new, it is stale until it is fitted again."""
     return engines.with_(parent=old.parent, parent_key=old.parent_key, derivation=None, skipping=old.skipping)
-
-
-def _warn_of_lost_plans(name: str, old: Variant, new: Variant, toolchain: Toolchain) -> None:
-    """Warn if a variant's new graphs cost it plans that this build does not compile again."""
-    dropped = set(old.own_plans()) - set(new.own_plans())
-    if targets := sorted({plan.target for plan in dropped if not toolchain.replaces(plan)}):
-        warn(f"{name} loses its other plans, for {', '.join(targets)}. `trtcmp compile` makes them again.")
-
-
-def _warn_of_lost_prompts(name: str, old: Variant | None, config: CalibrationConfig) -> None:
-    """Warn if a variant that was calibrated on the user's prompts is about to take the built-in ones."""
-    before = old.calibration if old else None
-    if before and (before.samples or before.prompts == WITHHELD) and not config.calibration.samples:
-        warn(
-            f"{name} was calibrated on {before.prompts}, and now takes built-in prompts. "
-            "To keep yours, give --calibration-prompts again."
-        )

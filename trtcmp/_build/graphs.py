@@ -142,6 +142,7 @@ class GraphBuilder:
         calibration = calibration_config.calibration
         return variant.with_(
             recipe=config.recipe.model_dump(mode="json"),
+            recipe_options=config.recipe_options,
             calibration=calibration if self.recording.prompted else calibration.with_(prompts=None),
         )
 

@@ -98,7 +98,7 @@ def refuse_mixing(previous: Manifest | None, config: CalibrationConfig, requeste
     if previous is None or previous.source.digest == config.source.digest:
         return
     for name, variant in previous.variants.items():
-        if variant.skipping and variant.parent in previous.variants:
+        if variant.borrows_engines(name) and variant.parent in previous.variants:
             continue  # it follows its parent
         quantized = variant.precision in PRECISIONS
         if quantized and name not in requested and (config.prequantized or variant.calibration is None):

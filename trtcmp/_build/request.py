@@ -6,29 +6,41 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from trtcmp._build.kept import (
+    RANGE_OPTIONS,
+    announce,
+    is_named,
+    keeps,
+    kept_layout,
+    kept_sampling,
+    withheld_error,
+)
 from trtcmp._build.stages import CalibrationConfig, Prequantized, samples_of, seeded
-from trtcmp._bundle.bundle import open_bundle
 from trtcmp._bundle.manifest import (
     REFERENCE,
     VARIANT_NAME,
     WITHHELD,
     Calibration,
+    CalibrationOptions,
     ComponentInfo,
     Derivation,
     ExportConfig,
     Manifest,
+    PromptFile,
+    RecipeOptions,
     Variant,
 )
 from trtcmp._bundle.model_ref import ModelRef
 from trtcmp._config.commands import RUNTIME_VARIABLE, BuildConfig
-from trtcmp._config.precisions import FLOAT_DTYPES, FP8, INT8, PRECISIONS
+from trtcmp._config.precisions import FLOAT_DTYPES, PRECISIONS
 from trtcmp._config.sampling import CALIBRATION_SEED, MAX_SEED, Sampling, flag, warn_of_large_seeds
 from trtcmp._core.compiler.targets import Toolchain
+from trtcmp._core.inputs.prompt_fields import Prompt
 from trtcmp._core.inputs.prompts import read_prompts
-from trtcmp._core.quantization.recipes import Recipe, adapt_recipe, check_recipe, load_recipe
+from trtcmp._core.quantization.recipes import Recipe
 from trtcmp._runtime.backends import RUNTIMES, TENSORRT
 from trtcmp._util import hardware
-from trtcmp._util.console import say, warn
+from trtcmp._util.console import warn
 from trtcmp._util.errors import InputError, choose
 from trtcmp._util.files import digest, versions
 
@@ -38,6 +50,8 @@ _UNPROMPTED = ("DDPMPipeline", "DDIMPipeline", "PNDMPipeline", "LDMPipeline")
 _RESERVED = (REFERENCE, "controls", "pytorch", "source")
 # Where a calibration may differ from the bundle's sampling, with the name in each one's option.
 CALIBRATION_SAMPLING = {"height": "height", "width": "width", "num_inference_steps": "steps"}
+CALIBRATION_OPTIONS = tuple(f"calibration_{field}" for field in CalibrationOptions.model_fields)
+_SPARE_PROMPTS = 1000  # a bundle holds this many of a file's prompts even if it used fewer, for a rebuild
 
 
 @dataclass(frozen=True)
@@ -47,11 +61,11 @@ class VariantConfig:
     precision: str
     recipe: Recipe
     calibration: Calibration | None = None  # its sampling holds only what differs from the bundle's
-    toolchain: Toolchain | None = None
     ranks: int = 1  # how many processes share a sample's tokens
     parent: str = REFERENCE
     derivation: Derivation | None = None  # what it changes in a parent other than the reference
     parent_key: str | None = None  # of that parent, once the derivation has been applied to it
+    recipe_options: RecipeOptions | None = None  # those that gave `recipe`
 
     @classmethod
     def as_built(cls, name: str, variant: Variant, sampling: Sampling) -> Self:
@@ -62,9 +76,7 @@ class VariantConfig:
                     f"{name} was packed without its calibration prompts, so it cannot be made again. "
                     "Use the bundle that it was packed from."
                 )
-            sizes = {field: getattr(calibration.sampling, field) for field in CALIBRATION_SAMPLING}
-            differing = {field: size for field, size in sizes.items() if size != getattr(sampling, field)}
-            calibration = calibration.with_(sampling=Sampling(**differing))
+            calibration = calibration.with_(sampling=_own_sampling(_stored_options(calibration, sampling)))
         recipe = Recipe.parse(variant.recipe or {}, "The bundle's recipe")
         precision = variant.precision if variant.precision in PRECISIONS else UNQUANTIZED
         return cls(precision, recipe, calibration, ranks=variant.ranks)
@@ -116,65 +128,6 @@ def _derived_recipe(
         speedups=tuple(name for name in recipe.speedups if name not in failed),
         speedup_limit_db=None if trials else recipe.speedup_limit_db,
     )
-
-
-def variant_configs(
-    config: BuildConfig, toolchain: Toolchain, *, prequantized: bool = False
-) -> dict[str, VariantConfig]:
-    """Return the variants that a build asks for, by name."""
-    if config.parent is not None:
-        return _child_config(config, config.parent, toolchain)
-    supported = filter(toolchain.supports, (FP8.name, INT8.name))
-    names = supported if config.precision is None else config.precision
-    precisions = list(dict.fromkeys(choose("precision", name, [*PRECISIONS, UNQUANTIZED]) for name in names))
-    if not precisions:
-        raise InputError("--precision is empty. Give fp8, int8, nvfp4, or none for the reference alone.")
-    precisions = [precision for precision in precisions if precision != UNQUANTIZED]
-    if not precisions and (config.recipe or config.ignored_layers):
-        raise InputError("--recipe and --ignored-layers would have no effect with --precision none.")
-    toolchain.require(precisions)
-    recipe = Recipe() if prequantized else load_recipe("default" if config.recipe is None else config.recipe)
-    recipe = recipe.with_(
-        ignored_layers=tuple(dict.fromkeys([*recipe.ignored_layers, *(config.ignored_layers or ())]))
-    )
-    for precision in precisions:
-        check_recipe(recipe, precision)
-    ranks = config.context_parallel or 1
-    toolchain.require_ranks(ranks)
-    variants = {name: VariantConfig(name, adapt_recipe(recipe, name), ranks=ranks) for name in precisions}
-    if ranks > 1 and not variants:
-        variants = {"split": VariantConfig(UNQUANTIZED, Recipe(), ranks=ranks)}
-    if config.name is None:
-        return variants
-    if len(variants) != 1:
-        raise InputError(f"--name names one variant, but --precision gives {len(variants)}.")
-    return {variant_name(config.name): variants.popitem()[1]}
-
-
-def _child_config(config: BuildConfig, parent: str, toolchain: Toolchain) -> dict[str, VariantConfig]:
-    """Return the one variant that --parent asks for."""
-    if config.name is None or config.out is None:
-        raise InputError("--parent needs the bundle as --out, and the new variant's --name.")
-    if inherited := config.flags_given("precision", "recipe", "calibration_"):
-        raise InputError(f"{', '.join(inherited)} cannot be given with --parent, whose own setting is used.")
-    bundle, name = open_bundle(config.out), variant_name(config.name)
-    parent, variant = bundle.variant(parent)
-    if variant.skipping:
-        raise InputError(
-            f"{parent} skips steps. Give --parent {variant.parent}, whose engines it runs, and then skip the "
-            "new variant's steps with `trtcmp tune`."
-        )
-    if variant.recipe is None:
-        raise InputError(
-            f"{parent} is not a variant that trtcmp quantized. Give --parent an fp8 or int8 one."
-        )
-    if name in (parent, *bundle.manifest.ancestors(parent)):
-        raise InputError(f"{name} cannot be derived from itself. Give --name another name.")
-    derivation = Derivation(ignored_layers=config.ignored_layers or (), ranks=config.context_parallel)
-    child = VariantConfig.child_of(bundle.manifest, parent, derivation)
-    toolchain.require([child.precision])
-    toolchain.require_ranks(child.ranks)
-    return {name: child}
 
 
 def variant_name(text: str) -> str:
@@ -231,17 +184,9 @@ def configure_calibration(
     toolchain: Toolchain,
     prequantized: Prequantized | None = None,
 ) -> CalibrationConfig:
-    """Decide how the model is sampled. For the same model, what is not given stays as the bundle has it."""
-    bundle_sampling, layout = Sampling(), ExportConfig()
-    if previous and (previous.source.model == source.model or previous.source.digest == source.digest):
-        bundle_sampling, layout = previous.sampling, previous.layout
-        if previous.source.controlnets and not source.controlnets:
-            bundle_sampling = bundle_sampling.with_(control_image=None)
-        if previous.source.ip_adapter and not source.ip_adapter:
-            bundle_sampling = bundle_sampling.with_(ip_adapter_image=None, ip_adapter_scale=None)
-        kept = bundle_sampling.model_dump(exclude_defaults=True)
-        if unset := [flag(name) for name in kept if config.sampling.get(name) is None]:
-            say(f"Keeping the bundle's {', '.join(unset)}")
+    """Decide how the model is sampled. An option that is not named stays as the bundle has it."""
+    bundle_sampling = kept_sampling(config, previous, source) if previous else Sampling()
+    layout = kept_layout(config, previous) if previous else ExportConfig()
     sampling = bundle_sampling.updated(config.sampling)
     layout = _export_config(layout, config, sampling)
     loaded = not isinstance(config.model, str | Path | None)
@@ -253,7 +198,13 @@ def configure_calibration(
         raise InputError("--controlnet needs --control-image.")
     if source.ip_adapter and not sampling.ip_adapter_image:
         raise InputError("--ip-adapter needs --ip-adapter-image.")
-    calibration = _calibration(source, config, gpu.name if gpu else "cpu")
+    stored = CalibrationOptions()
+    if previous:
+        calibrations = [previous.calibration, *(v.calibration for v in previous.variants.values())]
+        stored = _stored_options(next(filter(None, calibrations), None), previous.sampling)
+    options = _updated_options(stored, config, _named_options(config))
+    calibration = _calibration(source, options, gpu.name if gpu else "cpu")
+    warn_of_large_seeds(calibration.samples)
     return CalibrationConfig(
         source,
         sampling,
@@ -263,6 +214,21 @@ def configure_calibration(
         toolchain.weight_streaming,
         prequantized,
     )
+
+
+def requested_calibration(
+    config: BuildConfig, build: CalibrationConfig, name: str, previous: Manifest | None
+) -> Calibration:
+    """Return a variant's calibration: the options that the build names, laid over those that it had."""
+    old = previous.variants[name].calibration if previous and name in previous.variants else None
+    if old and old.prompts == WITHHELD and keeps(config, "calibration_prompts"):
+        raise withheld_error("calibration_prompts")
+    stored = _stored_options(old, previous.sampling) if previous else CalibrationOptions()
+    options = [f"calibration_{field}" for field in stored.model_dump(exclude_defaults=True)]
+    announce(name, [option for option in options if keeps(config, option)])
+    assert build.calibration.options is not None  # it has the named values, so no file is read twice
+    updated = _updated_options(stored, config, build.calibration.options)
+    return _calibration(build.source, updated, build.calibration.device)
 
 
 def calibration_for(config: CalibrationConfig, variant: VariantConfig) -> CalibrationConfig:
@@ -281,36 +247,90 @@ def _completed(calibration: Calibration, sampling: Sampling) -> Calibration:
     return calibration.with_(sampling=sampling, prompts_digest=digest(rows))
 
 
-def _calibration(source: ModelRef, config: BuildConfig, device: str) -> Calibration:
+def _named_options(config: BuildConfig) -> CalibrationOptions:
+    """Return the calibration options as the config has them, with the prompts of its file."""
+    values = {field: getattr(config, f"calibration_{field}") for field in CalibrationOptions.model_fields}
+    if (file := config.calibration_prompts) is not None:
+        prompts = read_prompts(file)
+        count = max(config.calibration_size or len(prompts), _SPARE_PROMPTS)
+        rows = tuple((prompt.text, prompt.negative, prompt.seed) for prompt in prompts[:count])
+        values["prompts"] = PromptFile(name=Path(file).name, count=len(prompts), rows=rows)
+    return CalibrationOptions(**values)
+
+
+def _stored_options(calibration: Calibration | None, sampling: Sampling) -> CalibrationOptions:
+    """Return the options that gave a calibration, or else ones that give it again with this `sampling`."""
+    if calibration is None or calibration.options:
+        return (calibration and calibration.options) or CalibrationOptions()
+    samples, seed = calibration.samples, calibration.first_seed
+    if seed > MAX_SEED - calibration.size:  # it is the first prompt's own
+        seed = CALIBRATION_SEED
+    rows = tuple(
+        (sample.prompt or "", sample.negative_prompt, None if sample.seed == seed + index else sample.seed)
+        for index, sample in enumerate(samples)
+    )
+    usual_size = len({row[0] for row in rows}) or _PROMPTED_SIZE
+    sizes = {word: getattr(calibration.sampling, field) for field, word in CALIBRATION_SAMPLING.items()}
+    return CalibrationOptions(
+        prompts=PromptFile(name=str(calibration.prompts), count=len(rows), rows=rows) if rows else None,
+        size=None if calibration.size == usual_size and calibration.prompts else calibration.size,
+        seed=None if seed == CALIBRATION_SEED else seed,
+        budget=calibration.budget_gib,
+        **{
+            word: sizes[word]
+            for field, word in CALIBRATION_SAMPLING.items()
+            if sizes[word] != getattr(sampling, field)
+        },
+    )
+
+
+def _updated_options(
+    stored: CalibrationOptions, config: BuildConfig, named: CalibrationOptions
+) -> CalibrationOptions:
+    """Take each option from `named` if the build names it, and otherwise from `stored` unless it is reset."""
+    return CalibrationOptions(
+        **{field: value for field, value in stored if keeps(config, f"calibration_{field}")},
+        **{field: value for field, value in named if is_named(config, f"calibration_{field}")},
+    )
+
+
+def _own_sampling(options: CalibrationOptions) -> Sampling:
+    """Return the sampling options in which a calibration differs from its bundle."""
+    return Sampling().updated({field: getattr(options, word) for field, word in CALIBRATION_SAMPLING.items()})
+
+
+def _calibration(source: ModelRef, options: CalibrationOptions, device: str) -> Calibration:
     """Return the calibration that the options ask for. `_completed` fills in the rest."""
-    file, size, first_seed = config.calibration_prompts, config.calibration_size, config.calibration_seed
-    prompts = [] if file is None else read_prompts(file)
-    if size is None:
-        size = len(prompts) or (_UNPROMPTED_SIZE if source.pipeline_class in _UNPROMPTED else _PROMPTED_SIZE)
-    first_seed = CALIBRATION_SEED if first_seed is None else first_seed
+    file, usual_size = options.prompts, _PROMPTED_SIZE
+    if file or source.pipeline_class in _UNPROMPTED:
+        usual_size = file.count if file else _UNPROMPTED_SIZE
+    size = options.size or usual_size
+    if file and len(file.rows) < min(size, file.count):
+        raise InputError(
+            f"The bundle holds only the first {len(file.rows)} of the {file.count} prompts in {file.name}. "
+            f"To calibrate on {size}, give --calibration-prompts again."
+        )
+    first_seed = CALIBRATION_SEED if options.seed is None else options.seed
     if not 0 <= first_seed <= MAX_SEED - size:
         raise InputError(f"--calibration-seed is {first_seed}, but must be from 0 to {MAX_SEED - size}.")
-    samples = seeded(prompts, size, first_seed)
-    overrides = {name: getattr(config, f"calibration_{word}") for name, word in CALIBRATION_SAMPLING.items()}
-    warn_of_large_seeds(samples)
+    samples = seeded([Prompt(*row) for row in file.rows] if file else [], size, first_seed)
     return Calibration(
-        prompts=Path(file).name if file else "built-in",
+        prompts=file.name if file else "built-in",
         prompts_digest="",
         size=size,
         first_seed=samples[0].seed if samples else first_seed,
         samples=samples,
-        budget_gib=config.calibration_budget,
-        sampling=Sampling().updated(overrides),
+        budget_gib=options.budget,
+        sampling=_own_sampling(options),
         device=device,
+        options=options,
     )
 
 
 def _export_config(layout: ExportConfig, config: BuildConfig, sampling: Sampling) -> ExportConfig:
     """Return the bundle's export config with the changes that the options ask for."""
     if config.components is not None:
-        layout = layout.with_(
-            components=tuple(sorted({name.lower() for name in config.components})), precisions={}
-        )
+        layout = layout.with_(components=tuple(sorted({name.lower() for name in config.components})))
     precisions = {
         name.lower(): choose("precision", value, [*FLOAT_DTYPES, *PRECISIONS])
         for name, value in (config.component_precision or {}).items()
@@ -322,7 +342,7 @@ def _export_config(layout: ExportConfig, config: BuildConfig, sampling: Sampling
         layout = layout.with_(swap_lora=config.swap_lora)
     if config.cfg_parallel is not None:
         layout = layout.with_(cfg_parallel=config.cfg_parallel)
-    requested = {"batch_size": config.batch_range, "height": config.height_range, "width": config.width_range}
+    requested = {name: getattr(config, option) for name, option in RANGE_OPTIONS.items()}
     ranges = layout.ranges | {name: ends for name, ends in requested.items() if ends is not None}
     for name, (least, most) in ranges.items():
         if not least <= (getattr(sampling, name) or 0) <= most:

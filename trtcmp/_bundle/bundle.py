@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from trtcmp._bundle.manifest import FORMAT_VERSION, PIPELINE_FOLDER, Manifest, Packed, Variant
+from trtcmp._bundle.manifest import FORMAT_VERSION, PIPELINE_FOLDER, Manifest, Variant
 from trtcmp._bundle.migration import MIGRATIONS
 from trtcmp._bundle.model_ref import ModelLocation, ModelRef
 from trtcmp._config.sampling import Sampling, flag
@@ -85,7 +85,7 @@ class Bundle:
             )
         if fault := self.fault(relative):
             remedy = "Run `trtcmp build` again to restore it."
-            if self.manifest.packed != Packed():
+            if self.manifest.is_pack:
                 remedy = "Copy the bundle again, or run `trtcmp pack` again."
             raise InputError(f"{self.root / relative} {fault}. {remedy}")
         return self.root / relative

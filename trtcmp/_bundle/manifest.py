@@ -159,6 +159,33 @@ class Component(Record):
         return [path for plan in self.plans for path in plan.paths()]
 
 
+class PromptFile(Record):
+    """A file of calibration prompts, so that a later build does not need it."""
+
+    name: str
+    count: int  # how many prompts it had
+    rows: tuple[tuple[str, str | None, int | None], ...]  # the first prompts, each with its negative and seed
+
+
+class CalibrationOptions(Record):
+    """The --calibration-* options as they were given, for a rebuild to keep. None stands for the default."""
+
+    prompts: PromptFile | None = None
+    size: int | None = None
+    seed: int | None = None
+    height: int | None = None
+    width: int | None = None
+    steps: int | None = None
+    budget: float = 4.0
+
+
+class RecipeOptions(Record):
+    """--recipe and --ignored-layers as they were given, for a rebuild to keep."""
+
+    recipe: dict[str, JsonValue] | None = None  # None for the default one
+    ignored_layers: tuple[str, ...] = ()
+
+
 class Calibration(Record):
     """The samples on which activation ranges were gathered."""
 
@@ -170,6 +197,7 @@ class Calibration(Record):
     budget_gib: float = 4.0  # the disk that the kept denoiser calls may take
     sampling: Sampling
     device: str
+    options: CalibrationOptions | None = None  # None in a bundle of format 1
 
     @property
     def budget_bytes(self) -> int:
@@ -177,7 +205,7 @@ class Calibration(Record):
 
 
 class Skipping(Record):
-    """How a variant runs its parent's engines at only some of the steps."""
+    """How a variant runs its engines, or its parent's, at only some of the steps."""
 
     path: str  # the file of its skip schedule
     steps: int
@@ -185,6 +213,7 @@ class Skipping(Record):
     control_steps: int  # the num_inference_steps of equal-cost sampling
     fitted_with: dict[str, JsonValue]  # Sampling.loop_options
     tuned_with: dict[str, JsonValue]  # the other options of `tune`, so that a build can fit it again
+    engines_key: str | None = None  # the variant's key when it was fitted; None stands for its `parent_key`
 
 
 class Derivation(Record):
@@ -201,6 +230,7 @@ class Variant(Record):
 
     precision: str
     recipe: dict[str, JsonValue] | None = None
+    recipe_options: RecipeOptions | None = None  # None if `build` did not make it from the reference
     calibration: Calibration | None = None
     components: dict[str, Component]
     parent: str | None = None  # a pack may leave that variant out
@@ -216,12 +246,26 @@ class Variant(Record):
     @property
     def has_stale_schedule(self) -> bool:
         """Whether its skip schedule was fitted to other engines than those that it now runs."""
-        return self.skipping is not None and self.parent_key != self.key
+        return self.skipping is not None and (self.skipping.engines_key or self.parent_key) != self.key
+
+    def borrows_engines(self, name: str) -> bool:
+        """Return whether it only skips steps, with its parent's engines. `name` is its own."""
+        has_graphs = any(component.onnx.startswith(f"{name}/") for component in self.components.values())
+        return self.skipping is not None and not has_graphs
 
     @property
     def ranks(self) -> int:
         """How many processes share each sample's tokens."""
         return max(component.ranks for component in self.components.values())
+
+    def stored_recipe_options(self) -> RecipeOptions:
+        """Return the options that gave this variant its recipe, or else ones that give the same recipe."""
+        if self.recipe_options or not self.recipe:
+            return self.recipe_options or RecipeOptions()
+        ignored = self.recipe.get("ignored_layers", ())
+        return RecipeOptions.parse(
+            {"recipe": self.recipe | {"ignored_layers": []}, "ignored_layers": ignored}, "The bundle's recipe"
+        )
 
     def refit_options(self, name: str) -> dict[str, object]:
         """Return the options of `tune` that fit this variant's skip schedule again."""
@@ -229,7 +273,8 @@ class Variant(Record):
         sampling = dict(self.skipping.fitted_with)
         sampling["pipeline_args"] = {key: sampling.pop(key) for key in LOOP_ARGUMENTS if key in sampling}
         tuning = {key: value for key, value in self.skipping.tuned_with.items() if value != WITHHELD}
-        return {"variant": self.parent, "name": name, **sampling, **tuning}
+        engines = self.parent if self.borrows_engines(name) else name
+        return {"variant": engines, "name": name, **sampling, **tuning}
 
     def own_components(self) -> dict[str, Component]:
         """Return the graphs that it does not share with the reference."""
@@ -308,6 +353,7 @@ class ExportConfig(Record):
 class Packed(Record):
     """What `trtcmp pack` put into a copy of a bundle, and what it left out."""
 
+    copied: bool = False  # set in every pack, even one that adds nothing and leaves nothing out
     slim: bool = False  # it has plans, but no graphs or scales
     pipeline: tuple[str, ...] = ()  # the files in PIPELINE_FOLDER: all but the weights that engines replace
     inputs: dict[str, str] = Field(default_factory=dict)  # field of Sampling -> the copy of its file
@@ -322,6 +368,7 @@ class Failure(Record):
 
     variant_key: str  # the variant's key at that time, since a rebuilt variant has not failed yet
     reason: str  # one whole sentence, with no path or prompt of the user's
+    command: Literal["tune", "compare"] = "tune"  # the one that recorded it
 
 
 class Manifest(Record):
@@ -339,6 +386,7 @@ class Manifest(Record):
     files: dict[str, File]
     versions: dict[str, str]
     packed: Packed = Packed()
+    calibration: Calibration | None = None  # the one that `recorded` comes from. A variant may have another.
     stock_sample: EagerSample | None = None
     public_calls: bool = False  # the stored calls come from no prompt, image or sampler of the user's
     failures: dict[str, Failure] = Field(default_factory=dict)  # by variant
@@ -364,16 +412,31 @@ class Manifest(Record):
                 raise ValueError(f"{name} does not descend from the reference")
         return self
 
+    @property
+    def is_pack(self) -> bool:
+        return self.packed != Packed()
+
+    def with_outcomes_of(self, earlier: "Manifest") -> Self:
+        """Take over the failures and the default variant of an earlier manifest, for the variants here."""
+        return self.with_(
+            failures={name: failure for name, failure in earlier.failures.items() if name in self.variants},
+            default_variant=earlier.default_variant if earlier.default_variant in self.variants else None,
+        )
+
     def why_failed(self, name: str) -> str | None:
         """Return why a variant must not be used unless it is named, or None if nothing speaks against it."""
         failure = self.failures.get(name)
         return failure.reason if failure and failure.variant_key == self.variants[name].key else None
 
-    def with_outcome(self, name: str, failure_reason: str | None) -> Self:
+    def with_outcome(
+        self, name: str, failure_reason: str | None, command: Literal["tune", "compare"] = "tune"
+    ) -> Self:
         """Return the manifest with a variant's failure recorded, or cleared if there is no reason."""
         failures = {other: failure for other, failure in self.failures.items() if other != name}
         if failure_reason:
-            failures[name] = Failure(variant_key=self.variants[name].key, reason=failure_reason)
+            failures[name] = Failure(
+                variant_key=self.variants[name].key, reason=failure_reason, command=command
+            )
         return self.with_(failures=failures)
 
     def ancestors(self, name: str) -> list[str]:

@@ -97,7 +97,7 @@ def updating(root: Path, force: bool = False) -> Iterator[Update]:
             open_bundle(root)
         elif not root.is_dir() or any(root.iterdir()):
             raise InputError(f"{root} exists and is not a bundle. Give --out a new or empty folder.")
-    created = not root.exists()
+    created = [folder for folder in (root, *root.parents) if not folder.exists()]
     with locked(root / WORK / "lock", f"writing {root}"):
         try:
             yield Update(root, force)
@@ -106,7 +106,8 @@ def updating(root: Path, force: bool = False) -> Iterator[Update]:
             if created and not (root / MANIFEST).exists() and not any((root / WORK).glob("staging/*/*")):
                 shutil.rmtree(root / WORK)
                 with suppress(OSError):
-                    root.rmdir()
+                    for folder in created:
+                        folder.rmdir()
 
 
 def _finish_commit(root: Path) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from trtcmp._compare.gates import GATES, Thresholds
 from trtcmp._config.base import SAMPLING, TYPE_NAMES
-from trtcmp._config.commands import PROJECT_CONFIGS, GateOptions
+from trtcmp._config.commands import PROJECT_CONFIGS, RESET_ALL, GateOptions
 from trtcmp._config.options import Option, Text, flag
 from trtcmp._core.inputs.text import read_text
 from trtcmp._util.errors import InputError, suggest
@@ -19,8 +19,11 @@ from trtcmp._util.errors import InputError, suggest
 _MAX_BYTES = 1 << 20
 _COMMANDS = {config.command: config.options() for config in PROJECT_CONFIGS}
 _GROUPS = _COMMANDS | {"sampling": SAMPLING, "gates": GateOptions.options()}
-_TABLES = {table: {option.name: option for option in options} for table, options in _GROUPS.items()}
-_NAMES = {option.flag: option.name for options in _GROUPS.values() for option in options}
+_TABLES = {
+    table: {option.name: option for option in options if option.name != "reset"}
+    for table, options in _GROUPS.items()
+}
+_NAMES = {option.flag: option.name for options in _TABLES.values() for option in options.values()}
 _EXPECTED = TYPE_NAMES | {str: "text in quotes"}
 
 
@@ -54,12 +57,14 @@ def read_project(path: Path) -> dict[str, dict[str, Any]]:
         raise InputError(f"Project file {path}: {error}") from None
     if not places:
         raise InputError(f'Project file {path} sets nothing. Start with a line such as model = "OWNER/NAME".')
+    # The file is the whole truth, so a key that is deleted from it must not live on in the bundle.
+    commands["build"]["reset"] = [RESET_ALL]
     return commands
 
 
 def overridden(file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """Lay the flags over the file's values, and drop those of the file that would contradict a flag."""
-    dropped: set[str] = set()
+    dropped = {_spelled(name) for text in flags.get("reset", ()) for name in text.split(",")}
     if flags.keys() & {"prompt", "prompts"}:
         dropped |= {"prompt", "prompts"}
     if "scheduler" in flags and flags["scheduler"].lower() != file.get("scheduler", "").lower():
@@ -69,9 +74,10 @@ def overridden(file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, A
     from_file = {name: value for name, value in file.items() if name not in dropped}
     # KEY=JSON items are joined. Of two with the same key the later wins, which is the flag's.
     by_key = {option.name for option in SAMPLING if option.kind is Text.JSON_PAIR}
-    return {**from_file, **flags} | {
-        name: from_file[name] + flags[name] for name in by_key & from_file.keys() & set(flags)
-    }
+    joined = {name: from_file[name] + flags[name] for name in by_key & from_file.keys() & set(flags)}
+    if "reset" in file:  # it holds for a build with any flags
+        joined["reset"] = [*file["reset"], *flags.get("reset", ())]
+    return {**from_file, **flags} | joined
 
 
 def _entries(data: Mapping[str, object]) -> Iterator[tuple[str, str, str, object, bool]]:

@@ -22,9 +22,14 @@ from trtcmp._util.files import digest
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
+def class_name_of(model: object) -> str:
+    """Return the name of a pipeline's class, or of a Model's denoiser's."""
+    return type(model.denoiser if isinstance(model, Model) else model).__name__
+
+
 def describe(model: object) -> ModelRef:
     """Return the record of a model that is loaded already."""
-    class_name = type(model.denoiser if isinstance(model, Model) else model).__name__
+    class_name = class_name_of(model)
     return ModelRef(
         model=None, kind="object", pipeline_class=class_name, digest=digest(class_name, states(model))
     )

@@ -42,12 +42,14 @@ def pack_bundle(config: PackConfig) -> Path:
         raise InputError("--model would have no effect with --no-self-contained. Leave one of them out.")
     slim = config.slim or bundle.manifest.packed.slim
     variants = _kept_variants(bundle, config.variant, config.target, slim)
-    manifest = bundle.manifest.with_(variants=variants, packed=Packed(slim=slim))
+    manifest = bundle.manifest.with_(variants=variants, packed=Packed(copied=True, slim=slim))
+    manifest = manifest.with_outcomes_of(bundle.manifest)
     if not config.with_build_inputs:
         manifest = without_build_inputs(manifest, bundle.sampling)
         _say_withheld(bundle.manifest, manifest)
     else:  # what an earlier pack withheld cannot be put back
-        manifest = manifest.with_(packed=bundle.manifest.packed.with_(slim=slim, pipeline=(), inputs={}))
+        earlier = bundle.manifest.packed
+        manifest = manifest.with_(packed=earlier.with_(copied=True, slim=slim, pipeline=(), inputs={}))
     copies = {relative: bundle.file(relative) for relative in sorted(manifest.paths())}
     with atomic_folder(root) as partial:
         if config.self_contained:
@@ -152,6 +154,7 @@ def without_build_inputs(manifest: Manifest, sampling: Sampling) -> Manifest:
     }
     return manifest.with_(
         sampling=_without_files(manifest.sampling),
+        calibration=manifest.calibration and _calibration_without_inputs(manifest.calibration),
         variants=variants,
         stock_sample=manifest.stock_sample if manifest.public_calls else None,
         packed=manifest.packed.with_(withheld_pictures=sizes, withheld_calls=not manifest.public_calls),
@@ -186,7 +189,9 @@ def _without_files(sampling: Sampling) -> Sampling:
 
 def _calibration_without_inputs(calibration: Calibration) -> Calibration:
     prompts = WITHHELD if calibration.samples else calibration.prompts
-    return calibration.with_(prompts=prompts, samples=(), sampling=_without_files(calibration.sampling))
+    options = calibration.options and calibration.options.with_(prompts=None)
+    sampling = _without_files(calibration.sampling)
+    return calibration.with_(prompts=prompts, samples=(), sampling=sampling, options=options)
 
 
 def _skipping_without_prompts(skipping: Skipping) -> Skipping:
