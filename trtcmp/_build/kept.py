@@ -107,13 +107,13 @@ def with_model_options(config: BuildConfig, source: ModelRef) -> BuildConfig:
     stored: dict[str, str | tuple[str, ...] | None] = {
         "lora": tuple(map(as_argument, source.loras)),
         "controlnet": tuple(str(net.model) for net in source.controlnets.values()),
-        "ip_adapter": adapter and adapter.model,
+        "ip_adapter": adapter.model if adapter else None,
         "modelopt_checkpoint": source.modelopt_checkpoint,
     }
     if str(config.model) == source.model:  # a commit belongs to one repository
         stored["revision"] = source.revision
     if path and path.is_file() and path.suffix != ".json":
-        stored["pipeline_config"] = source.config and source.config.model
+        stored["pipeline_config"] = source.config.model if source.config else None
     if ("pipeline_config" in stored) == (source.kind == "file"):
         stored["weight_variant"] = source.weight_variant
     if adapter and encoder and (keeps(config, "ip_adapter") or config.ip_adapter):

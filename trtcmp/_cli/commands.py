@@ -46,7 +46,7 @@ def build(config: "configs.BuildConfig") -> None:
 
 def compile(config: "configs.CompileConfig") -> None:
     """Compile a bundle's ONNX graphs for another GPU. The source model is not needed."""
-    from trtcmp._build.start import toolchain_for
+    from trtcmp._build.toolchains import toolchain_for
     from trtcmp._core.compiler.plans import compile_bundle
 
     toolchain, cache = toolchain_for(config, ())
