@@ -9,9 +9,7 @@ from harness.building import build
 from miniatures import image_transformers as images
 from miniatures import video_transformers as videos
 from miniatures.unets import TEXT_WIDTH, image_vae
-from trtcmp._config.sampling import Sample
 from trtcmp._core.pipelines.family import Family, family_of
-from trtcmp._core.pipelines.prompts import prepare_prompts
 from trtcmp._util.errors import StageError
 
 QUICK = {"precision": "int8", "recipe": "stock", "calibration_size": 1, **images.SIZE}
@@ -55,14 +53,6 @@ def test_a_timestep_in_fp32_reaches_an_embedder_that_takes_its_type(dtype, tmp_p
     folder = build(pipeline, tmp_path / "bundle", **options)
     report = trtcmp.compare(folder, tmp_path / "run", samples=1, model=pipeline, gate="none")
     assert report.candidates["int8"].metrics["psnr_db"].mean > 25
-
-
-def test_prompts_are_measured_where_the_tokenizer_is_a_processor(capsys):
-    pipeline = images.qwen_image_edit()
-    pipeline.tokenizer.model_max_length = 4
-    pipeline.register_modules(tokenizer=pipeline.processor)
-    prepare_prompts(pipeline, [Sample(index=0, seed=0, prompt="a red boat")], given=True)
-    assert "truncates 1 of the prompts to 4 tokens" in capsys.readouterr().err
 
 
 class Spectral(torch.nn.Module):

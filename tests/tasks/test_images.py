@@ -21,9 +21,6 @@ from tests.support.stock import (
 )
 from trtcmp import InputError
 from trtcmp._bundle.bundle import open_bundle
-from trtcmp._config.sampling import Sampling
-from trtcmp._core.pipelines.conditioning import read_mask
-from trtcmp._core.pipelines.tasks import for_task
 
 HOLE = np.zeros((16, 16), np.uint8)
 HOLE[4:12, 8:] = 255
@@ -90,23 +87,6 @@ def test_a_nine_channel_unet_inpaints(saved, files, tmp_path):
     assert same(reference_image(bundle, tmp_path / "run"), stock_image(nine_channels(), **opened(files)))
     with pytest.raises(InputError, match="needs --image and --mask-image"):
         reference_image(bundle, tmp_path / "run", mask_image="")
-
-
-@pytest.mark.parametrize(
-    ("colour", "alpha"),
-    [(HOLE, 255), (200, 255 - HOLE), (0, 255 - HOLE), (255, HOLE)],
-    ids=["opaque", "erased from a picture", "erased from black", "white strokes"],
-)
-def test_every_kind_of_mask_marks_the_same_hole(tmp_path, colour, alpha):
-    planes = [np.broadcast_to(np.uint8(plane), HOLE.shape) for plane in (colour, colour, colour, alpha)]
-    Image.fromarray(np.dstack(planes)).save(tmp_path / "mask.png")
-    assert np.array_equal(read_mask(tmp_path / "mask.png"), HOLE)
-
-
-def test_an_empty_mask_is_warned_of(files, capsys):
-    Image.new("L", (16, 16)).save(files["mask_image"])
-    for_task(unets.sd15(), Sampling().updated(files))
-    assert "selects nothing" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,9 @@ from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, BeforeValidator, Field, JsonValue
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, JsonValue
+
+MAX_PROMPT_CHARACTERS = 20_000
 
 
 class Text(Enum):
@@ -63,6 +65,12 @@ def _pairs(value: object) -> object:
     return {key.strip(): text.strip() for key, _, text in pairs}
 
 
+def _prompt(text: str) -> str:
+    if len(text) > MAX_PROMPT_CHARACTERS:
+        raise ValueError(f"it has {len(text):,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}")
+    return text
+
+
 # The types of options. Each takes what a flag gives, and what a Python caller would write.
 File = Annotated[str | Path, Text.PATH]
 Files = Annotated[tuple[File, ...], BeforeValidator(_several)]
@@ -70,7 +78,8 @@ Location = Annotated[str | Path, Text.SOURCE]  # a path or a Hub id
 Locations = Annotated[tuple[Location, ...], BeforeValidator(_several)]
 ModelOrLocation = Annotated[object, Text.SOURCE]  # from Python, it may be a pipeline or a trtcmp.Model
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
-Texts = Annotated[tuple[str, ...], BeforeValidator(_several)]
+PromptText = Annotated[str, AfterValidator(_prompt)]
+Texts = Annotated[tuple[PromptText, ...], BeforeValidator(_several)]
 GivenLora = str | Path | tuple[str | Path, float]
 Loras = Annotated[tuple[GivenLora, ...], Text.LORA, BeforeValidator(_loras)]
 RecipeOrName = Annotated[str | Path | Mapping[str, object], Text.RECIPE]
@@ -126,14 +135,7 @@ class Option:
 
     @property
     def flag(self) -> str:
-        """The option's flag, which is its name with two exceptions.
-
-        `pipeline_args` is --pipeline-arg, since each use gives one. `as_json` is --json, since pydantic has
-        taken the name `json`.
-        """
-        return flag(
-            self.name.removesuffix("s") if self.kind is Text.JSON_PAIR else self.name.removeprefix("as_")
-        )
+        return flag(self.name)
 
     @property
     def negated_flag(self) -> str:
@@ -157,9 +159,14 @@ class Option:
         if self.positional or (value == self.default and self.from_environment in (None, value)):
             return []
         if isinstance(value, Mapping):
-            return [word for key in value for word in (self.flag, f"{key}={json.dumps(value[key])}")]
+            spell = str if self.kind is Text.PAIR else json.dumps
+            return [word for key in value for word in (self.flag, f"{key}={spell(value[key])}")]
+        if self.kind is Text.RANGE and isinstance(value, list | tuple):
+            return [self.flag, ":".join(map(str, value))]
         if isinstance(value, list | tuple):
-            return [word for item in value or [""] for word in (self.flag, str(item))]
+            # A pair is a LoRA and its scale.
+            items = (":".join(map(str, item)) if isinstance(item, tuple) else item for item in value or [""])
+            return [word for item in items for word in (self.flag, str(item))]
         if isinstance(value, bool):
             return [self.flag if value else self.negated_flag]
         return [self.flag, str(value)] if isinstance(value, str | int | float | Path) else []
@@ -191,4 +198,9 @@ def _parts(annotation: object) -> Iterator[object]:
 
 
 def flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
+    """Return an option's flag, which is its name with two exceptions.
+
+    `pipeline_args` is --pipeline-arg, since each use gives one. `as_json` is --json, since pydantic has taken
+    the name `json`.
+    """
+    return "--" + re.sub(r"^as_|(?<=_arg)s$", "", field).replace("_", "-")

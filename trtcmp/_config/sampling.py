@@ -1,13 +1,13 @@
 """How a pipeline is called. A field left as None takes the pipeline's own default."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import JsonValue
 
-from trtcmp._config.options import Text, flag, option
+from trtcmp._config.options import PromptText, Text, flag, option
 from trtcmp._util.console import warn
 from trtcmp._util.errors import InputError
 from trtcmp._util.records import Record
@@ -21,6 +21,8 @@ CALIBRATION_SEED = 1_000_000_000  # the first; far from any that evaluation take
 FILE_FIELDS = ("image", "mask_image", "control_image", "ip_adapter_image", "latents")
 # With the scheduler and the number of steps, these of a pipeline's arguments decide what each step does.
 LOOP_ARGUMENTS = ("strength", "timesteps", "sigmas", "denoising_start", "denoising_end", "eta")
+# Each of these arguments sets the number of steps. diffusers lets the last two overrule the first.
+STEP_COUNT_ARGUMENTS = ("num_inference_steps", "timesteps", "sigmas")
 PER_PROMPT = ("num_images_per_prompt", "num_videos_per_prompt")
 
 _File = Annotated[str, Text.PATH]
@@ -38,7 +40,9 @@ class Sampling(Record):
     guidance_scale: float | None = option(
         "The strength of guidance, whatever the pipeline calls that argument.", least=0
     )
-    negative_prompt: str | None = option("The negative prompt, for prompts that have none of their own.")
+    negative_prompt: PromptText | None = option(
+        "The negative prompt, for prompts that have none of their own."
+    )
     scheduler: str | None = option(
         "The sampler: ddim, ddpm, euler, euler-a, dpm++, unipc, pndm, lcm, flow-euler, or a diffusers class."
     )
@@ -63,8 +67,13 @@ class Sampling(Record):
             if name in changes:  # an empty one drops the stored file
                 several = name == "control_image" and isinstance(changes[name], list | tuple)
                 changes[name] = _paths(name, changes[name] if several else [changes[name]])
-        merged = self.model_dump() | changes
-        merged["pipeline_args"] = self.pipeline_args | changes.get("pipeline_args", {})
+        new_args = changes.get("pipeline_args", {})
+        dropped = overridden_steps(dict(self) | self.pipeline_args, changes | new_args)
+        if self.image and not changes.get("image", self.image):  # a strength belongs to the stored image
+            dropped.add("strength")
+        merged = self.model_dump(exclude=dropped) | changes
+        kept_args = {name: value for name, value in self.pipeline_args.items() if name not in dropped}
+        merged["pipeline_args"] = kept_args | new_args
         if str(merged["scheduler"]).lower() == str(self.scheduler).lower():
             merged["scheduler_args"] = self.scheduler_args | changes.get("scheduler_args", {})
         else:  # stored arguments belong to the stored scheduler
@@ -80,9 +89,7 @@ class Sampling(Record):
 
     def with_steps(self, count: int) -> "Sampling":
         """Return a copy with `count` steps, spaced by the scheduler and not by explicit timesteps."""
-        rest = {
-            name: value for name, value in self.pipeline_args.items() if name not in ("timesteps", "sigmas")
-        }
+        rest = {name: value for name, value in self.pipeline_args.items() if name not in STEP_COUNT_ARGUMENTS}
         return self.with_(num_inference_steps=count, pipeline_args=rest)
 
     def negative_for(self, sample: "Sample") -> str | None:
@@ -99,7 +106,7 @@ class Sampling(Record):
             paths = self.control_images if name == "control_image" else filter(None, [getattr(self, name)])
             for number, path in enumerate(map(Path, paths), 1):
                 if not path.is_file():
-                    raise InputError(f"{flag(name)}: there is no file {path}.")
+                    raise InputError(f"{flag(name)}: there is no file {path}. Check the path.", option=name)
                 files[f"{name}_{number}" if number > 1 else name] = path
         return files
 
@@ -116,6 +123,27 @@ class Sampling(Record):
         if not isinstance(count, int) or count < 1:
             raise InputError(f"{PER_PROMPT[0]} is {count!r}, but must be a whole number of 1 or more.")
         return count
+
+
+def overridden_steps(stored: Mapping[str, object], new: Mapping[str, object]) -> set[str]:
+    """Name those of the `STEP_COUNT_ARGUMENTS` in `stored` that must be dropped for `new` to have its effect.
+
+    Both hold a pipeline's arguments. A number of steps that contradicts the timesteps in `new` is refused.
+    """
+    count, *lists = STEP_COUNT_ARGUMENTS
+
+    def contradicts(name: str, values: object) -> bool:
+        if new.get(count) is None or not isinstance(values, Sized):
+            return False
+        ends_at_zero = name == "sigmas" and isinstance(values, Sequence) and 0 in values[-1:]
+        return new[count] not in (len(values), len(values) - ends_at_zero)
+
+    if not (explicit := [name for name in lists if new.get(name) is not None]):
+        return {name for name in lists if contradicts(name, stored.get(name))}
+    if contradicts(name := explicit[0], new[name]):
+        cause = f"is {new[count]}, but the {name} make another number of steps. Give only one of the two."
+        raise InputError(f"{flag(count)} {cause}", option=count, reason=f"{count} {cause}")
+    return set(STEP_COUNT_ARGUMENTS)
 
 
 def _paths(name: str, values: Sequence[object]) -> str | tuple[str, ...] | None:

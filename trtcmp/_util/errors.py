@@ -21,15 +21,16 @@ class TrtcmpError(Exception):
 class InputError(TrtcmpError):
     """Bad input, or an environment that cannot do what was asked.
 
-    `option` is the Python name of the option at fault, such as "guidance_scale". It is for a front end that
-    cannot show the message, with its flags and paths, and must word its own: `serve` names the field by it.
+    The other two are for a front end that cannot show the message, with its flags and paths, such as `serve`.
+    `option` is the Python name of the option at fault, such as "guidance_scale". `reason` gives the cause in
+    whole sentences, with no flag, path or command.
     """
 
     exit_status = 2
 
-    def __init__(self, message: str, *, option: str | None = None) -> None:
+    def __init__(self, message: str, *, option: str | None = None, reason: str | None = None) -> None:
         super().__init__(message)
-        self.option = option
+        self.option, self.reason = option, reason
 
 
 class StageError(TrtcmpError):

@@ -1,15 +1,16 @@
 """Reading and writing images and videos, as arrays of 8-bit RGB."""
 
 import importlib.util
+import io
 import re
 import subprocess
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL import Image, ImageCms, ImageOps, ImageSequence, UnidentifiedImageError
 
 from trtcmp._config.sampling import MAX_FRAMES
 from trtcmp._util.console import warn
@@ -33,12 +34,18 @@ _SAVED_FRAME = "[0-9][0-9][0-9][0-9].png"
 
 
 def read_image(path: Path | str) -> np.ndarray:
-    """Read an image as HxWx3 uint8, the way a viewer shows it: upright, with transparency over white."""
-    path = Path(path).expanduser()
+    """Read an image as HxWx3 uint8, the way a viewer shows it: upright, in sRGB, and over white."""
+    with open_still(path := Path(path).expanduser()) as image:
+        return to_rgb(image, path)
+
+
+@contextmanager
+def open_still(path: Path) -> Iterator[Image.Image]:
+    """Open an image, and refuse an animation."""
     with _open(path) as image:
         if _is_animated(image):
             raise InputError(f"{path} holds several frames, but one image was expected. Save one frame.")
-        return _to_rgb(image, path)
+        yield image
 
 
 def read_frames(path: Path | str) -> np.ndarray:
@@ -51,7 +58,7 @@ def read_frames(path: Path | str) -> np.ndarray:
         return _stack(_decode_video(path), path)
     with _open(path) as image:
         frames = ImageSequence.Iterator(image) if _is_animated(image) else [image]
-        return _stack((_to_rgb(frame, path) for frame in frames), path)
+        return _stack((to_rgb(frame, path) for frame in frames), path)
 
 
 def check_video_size(path: Path) -> None:
@@ -151,7 +158,7 @@ def _open(path: Path) -> Iterator[Image.Image]:
 
 def _require_file(path: Path) -> None:
     if not path.is_file():
-        raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
+        raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}. Check the path.")
 
 
 def _check_size(width: int, height: int, path: Path) -> None:
@@ -172,7 +179,8 @@ def _is_animated(image: Image.Image) -> bool:
     return image.format not in ("MPO", "PSD") and getattr(image, "is_animated", False)
 
 
-def _to_rgb(image: Image.Image, path: Path) -> np.ndarray:
+def to_rgb(image: Image.Image, path: Path) -> np.ndarray:
+    """Convert an open image as `read_image` does. `path` is for error messages."""
     image = ImageOps.exif_transpose(image)
     if image.mode == "F" or image.mode.startswith("I"):  # `convert` would clip these at 255
         values, white = np.asarray(image), 1 if image.mode == "F" else 65535
@@ -182,9 +190,23 @@ def _to_rgb(image: Image.Image, path: Path) -> np.ndarray:
                 "Save it with 8 or 16 bits."
             )
         return to_uint8(values[..., None] / white)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.array(image.convert("RGB"))
+    if not image.has_transparency_data:
+        return np.array(_in_srgb(image))
+    alpha = image.convert("RGBA").getchannel("A")
+    return np.array(Image.composite(_in_srgb(image), Image.new("RGB", image.size, "white"), alpha))
+
+
+def _in_srgb(image: Image.Image) -> Image.Image:
+    """Convert an image to sRGB by its colour profile. As in a viewer, one that does not fit it is ignored."""
+    colours = image if image.mode in ("L", "CMYK") else image.convert("RGBA").convert("RGB")
+    if data := image.info.get("icc_profile"):
+        with suppress(OSError, ImageCms.PyCMSError):
+            profile = ImageCms.ImageCmsProfile(io.BytesIO(data))
+            # Copies of the sRGB profile differ a little, so converting between them would add noise.
+            if "srgb" not in ImageCms.getProfileDescription(profile).lower():
+                srgb = ImageCms.createProfile("sRGB")
+                colours = ImageCms.profileToProfile(colours, profile, srgb, outputMode="RGB") or colours
+    return colours.convert("RGB")
 
 
 def _stack(frames: Iterable[np.ndarray], path: Path) -> np.ndarray:

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+from trtcmp._config.options import MAX_PROMPT_CHARACTERS
 from trtcmp._core.inputs.text import CONTROL_CHARACTER
 from trtcmp._util.errors import InputError, some
 
-MAX_PROMPT_CHARACTERS = 20_000
 MAX_SEED = 2**63 - 1
 
 # The names of columns and keys, as `normalized` spells them, and the field that each one fills.

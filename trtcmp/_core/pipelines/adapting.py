@@ -1,17 +1,16 @@
 """Helpers that several model families share."""
 
-import inspect
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import cycle
 from typing import TypeVar
 
 import torch
 from torch.nn import functional
 
+from trtcmp._core.pipelines.call_checks import no_effect
 from trtcmp._core.pipelines.family import Arguments
 from trtcmp._core.pipelines.protocol import Pipeline
-from trtcmp._util.errors import InputError
 
 Count = TypeVar("Count", int, torch.Tensor)
 
@@ -45,14 +44,13 @@ def unrounded_thousandths(denoiser: torch.nn.Module, arguments: Arguments) -> Ab
     return unrounded_conditions(denoiser, *(tensor.float() * 1000 for tensor in conditions))
 
 
-def refuse_unread_negative(pipeline: Pipeline, arguments: Arguments) -> None:
-    """Refuse a negative prompt that a guidance-distilled model would ignore."""
-    option = inspect.signature(pipeline.__call__).parameters.get("true_cfg_scale")
-    if option and "negative_prompt" in arguments and arguments.get("true_cfg_scale", option.default) <= 1:
-        raise InputError(
-            f"A negative prompt would have no effect: {type(pipeline).__name__} reads one only when "
-            "true_cfg_scale is above 1. Leave it out, or add --pipeline-arg true_cfg_scale=4."
-        )
+def refusing_unread_guidance(pipeline: Pipeline, arguments: Arguments) -> AbstractContextManager[Arguments]:
+    """Refuse a guidance scale that a distilled model would ignore. This serves as a family's `calling`."""
+    is_embedded = pipeline.transformer.config.guidance_embeds
+    if (arguments.get("guidance_scale") or 0) > 1 and not is_embedded:
+        cause = "this model is distilled, and has no guidance input"
+        raise no_effect("guidance_scale", cause, "Leave it out, or give 1.")
+    return nullcontext(arguments)
 
 
 def rounded_up(count: Count, multiple: int) -> Count:

@@ -7,17 +7,18 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from trtcmp._config.sampling import Sampling, flag
+from trtcmp._config.sampling import Sampling
+from trtcmp._core.inputs.masks import read_mask
 from trtcmp._core.inputs.media import read_image
+from trtcmp._core.pipelines.call_checks import check_multiple, no_effect
 from trtcmp._core.pipelines.components import main_denoiser
 from trtcmp._core.pipelines.family import Arguments, family_of, has_own_sampler
 from trtcmp._core.pipelines.patching import wrapped
 from trtcmp._core.pipelines.protocol import Pipeline, parameters
-from trtcmp._util.console import warn
 from trtcmp._util.errors import InputError
 
 _ShapeCheck = Callable[[Sequence[int]], None]  # gets the shape of one sample's latents in the pipeline
@@ -37,8 +38,7 @@ def with_images(pipeline: Pipeline, sampling: Sampling, batch_size: int, argumen
         arguments = {name: value for name, value in arguments.items() if name not in ("height", "width")}
         factor = getattr(pipeline, "vae_scale_factor", 1)
         for name in ("height", "width"):
-            if (value := getattr(sampling, name) or 0) % factor:
-                raise InputError(f"{flag(name)} is {value}, but must be a multiple of {factor}.")
+            check_multiple(name, getattr(sampling, name) or 0, factor)
     # diffusers' video pipelines resize their first frame themselves, and many of its pipelines take no
     # list for a batch of one. The function of a `trtcmp.Model` always gets lists of resized images.
     from_diffusers = not has_own_sampler(pipeline)
@@ -73,27 +73,15 @@ def shared_images(pipeline: Pipeline) -> tuple[str, ...]:
 
 
 def check_images(sampling: Sampling) -> None:
-    """Refuse an image that cannot be read, and warn of a mask that selects nothing."""
-    mask = _read_images(sampling).get("mask_image")
-    if mask is not None and np.asarray(mask).max() < 128:
-        warn(f"The mask {sampling.mask_image} selects nothing: white or transparent is what gets repainted.")
-
-
-def read_mask(path: Path) -> Image.Image:
-    """Read an inpainting mask as a grey image that is white where the image is to be repainted.
-
-    A file with transparency is either white strokes on an empty layer, where the strokes are the
-    mask, or an image with a region erased, where the hole is the mask.
-    """
-    over_white = Image.fromarray(read_image(path)).convert("L")  # this also refuses a bad file
-    with Image.open(path) as file:
-        if not file.has_transparency_data:
-            return over_white
-        alpha = ImageOps.exif_transpose(file).convert("RGBA").getchannel("A")
-    if np.asarray(alpha).min() == 255:
-        return over_white
-    is_strokes = np.asarray(over_white).min() >= 250 and np.asarray(alpha).any()
-    return alpha if is_strokes else ImageOps.invert(alpha)
+    """Refuse an image that cannot be read, and a mask that is turned the other way than its image."""
+    images = _read_images(sampling)
+    image, mask = images.get("image"), images.get("mask_image")
+    if image and mask and image.size == mask.size[::-1] != mask.size:  # only one has an EXIF rotation
+        reason = (
+            f"The mask is {mask.width}x{mask.height}, but the image is {image.width}x{image.height} when it "
+            "is upright. Save the mask turned the same way."
+        )
+        raise InputError(f"--mask-image: {reason}", option="mask_image", reason=reason)
 
 
 def _read_images(sampling: Sampling) -> dict[str, Image.Image]:
@@ -120,13 +108,17 @@ def starting_latents(pipeline: Pipeline, sampling: Sampling, indices: Sequence[i
         if tuple(expected) != rows.shape[1:]:
             raise InputError(
                 f"--latents: {path} has the shape {tuple(rows.shape)}, but at this size the model takes "
-                f"(samples, {', '.join(map(str, expected))}). Check the file, --height and --width."
+                f"(samples, {', '.join(map(str, expected))}). Check the file, --height and --width.",
+                option="height",
+                reason="The starting latents are for another size.",
             )
 
     accepted = parameters(pipeline)
-    no_effect = f"--latents would have no effect: {type(pipeline).__name__} does not start from pure noise."
+    unused = no_effect(
+        "latents", f"{type(pipeline).__name__} does not start from pure noise", "Give --latents ''."
+    )
     if sampling.image and not sampling.mask_image and "strength" in accepted:  # image-to-image
-        raise InputError(no_effect)
+        raise unused
     if "latents" in accepted:
         with _checked_by_pipeline(pipeline, check):
             yield {"latents": latents.to(pipeline._execution_device, main_denoiser(pipeline).dtype)}
@@ -134,7 +126,7 @@ def starting_latents(pipeline: Pipeline, sampling: Sampling, indices: Sequence[i
     with _as_first_noise(latents, check) as unused_rows:
         yield {}
     if unused_rows:
-        raise InputError(no_effect)
+        raise unused
 
 
 def _checked_by_pipeline(pipeline: Pipeline, check: _ShapeCheck) -> AbstractContextManager[None]:

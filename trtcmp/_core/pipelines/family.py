@@ -41,6 +41,8 @@ class Family:
     shared_image: bool = False
     # Wraps each call of the pipeline, and yields the arguments to make it with.
     calling: _Calling = lambda pipeline, arguments: nullcontext(arguments)
+    # Returns how many tokens of a prompt are kept, from a call's arguments and the tokenizer's limit.
+    token_limit: Callable[[Pipeline, Arguments, int], int] = lambda pipeline, arguments, limit: limit
     # Turns the denoiser's arguments into equivalent ones that a graph can take.
     denoiser_arguments: Callable[[Arguments], Arguments] = lambda arguments: arguments
     # Calls the PyTorch denoiser with the result of `denoiser_arguments`, converting it back if need be.

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 from trtcmp._config.sampling import PER_PROMPT, Sample, Sampling, flag
+from trtcmp._core.pipelines.call_checks import checked_call, no_effect
 from trtcmp._core.pipelines.calls import with_defaults
 from trtcmp._core.pipelines.components import main_denoiser
 from trtcmp._core.pipelines.conditioning import starting_latents, with_images
-from trtcmp._core.pipelines.family import Arguments, family_of, has_own_sampler
+from trtcmp._core.pipelines.family import Arguments, has_own_sampler
 from trtcmp._core.pipelines.ip_adapter import processors
 from trtcmp._core.pipelines.patching import replaced, wrapped
 from trtcmp._core.pipelines.protocol import Pipeline, parameters
@@ -36,6 +37,7 @@ class Generated:
     blanked: bool  # whether the pipeline's safety checker replaced it with black
     fault: str | None = None  # where an engine first gave NaN or infinity
     engine_calls: int | None = None  # how often the denoisers' engines ran for its batch
+    unskipped_reason: str | None = None  # why a variant that skips steps ran all of them for this output
 
     @property
     def finite(self) -> bool:
@@ -54,10 +56,12 @@ def generate(pipeline: Pipeline, sampling: Sampling, samples: Sequence[Sample]) 
     """
     batch = [*samples, *[samples[-1]] * (sampling.batch_size - len(samples))]
     generators = [torch.Generator().manual_seed(sample.seed) for sample in batch]
-    with family_of(pipeline).calling(pipeline, _arguments(pipeline, sampling, batch)) as arguments:
+    with (
+        configured(pipeline, sampling),
+        checked_call(pipeline, _arguments(pipeline, sampling, batch)) as arguments,
+    ):
         check_accepted(pipeline, sampling, arguments)
         with (
-            configured(pipeline, sampling),
             replaced(pipeline, "_progress_bar_config", {"disable": True}),
             fp32_noise(),
             dtypes_restored_on_failure(pipeline),
@@ -91,7 +95,12 @@ def _arguments(pipeline: Pipeline, sampling: Sampling, batch: Sequence[Sample]) 
         arguments["negative_prompt"] = [negative or "" for negative in negatives]
     for name in extra:
         if name in _RESERVED_ARGUMENTS or name in arguments:
-            raise InputError(f"--pipeline-arg cannot set {name!r}: trtcmp or another option sets it.")
+            setter = flag(name) if name in ("prompt", *Sampling.model_fields) else "trtcmp"
+            raise InputError(
+                f"--pipeline-arg cannot set {name!r}, since {setter} sets it. Leave it out.",
+                option=name,
+                reason=f"{name} is fixed for this model.",
+            )
     return with_images(pipeline, sampling, len(batch), arguments) | extra
 
 
@@ -101,9 +110,11 @@ def check_accepted(pipeline: Pipeline, sampling: Sampling, names: Iterable[str])
     for name in names:
         if name in accepted:
             continue
+        if name == "strength" and not sampling.image:
+            raise no_effect(name, "there is no image to start from", "Give --image, or leave it out.")
         if name in sampling.pipeline_args:
-            raise InputError(f"--pipeline-arg: {class_name} takes no {name!r}. {suggest(name, accepted)}")
-        raise InputError(f"{flag(name)} would have no effect: {class_name} takes no {name}. Leave it out.")
+            raise no_effect(name, f"{class_name} takes no {name!r}", suggest(name, accepted))
+        raise no_effect(name, f"{class_name} takes no {name}")
 
 
 def bare_if_single(pipeline: Pipeline, arguments: Arguments) -> Arguments:
@@ -181,7 +192,11 @@ def _watched_guardrail(pipeline: Pipeline) -> Iterator[list[bool]]:
 
     def check_text(original: Callable[[str], bool], prompt: str) -> bool:
         if not original(prompt):
-            raise InputError(f"The pipeline's safety checker refuses the prompt {prompt!r}. Use another.")
+            raise InputError(
+                f"The pipeline's safety checker refuses the prompt {prompt!r:.200}. Use another.",
+                option="prompt",
+                reason="The model's safety checker refuses this prompt.",
+            )
         return True
 
     def check_video(original: Callable[[np.ndarray], np.ndarray | None], frames: np.ndarray) -> np.ndarray:
@@ -206,7 +221,9 @@ def check_vae_options(
     largest = sampling.with_(**{name: most for name, (_, most) in shape_ranges.items()})
     for option in _VAE_SWITCHES:
         if getattr(sampling, option) and (reason := _why_useless(option, pipeline, largest, engines)):
-            raise InputError(f"{flag(option)} would have no effect: {reason}. Pass {flag('no_' + option)}.")
+            raise InputError(
+                f"{flag(option)} would have no effect: {reason}. Pass {flag('no_' + option)}.", option=option
+            )
 
 
 def _why_useless(option: str, pipeline: Pipeline, sampling: Sampling, engines: Collection[str]) -> str | None:

@@ -13,11 +13,13 @@ from trtcmp._core.pipelines.components import PipelineComponent, intercepted
 from trtcmp._core.pipelines.model import Model
 from trtcmp._core.pipelines.patching import replaced
 from trtcmp._core.pipelines.protocol import Pipeline
-from trtcmp._util.console import warn
 from trtcmp._util.errors import InputError
 
 # The layers that compute something else in training mode.
 _MODE_DEPENDENT = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
+# A decoder overshoots 0 and 1 a little, and that is clipped, as diffusers does. More means another range.
+_MOST_OVERSHOOT = 0.5
+_MOST_MEAN_OVERSHOOT = 0.01
 
 
 def as_pipeline(model: object) -> Any:
@@ -79,7 +81,6 @@ class _ModelPipeline:
     def __init__(self, model: Model) -> None:
         self.denoiser, self._sample = model.denoiser, model.sample
         self.components = {"denoiser": model.denoiser}
-        self._warned = False
 
     @property
     def device(self) -> torch.device:
@@ -129,10 +130,12 @@ class _ModelPipeline:
                 f"[{count}, F, C, H, W], where C is 1 or 3."
             )
         frames = output.float().movedim(-3, -1).cpu().numpy()
-        if not self._warned and (frames.min() < -0.01 or frames.max() > 1.01):
-            self._warned = True
-            warn(
-                f"{type(self).__name__} returned values from {frames.min():.3g} to {frames.max():.3g}. "
-                "They are clipped to 0 and 1, which hides any errors beyond those limits."
+        finite = frames[np.isfinite(frames)]  # NaN and infinity are reported as the engine's failure
+        overshoot = np.abs(finite - finite.clip(0, 1))
+        if finite.size and (overshoot.max() > _MOST_OVERSHOOT or overshoot.mean() > _MOST_MEAN_OVERSHOOT):
+            raise InputError(
+                f"{type(self).__name__} returned values from {finite.min():.3g} to {finite.max():.3g}, but "
+                "must return them in the range 0 to 1. For images from -1 to 1, return "
+                "(x / 2 + 0.5).clamp(0, 1). If they only overshoot, return x.clamp(0, 1)."
             )
         return frames

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import diffusers
 import transformers
 
-from trtcmp._config.sampling import Sample
+from trtcmp._config.sampling import Sample, Sampling
 from trtcmp._core.pipelines.calls import first_difference
 from trtcmp._core.pipelines.probing import Probe
 from trtcmp._core.pipelines.protocol import Pipeline, parameters
-from trtcmp._util.console import warn
+from trtcmp._core.pipelines.truncation import call_truncations, warn_of_truncations
 from trtcmp._util.errors import InputError
 
 Probes = dict[str, Probe]  # by component
@@ -22,37 +22,30 @@ _FILLER = ", 1"
 _FILLER_COUNTS = (512, 128, 32)
 
 
-def prepare_prompts(pipeline: Pipeline, samples: Sequence[Sample], *, given: bool) -> list[Sample]:
+def prepare_prompts(
+    pipeline: Pipeline, samples: Sequence[Sample], sampling: Sampling | None = None, *, given: bool
+) -> list[Sample]:
     """Return the samples to generate, without their prompts if the model takes none.
 
     `given` says that the prompts are the user's and not the built-in ones. Then they are refused if the
-    model takes none, and a warning tells of any that the tokenizer truncates.
+    model takes none. A warning tells of any text of the user's that the pipeline truncates.
     """
+    sampling = sampling or Sampling()
     if "prompt" in parameters(pipeline):
-        if given:
-            _warn_of_truncation(pipeline, samples)
+        users = samples if given else [Sample(0, 0)]  # which still has the sampling's negative prompt
+        prompts = {
+            "prompt": [sample.prompt for sample in users],
+            "negative_prompt": [sampling.negative_for(sample) for sample in users],
+        }
+        with silenced_library_logs():
+            warn_of_truncations(call_truncations(pipeline, sampling.pipeline_args | prompts))
         return list(samples)
     if given:
         raise InputError(
-            f"Prompts would have no effect: {type(pipeline).__name__} takes none. Leave them out."
+            f"Prompts would have no effect: {type(pipeline).__name__} takes none. Leave them out.",
+            option="prompt",
         )
     return [replace(sample, prompt=None, negative_prompt=None) for sample in samples]
-
-
-def _warn_of_truncation(pipeline: Pipeline, samples: Sequence[Sample]) -> None:
-    tokenizer = getattr(pipeline, "tokenizer", None)
-    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor of text and images holds one
-    if tokenizer is None:
-        return
-    limit = tokenizer.model_max_length
-    texts = dict.fromkeys(
-        text for sample in samples for text in (sample.prompt, sample.negative_prompt) if text
-    )
-    if truncated := [text for text in texts if len(tokenizer(text, verbose=False).input_ids) > limit]:
-        warn(
-            f"The tokenizer truncates {len(truncated)} of the prompts to {limit} tokens. "
-            f"The first is {truncated[0][:80]!r}."
-        )
 
 
 @dataclass(frozen=True)
@@ -99,13 +92,15 @@ def prompt_lengths(
     ):
         return PromptLengths(short_probes)
     if "negative_prompt" in parameters(pipeline):  # it may be a separate tensor of the same call
-        short, long = (replace(end, negative_prompt=end.prompt) for end in (short, long))
+        with silenced_library_logs(), suppress(InputError):  # it is refused where guidance is off
+            probe(replace(short, negative_prompt=_FILLER))
+            short, long = (replace(end, negative_prompt=end.prompt) for end in (short, long))
     return PromptLengths(sample_probes, (short, long))
 
 
 @contextmanager
 def silenced_library_logs() -> Iterator[None]:
-    """Silence diffusers and transformers, which would warn of truncating a prompt that is not the user's."""
+    """Silence diffusers and transformers, which would warn of truncating a prompt that is only probed."""
     with ExitStack() as stack:
         for logging in (diffusers.utils.logging, transformers.utils.logging):
             stack.callback(logging.set_verbosity, logging.get_verbosity())

@@ -10,6 +10,7 @@ from typing import Any
 import diffusers
 from diffusers import SchedulerMixin
 
+from trtcmp._core.pipelines.call_checks import no_effect
 from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._util.errors import InputError, choose, suggest
 
@@ -40,13 +41,19 @@ def make_scheduler(pipeline: Pipeline, name: str | None, arguments: Mapping[str,
     `name` is a short name or one of diffusers' classes. None keeps the class that the pipeline has.
     """
     if (current := getattr(pipeline, "scheduler", None)) is None:
-        raise InputError(f"--scheduler would have no effect: {type(pipeline).__name__} has no scheduler.")
+        raise no_effect("scheduler", f"{type(pipeline).__name__} has no scheduler")
     cls: Any = type(current) if name is None else _named_class(name)
     changes_class = cls is not type(current)
     accepted = list(inspect.signature(cls.__init__).parameters)[1:]
     for key in arguments:
         if key not in accepted:
             raise InputError(f"--scheduler-arg: {cls.__name__} takes no {key!r}. {suggest(key, accepted)}")
+    if "shift" in arguments and {**current.config, **arguments}.get("use_dynamic_shifting"):
+        raise InputError(
+            "--scheduler-arg shift would have no effect: this scheduler works its shift out from the image's "
+            "size. Leave it out, or add --scheduler-arg use_dynamic_shifting=false.",
+            option="scheduler_args",
+        )
     if changes_class and current.config.get(ZERO_SNR) and ZERO_SNR not in accepted:
         raise InputError(
             f"{cls.__name__} does not suit this model, whose noise levels end at zero SNR. "

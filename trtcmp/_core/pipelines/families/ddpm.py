@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from trtcmp._core.pipelines.call_checks import check_multiple
 from trtcmp._core.pipelines.family import Arguments, Family
 from trtcmp._core.pipelines.protocol import Pipeline
-from trtcmp._util.errors import InputError
 
 
 @contextmanager
@@ -19,8 +19,7 @@ def _calling(pipeline: Pipeline, arguments: Arguments) -> Iterator[Arguments]:
         return
     factor = 2 ** (len(pipeline.unet.config.block_out_channels) - 1)  # or its skip connections mismatch
     for name in ("height", "width"):
-        if arguments.get(name, 0) % factor:
-            raise InputError(f"--{name} is {arguments[name]}, but must be a multiple of {factor}.")
+        check_multiple(name, arguments.get(name, 0), factor)
     default = pipeline.unet.config.sample_size
     height, width = (default, default) if isinstance(default, int) else default
     pipeline.unet.register_to_config(

@@ -1,23 +1,7 @@
 """FLUX.1: dev, schnell and Kontext."""
 
-from contextlib import AbstractContextManager, nullcontext
-
-from trtcmp._core.pipelines.adapting import refuse_unread_negative, unrounded_thousandths
-from trtcmp._core.pipelines.family import Arguments, Family
-from trtcmp._core.pipelines.protocol import Pipeline
-from trtcmp._util.errors import InputError
-
-
-def _calling(pipeline: Pipeline, arguments: Arguments) -> AbstractContextManager[Arguments]:
-    """Refuse a negative prompt or a guidance scale that the model would ignore."""
-    refuse_unread_negative(pipeline, arguments)
-    if arguments.get("guidance_scale", 0) > 1 and not pipeline.transformer.config.guidance_embeds:
-        raise InputError(
-            f"--guidance-scale {arguments['guidance_scale']:g} would have no effect: this FLUX, "
-            "like schnell, has no guidance input. Leave it out."
-        )
-    return nullcontext(arguments)
-
+from trtcmp._core.pipelines.adapting import refusing_unread_guidance, unrounded_thousandths
+from trtcmp._core.pipelines.family import Family
 
 FAMILY = Family(
     denoisers=("FluxTransformer2DModel", "FluxControlNetModel", "FluxMultiControlNetModel"),
@@ -25,6 +9,6 @@ FAMILY = Family(
     dtype="bfloat16",
     fp32_inputs=("guidance",),
     small_call={"max_area": 128 * 128, "_auto_resize": False},  # or Kontext scales up to a megapixel
-    calling=_calling,
+    calling=refusing_unread_guidance,
     running=unrounded_thousandths,
 )

@@ -29,7 +29,11 @@ def _calling(pipeline: Pipeline, arguments: Arguments) -> Iterator[Arguments]:
     """Map the guidance scale to true CFG, and pad every encoded prompt to one of a few lengths."""
     if "guidance_scale" in arguments and not pipeline.transformer.config.guidance_embeds:
         if "true_cfg_scale" in arguments:
-            raise InputError("--guidance-scale sets Qwen-Image's true_cfg_scale. Give only one of the two.")
+            raise InputError(
+                "--guidance-scale sets Qwen-Image's true_cfg_scale. Give only one of the two.",
+                option="guidance_scale",
+                reason="This model's guidance is already set, as true_cfg_scale.",
+            )
         arguments["true_cfg_scale"] = arguments.pop("guidance_scale")
     # The pipeline ignores the scale without a negative prompt. With embeddings, the caller passes both.
     if arguments.get("true_cfg_scale", 4) > 1 and "prompt" in arguments:
@@ -45,6 +49,11 @@ def _calling(pipeline: Pipeline, arguments: Arguments) -> Iterator[Arguments]:
 
     with wrapped(pipeline, "encode_prompt", encode):
         yield arguments
+
+
+def _token_limit(pipeline: Pipeline, arguments: Arguments, limit: int) -> int:
+    """Lower the tokenizer's limit: the pipeline drops its template's start, and cuts the encoded text."""
+    return min(limit, pipeline.prompt_template_encode_start_idx + arguments["max_sequence_length"])
 
 
 def _denoiser_arguments(arguments: Arguments) -> Arguments:
@@ -132,6 +141,7 @@ FAMILY = Family(
     skip_list=_skip_list,
     dtype="bfloat16",
     calling=_calling,
+    token_limit=_token_limit,
     denoiser_arguments=_denoiser_arguments,
     after_guidance=_after_guidance,
     encoding=_encoding,
