@@ -33,22 +33,27 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason=f"needs a TensorRT that compiles for {gpu.target}"))
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _shared_sessions():
-    from tests.support.sharing import shared_sessions
+@pytest.fixture(scope="session")
+def shared_root(tmp_path_factory):
+    """The folder of what tests share, across xdist workers too."""
+    base = tmp_path_factory.getbasetemp()
+    return (base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base) / "shared"
 
-    with shared_sessions():
+
+@pytest.fixture(scope="session", autouse=True)
+def _sharing(shared_root):
+    from tests.support.sharing import shared_sessions, unrecorded_outcomes
+
+    with shared_sessions(), unrecorded_outcomes(shared_root):
         yield
 
 
 @pytest.fixture(scope="session")
-def made_once(tmp_path_factory):
+def made_once(shared_root):
     """made_once(key, make) is a folder that `make(folder)` has filled, in this xdist worker or in another."""
-    own = tmp_path_factory.getbasetemp()
-    root = (own.parent if os.environ.get("PYTEST_XDIST_WORKER") else own) / "shared"
 
     def folder_for(key, make):
-        folder = root / digest(key)
+        folder = shared_root / digest(key)
         with locked(folder.with_suffix(".lock"), "making it"):
             if not folder.with_suffix(".done").exists():
                 shutil.rmtree(folder, ignore_errors=True)

@@ -123,8 +123,11 @@ def test_nan_or_infinity_fails_with_its_step(bundle, tmp_path, monkeypatch, loop
     assert report.candidates["int8"].samples[0].failure.startswith(f"{word} in unet's output at step 2")
 
 
-def test_what_is_required_and_not_measured_fails(bundle, tmp_path):
-    assert compare(bundle, tmp_path, gate="none", require="plan").verdict == "fail"
+@pytest.mark.parametrize("item", ["plan", "latency", "memory"])
+def test_what_is_required_and_cannot_be_measured_is_refused_at_once(bundle, tmp_path, item):
+    with pytest.raises(InputError, match=f"--require {item} needs the plans to run on a GPU"):
+        compare(bundle, tmp_path / "run", gate="none", require=item)
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(

@@ -253,7 +253,7 @@ def test_a_write_that_stops_at_any_point_is_never_whole_and_leaves_no_orphan(tmp
             except OSError:
                 assert slot.read("key") is None
         with writing_run(run):
-            clear_other_slots(run, [], 0)
+            clear_other_slots(run, {})
         assert list(run.glob("[!.]*/*")) == []
     assert (allowed, slot.read("key"), slot.read("another")) == (3, VIDEO, None)
     (run / "fp8/0000/0002.png").write_bytes(b"a frame that someone added")

@@ -191,7 +191,7 @@ def test_any_size_can_be_inspected(shape):
     ("limits", "fails"),
     [
         *((thresholds(name), True) for name in ("auto", "recommended", "good", "strict")),
-        (thresholds("none", has_baseline=True), True),
+        (thresholds("none", always_ruin=True), True),
         (thresholds("none"), False),
     ],
 )

@@ -32,7 +32,7 @@ def completed(bundle, run, reference="reference", **options):
     run_configs = [
         RunConfig(bundle, name, bundle.sampling, "onnxruntime", label=label) for label, name in names.items()
     ]
-    return complete_report(make_report(run, **options), SimpleNamespace(sides=run_configs, require=()))
+    return complete_report(make_report(run, **options), SimpleNamespace(variants=run_configs, require=()))
 
 
 def test_a_recipe_is_named_by_the_nearest_built_in_one():

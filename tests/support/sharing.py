@@ -7,6 +7,7 @@ from functools import lru_cache
 from unittest import mock
 
 from trtcmp._build.source_model import SourceModel
+from trtcmp._compare.outcomes import record_outcomes
 from trtcmp._runtime.onnx_engine import OnnxEngine
 from trtcmp._util.files import digest, sha256
 
@@ -31,6 +32,17 @@ def shared_exports(made_once):
         return pickle.loads((shared / "fields.pickle").read_bytes())
 
     with mock.patch.object(SourceModel, "export", export_once):
+        yield
+
+
+@contextmanager
+def unrecorded_outcomes(shared_root):
+    """A comparison that one test fails on purpose must not change which variant the next test loads."""
+
+    def record_elsewhere(variants, report):
+        record_outcomes([v for v in variants if not v.bundle.root.is_relative_to(shared_root)], report)
+
+    with mock.patch("trtcmp._compare.start.record_outcomes", record_elsewhere):
         yield
 
 

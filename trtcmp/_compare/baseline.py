@@ -35,12 +35,12 @@ def read_baseline(
     report = read_report(run)
     scored = {
         variant.label: report.candidates[variant.label]
-        for variant in comparison.sides[1:]
+        for variant in comparison.variants[1:]
         if variant.label in report.candidates and psnr_by_sample(report.candidates[variant.label].samples)
     }
     refused = f"{run} cannot be this run's baseline"
     if not scored:
-        labels = " or ".join(variant.label for variant in comparison.sides[1:])
+        labels = " or ".join(variant.label for variant in comparison.variants[1:])
         raise InputError(
             f"{refused}: it has no scores of {labels}. Its candidates are {', '.join(report.candidates)}."
         )
@@ -49,10 +49,10 @@ def read_baseline(
             raise InputError(
                 f"{refused}: {what} was {_describe(old)} there, and is {_describe(new)} here. {_REMEDY}"
             )
-    for variant in comparison.sides:
+    for variant in comparison.variants:
         if (
             earlier := report.reference
-            if variant is comparison.sides[0]
+            if variant is comparison.variants[0]
             else report.candidates.get(variant.label)
         ):
             current = fingerprint(variant.bundle, variant.model)
@@ -60,7 +60,7 @@ def read_baseline(
                 raise InputError(
                     f"{refused}: {variant.label} ran in a model that differs in: {changed}. {_REMEDY}"
                 )
-            if changed is None and variant is comparison.sides[0]:
+            if changed is None and variant is comparison.variants[0]:
                 warn(f"The model of {run} was not checked: {current.why_unchecked(earlier.fingerprint)}.")
     return Baseline(scored, DEFAULT_TOLERANCE_DB if tolerance_db is None else tolerance_db)
 
@@ -72,7 +72,7 @@ def _conditions(
 
     Plans, recipes, GPUs and versions may change.
     """
-    reference = comparison.sides[0]
+    reference = comparison.variants[0]
     yield "the runtime", report.runtime, comparison.runtime
     yield "the reference", report.reference.variant, reference.name
     inputs = report_inputs(comparison)

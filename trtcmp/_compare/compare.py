@@ -1,19 +1,20 @@
-"""A comparison from start to finish: run each side in turn, then judge what is on disk."""
+"""A comparison from start to finish: run each variant in turn, and then judge the samples on disk."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from pathlib import Path
 
 from trtcmp._compare.completion import complete_report
 from trtcmp._compare.gates import golden_call_gate, thresholds, verdict
-from trtcmp._compare.judge import judge_candidate
+from trtcmp._compare.judge import judge_candidate, judge_outputs
 from trtcmp._compare.layers import diagnose_layers
 from trtcmp._compare.next_step import next_step
 from trtcmp._compare.outputs import PYTORCH, Outputs, open_outputs
 from trtcmp._compare.provenance import report_inputs
 from trtcmp._compare.reference_checks import end_to_end, replay_golden_calls
 from trtcmp._compare.request import Comparison
+from trtcmp._compare.rows import checked_scenarios, main_size, sample_scenarios, with_rows
 from trtcmp._compare.run_folder import write_reports
 from trtcmp._compare.timing import fit_together, time_variants
 from trtcmp._config.sampling import Sample, Sampling
@@ -23,6 +24,7 @@ from trtcmp._core.loaders.identity import fingerprint
 from trtcmp._core.metrics.likeness import mean_dinov2
 from trtcmp._core.metrics.schema import (
     Candidate,
+    EndToEnd,
     EqualCostSampling,
     GoldenCallCheck,
     Output,
@@ -47,191 +49,243 @@ _ON_THE_CPU = (
 
 
 @dataclass(frozen=True)
-class _Ran:
-    side: VariantRun
+class _Sampled:
+    """A variant that has made its samples, and has not been judged yet."""
+
+    record: VariantRun
     sampling: Sampling
     outputs: list[Output]
-    controls: tuple[GoldenCallCheck, ...]
-    idle_bytes: int | None = None  # what the device held before its engines were opened
+    golden_calls: tuple[GoldenCallCheck, ...]  # only the reference replays them
+    idle_bytes: int | None = None  # what the device held before the variant's engines were opened
 
 
 def run_comparison(
-    asked: Comparison, make_on_workers: Callable[[Comparison, Mapping[str, Outputs], Pipelines], None]
+    comparison: Comparison, make_on_workers: Callable[[Comparison, Mapping[str, Outputs], Pipelines], None]
 ) -> Report:
-    first, on_gpu = asked.sides[0], asked.sides[0].on_gpu
-    if not on_gpu:
+    """Make the samples that the run lacks, judge them all, write the reports and return the result."""
+    variants, config = comparison.variants, comparison.config
+    if not variants[0].on_gpu:
         why = "" if hardware.find_gpu() else "No GPU was found. "
         say(f"{why}Judging the ONNX graphs with ONNX Runtime, not the plans.")
-    stock = replace(first, eager=True)
-    pipelines = Pipelines([*asked.sides, stock] if asked.config.noise_floor else asked.sides)
-    samples = pipelines.checked(asked.samples, prompts_given=asked.prompts_given)
-    with open_outputs(asked, samples) as (folder, stored):
-        destination, asked = asked.run, replace(asked, run=folder)
-        if asked.on_ray:
-            make_on_workers(asked, stored, pipelines)
-        ran = [_run_side(asked, side, pipelines, samples, stored[side.label]) for side in asked.sides]
-        controls = {
-            side.label: _run_side(asked, control, pipelines, samples, stored[control.label])
-            for side in asked.sides[1:]
-            if (control := side.equal_cost_run)
+    eager = replace(variants[0], eager=True)
+    pipelines = Pipelines([*variants, eager] if config.noise_floor else variants)
+    samples = pipelines.checked(comparison.samples, prompts_given=comparison.prompts_given)
+    comparison = checked_scenarios(comparison, pipelines, samples[0])
+    with open_outputs(comparison, samples) as (folder, stored):
+        destination, comparison = comparison.run, replace(comparison, run=folder)
+        if comparison.on_ray:
+            make_on_workers(comparison, stored, pipelines)
+        results = [_sample(comparison, variant, pipelines, samples, stored) for variant in variants]
+        equal_cost = {
+            label: _sample(comparison, fewer_steps, pipelines, samples, stored)
+            for label, fewer_steps in comparison.equal_cost_runs.items()
         }
-        if on_gpu:
-            ran = _timed(asked, ran, pipelines, samples)
-        failed = {output.index for each in ran for output in each.outputs if output.failure}
-        diagnoses = diagnose_layers(asked, pipelines, samples, failed) if asked.config.layers else {}
-        whole = end_to_end(first, pipelines, stored[first.label].origin)
-        reference = ran[0]
-        floor, floor_dinov2 = (
-            _noise_floor(asked, reference, stock, pipelines, stored[PYTORCH])
-            if asked.config.noise_floor
-            else (None, None)
-        )
+        size = main_size(comparison, results[0].outputs)
+        comparison = comparison.without_range_end(size)
+        sample_scenarios(comparison, pipelines, stored)
+        if variants[0].on_gpu:
+            results = _timed(comparison, results, pipelines, samples)
+        failed = {output.index for result in results for output in result.outputs if output.failure}
+        diagnoses = diagnose_layers(comparison, pipelines, samples, failed) if config.layers else {}
+        reference = _judge_reference(comparison, results[0], pipelines, stored)
         pipelines.release()
-        candidates = {
-            side.label: _judged(asked, side, each, reference, floor_dinov2)
-            for side, each in zip(asked.sides[1:], ran[1:], strict=True)
-        }
-        for label, diagnosis in diagnoses.items():
-            candidates[label] = candidates[label].with_(
-                layers=diagnosis.layers, layer_summary=diagnosis.layer_summary, drift=diagnosis.drift
-            )
-        for label, each in controls.items():
-            candidates[label] = _with_control(asked, candidates[label], each, reference)
+        floor, candidates = reference.noise_floor_dinov2 or 0, {}
+        for variant, result in zip(variants[1:], results[1:], strict=True):
+            candidate = _judge(comparison, variant, result, results[0], floor)
+            if diagnosis := diagnoses.get(variant.label):
+                candidate = candidate.with_(
+                    layers=diagnosis.layers, layer_summary=diagnosis.layer_summary, drift=diagnosis.drift
+                )
+            if control := equal_cost.get(variant.label):
+                candidate = _with_equal_cost(comparison, candidate, control, results[0])
+            candidates[variant.label] = with_rows(candidate, variant, comparison, stored, size, floor)
         notes = [note for diagnosis in diagnoses.values() for note in diagnosis.notes]
-        notes += [
-            f"{side.label} read {format_bytes(size)} of weights from the host in each call, since they "
-            "did not fit. Its latency includes that, and a speed-up against it holds only for this much "
-            "free memory."
-            for side, each in zip(asked.sides, ran, strict=True)
-            if (size := each.side.performance.streamed_bytes)
-        ]
-        judged_reference = Reference(
-            **dict(reference.side),
-            controls=reference.controls,
-            end_to_end=whole,
-            gates=(golden_call_gate(reference.controls, whole.psnr_db),),
-            noise_floor=floor,
-            noise_floor_dinov2=floor_dinov2,
-        )
-        outcome, reason = verdict(
-            judged_reference, candidates, "plan" if on_gpu else "onnx", asked.require, asked.unscored
-        )
-        report = Report(
-            verdict=outcome,
-            reason=reason,
-            runtime=asked.runtime,
-            judged="plan" if on_gpu else "onnx",
-            notes=(*asked.notes, *notes, *([] if on_gpu else [_ON_THE_CPU])),
-            model=first.bundle.manifest.source.model,
-            gate=asked.limits.name,
-            sampling=asked.sampling.model_dump(exclude_defaults=True),
-            inputs=report_inputs(asked),
-            commands=(asked.command(),),
-            versions=versions("torch", "diffusers")
-            | (hardware.installed_compilers() if on_gpu else versions("onnxruntime")),
-            reference=judged_reference,
-            candidates=candidates,
-            unscored=dict(asked.unscored),
-            folder=str(destination),
-        )
-        report = complete_report(report, asked)
-        report = report.with_(next_step=next_step(asked, report))
-        write_reports(report, asked.run)
+        report = _report(comparison, reference, candidates, notes).with_(folder=str(destination), size=size)
+        report = report.with_(next_step=next_step(comparison, report))
+        write_reports(report, comparison.run, json_only=comparison.trial)
     return report
 
 
-def _run_side(
-    asked: Comparison, side: RunConfig, pipelines: Pipelines, samples: Sequence[Sample], stored: Outputs
-) -> _Ran:
-    manifest, files, gpu = side.bundle.manifest, side.files(), hardware.find_gpu() if side.on_gpu else None
-    schedule = side.variant.skipping and side.variant.skipping.path
-    own = [component.plan for component in side.variant.components.values()]
-    plans = [path for path in files if path != schedule] if gpu else own
-    performance = Performance(
-        plan_bytes=sum(manifest.files[p].bytes for p in plans if p) if all(plans) else None
+def _report(
+    comparison: Comparison, reference: Reference, candidates: dict[str, Candidate], notes: Sequence[str]
+) -> Report:
+    """Give the verdict on the judged variants, and describe the run."""
+    first = comparison.variants[0]
+    streaming = [
+        f"{label} read {format_bytes(streamed)} of weights from the host in each call, since they did not "
+        "fit. Its latency includes that, and a speed-up against it holds only for this much free memory."
+        for label, variant in {first.label: reference, **candidates}.items()
+        if (streamed := variant.performance.streamed_bytes)
+    ]
+    outcome, reason = verdict(
+        reference, candidates, "plan" if first.on_gpu else "onnx", comparison.require, comparison.unscored
     )
-    due = stored.due() or samples[: side.sampling.batch_size]
-    with open_runner(side, pipelines.of(side), due, watch_memory=side.on_gpu) as runner:
-        with runner.adapters.suspended() if runner.adapters and side is asked.sides[0] else nullcontext():
-            controls = replay_golden_calls(side, runner.engines) if side is asked.sides[0] else ()
-        # Peaks of memory and exchanged bytes are this run's own, and never reused.
-        if (gpu or side.ranks > 1) and not stored.missing():
+    report = Report(
+        verdict=outcome,
+        reason=reason,
+        runtime=comparison.runtime,
+        judged="plan" if first.on_gpu else "onnx",
+        notes=(*comparison.notes, *notes, *streaming, *([] if first.on_gpu else [_ON_THE_CPU])),
+        model=first.bundle.manifest.source.model,
+        gate=comparison.limits.name,
+        require=comparison.require,
+        sampling=comparison.sampling.model_dump(exclude_defaults=True),
+        loras=tuple(Path(lora.path).name for lora in first.loras),
+        inputs=report_inputs(comparison),
+        commands=(comparison.command(),),
+        versions=versions("torch", "diffusers")
+        | (hardware.installed_compilers() if first.on_gpu else versions("onnxruntime")),
+        reference=reference,
+        candidates=candidates,
+        unscored=dict(comparison.unscored),
+    )
+    return complete_report(report, comparison)
+
+
+def _sample(
+    comparison: Comparison,
+    run_config: RunConfig,
+    pipelines: Pipelines,
+    samples: Sequence[Sample],
+    stored: Mapping[str, Outputs],
+) -> _Sampled:
+    """Open a variant's engines, make the samples that it lacks, and measure its memory on a GPU."""
+    variant, files, outputs = run_config.variant, run_config.files(), stored[run_config.label]
+    gpu = hardware.find_gpu() if run_config.on_gpu else None
+    schedule = variant.skipping and variant.skipping.path
+    latest_plans = [component.plan for component in variant.components.values()]
+    plans = [path for path in files if path != schedule] if gpu else latest_plans
+    listed = run_config.bundle.manifest.files
+    performance = Performance(
+        plan_bytes=sum(listed[plan].bytes for plan in plans if plan) if all(plans) else None
+    )
+    is_reference = run_config is comparison.variants[0]
+    due = outputs.due() or samples[: run_config.sampling.batch_size]
+    with open_runner(run_config, pipelines.of(run_config), due, watch_memory=run_config.on_gpu) as runner:
+        with runner.adapters.suspended() if runner.adapters and is_reference else nullcontext():
+            golden_calls = replay_golden_calls(run_config, runner.engines) if is_reference else ()
+        # Peak memory and exchanged bytes are never reused, so one batch runs even if no sample is missing.
+        if (gpu or run_config.ranks > 1) and not outputs.missing():
             runner.generate(due)
-        outputs = stored.complete(runner)
+        described = outputs.complete(runner)
     if gpu:
-        sizes = [engine.memory_bytes for engine in runner.engines.values()]
+        engine_bytes = [engine.memory_bytes for engine in runner.engines.values()]
         performance = performance.with_(
             gpu=gpu.name,
-            engine_memory_bytes=sum(filter(None, sizes)) if all(sizes) else None,
+            engine_memory_bytes=sum(filter(None, engine_bytes)) if all(engine_bytes) else None,
             streamed_bytes=runner.streamed_bytes,
             peak_device_bytes=runner.memory.peak_bytes,
         )
     else:
         performance = performance.with_(reason="the plans were not run on a GPU")
-    described = VariantRun(
-        bundle=str(side.bundle.root),
-        variant=side.name,
-        precision=side.variant.precision,
+    record = VariantRun(
+        bundle=str(run_config.bundle.root),
+        variant=run_config.name,
+        precision=variant.precision,
         files=files,
-        fingerprint=fingerprint(side.bundle, side.model),
-        loop="pipeline" if stored.loop_reason() else "fused",
-        loop_reason=stored.loop_reason(),
+        fingerprint=fingerprint(run_config.bundle, run_config.model),
+        loop="pipeline" if outputs.loop_reason() else "fused",
+        loop_reason=outputs.loop_reason(),
         performance=performance,
-        engine_calls=stored.engine_calls(),
+        engine_calls=outputs.engine_calls(),
         schedule=files[schedule] if schedule else None,
-        kernels=summaries(side.bundle, side.variant, [plan for plan in plans if plan]),
+        kernels=summaries(run_config.bundle, variant, [plan for plan in plans if plan]),
         ranks=runner.rank_usage.summary() if runner.rank_usage else None,
     )
-    return _Ran(described, side.sampling, outputs, controls, runner.memory.before_bytes)
+    return _Sampled(record, run_config.sampling, described, golden_calls, runner.memory.before_bytes)
 
 
-def _timed(asked: Comparison, ran: list[_Ran], pipelines: Pipelines, samples: Sequence[Sample]) -> list[_Ran]:
-    """A phase of its own, so that the variants can take turns while each peak of memory is one variant's."""
-    one_pipeline = len({side.bundle.root for side in asked.sides}) == 1
-    together = one_pipeline and fit_together([each.side.performance for each in ran], ran[0].idle_bytes)
-    times = time_variants(asked, pipelines, samples[: asked.sampling.batch_size], together=together)
+def _timed(
+    comparison: Comparison, results: list[_Sampled], pipelines: Pipelines, samples: Sequence[Sample]
+) -> list[_Sampled]:
+    """Add each variant's times.
+
+    Timing comes after sampling, so that the variants can take turns while each one's peak memory is still
+    measured alone.
+    """
+    one_pipeline = len({variant.bundle.root for variant in comparison.variants}) == 1
+    alone = [result.record.performance for result in results]
+    together = one_pipeline and fit_together(alone, results[0].idle_bytes)
+    batch = samples[: comparison.sampling.batch_size]
+    times_by_label = time_variants(comparison, pipelines, batch, together=together)
     timed = []
-    for each, found in zip(ran, times.values(), strict=True):
-        performance = each.side.performance.with_(**{n: getattr(found, n) for n in found.model_fields_set})
-        timed.append(replace(each, side=each.side.with_(performance=performance)))
+    for result, times in zip(results, times_by_label.values(), strict=True):
+        measured = {name: getattr(times, name) for name in times.model_fields_set}
+        performance = result.record.performance.with_(**measured)
+        timed.append(replace(result, record=result.record.with_(performance=performance)))
     return timed
 
 
-def _judged(asked: Comparison, side: RunConfig, ran: _Ran, reference: _Ran, floor: float | None) -> Candidate:
-    candidate = judge_candidate(
-        asked.run,
-        reference.side,
-        reference.outputs,
-        ran.side,
-        ran.outputs,
-        asked.limits,
-        asked.scoring,
-        floor or 0,
+def _judge_reference(
+    comparison: Comparison, result: _Sampled, pipelines: Pipelines, stored: Mapping[str, Outputs]
+) -> Reference:
+    """Hold the reference to PyTorch: its golden calls, one whole sample, and on request all its samples."""
+    run_config = comparison.variants[0]
+    whole_sample = EndToEnd(reason="this was a trial of `tune`")
+    if not comparison.trial:
+        whole_sample = end_to_end(run_config, pipelines, stored[run_config.label].origin)
+    floor, floor_dinov2 = None, None
+    if comparison.config.noise_floor:
+        floor, floor_dinov2 = _noise_floor(comparison, result, pipelines, stored[PYTORCH])
+    return Reference(
+        **dict(result.record),
+        controls=result.golden_calls,
+        end_to_end=whole_sample,
+        gates=(golden_call_gate(result.golden_calls, whole_sample.psnr_db),),
+        noise_floor=floor,
+        noise_floor_dinov2=floor_dinov2,
     )
-    if asked.baseline:
-        candidate = candidate.with_(gates=(*candidate.gates, *asked.baseline.gates(side.label, candidate)))
-    return candidate.with_(slow_causes=slow_causes(side, candidate, reference.side))
-
-
-def _with_control(asked: Comparison, candidate: Candidate, plain: _Ran, reference: _Ran) -> Candidate:
-    limits, steps = thresholds("none"), plain.sampling.num_inference_steps
-    assert steps is not None
-    judged = judge_candidate(
-        asked.run, reference.side, reference.outputs, plain.side, plain.outputs, limits, asked.scoring
-    )
-    own, theirs = (each.metrics.get("psnr_db") for each in (candidate, judged))
-    beaten = own is not None and (theirs is None or own.mean > theirs.mean)
-    control = EqualCostSampling(steps=steps, engine_calls=judged.engine_calls, psnr_db=theirs, beaten=beaten)
-    return candidate.with_(control=control)
 
 
 def _noise_floor(
-    asked: Comparison, reference: _Ran, stock: RunConfig, pipelines: Pipelines, stored: Outputs
+    comparison: Comparison, reference: _Sampled, pipelines: Pipelines, outputs: Outputs
 ) -> tuple[dict[str, Summary], float | None]:
-    """The reference's outputs against the stock pipeline's in PyTorch: metrics, and the perceptual floor."""
-    with open_runner(stock, pipelines.of(stock) if stored.due() else cast(Any, None), stored.due()) as runner:
-        outputs = stored.complete(runner)
-    side, limits = reference.side, thresholds("auto" if asked.limits.is_auto else "none")
-    judged = judge_candidate(asked.run, side, outputs, side, reference.outputs, limits, asked.scoring)
-    metrics = {name: summary for name, summary in judged.metrics.items() if summary}
-    return metrics, mean_dinov2(judged.samples) if limits.is_auto else None
+    """Score the reference against eager PyTorch, and return the metrics and the mean DINOv2 distance."""
+    if due := outputs.due():
+        eager = replace(comparison.variants[0], eager=True)
+        with open_runner(eager, pipelines.of(eager), due) as runner:
+            outputs.complete(runner)
+    limits, name = thresholds("auto" if comparison.limits.is_auto else "none"), reference.record.variant
+    quality = judge_outputs(
+        comparison.run, name, outputs.described(), reference.outputs, limits, comparison.scoring
+    )
+    metrics = {name: summary for name, summary in quality.metrics.items() if summary}
+    return metrics, mean_dinov2(quality.samples) if limits.is_auto else None
+
+
+def _judge(
+    comparison: Comparison, variant: RunConfig, result: _Sampled, reference: _Sampled, noise_floor: float
+) -> Candidate:
+    """Judge a candidate's main row, against the reference and against the baseline if there is one."""
+    candidate = judge_candidate(
+        comparison.run,
+        reference.record,
+        reference.outputs,
+        result.record,
+        result.outputs,
+        comparison.limits,
+        comparison.scoring,
+        noise_floor,
+    )
+    if baseline := comparison.baseline:
+        candidate = candidate.with_(gates=(*candidate.gates, *baseline.gates(variant.label, candidate)))
+    return candidate.with_(slow_causes=slow_causes(variant, candidate, reference.record))
+
+
+def _with_equal_cost(
+    comparison: Comparison, candidate: Candidate, control: _Sampled, reference: _Sampled
+) -> Candidate:
+    """Add to a variant that skips steps how its engines score with fewer steps and no skips."""
+    steps = control.sampling.num_inference_steps
+    assert steps is not None
+    name, limits = control.record.variant, thresholds("none")
+    quality = judge_outputs(
+        comparison.run, name, reference.outputs, control.outputs, limits, comparison.scoring
+    )
+    psnr, control_psnr = candidate.metrics.get("psnr_db"), quality.metrics.get("psnr_db")
+    beaten = psnr is not None and (control_psnr is None or psnr.mean > control_psnr.mean)
+    return candidate.with_(
+        control=EqualCostSampling(
+            steps=steps, engine_calls=control.record.engine_calls, psnr_db=control_psnr, beaten=beaten
+        )
+    )

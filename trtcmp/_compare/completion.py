@@ -19,7 +19,7 @@ from trtcmp._util.files import data_dir
 
 def complete_report(report: Report, comparison: Comparison) -> Report:
     """Add the date, how each variant was built, estimates where nothing was timed, and a recommendation."""
-    run_configs = comparison.sides
+    run_configs = comparison.variants
     variants = [report.reference, *(report.candidates[run_config.label] for run_config in run_configs[1:])]
     plans = list(map(_denoiser_plan, run_configs, variants))
     variants = [

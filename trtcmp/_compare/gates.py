@@ -24,6 +24,7 @@ from trtcmp._util.errors import choose
 from trtcmp._util.records import Record
 
 REQUIREMENTS = ("plan", "latency", "memory", "baseline")
+COST_GATES = ("latency", "memory", "baseline_speedup", "baseline_memory")
 _NAMED_SAMPLES = 5
 _SAME_IMAGE_DB = 15.0  # low, since 16-bit rounding alone can move a single sample far
 _STRAY_BLANKS = 0.1  # of the samples: near its threshold, any rounding tips a safety checker either way
@@ -43,7 +44,7 @@ class Thresholds(Record):
     max_dinov2: float | None = Field(default=None, ge=0, le=2)
     max_latency_ratio: float | None = Field(default=None, gt=0)
     max_memory_ratio: float | None = Field(default=None, gt=0)
-    has_baseline: bool = False
+    always_ruin: bool = False  # look for ruined samples even under the gate none, as a baseline needs
 
     @property
     def is_auto(self) -> bool:
@@ -51,7 +52,7 @@ class Thresholds(Record):
 
     @property
     def checks_ruin(self) -> bool:
-        return self.gate != "none" or self.has_baseline
+        return self.gate != "none" or self.always_ruin
 
     @property
     def networks(self) -> tuple[str, ...]:
@@ -209,6 +210,17 @@ def verdict(
         return "fail", " ".join(f"{problem.rstrip('.')}." for problem in problems)
     passed = f"{', '.join(candidates)} passed every measured gate."
     return "pass", passed + left_open(gate for _, gate in gates)
+
+
+def has_limits(candidate: Candidate) -> bool:
+    """Tell whether a candidate was held to anything more than having outputs, as under --gate none."""
+    return any(gate.name != "outputs" for gate in candidate.main_gates)
+
+
+def quality_gates(candidate: Candidate) -> list[Gate]:
+    """Return the gates that measured how good a candidate's images are."""
+    measured = (gate for gate in candidate.main_gates if gate.status != "not measured")
+    return [gate for gate in measured if gate.name not in ("outputs", *COST_GATES)]
 
 
 def left_open(gates: Iterable[Gate]) -> str:

@@ -64,19 +64,18 @@ def judge_quality(
     return Quality(tuple(samples), metrics, metrics_reason, (*gates, *threshold_gates(metrics, limits)))
 
 
-def judge_candidate(
+def judge_outputs(
     run: Path,
-    reference: VariantRun,
+    title: str,
     reference_outputs: Sequence[Output],
-    variant: VariantRun,
     outputs: Sequence[Output],
     limits: Thresholds,
     scoring: Scoring,
     noise_floor: float = 0,
-) -> Candidate:
-    """Judge a variant's outputs. They are paired by index, and one pair is in memory at a time.
+) -> Quality:
+    """Score and gate the outputs in a run. They are paired by index, and one pair is in memory at a time.
 
-    `noise_floor` is as in `judge_quality`.
+    `title` names them in the progress bar, and `noise_floor` is as in `judge_quality`.
     """
 
     def reread(sample: SampleResult, of_reference: bool) -> np.ndarray:
@@ -89,14 +88,28 @@ def judge_candidate(
     }
     expected = absent | {output.index: output for output in outputs}
     samples = []
-    with progress(f"Judging {variant.variant}", len(expected)) as advance:
+    with progress(f"Judging {title}", len(expected)) as advance:
         for index in sorted(expected):
             samples.append(judge_sample(run, references.get(index), expected[index], scoring))
             advance(1)
     extra_blanks = sum(output.blanked for output in outputs) - sum(
         output.blanked for output in reference_outputs
     )
-    quality = judge_quality(samples, limits, reread, extra_blanks, noise_floor)
+    return judge_quality(samples, limits, reread, extra_blanks, noise_floor)
+
+
+def judge_candidate(
+    run: Path,
+    reference: VariantRun,
+    reference_outputs: Sequence[Output],
+    variant: VariantRun,
+    outputs: Sequence[Output],
+    limits: Thresholds,
+    scoring: Scoring,
+    noise_floor: float = 0,
+) -> Candidate:
+    """Judge a variant's outputs as `judge_outputs` does, and its speed and memory too."""
+    quality = judge_outputs(run, variant.variant, reference_outputs, outputs, limits, scoring, noise_floor)
     cost = ratios(reference.performance, variant.performance)
     return Candidate(
         **{name: getattr(variant, name) for name in VariantRun.model_fields},

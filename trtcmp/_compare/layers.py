@@ -42,7 +42,9 @@ def diagnose_layers(
     from trtcmp._leaves.diagnosis.diagnosis import diagnose
 
     sample = next((sample for sample in samples if sample.index in failed), samples[0])
-    diagnoses = diagnose(comparison.sides, pipelines, sample, comparison.run, comparison.layers_budget_bytes)
+    diagnoses = diagnose(
+        comparison.variants, pipelines, sample, comparison.run, comparison.layers_budget_bytes
+    )
     files = (file for diagnosis in diagnoses.values() for file in diagnosis.layer_summary.results_files)
     claim_extras(comparison.run, files)
     return diagnoses

@@ -14,6 +14,7 @@ from trtcmp._config.sampling import Sample, batches
 from trtcmp._core.metrics.schema import Output
 from trtcmp._runtime.runner import Runner
 from trtcmp._util.console import progress, say
+from trtcmp._util.errors import InputError
 from trtcmp._util.files import digest
 
 PYTORCH = "pytorch"  # the label of eager PyTorch's outputs, for the noise floor
@@ -96,6 +97,10 @@ class Outputs:
                 for batch in missing:
                     self.add(batch, make_batch(runner, batch))
                     advance(len(batch))
+        return self.described()
+
+    def described(self) -> list[Output]:
+        """Return a description of every sample. None may be missing."""
         return [self._describe(sample) for sample in self._samples]
 
     def loop_reason(self) -> str | None:
@@ -130,21 +135,27 @@ def open_outputs(
 
     The folder then holds only the samples that this run can reuse.
     """
-    origins = {variant.label: provenance(comparison, variant) for variant in comparison.sampled}
+    origins = {variant.label: provenance(comparison, variant) for variant, _ in comparison.sampled}
+    counts = {variant.label: count for variant, count in comparison.sampled}
     if comparison.config.noise_floor:
-        origins[PYTORCH] = provenance(comparison, comparison.sides[0], eager=True)
-    for label in origins:
-        for sample in samples:
+        origins[PYTORCH] = provenance(comparison, comparison.variants[0], eager=True)
+        counts[PYTORCH] = len(samples)
+    for label, count in counts.items():
+        for sample in samples[:count]:
             Slot(comparison.run, label, sample.index).check_free()
-    cache = ReferenceSamples()
+    reference = comparison.variants[0]
+    labels = [
+        REFERENCE,
+        PYTORCH,
+        *(scenario.applied_to(reference).label for scenario in comparison.scenarios),
+    ]
+    caches = dict.fromkeys(labels, ReferenceSamples())
     with writing_run(comparison.run) as folder:
         by_label = {
-            label: Outputs(
-                comparison, folder, label, samples, origin, cache if label in (REFERENCE, PYTORCH) else None
-            )
+            label: Outputs(comparison, folder, label, samples[: counts[label]], origin, caches.get(label))
             for label, origin in origins.items()
         }
-        clear_other_slots(folder, by_label, len(samples))
+        clear_other_slots(folder, counts)
         for outputs in by_label.values():
             outputs.reuse()
         yield folder, by_label
@@ -152,6 +163,11 @@ def open_outputs(
 
 def make_batch(runner: Runner, batch: Batch) -> list[Encoded]:
     return [encode(generated, runner.sampling.fps) for generated in runner.generate(batch)]
+
+
+def refused_batch(batch: Batch, error: InputError) -> list[Encoded]:
+    """Return the failed samples of a variant that refuses the adapter which they were to be made with."""
+    return [Encoded(Outcome(endings=(), failure=f"the adapter was refused: {error}"), {}) for _ in batch]
 
 
 def _all_or_none(samples: Sequence[Encoded | None]) -> list[Encoded]:

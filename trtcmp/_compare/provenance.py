@@ -1,10 +1,12 @@
 """Everything that a variant's outputs depend on, besides the samples. Reuse needs all of it to match."""
 
 import platform
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from trtcmp._bundle.manifest import REFERENCE
+from trtcmp._bundle.model_ref import Lora
 from trtcmp._compare.request import Comparison
 from trtcmp._config.sampling import FILE_FIELDS
 from trtcmp._core.loaders.identity import fingerprint
@@ -53,15 +55,19 @@ def report_inputs(comparison: Comparison) -> dict[str, str]:
     """Return the hashes that a later run must share with this one to take it as a baseline."""
     files = {name: sha256(path) for name, path in comparison.sampling.files().items()}
     return {
-        "model": comparison.sides[0].bundle.manifest.source.digest,
+        "model": comparison.variants[0].bundle.manifest.source.digest,
         **files,
-        **_loras(comparison.sides[0]),
+        **_loras(comparison.variants[0]),
     }
 
 
+def loras_digest(loras: Sequence[Lora]) -> str | None:
+    """Return a hash of these LoRAs' contents and strengths, whatever their paths, or None if there are none."""
+    return digest([lora.model_dump(exclude={"path", "revision"}) for lora in loras]) if loras else None
+
+
 def _loras(run_config: RunConfig) -> dict[str, str]:
-    by_content = [lora.model_dump(exclude={"path", "revision"}) for lora in run_config.loras]
-    return {"lora": digest(by_content)} if by_content else {}
+    return {"lora": by_content} if (by_content := loras_digest(run_config.loras)) else {}
 
 
 def _gpu_kind() -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from scipy.special import bdtrc
 
-from trtcmp._core.metrics.schema import Candidate, Gate, SampleResult
+from trtcmp._core.metrics.schema import Candidate, Gate, Row, SampleResult
 from trtcmp._core.metrics.stats import summarize
 from trtcmp._util.errors import some
 
@@ -35,6 +35,16 @@ class Baseline:
         if before and before.ratios.engine_memory:
             gates.append(_memory_gate(before, now))
         return gates
+
+    def row_gate(self, name: str, now: Row) -> Gate:
+        """Return the gate on a row's PSNR, which is not measured if the baseline lacks that row."""
+        rows = self.candidates[name].rows if name in self.candidates else ()
+        for before in rows:
+            if (before.name, before.lora_digest) == (now.name, now.lora_digest):
+                scores = psnr_by_sample(before.samples), psnr_by_sample(now.samples)
+                return regression_gate(*scores, self.tolerance_db)
+        detail = "the baseline has no scores of this size and adapter"
+        return Gate(name=_GATE, status="not measured", limit=self.tolerance_db, detail=detail)
 
 
 def _not_comparable(name: str, before: Candidate, now: Candidate) -> Gate:

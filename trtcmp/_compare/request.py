@@ -8,6 +8,7 @@ from trtcmp._bundle.bundle import open_bundle
 from trtcmp._bundle.manifest import REFERENCE
 from trtcmp._compare.gates import Thresholds
 from trtcmp._compare.regression import Baseline
+from trtcmp._compare.scenarios import Scenario, describe_size
 from trtcmp._compare.scoring import Scoring
 from trtcmp._config.commands import MAX_SAMPLES, CompareConfig, SampleOptions
 from trtcmp._config.sampling import MAX_SEED, Sample, Sampling, warn_of_large_seeds
@@ -25,7 +26,8 @@ class Comparison:
     """Everything that one run of `compare` needs, worked out from its config."""
 
     config: CompareConfig  # every option; the fields hold those that had to be worked out
-    sides: list[RunConfig]  # the variants, with the reference first
+    variants: list[RunConfig]  # the reference comes first
+    scenarios: list[Scenario]  # the rows of the report beside the main one
     run: Path
     sampling: Sampling
     samples: list[Sample]
@@ -39,19 +41,41 @@ class Comparison:
     notes: tuple[str, ...] = ()  # for the report
     unscored: Mapping[str, str] = field(default_factory=dict)  # variants that cannot run here, and why
     baseline: Baseline | None = None
+    trial: bool = False  # a quick comparison for `tune`, which reads only the scores and the samples
 
     def command(self, **changes: object) -> str:
         """Return the command line of this comparison, with some options changed."""
         line = CompareConfig.command_line(self.config.bundle, values={**self.flags, **changes})
-        return torchrun.under_torchrun(line, max(variant.ranks for variant in self.sides))
+        return torchrun.under_torchrun(line, max(variant.ranks for variant in self.variants))
 
     @property
-    def sampled(self) -> list[RunConfig]:
-        """All that makes samples: the variants, and equal-cost sampling for those that skip steps."""
-        return [*self.sides, *filter(None, (variant.equal_cost_run for variant in self.sides[1:]))]
+    def equal_cost_runs(self) -> dict[str, RunConfig]:
+        """The equal-cost sampling of each candidate that skips steps, by that candidate's label."""
+        candidates = () if self.trial else self.variants[1:]
+        return {variant.label: run for variant in candidates if (run := variant.equal_cost_run)}
+
+    @property
+    def sampled(self) -> list[tuple[RunConfig, int]]:
+        """Everything that makes samples, each with the number that it makes.
+
+        That is the variants, equal-cost sampling for those that skip steps, and each variant in each scenario.
+        """
+        count, batch_size = len(self.samples), self.sampling.batch_size
+        equal_cost = self.equal_cost_runs.values()
+        return [(run_config, count) for run_config in (*self.variants, *equal_cost)] + [
+            (scenario.applied_to(variant), scenario.sample_count(count, batch_size))
+            for variant in self.variants
+            for scenario in self.scenarios
+        ]
+
+    def without_range_end(self, size: str | None) -> "Comparison":
+        """Drop the end of the shape ranges that has this size, which the main row has turned out to have."""
+        kept = [s for s in self.scenarios if not (s.range_end and describe_size(s.size) == size)]
+        return replace(self, scenarios=kept)
 
     @property
     def on_ray(self) -> bool:
+        """Whether Ray's workers make the samples."""
         return self.config.ray_address is not None or (self.config.workers or 1) > 1
 
 

@@ -9,7 +9,7 @@ folder of its own, inside .trtcmp-run.
 
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,10 +41,11 @@ def read_report(run: Path | str) -> Report:
     return read_stored(Report, path, FORMAT_VERSION, MAX_REPORT_BYTES)
 
 
-def write_reports(report: Report, run: Path) -> None:
+def write_reports(report: Report, run: Path, *, json_only: bool = False) -> None:
     """Write report.json first, so that a failure to draw the other files from it does not lose it."""
     write_text(run / REPORT, report.model_dump_json(indent=1) + "\n")
-    write_presentations(report, run)
+    if not json_only:
+        write_presentations(report, run)
 
 
 def run_folder(bundle: str | Path, out: str | Path | None) -> Path:
@@ -120,7 +121,7 @@ def _publish_draft(run: Path) -> None:
     if not (draft / REPORT).exists():
         return
     if (run / REPORT).exists():
-        clear_other_slots(run, (), 0)
+        clear_other_slots(run, {})
         _remove_extras(run)
         for name in reversed(REPORT_FILES):
             (run / name).unlink(missing_ok=True)
@@ -227,9 +228,8 @@ class Slot:
             return set(filter(is_ending, self._present()))
 
 
-def clear_other_slots(run: Path, labels: Iterable[str], count: int) -> None:
-    """Remove earlier runs' samples of variants that are not in `labels`, or from index `count` on."""
-    counts = dict.fromkeys(labels, count)
+def clear_other_slots(run: Path, counts: Mapping[str, int]) -> None:
+    """Remove earlier runs' samples, except for the first `counts[label]` of each label."""
     for folder in sorted((run / _RECORDS).glob("*/")):
         for record in list(folder.glob("*.json")):
             if record.stem.isdecimal() and int(record.stem) >= counts.get(folder.name, 0):

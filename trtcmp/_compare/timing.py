@@ -1,4 +1,4 @@
-"""The time of each stage by CUDA events on a GPU, and otherwise by the host's clock."""
+"""Times the stages of a pipeline: with CUDA events on a GPU, and otherwise with the host's clock."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -74,9 +74,9 @@ def time_stages(
 def time_in_turns(
     timers: Mapping[str, Callable[[], Stages]], warmup_runs: int, measure_runs: int
 ) -> dict[str, Performance]:
-    """Each round runs every timer, so that a GPU that heats up slows all alike.
+    """Run the timers in turns, so that a GPU that heats up slows all alike, and return their times by label.
 
-    There is always one run to warm up, since the first one captures graphs.
+    There is always at least one run to warm up, since the first run captures CUDA graphs.
     """
     warmup_runs = max(warmup_runs, 1)
     runs: dict[str, list[Stages]] = {label: [] for label in timers}
@@ -85,55 +85,59 @@ def time_in_turns(
             for label in list(timers)[:: -1 if turn % 2 else 1]:  # none always follows the same one
                 runs[label].append(timers[label]())
             advance(1)
-    found = {}
-    for label, each in runs.items():
-        stages = {name: timing(run[name] for run in each[warmup_runs:]) for name in each[-1]}
-        found[label] = Performance(
+    performances = {}
+    for label, all_runs in runs.items():
+        stages = {name: timing(run[name] for run in all_runs[warmup_runs:]) for name in all_runs[-1]}
+        performances[label] = Performance(
             latency=stages.get("loop", stages["total"]),
             stages=stages,
-            warmup_ms=sum(run["total"] for run in each[:warmup_runs]),
+            warmup_ms=sum(run["total"] for run in all_runs[:warmup_runs]),
             alternated=len(timers) > 1,
         )
-    return found
+    return performances
 
 
 def fit_together(alone: Sequence[Performance], idle_bytes: int | None) -> bool:
-    """Whether all can be open at once. `idle_bytes` is what the device held before any was opened."""
-    engines = [each.engine_memory_bytes for each in alone if each.engine_memory_bytes]
-    peaks = [each.peak_device_bytes for each in alone if each.peak_device_bytes]
-    if any(each.streamed_bytes for each in alone):
+    """Tell whether the variants can all be open at once, from the memory that each took alone.
+
+    `idle_bytes` is what the device held before any of them was opened.
+    """
+    engines = [variant.engine_memory_bytes for variant in alone if variant.engine_memory_bytes]
+    peaks = [variant.peak_device_bytes for variant in alone if variant.peak_device_bytes]
+    if any(variant.streamed_bytes for variant in alone):
         return False
     if idle_bytes is None or not len(engines) == len(peaks) == len(alone):
         return False
-    # What a run needs besides its engines, as to decode, is needed by one at a time.
-    passing = max(0, *(peak - idle_bytes - size for peak, size in zip(peaks, engines, strict=True)))
+    # Only one variant at a time needs the memory beyond its engines, such as that for decoding.
+    working_bytes = max(0, *(peak - idle_bytes - size for peak, size in zip(peaks, engines, strict=True)))
     cuda.release()
-    return (sum(engines) + passing) * _HEADROOM <= cuda.free_bytes()
+    return (sum(engines) + working_bytes) * _HEADROOM <= cuda.free_bytes()
 
 
 def time_variants(
-    asked: Comparison, pipelines: Pipelines, batch: Sequence[Sample], *, together: bool
+    comparison: Comparison, pipelines: Pipelines, batch: Sequence[Sample], *, together: bool
 ) -> dict[str, Performance]:
-    """By label. Only the times of each Performance are set."""
+    """Time each variant on one batch, and return by label a Performance in which only the times are set."""
 
     def timed(runner: Runner) -> Stages:
         with runner.serving():  # not `generate`, whose watch for NaN would be timed too
             return time_stages(runner.pipeline, lambda: generate(runner.pipeline, runner.sampling, batch))[1]
 
-    def time_group(sides: Sequence[RunConfig]) -> dict[str, Performance]:
+    def time_group(variants: Sequence[RunConfig]) -> dict[str, Performance]:
         with ExitStack() as stack:
             runners = {
-                side.label: stack.enter_context(open_runner(side, pipelines.of(side))) for side in sides
+                variant.label: stack.enter_context(open_runner(variant, pipelines.of(variant)))
+                for variant in variants
             }
-            if len(sides) > 1 and any(runner.streamed_bytes for runner in runners.values()):
+            if len(variants) > 1 and any(runner.streamed_bytes for runner in runners.values()):
                 raise StageError("one would stream its weights to make room for another.")
             timers = {label: partial(timed, runner) for label, runner in runners.items()}
-            return time_in_turns(timers, asked.config.warmup_runs, asked.config.measure_runs)
+            return time_in_turns(timers, comparison.config.warmup_runs, comparison.config.measure_runs)
 
     if together:
         try:
-            return time_group(asked.sides)
+            return time_group(comparison.variants)
         except (torch.OutOfMemoryError, StageError) as error:  # any other cause will show again
             warn(f"Timing one variant at a time, as they did not run side by side: {error}")
         cuda.release()
-    return {side.label: time_group([side])[side.label] for side in asked.sides}
+    return {variant.label: time_group([variant])[variant.label] for variant in comparison.variants}

@@ -262,19 +262,40 @@ class EqualCostSampling(Record):
     beaten: bool
 
 
+class Row(Record):
+    """A candidate's quality at another size, or with an adapter of --lora-dir."""
+
+    name: str  # such as "at 512x768 with anime". The candidate's gate of this name sums up `gates`.
+    size: str | None  # WIDTHxHEIGHT
+    num_frames: int | None = None  # where it differs between rows
+    lora: str | None = None  # the adapter's name
+    lora_digest: str | None = None  # a hash of the adapter's contents
+    metrics: dict[str, Summary | None]
+    metrics_reason: str | None = None
+    samples: tuple[SampleResult, ...]
+    gates: tuple[Gate, ...]
+
+
 class Candidate(VariantRun):
-    """A variant that was judged against the reference."""
+    """A variant that was judged against the reference. Its metrics and samples are those of the main row."""
 
     metrics: dict[str, Summary | None]
     metrics_reason: str | None = None
     samples: tuple[SampleResult, ...]
     gates: tuple[Gate, ...]
     ratios: Ratios
+    rows: tuple[Row, ...] = ()
     control: EqualCostSampling | None = None
     slow_causes: tuple[str, ...] = ()
     layers: tuple[LayerDiff, ...] = ()
     layer_summary: LayerSummary | None = None
     drift: tuple[DriftStep, ...] = ()
+
+    @property
+    def main_gates(self) -> list[Gate]:
+        """The gates of the main row, without those that sum up the other rows."""
+        row_names = {row.name for row in self.rows}
+        return [gate for gate in self.gates if gate.name not in row_names]
 
 
 class NextStep(Record):
@@ -320,7 +341,10 @@ class Report(Record):
     notes: tuple[str, ...] = ()
     model: str | None
     gate: str
+    require: tuple[str, ...] | None = None  # what --require listed. Earlier releases did not record it.
     sampling: dict[str, Any]
+    size: str | None = None  # of the main row, as WIDTHxHEIGHT
+    loras: tuple[str, ...] = ()  # the files of --lora, which every row had swapped in
     inputs: dict[str, str] = Field(default_factory=dict)  # hashes of the source model and of sampling's files
     commands: tuple[str, ...] = ()  # that reproduce this run
     versions: dict[str, str]

@@ -38,7 +38,7 @@ def check_workers(comparison: Comparison) -> None:
     address = comparison.config.ray_address
     if not comparison.on_ray:
         return
-    if not all(isinstance(variant.model, str | Path | None) for variant in comparison.sides):
+    if not all(isinstance(variant.model, str | Path | None) for variant in comparison.variants):
         raise InputError(
             "Workers load the model themselves, so it must be a path or a Hub id, not an object."
         )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from trtcmp._compare.outputs import Batch, Outputs, make_batch
+from trtcmp._compare.outputs import Batch, Outputs, make_batch, refused_batch
 from trtcmp._compare.provenance import provenance
 from trtcmp._compare.request import Comparison
 from trtcmp._compare.sample_files import Encoded
@@ -55,11 +55,11 @@ class SampleWorker:
         if comparison.runtime != TENSORRT:  # sums on a CPU are split by thread, which moves their last bits
             torch.set_num_threads(threads)
             os.environ["OMP_NUM_THREADS"] = omp_threads or ""
-        self._comparison, self._pipelines = comparison, Pipelines(comparison.sides)
+        self._comparison, self._pipelines = comparison, Pipelines(comparison.variants)
         self._open: dict[str, Runner] = {}
         self._closing = ExitStack()
         try:
-            return {variant.label: provenance(comparison, variant) for variant in comparison.sampled}
+            return {variant.label: provenance(comparison, variant) for variant, _ in comparison.sampled}
         except (InputError, OSError) as error:
             raise InputError(
                 f"A worker lacks something: {error} Each machine needs the bundle, the model and any input "
@@ -67,19 +67,26 @@ class SampleWorker:
             ) from None
 
     def make(self, label: str, batch: Batch) -> list[Encoded]:
-        if label not in self._open:
-            self._open.clear()
-            self._closing.close()
-            variant = next(variant for variant in self._comparison.sampled if variant.label == label)
-            self._open[label] = self._closing.enter_context(open_runner(variant, self._pipelines.of(variant)))
-        return make_batch(self._open[label], batch)
+        """Make one batch. A variant that refuses an adapter of --lora-dir fails those samples."""
+        variant = next(variant for variant, _ in self._comparison.sampled if variant.label == label)
+        try:
+            if label not in self._open:
+                self._open.clear()
+                self._closing.close()
+                runner = open_runner(variant, self._pipelines.of(variant))
+                self._open[label] = self._closing.enter_context(runner)
+            return make_batch(self._open[label], batch)
+        except InputError as error:
+            if variant.loras == self._comparison.variants[0].loras:
+                raise
+            return refused_batch(batch, error)
 
 
 def make_on_workers(comparison: Comparison, outputs: Mapping[str, Outputs], pipelines: Pipelines) -> None:
     """Make every missing sample. The workers are gone on return, so that timing has its device to itself."""
     jobs = deque(
         _Job(variant.label, batch)
-        for variant in comparison.sampled
+        for variant, _ in comparison.sampled
         for batch in outputs[variant.label].missing()
     )
     if not jobs:
@@ -88,7 +95,9 @@ def make_on_workers(comparison: Comparison, outputs: Mapping[str, Outputs], pipe
     if gpus:  # one worker may be given this process's GPU
         pipelines.release()
         cuda.release()
-    portable = replace(comparison, sides=list(map(_portable, comparison.sides)), samples=[], baseline=None)
+    portable = replace(
+        comparison, variants=list(map(_portable, comparison.variants)), samples=[], baseline=None
+    )
     prepare_args = (portable, torch.get_num_threads(), os.environ.get("OMP_NUM_THREADS"))
     with (
         connected(comparison.config.ray_address, comparison.config.workers or 1) as ray,

@@ -14,15 +14,31 @@ from trtcmp._util.errors import InputError
 
 
 def choose_variant(bundle: Bundle, requested: str | None, runtime: str | None = None) -> str:
-    """Return the requested variant, or else fp8, or else the only quantized one, or else the reference.
+    """Return the requested variant, or else the best one that has not failed a comparison or a tuning.
 
+    That is the one that `tune` found, or else fp8, or else the only quantized one, or else the reference.
     With a `runtime`, variants that it cannot run here, or only emulates, are chosen only if there is no
     other.
     """
+    manifest = bundle.manifest
+    failures = {name: reason for name in manifest.variants if (reason := manifest.why_failed(name))}
     if requested is not None:
-        return bundle.variant(requested)[0]
-    variants = bundle.manifest.variants
-    quantized = [name for name in variants if name != REFERENCE]
+        name = bundle.variant(requested)[0]
+        if name in failures:
+            warn(f"{name} is used only because it was named. {failures[name]}")
+        return name
+    name = _preferred(bundle, [name for name in manifest.variants if name not in failures], runtime)
+    if name != manifest.default_variant:
+        chosen = "the unquantized reference" if name == REFERENCE else name
+        for failed, reason in failures.items():
+            warn(f"Using {chosen}, and not {failed}. {reason} To use it anyway, give --variant {failed}.")
+    return name
+
+
+def _preferred(bundle: Bundle, names: list[str], runtime: str | None) -> str:
+    """Choose among the variants of these names, and refuse to guess between several that are equally fit."""
+    variants, default = bundle.manifest.variants, bundle.manifest.default_variant
+    quantized = [name for name in names if name != REFERENCE]
     if runtime:
         unsuitable = {
             name
@@ -30,6 +46,8 @@ def choose_variant(bundle: Bundle, requested: str | None, runtime: str | None = 
             if why_unrunnable(variant, runtime) or is_emulated(variant, runtime)
         }
         quantized = [name for name in quantized if name not in unsuitable] or quantized
+    if default and default in (*quantized, REFERENCE):
+        return default
     if FP8.name in quantized:
         return FP8.name
     if len(quantized) > 1:

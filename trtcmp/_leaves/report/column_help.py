@@ -13,6 +13,8 @@ class Help(NamedTuple):
 
 HELP = {
     "gates": Help("Whether the variant passed every check that could be measured. Gates, below, lists them."),
+    "size": Help("The width and height of the samples. The ends of the engines' shape ranges get a few."),
+    "adapter": Help("The LoRA of --lora-dir that both the reference and the variant had swapped in."),
     "PSNR dB": Help(
         "Peak signal-to-noise ratio: how close the pixels are to the reference's. A figure after ± is the "
         "95% interval of the mean.",

@@ -14,6 +14,7 @@ from trtcmp._leaves.report import charts, pictures, tables, wording
 from trtcmp._leaves.report.column_help import HELP
 
 EMBEDDED_SAMPLES = 24  # of each candidate
+EMBEDDED_ROW_SAMPLES = 2  # of each other size and adapter
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
@@ -66,6 +67,12 @@ def report_html(report: Report, run: Path) -> str:
             name: [_card(run, s) for s in samples[:EMBEDDED_SAMPLES]] for name, samples in ordered.items()
         },
         linked={name: samples[EMBEDDED_SAMPLES:] for name, samples in ordered.items()},
+        row_galleries=[
+            (name, row, [_card(run, s) for s in worst[:EMBEDDED_ROW_SAMPLES]], worst[EMBEDDED_ROW_SAMPLES:])
+            for name in ordered
+            for row in report.candidates[name].rows
+            for worst in [pictures.worst_first(row.samples)]
+        ],
         psnr_chart=_psnr_chart(report, ordered),
         drift_charts=_drift_charts(report.candidates),
         stages=_stages(report),

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trtcmp._core.metrics.schema import Candidate, LayerDiff, Ratios, Report, Summary
+from trtcmp._core.metrics.schema import Candidate, Gate, LayerDiff, Ratios, Report, Row, Summary
 from trtcmp._leaves.report import wording
 from trtcmp._leaves.report.column_help import HELP
 from trtcmp._leaves.report.wording import MISSING, duration, mean_and_spread, number, size
@@ -15,6 +15,7 @@ def summary_tables(report: Report) -> list[tuple[Rows, list[str]]]:
     perceptual = perceptual_rows(report)
     sections = [
         (quality_rows(report), []),
+        (coverage_rows(report), wording.coverage_notes(report)),
         (perceptual, scales(perceptual)),
         (difference_rows(report), []),
         (cost_rows(report), wording.speed_notes(report)),
@@ -48,6 +49,24 @@ def quality_rows(report: Report) -> Rows:
         means = [_mean(candidate, metric, digits) for metric, digits in formats.items()]
         worst = number(psnr.min if psnr else None, ".2f")
         rows.append([name, wording.status(candidate.gates), mean_and_spread(psnr), worst, *means])
+    return without_empty_columns(rows)
+
+
+def coverage_rows(report: Report) -> Rows:
+    """Tabulate each candidate's quality at each size and with each adapter, if there is more than one row."""
+    if not any(candidate.rows for candidate in report.candidates.values()):
+        return []
+    rows = [["variant", "size", "adapter", "samples", "gates", "PSNR dB", "worst"]]
+    for name, candidate in report.candidates.items():
+        results: list[tuple[str | None, str | None, Candidate | Row, Sequence[Gate]]] = [
+            (report.size, None, candidate, candidate.main_gates),
+            *((wording.row_size(row), row.lora, row, row.gates) for row in candidate.rows),
+        ]
+        for row_size, adapter, result, gates in results:
+            psnr = result.metrics.get("psnr_db")
+            figures = [mean_and_spread(psnr), number(psnr.min if psnr else None, ".2f")]
+            scope = [row_size or MISSING, adapter or MISSING, str(len(result.samples))]
+            rows.append([name, *scope, wording.status(gates), *figures])
     return without_empty_columns(rows)
 
 

@@ -10,7 +10,7 @@ from pydantic import JsonValue
 
 from trtcmp._compare.gates import why_unmeasured
 from trtcmp._core.compiler.kernels import KernelSummary
-from trtcmp._core.metrics.schema import Candidate, Gate, Recommendation, Report, Summary, VariantRun
+from trtcmp._core.metrics.schema import Candidate, Gate, Recommendation, Report, Row, Summary, VariantRun
 from trtcmp._util.errors import some
 
 MISSING = "-"
@@ -89,6 +89,20 @@ def what_was_judged(report: Report) -> str:
         return f"Judged the TensorRT plans{f' on {gpu}' if gpu else ''}: {scope}."
     where = f"with {report.runtime} on {gpu or 'the CPU'}"
     return f"Judged the ONNX graphs {where}, not the TensorRT plans: {scope}."
+
+
+def row_size(row: Row) -> str | None:
+    return f"{row.size}, {counted(row.num_frames, 'frame')}" if row.num_frames else row.size
+
+
+def coverage_notes(report: Report) -> list[str]:
+    """Say which gates could not be measured in the rows beside the main one."""
+    rows_by_gate: dict[str, dict[str, None]] = defaultdict(dict)
+    for row in (row for candidate in report.candidates.values() for row in candidate.rows):
+        for gate in row.gates:
+            if gate.status == "not measured":
+                rows_by_gate[gate.name][row.name] = None
+    return [f"Not measured {some(list(rows))}: {gate}." for gate, rows in rows_by_gate.items()]
 
 
 def when_made(report: Report) -> str:
