@@ -62,7 +62,7 @@ def report_inputs(comparison: Comparison) -> dict[str, str]:
 
 
 def loras_digest(loras: Sequence[Lora]) -> str | None:
-    """Return a hash of these LoRAs' contents and strengths, whatever their paths, or None if there are none."""
+    """Hash these LoRAs' contents and strengths, but not their paths. Return None if there are none."""
     return digest([lora.model_dump(exclude={"path", "revision"}) for lora in loras]) if loras else None
 
 

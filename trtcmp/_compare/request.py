@@ -58,7 +58,7 @@ class Comparison:
     def sampled(self) -> list[tuple[RunConfig, int]]:
         """Everything that makes samples, each with the number that it makes.
 
-        That is the variants, equal-cost sampling for those that skip steps, and each variant in each scenario.
+        That is each variant, alone and in each scenario, and equal-cost sampling for those that skip steps.
         """
         count, batch_size = len(self.samples), self.sampling.batch_size
         equal_cost = self.equal_cost_runs.values()
