@@ -26,7 +26,7 @@ from trtcmp._config.precisions import FLOAT_DTYPES
 from trtcmp._core.compiler.plans import with_plans
 from trtcmp._core.compiler.targets import Toolchain
 from trtcmp._core.loaders.identity import identified
-from trtcmp._util.console import say, warn
+from trtcmp._util.console import say
 from trtcmp._util.files import versions
 
 
@@ -86,8 +86,6 @@ def build_bundle(
         name: chosen for name, chosen in toolchains.items() if chosen.supports(variants[name].precision)
     }
     source = identified(source, pipeline, recording.recorded).with_(lora_matches=recording.lora_matches)
-    for warning in source.lora_warnings():
-        warn(warning)
     manifest = Manifest(
         **recording.model_dump(exclude={"lora_matches"}),
         source=source,

@@ -48,6 +48,7 @@ UNQUANTIZED = "none"
 _PROMPTED_SIZE, _UNPROMPTED_SIZE = 32, 8
 _UNPROMPTED = ("DDPMPipeline", "DDIMPipeline", "PNDMPipeline", "LDMPipeline")
 _RESERVED = (REFERENCE, "controls", "pytorch", "source")
+_FILE_ENDINGS = (".json", ".jsonl", ".xml", ".html", ".md", ".png")  # of the files beside a variant's folder
 # Where a calibration may differ from the bundle's sampling, with the name in each one's option.
 CALIBRATION_SAMPLING = {"height": "height", "width": "width", "num_inference_steps": "steps"}
 CALIBRATION_OPTIONS = tuple(f"calibration_{field}" for field in CalibrationOptions.model_fields)
@@ -136,9 +137,12 @@ def variant_name(text: str) -> str:
     Names become folders, in bundles and in runs, on file systems that may ignore case.
     """
     name = text.lower()
-    if not re.fullmatch(VARIANT_NAME, name) or name in _RESERVED:
+    if not re.fullmatch(VARIANT_NAME, name) or name.endswith("."):
+        raise InputError(f"{text!r} cannot name a variant: use up to 64 letters, digits, - and _.")
+    if name in _RESERVED or name.endswith(_FILE_ENDINGS):
         raise InputError(
-            f"{text!r} cannot name a variant: use letters, digits, - and _, and no reserved word."
+            f"{text!r} cannot name a variant, since trtcmp's own files and folders have such names. Choose "
+            f"one that is not {', '.join(_RESERVED)}, and does not end in {', '.join(_FILE_ENDINGS)}."
         )
     return name
 

@@ -12,6 +12,7 @@ import torch
 
 from trtcmp._build.calibration import calibrate
 from trtcmp._build.export import Export, check_split
+from trtcmp._build.modifications import refuse_altering_hooks, refuse_modifications
 from trtcmp._build.stages import (
     CalibrationConfig,
     CalibrationResult,
@@ -25,10 +26,11 @@ from trtcmp._bundle.calls import load_group
 from trtcmp._bundle.manifest import MAIN_DENOISERS, ComponentInfo
 from trtcmp._config.sampling import Sample, Sampling
 from trtcmp._core.device import cuda, memory
-from trtcmp._core.loaders.loading import check_files, drop_weights, load_pipeline, natural_dtype
+from trtcmp._core.loaders.loading import check_files, load_pipeline, natural_dtype
 from trtcmp._core.loaders.modelopt_files import by_denoiser
 from trtcmp._core.loaders.modelopt_state import checkpoints, without_quantizers
-from trtcmp._core.pipelines.calls import split_result
+from trtcmp._core.loaders.weightless import drop_weights
+from trtcmp._core.pipelines.calls import Call, split_result
 from trtcmp._core.pipelines.components import (
     PipelineComponent,
     find_components,
@@ -124,6 +126,8 @@ class SourceModel:
         else:
             unquantized = without_quantizers(cast(Pipeline | Model, user_pipeline))
             pipeline = for_task(as_pipeline(unquantized), config.sampling)
+            for component in find_components(pipeline, config.layout.components):
+                refuse_modifications(pipeline, component)
             weight = next(find_components(pipeline)[0].module(pipeline).parameters())
             loaded_dtype = str(weight.dtype).removeprefix("torch.")
             self._dtype = (
@@ -143,6 +147,7 @@ class SourceModel:
         recorded, any_length = {}, ["any prompt"] if self._lengths.ends else []
         for name, probed in self._probes.items():
             component, module = self._components[name], self._components[name].module(self._pipeline)
+            refuse_altering_hooks(self._pipeline, component, partial(self._real_call, name))
             skip_list = family_of(self._pipeline).skip_list(module) if component.role == "denoiser" else ()
             recorded[name] = ComponentInfo(
                 key=self._config.key,
@@ -158,6 +163,9 @@ class SourceModel:
         _ = self._range_probes  # refuses a shape range whose end the model cannot take
         self._check_calibration_steps()
         return recorded
+
+    def _real_call(self, name: str) -> Call:
+        return self._probe(self._config.sampling, for_shapes=False)[name].call
 
     def _check_calibration_steps(self) -> None:
         """Refuse too few calibration steps to reach each of the denoisers that take turns."""

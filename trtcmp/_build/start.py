@@ -12,7 +12,7 @@ from trtcmp._build.request import check_gpu
 from trtcmp._build.stages import CALIBRATE
 from trtcmp._build.toolchains import kept_toolchain, plans_of
 from trtcmp._build.variants import variant_configs
-from trtcmp._bundle.bundle import MANIFEST, WORK, Bundle, open_bundle
+from trtcmp._bundle.bundle import JOURNAL, MANIFEST, WORK, Bundle, open_bundle
 from trtcmp._bundle.model_ref import ModelRef
 from trtcmp._bundle.update import Update, updating
 from trtcmp._config.commands import BuildConfig
@@ -47,9 +47,9 @@ def start_build(config: BuildConfig) -> Path:
     """Run `trtcmp build`, and return the bundle's folder."""
     config = with_checked_reset(config)
     folder = Path(config.out or Path("engines", _model_name(config.model))).expanduser()
-    if (folder / MANIFEST).is_file() and not (folder / WORK).exists():
+    if (folder / MANIFEST).is_file() and not (folder / WORK / JOURNAL).exists():
         refuse_pack(open_bundle(folder), config)  # before the lock's file is put into it
-    with updating(folder, config.force) as update:
+    with updating(folder, config.force, is_build=True) as update:
         bundle = _build(config, update)
     if any(variant.has_stale_schedule for variant in bundle.manifest.variants.values()):
         from trtcmp._leaves.tuning.start import refit_stale_schedules
@@ -62,7 +62,6 @@ def _build(config: BuildConfig, update: Update) -> Bundle:
     """Complete the options from the bundle, check them, find the model, and build."""
     previous, plans = update.previous, []
     if previous:
-        refuse_pack(previous, config)
         config = with_model_options(config, previous.manifest.source)
         # A slim pack's reference may have no plans.
         plans = next(filter(None, map(plans_of, previous.manifest.variants.values())), [])

@@ -84,9 +84,9 @@ class Bundle:
                 "For anything else, use the bundle that it was packed from."
             )
         if fault := self.fault(relative):
-            remedy = "Run `trtcmp build` again to restore it."
+            remedy = "Build into the bundle again to restore it. That keeps its options."
             if self.manifest.is_pack:
-                remedy = "Copy the bundle again, or run `trtcmp pack` again."
+                remedy = "Copy the bundle again, or pack it again into a new folder."
             raise InputError(f"{self.root / relative} {fault}. {remedy}")
         return self.root / relative
 

@@ -13,16 +13,17 @@ from pathlib import Path
 from trtcmp._bundle.bundle import JOURNAL, MANIFEST, WORK, Bundle, inside, open_bundle
 from trtcmp._bundle.manifest import File, Manifest
 from trtcmp._util.errors import InputError
-from trtcmp._util.files import locked, remember_sha256, require_writable, sha256, write_text
+from trtcmp._util.files import is_taken, locked, remember_sha256, require_writable, sha256, write_text
 from trtcmp._util.store import Store
 
 
 class Update:
     """One change to a bundle. `previous` is the bundle as it was, or None for a new one."""
 
-    def __init__(self, root: Path, force: bool) -> None:
+    def __init__(self, root: Path, force: bool, is_build: bool) -> None:
         self.root, self.force = root, force
-        self._staging = root / WORK / "staging"
+        # A build's commit outdates all that was staged. Another's leaves an interrupted build its work.
+        self._staging = root / WORK / ("staging" if is_build else "staging/additions")
         self.store = Store(self._staging)
         self._added: dict[str, Path] = {}
         _finish_commit(root)
@@ -43,8 +44,10 @@ class Update:
     def add(self, relative: str, staged: Path) -> str:
         """Have the commit move a staged file into the bundle."""
         listed = self.previous is not None and relative in self.previous.manifest.files
-        if not listed and (self.root / relative).exists():
-            raise InputError(f"{self.root / relative} is in the way, and is not the bundle's. Move it.")
+        target = self.root / relative
+        obstacle = target.parent if target.parent.is_file() else target
+        if not listed and obstacle.exists():
+            raise InputError(f"{obstacle} is in the way, and is not the bundle's. Move it.")
         staged.chmod(staged.parent.stat().st_mode & 0o666)  # safetensors writes for the owner alone
         self._added[relative] = staged
         return relative
@@ -60,6 +63,8 @@ class Update:
     def empty_store(self) -> None:
         """Delete what the stages have made, once no rerun will need it."""
         shutil.rmtree(self._staging, ignore_errors=True)
+        with suppress(OSError):
+            (self.root / WORK / "staging").rmdir()
 
     def preview(self, manifest: Manifest) -> Bundle:
         """Return the bundle as a commit would make it, so that a variant can run before it is committed."""
@@ -89,18 +94,18 @@ class Update:
 
 
 @contextmanager
-def updating(root: Path, force: bool = False) -> Iterator[Update]:
+def updating(root: Path, force: bool = False, *, is_build: bool = False) -> Iterator[Update]:
     """Lock a bundle's folder and yield an update of it. A folder that holds other files is refused."""
     require_writable(root, "--out, or copy the bundle there")
     if root.exists() and not (root / WORK).is_dir():
         if (root / MANIFEST).exists():
             open_bundle(root)
-        elif not root.is_dir() or any(root.iterdir()):
+        elif is_taken(root):
             raise InputError(f"{root} exists and is not a bundle. Give --out a new or empty folder.")
     created = [folder for folder in (root, *root.parents) if not folder.exists()]
     with locked(root / WORK / "lock", f"writing {root}"):
         try:
-            yield Update(root, force)
+            yield Update(root, force, is_build)
         finally:
             # A new folder in which nothing was finished is not left behind.
             if created and not (root / MANIFEST).exists() and not any((root / WORK).glob("staging/*/*")):

@@ -10,7 +10,7 @@ A model is described in two ways, which cover different files:
 Imports no torch, unless a single file is a pickle.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,7 +27,7 @@ from trtcmp._core.loaders.model_files import (
     loaded_files,
     require_present,
 )
-from trtcmp._core.loaders.source import source_for
+from trtcmp._core.loaders.source import rebuild_advice, source_for
 from trtcmp._util.errors import InputError, some
 from trtcmp._util.files import digest, sha256
 
@@ -189,25 +189,66 @@ def reads_files(bundle: Bundle, model: object, eager: bool) -> bool:
     return bool(bundle.manifest.source.model) and (eager or not bundle.manifest.packed.pipeline)
 
 
-def describe_changes(bundle: Bundle, model: object, *, eager: bool) -> str | None:
-    """Say how the files that a command reads differ from those of the build, or return None if they do not.
+def refuse_changes(bundle: Bundle, model: object, *, eager: bool) -> None:
+    """Refuse to join the bundle's engines to files that they were not built with.
 
+    These are the source's files if they have changed, or those of a model with other weights for an engine.
     A model that is gone is not reported here. It is refused when it is loaded.
     """
     if not reads_files(bundle, model, eager):
-        return None
+        return
+    source, engines = bundle.manifest.source, bundle.manifest.recorded
+    try:
+        if _is_elsewhere(source, model):
+            changed = _other_weights(source, source_for(bundle, model), engines)
+            problem = f"{model} differs from the model of {bundle.root} in the weights of"
+        else:
+            problem = f"The source has changed since {bundle.root} was built, in"
+            if source.files:
+                changed = _changed_files(source, () if eager else engines)
+            else:
+                changed = [*filter(None, [fingerprint(bundle, model).differences(source.fingerprint)])]
+    except InputError:
+        return
+    if changed:
+        raise InputError(
+            f"{problem}: {some(changed, 20)}. The engines are of the earlier model. Give a copy of that as "
+            f"--model. Or, to take the new one: {rebuild_advice(bundle, model)}"
+        )
+
+
+def describe_changes(bundle: Bundle, model: object, *, eager: bool) -> str | None:
+    """Say which parts differ in a model that the user gives in the source's place, if any do."""
     source = bundle.manifest.source
-    moved = isinstance(model, str | Path) and str(local_path(model)) != source.model
-    with suppress(InputError):
-        if moved or not source.files:
+    if reads_files(bundle, model, eager) and _is_elsewhere(source, model):
+        with suppress(InputError):
             if parts := fingerprint(bundle, model).differences(source.fingerprint):
                 return f"This model differs from that of {bundle.root} in: {parts}. {_STALE}"
-        elif files := _changed_files(source, () if eager else bundle.manifest.recorded):
-            return (
-                f"The source has changed since {bundle.root} was built, in: {some(files, 20)}. "
-                f"{_STALE} Put the files back, or build again."
-            )
     return None
+
+
+def _is_elsewhere(source: ModelRef, model: object) -> bool:
+    return isinstance(model, str | Path) and str(local_path(model) or model) != source.model
+
+
+def _other_weights(source: ModelRef, other: ModelRef, engines: Collection[str]) -> list[str]:
+    """Name the engines whose weight files in `other` have the same names as at the build, but other bytes.
+
+    Weights that are absent or stored in another way cannot be compared without loading them.
+    """
+    if other.kind != source.kind or other.kind == "hub":
+        return []
+
+    def weights(hashes: Mapping[str, str | None]) -> dict[str, str | None]:
+        is_file = source.kind == "file"  # a single checkpoint may have been renamed
+        return {"" if is_file else Path(name).name: hashes[name] for name in hashes if _is_weights(name)}
+
+    changed = []
+    for name, files in source_files(other).items():
+        if name in engines:
+            then, now = weights(source.files.get(name, {})), weights(local_hashes(files))
+            changed += [name] if then.keys() == now.keys() and then != now else []
+    return changed
 
 
 def _changed_files(source: ModelRef, engines: Collection[str]) -> list[str]:

@@ -21,6 +21,7 @@ from trtcmp._core.loaders.inventory import Inventory, config_folder, weight_opti
 from trtcmp._core.loaders.model_files import INDEX, read_header, require_present
 from trtcmp._core.loaders.modelopt_state import restore_weights
 from trtcmp._core.loaders.source import TRUST_REMEDY
+from trtcmp._core.loaders.weightless import drop_weights
 from trtcmp._core.pipelines.components import DENOISERS, PipelineComponent, find_components
 from trtcmp._core.pipelines.family import family_with
 from trtcmp._core.pipelines.patching import replaced
@@ -108,29 +109,6 @@ def natural_dtype(source: ModelRef) -> str:
     commonest = max(value_counts, key=value_counts.__getitem__, default="")
     class_names = [class_name for _, class_name in model_files.component_classes(root).values()]
     return _16_BIT_DTYPES.get(commonest) or family_with(*class_names).dtype
-
-
-def drop_weights(module: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
-    """Drop the module's weights in place.
-
-    Pipelines still read its class name, config, device and dtype. So it keeps the first two, and reports
-    the device and dtype that it was last sent to, which an empty tensor tracks.
-    """
-
-    def to(self: torch.nn.Module, *args: Any, **kwargs: Any) -> torch.nn.Module:
-        self._placed = self._placed.to(*args, **kwargs)
-        return self
-
-    torch.nn.Module.to(module, "meta", dtype)
-    module._placed = torch.empty(0, dtype=dtype)
-    members = {
-        "to": to,
-        "dtype": property(lambda self: self._placed.dtype),
-        "device": property(lambda self: self._placed.device),
-        "__module__": type(module).__module__,  # diffusers finds a component's library by it
-    }
-    module.__class__ = type(type(module).__name__, (type(module),), members)
-    return module
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from trtcmp._util.errors import InputError
 from trtcmp._util.files import digest
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_PEFT_SWITCHES = ("_active_adapter", "_disable_adapters")
 
 
 def class_name_of(model: object) -> str:
@@ -30,9 +31,31 @@ def class_name_of(model: object) -> str:
 def describe(model: object) -> ModelRef:
     """Return the record of a model that is loaded already."""
     class_name = class_name_of(model)
-    return ModelRef(
-        model=None, kind="object", pipeline_class=class_name, digest=digest(class_name, states(model))
-    )
+    content = digest(class_name, states(model), _settings(model))
+    return ModelRef(model=None, kind="object", pipeline_class=class_name, digest=content)
+
+
+def _settings(model: object) -> object:
+    """Describe what decides the result of each of the model's layers, beside its weights.
+
+    That is its class, its hooks and its attributes, such as a LoRA's strength or an attention processor.
+    """
+    components = as_pipeline(model).components.values()
+    layers = [
+        layer for module in components if isinstance(module, torch.nn.Module) for layer in module.modules()
+    ]
+    seen: dict[int, object] = {id(layer): layer for layer in layers}
+    return [
+        _reached(
+            [
+                type(layer),
+                {key: value for key, value in vars(layer).items() if key[0] != "_" or key in _PEFT_SWITCHES},
+                [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()],
+            ],
+            seen,
+        )
+        for layer in layers
+    ]
 
 
 def states(model: object, without: Collection[str] = ()) -> Mapping[str, object]:

@@ -9,11 +9,12 @@ from typing import Any
 from trtcmp._bundle.bundle import Bundle
 from trtcmp._bundle.manifest import WITHHELD
 from trtcmp._bundle.model_ref import ModelLocation, ModelRef, controlnet_name
+from trtcmp._config.commands import BuildConfig
 from trtcmp._config.options import GivenLora
 from trtcmp._core.loaders import model_files
 from trtcmp._core.loaders.hub import hub_file, local_path
 from trtcmp._core.loaders.lora_files import as_argument, find_loras
-from trtcmp._core.loaders.model_files import CONFIG, INDEX, PICKLES
+from trtcmp._core.loaders.model_files import CONFIG, INDEX
 from trtcmp._core.loaders.single_file import infer_config, named_denoiser
 from trtcmp._util.errors import InputError
 from trtcmp._util.files import cache_dir, digest, sha256, write_text
@@ -137,6 +138,23 @@ def relocated(source: ModelRef, model: str | Path) -> ModelRef:
     return source.with_(model=moved.model, kind=moved.kind, revision=moved.revision, config=moved.config)
 
 
+def rebuild_advice(bundle: Bundle, model: object, **options: object) -> str:
+    """Return the command that builds a bundle again with these options. It keeps all of its others.
+
+    Where no command would do, return what to do in words. `model` is the user's --model, or None.
+    """
+    source = bundle.manifest.source
+    if bundle.manifest.is_pack:
+        flags = BuildConfig.command_line(values=options).removeprefix(BuildConfig.command_line(values={}))
+        return f"build the bundle that it was packed from again{flags and ' with'}{flags}, and pack that."
+    place = source.model if model is None else model
+    if not isinstance(place, str | Path):
+        arguments = "".join(f", {name}={value!r}" for name, value in options.items())
+        return f"call trtcmp.build(model, {str(bundle.root)!r}{arguments}) in Python."
+    permissions = {"allow_pickle": source.allow_pickle, "trust_remote_code": source.trust_remote_code}
+    return BuildConfig.command_line(place, values={"out": bundle.root, **permissions, **options})
+
+
 def rebuild_command(source: ModelRef, bundle: Path) -> str:
     return shlex.join(["trtcmp", "build", *as_arguments(source), "--out", str(bundle)])
 
@@ -230,7 +248,7 @@ def _inferred_config(path: Path) -> str:
 
     The answer is cached, since it comes from diffusers, which takes seconds to import.
     """
-    key = sha256(path) if path.suffix.lower() in PICKLES else digest(model_files.read_header(path))
+    key = sha256(path) if model_files.is_pickle(path) else digest(model_files.read_header(path))
     remembered = cache_dir("configs") / key
     if not remembered.exists():
         write_text(remembered, infer_config(path))

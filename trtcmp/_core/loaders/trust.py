@@ -21,9 +21,10 @@ from trtcmp._core.loaders.identity import (
     local_hashes,
     named_files,
     reads_files,
+    refuse_changes,
     source_files,
 )
-from trtcmp._core.loaders.model_files import INDEX, PICKLES
+from trtcmp._core.loaders.model_files import INDEX, is_pickle
 from trtcmp._core.loaders.modelopt_files import saved_files
 from trtcmp._core.loaders.source import relocated
 from trtcmp._util.console import warn
@@ -43,8 +44,9 @@ def remember_permissions(source: ModelRef) -> None:
 
 
 def with_permissions(bundle: Bundle, config: SourceOptions, *, eager: bool = False) -> Bundle:
-    """Return the bundle with this user's permissions, and say which files will run or have changed.
+    """Return the bundle with this user's permissions, and say which files will run.
 
+    A source model that has changed since the build is refused.
     `eager` is for a command that also reads the weights that engines replace.
     """
     manifest, model = bundle.manifest, config.model
@@ -71,6 +73,7 @@ def with_permissions(bundle: Bundle, config: SourceOptions, *, eager: bool = Fal
                 )
             _announce(bundle, option, required, flags[option], allowed[option])
     permitted = replace(bundle, manifest=manifest.with_(source=manifest.source.with_(**allowed)))
+    refuse_changes(permitted, model, eager=eager)
     if changed := describe_changes(permitted, model, eager=eager):
         warn(changed)
     return permitted
@@ -95,7 +98,7 @@ def _announce(bundle: Bundle, option: str, files: NamedFiles, flagged: bool | No
 def _located(source: ModelRef, model: str | Path, allow_pickle: bool | None) -> ModelRef:
     """Return the source at its new place. That opens none of its files, except for a single checkpoint."""
     path, may_open = local_path(model), True
-    if path and path.is_file() and _is_pickle(path):
+    if path and path.is_file() and is_pickle(path):
         may_open = _is_granted(_PICKLE, sha256(path)) if allow_pickle is None else allow_pickle
     return relocated(source.with_(trust_remote_code=True, allow_pickle=may_open), model)
 
@@ -120,21 +123,17 @@ def _code(source: ModelRef, *, fetch: bool = False) -> NamedFiles:
 def _pickles(source: ModelRef, engines: tuple[str, ...]) -> NamedFiles:
     """Return the pickled weights that loading would read, without opening any."""
     files = {lora.path: Path(lora.path) for lora in source.loras}
-    if source.config and _is_pickle(checkpoint := Path(str(source.model))):
+    if source.config and is_pickle(checkpoint := Path(str(source.model))):
         files[str(checkpoint)] = checkpoint
         source = source.with_(**dict(source.config), config=None)
     for component in source_files(source, engines).values():
         files |= component
-    return {name: file for name, file in files.items() if _is_pickle(file)}
+    return {name: file for name, file in files.items() if is_pickle(file)}
 
 
 def _checkpoints(source: ModelRef) -> NamedFiles:
     """Return the files of ModelOpt's saved state."""
     return {str(file): file for file in saved_files(source).values()}
-
-
-def _is_pickle(file: Path) -> bool:
-    return file.suffix.lower() in PICKLES
 
 
 def _identities(source: ModelRef, files: NamedFiles) -> set[str]:

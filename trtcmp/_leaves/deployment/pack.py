@@ -19,7 +19,7 @@ from trtcmp._bundle.manifest import (
     Variant,
 )
 from trtcmp._bundle.model_ref import ModelLocation, ModelRef
-from trtcmp._config.commands import PackConfig
+from trtcmp._config.commands import PackConfig, TuneConfig
 from trtcmp._config.sampling import FILE_FIELDS, Sampling, flag
 from trtcmp._core.compiler.compatibility import plans_for
 from trtcmp._core.inputs.media import read_image
@@ -87,6 +87,30 @@ def _say_withheld(original: Manifest, packed: Manifest) -> None:
         say(f"Leaving out the build's {', '.join(withheld)}. Pass --with-build-inputs to include them.")
 
 
+def _default_variants(bundle: Bundle) -> list[str]:
+    """Choose the variants when none is named: the one that `tune` found, or all that have not failed."""
+    manifest = bundle.manifest
+    names = [
+        name
+        for name, variant in manifest.variants.items()
+        if not manifest.packed.slim or all(component.plans for component in variant.components.values())
+    ]
+    failed = {name: reason for name in names if name != REFERENCE and (reason := manifest.why_failed(name))}
+    if (default := manifest.default_variant) in names and default not in failed:
+        say(f"Packing {default}, which `tune` found. --variant names others.")
+        return [str(default)]
+    usable = [name for name in names if name not in failed]
+    reasons = " ".join(f"{name}: {reason}" for name, reason in failed.items())
+    if failed and not set(usable) - {REFERENCE}:
+        raise InputError(
+            f"Every variant of {bundle.root} but the reference has failed. {reasons} "
+            "To pack one all the same, name it with --variant."
+        )
+    if failed:
+        say(f"Leaving out the variants that failed, unless --variant names them. {reasons}")
+    return usable
+
+
 def _kept_variants(
     bundle: Bundle, names: Sequence[str], target: str | None, slim: bool
 ) -> dict[str, Variant]:
@@ -96,13 +120,14 @@ def _kept_variants(
     among the chosen variants.
     """
     variants = bundle.manifest.variants
-    if bundle.manifest.packed.slim:
-        names = names or [
-            name
-            for name, variant in variants.items()
-            if all(component.plans for component in variant.components.values())
-        ]
-    selected = {bundle.variant(name)[0] for name in names or variants} | (set() if slim else {REFERENCE})
+    selected = {bundle.variant(name)[0] for name in names or _default_variants(bundle)}
+    selected |= set() if slim else {REFERENCE}
+    for name in sorted(selected):
+        if variants[name].has_stale_schedule:
+            command = TuneConfig.command_line(bundle.root, values=variants[name].refit_options(name))
+            raise InputError(
+                f"{name}'s skipped steps were fitted to earlier engines. To fit them again: {command}"
+            )
     shipped = {component.onnx for name in selected for component in variants[name].components.values()}
 
     def kept(component: Component) -> Component:

@@ -10,8 +10,10 @@ from pathlib import Path
 from trtcmp._bundle.bundle import Bundle, open_bundle
 from trtcmp._bundle.manifest import Component, Plan, TensorSpec
 from trtcmp._bundle.schedule import SCHEDULE
+from trtcmp._config.commands import CompileConfig
 from trtcmp._config.precisions import NAMES
 from trtcmp._core.compiler.compatibility import plans_for
+from trtcmp._core.loaders.source import rebuild_advice
 from trtcmp._leaves.deployment.choices import choose_variant
 from trtcmp._util.errors import InputError
 from trtcmp._util.files import atomic_folder, copy_file, sha256
@@ -44,7 +46,8 @@ def export_repository(
     """
     bundle, repository = open_bundle(folder), Path(out).expanduser()
     if bundle.manifest.layout.swap_lora:
-        raise InputError(f"The plans of {bundle.root} lack their weights. Build it with --no-swap-lora.")
+        advice = rebuild_advice(bundle, None, swap_lora=False)
+        raise InputError(f"The plans of {bundle.root} lack their weights. To compile them in: {advice}")
     variant = choose_variant(bundle, variant)
     if (ranks := bundle.manifest.variants[variant].ranks) > 1:
         raise InputError(
@@ -83,10 +86,13 @@ def _describe_model(
     plans = plans_for(bundle, component, target)
     classic = [plan for plan in plans if plan.compiler == CLASSIC]
     if not classic:
+        command = CompileConfig.command_line(bundle.root, values={"compiler": CLASSIC})
+        where = "the bundle that it was packed from with --compiler tensorrt"
+        remedy = f"compile {where}" if bundle.manifest.packed.slim else f"run `{command}`"
         raise InputError(
             f"{plans[0].path} is a TensorRT-RTX plan, and Triton's TensorRT backend loads only those of "
-            "classic TensorRT. On the server's kind of GPU, with the server's release of TensorRT, run "
-            f"`trtcmp compile {bundle.root} --compiler tensorrt`, and judge those plans first."
+            "classic TensorRT. On the server's kind of GPU, with the server's release of TensorRT, "
+            f"{remedy}, and judge those plans first."
         )
     default, *others = classic
     # One server has one TensorRT, but may have GPUs of several kinds.
