@@ -124,7 +124,11 @@ def test_a_project_file_is_the_whole_truth(model, bundle, tmp_path):
     assert command("build", "--config", project, "--reset", "scheduler") == 0
     after = manifest(bundle)
     variant = after.variants["int8"]
-    assert (after.source.loras, after.sampling.num_inference_steps, after.sampling.scheduler) == ((), None, None)
+    assert (after.source.loras, after.sampling.num_inference_steps, after.sampling.scheduler) == (
+        (),
+        None,
+        None,
+    )
     assert (variant.calibration.prompts, variant.recipe["ignored_layers"]) == ("built-in", [])
     assert plans(bundle) == {"sm89": 3}
 

@@ -98,7 +98,7 @@ def packed(bundle, out, variant):
 
 def test_a_parent_that_a_pack_left_out_is_restored_for_its_skip_schedule(stacked, saved, tmp_path):
     pack = packed(stacked, tmp_path / "pack", "quick")
-    build(saved(MODEL), pack, **BASE | {"precision": "none", "recipe": None, "batch_size": 2})
+    build(saved(MODEL), pack, **BASE | {"precision": "none", "recipe": None, "batch_size": 2}, force=True)
     after = variants(pack)
     assert quantized(after["quick"]) == quantized(variants(stacked)["quick"])
     assert after["quick"].components == after["careful"].components and not after["quick"].has_stale_schedule
@@ -106,14 +106,14 @@ def test_a_parent_that_a_pack_left_out_is_restored_for_its_skip_schedule(stacked
 
 def test_a_child_in_a_pack_follows_its_parent_as_soon_as_that_is_built(stacked, saved, tmp_path):
     pack, layers = packed(stacked, tmp_path / "pack", "careful"), quantized(variants(stacked)["careful"])
-    build(saved(MODEL), pack, **BASE, ignored_layers=min(layers))
+    build(saved(MODEL), pack, **BASE, ignored_layers=min(layers), force=True)
     assert quantized(variants(pack)["careful"]) == layers - {min(layers)}
 
 
 def test_a_child_cannot_take_the_name_of_an_ancestor_that_a_pack_left_out(stacked, saved, tmp_path):
     pack = packed(stacked, tmp_path / "pack", "careful")
     with pytest.raises(InputError, match="derived from itself"):
-        trtcmp.build(saved(MODEL), pack, parent="careful", name="fp8")
+        trtcmp.build(saved(MODEL), pack, parent="careful", name="fp8", force=True)
     with pytest.raises(InputError, match="Give --name another name"):
         trtcmp.tune(pack, "careful", name="fp8", computed_steps=4, out=tmp_path / "out")
 

@@ -37,11 +37,20 @@ def test_each_component_s_file_is_named_and_so_is_a_change(saved, tmp_path, caps
 
     tuned(pipeline.text_encoder).save_pretrained(base / "text_encoder")
     for words in READERS:
-        assert command(*words, bundle, "--out", tmp_path / words[0]) == 0
+        assert command(*words, bundle, "--out", tmp_path / words[0]) == 2
         assert f"was built, in: {encoder}. " in capsys.readouterr().err
-    report = json.loads((tmp_path / "compare/report.json").read_text())
-    assert any(str(encoder) in note for note in report["notes"])
-    assert report["reference"]["end_to_end"]["psnr_db"] is None
+
+
+def test_a_model_in_the_sources_place_may_differ_except_in_an_engines_weights(built, saved, tmp_path):
+    bundle, pipeline = built(unets.sd15, precision="int8", recipe="stock"), unets.sd15()
+    moved = shutil.copytree(saved(unets.sd15), tmp_path / "moved")
+    tuned(pipeline.text_encoder).save_pretrained(moved / "text_encoder")
+    report = trtcmp.compare(bundle, tmp_path / "run", model=moved, samples=1, candidate="reference")
+    assert any("text_encoder weights" in note for note in report.notes)
+    assert report.reference.end_to_end.psnr_db is None
+    tuned(pipeline.unet).save_pretrained(moved / "unet")
+    with pytest.raises(trtcmp.InputError, match="in the weights of: unet"):
+        trtcmp.pack(bundle, tmp_path / "pack", model=moved)
 
 
 def test_the_reference_is_held_to_a_whole_sample_of_its_pipeline(built, tmp_path, monkeypatch):

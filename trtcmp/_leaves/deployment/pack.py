@@ -173,7 +173,7 @@ def without_build_inputs(manifest: Manifest, sampling: Sampling) -> Manifest:
     variants = {
         name: variant.with_(
             calibration=variant.calibration and _calibration_without_inputs(variant.calibration),
-            skipping=variant.skipping and _skipping_without_prompts(variant.skipping),
+            skipping=variant.skipping and _skipping_without_paths(variant.skipping),
         )
         for name, variant in manifest.variants.items()
     }
@@ -219,8 +219,8 @@ def _calibration_without_inputs(calibration: Calibration) -> Calibration:
     return calibration.with_(prompts=prompts, samples=(), sampling=sampling, options=options)
 
 
-def _skipping_without_prompts(skipping: Skipping) -> Skipping:
-    withheld = {"prompts": WITHHELD} if "prompts" in skipping.tuned_with else {}
+def _skipping_without_paths(skipping: Skipping) -> Skipping:
+    withheld = {name: WITHHELD for name in ("prompts", "lora_dir") if name in skipping.tuned_with}
     return skipping.with_(tuned_with=skipping.tuned_with | withheld)
 
 
