@@ -25,6 +25,9 @@ from typing import Any
 from trtcmp._config.options import GivenLora
 from trtcmp._core.metrics.schema import Report
 from trtcmp._leaves.deployment.generation import Generation
+from trtcmp._leaves.deployment.verify import Verification
+from trtcmp._leaves.inspection.inspection import Inspection
+from trtcmp._leaves.score import Score
 from trtcmp._leaves.tuning.report import Tuning
 from trtcmp._leaves.tuning.step_report import SkipTuning
 

@@ -18,13 +18,16 @@ __all__ = [
     "build",
     "compare",
     "generate",
+    "inspect",
     "load",
     "pack",
+    "score",
     "tune",
+    "verify",
 ]
 
 if TYPE_CHECKING:
-    from trtcmp._signatures import build, compare, generate, load, pack, tune
+    from trtcmp._signatures import build, compare, generate, inspect, load, pack, score, tune, verify
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,7 +1,7 @@
 """The functions that `import trtcmp` offers. Each takes the options of its config in _config/commands.py."""
 
-import inspect
 from collections.abc import Callable
+from inspect import Parameter, Signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -10,15 +10,21 @@ from trtcmp._config.commands import (
     BuildConfig,
     CompareConfig,
     GenerateConfig,
+    InspectConfig,
     LoadConfig,
     PackConfig,
+    ScoreConfig,
     TuneConfig,
+    VerifyConfig,
 )
 from trtcmp._config.options import Option, Text
 
 if TYPE_CHECKING:
     from trtcmp._core.metrics.schema import Report
     from trtcmp._leaves.deployment.generation import Generation
+    from trtcmp._leaves.deployment.verify import Verification
+    from trtcmp._leaves.inspection.inspection import Inspection
+    from trtcmp._leaves.score import Score
     from trtcmp._leaves.tuning.report import Tuning
     from trtcmp._leaves.tuning.step_report import SkipTuning
 
@@ -40,12 +46,12 @@ def _takes(config: type[Config]) -> Callable[[_Function], _Function]:
     """
 
     def decorate(function: _Function) -> _Function:
-        signature = inspect.signature(function)
+        signature = Signature.from_callable(function)
         *named, rest = signature.parameters.values()
         others = [
             option
             for option in config.options()
-            if option.name not in signature.parameters and option not in config.sampling_options
+            if option.name not in (*signature.parameters, "as_json") and option not in config.sampling_options
         ]
         sampling = [rest.replace(name="sampling")] if config.sampling_options else []
         vars(function)["__signature__"] = signature.replace(
@@ -56,7 +62,7 @@ def _takes(config: type[Config]) -> Callable[[_Function], _Function]:
     return decorate
 
 
-def _keyword(option: Option) -> inspect.Parameter:
+def _keyword(option: Option) -> Parameter:
     """Return the option as a keyword parameter, annotated with all that a Python caller may pass."""
     default = None if option.variable or option.default == () else option.default
     types = [_PYTHON_TYPES.get(option.kind, option.value_type.__name__)]
@@ -67,9 +73,7 @@ def _keyword(option: Option) -> inspect.Parameter:
     if default is None:
         types.append("None")
     annotation = "object" if option.name == "model" else " | ".join(types)
-    return inspect.Parameter(
-        option.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
-    )
+    return Parameter(option.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
 @_takes(BuildConfig)
@@ -146,3 +150,34 @@ def pack(bundle: "str | Path", out: "str | Path", **options: object) -> "Path":
     from trtcmp._leaves.deployment.pack import pack_bundle
 
     return pack_bundle(config)
+
+
+@_takes(VerifyConfig)
+def verify(deployed: "str | Path", **options: object) -> "Verification":
+    """Check that deployed files are intact, and that they are the ones that passed the runs in `report`.
+
+    A failed check raises nothing: see `verdict`, and `quality_checked` for whether a real gate was passed.
+    """
+    config = VerifyConfig.read(deployed=deployed, **options)
+    from trtcmp._leaves.deployment.verify import verify
+
+    return verify(config)
+
+
+@_takes(ScoreConfig)
+def score(reference: "str | Path", candidate: "str | Path", **options: object) -> "Score":
+    """Judge images or videos against reference ones, and return what `score --json` prints."""
+    config = ScoreConfig.read(reference=reference, candidate=candidate, **options)
+    from trtcmp._leaves.score import start_scoring
+
+    return start_scoring(config)
+
+
+@_takes(InspectConfig)
+def inspect(bundle: "str | Path", **options: object) -> "Inspection":
+    """Describe what each variant quantizes and how it compiled, and return what `inspect --json` prints."""
+    config = InspectConfig.read(bundle=bundle, **options)
+    from trtcmp._bundle.bundle import open_bundle
+    from trtcmp._leaves.inspection.inspection import inspect_bundle
+
+    return inspect_bundle(open_bundle(config.bundle), config.variant, config.gpu)

@@ -7,6 +7,9 @@ from typing import Any
 from trtcmp._config.options import GivenLora
 from trtcmp._core.metrics.schema import Report
 from trtcmp._leaves.deployment.generation import Generation
+from trtcmp._leaves.deployment.verify import Verification
+from trtcmp._leaves.inspection.inspection import Inspection
+from trtcmp._leaves.score import Score
 from trtcmp._leaves.tuning.report import Tuning
 from trtcmp._leaves.tuning.step_report import SkipTuning
 
@@ -123,6 +126,12 @@ def generate(
     lora: GivenLora | Sequence[GivenLora] | None = None,
     **sampling: object,
 ) -> Generation: ...
+def inspect(
+    bundle: str | Path,
+    *,
+    variant: str | Sequence[str] | None = None,
+    gpu: str | None = None,
+) -> Inspection: ...
 def load(
     bundle: str | Path,
     variant: str | None = None,
@@ -148,6 +157,23 @@ def pack(
     trust_remote_code: bool | None = None,
     allow_pickle: bool | None = None,
 ) -> Path: ...
+def score(
+    reference: str | Path,
+    candidate: str | Path,
+    *,
+    frames: bool = False,
+    gate: str = "auto",
+    min_psnr: float | None = None,
+    max_mae: float | None = None,
+    min_cosine: float | None = None,
+    max_relative_l2: float | None = None,
+    min_worst_psnr: float | None = None,
+    min_ssim: float | None = None,
+    max_lpips: float | None = None,
+    max_dinov2: float | None = None,
+    views: int = 1,
+    perceptual: str | Sequence[str] | None = None,
+) -> Score: ...
 def tune(
     bundle: str | Path,
     variant: str,
@@ -171,3 +197,10 @@ def tune(
     offload: bool = False,
     **sampling: object,
 ) -> Tuning | SkipTuning: ...
+def verify(
+    deployed: str | Path,
+    *,
+    report: str | Path | Sequence[str | Path] | None = None,
+    variant: str | None = None,
+    graphs: bool = False,
+) -> Verification: ...

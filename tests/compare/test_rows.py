@@ -86,6 +86,17 @@ def test_one_bad_row_fails_the_run_in_every_report(bundle, run, loras, tmp_path,
     assert f"--width {worst.size.partition('x')[0]}" in report.next_step.command
 
 
+def test_verify_says_which_sizes_and_adapters_it_vouches_for(bundle, run, tmp_path):
+    vouched, unchecked = trtcmp.verify(bundle, report=run, graphs=True).notes
+    assert "1 sample at 24x16 with Ink <b>, 1 sample at 8x16, 1 sample at 24x24" in vouched
+    assert unchecked.startswith("No quality was checked")
+    report = read_report(run)
+    main_row = report.candidates["int8"].with_(rows=(), gates=tuple(report.candidates["int8"].main_gates))
+    (tmp_path / "report.json").write_text(report.with_(candidates={"int8": main_row}).model_dump_json())
+    *_, sizes, adapters = trtcmp.verify(bundle, report=tmp_path, graphs=True).notes
+    assert "serves 8x16 to 24x24, but was judged only at 16x16" in sizes and "judged with none" in adapters
+
+
 def test_the_first_size_is_the_main_one_and_a_baseline_may_lack_rows(bundle, tmp_path):
     options = QUICK | {"samples": 5}
     earlier = trtcmp.compare(bundle, tmp_path / "a", sizes="8x16", **options)

@@ -5,7 +5,11 @@ import pytest
 import trtcmp
 from tests.support.deploying import flip_a_byte, gpu_for
 from tests.support.stock import command
+from trtcmp import InputError
 from trtcmp._compare.run_folder import read_report
+from trtcmp._config.commands import LoadConfig
+from trtcmp._leaves.deployment.choices import serving_config
+from trtcmp._leaves.deployment.verify import require_passed
 
 ANY_SPEED = {"warmup_runs": 1, "measure_runs": 1, "max_memory_ratio": 9.0, "samples": 1}
 
@@ -62,7 +66,7 @@ def test_damage_is_found_with_or_without_a_report(bundle, run, verify):
 
 
 def test_a_failed_run_clears_only_the_variant_that_is_not_to_blame(shared, run, tmp_path, verify):
-    psnr = {name: each.metrics["psnr_db"].mean for name, each in read_report(run).candidates.items()}
+    psnr = {name: result.metrics["psnr_db"].mean for name, result in read_report(run).candidates.items()}
     worse, better = sorted(psnr, key=psnr.get)
     with gpu_for(shared):
         assert (
@@ -78,9 +82,47 @@ def test_a_run_on_the_cpu_vouches_for_graphs_and_never_for_plans(shared, tmp_pat
     status, text = verify(shared, "--report", tmp_path)
     assert status == 1 and "only ONNX graphs were judged" in text
     assert verify(shared, "--report", tmp_path, "--graphs")[0] == 0
-    trtcmp.compare(shared, tmp_path, samples=1, require="plan")
+    report = read_report(tmp_path)
+    for require in (("plan",), None):  # an earlier release ran such a comparison, and did not record that
+        failed = report.with_(verdict="fail", reason="Required but not measured: plan.", require=require)
+        (tmp_path / "report.json").write_text(failed.model_dump_json())
+        status, text = verify(shared, "--report", tmp_path, "--graphs")
+        assert status == 1 and "Required but not measured" in text
+
+
+def test_on_the_cpu_too_a_variant_is_not_blamed_for_another(shared, tmp_path):
+    report = trtcmp.compare(shared, tmp_path, samples=1, gate="none")
+    psnr = {name: candidate.metrics["psnr_db"].mean for name, candidate in report.candidates.items()}
+    worse, better = sorted(psnr, key=psnr.get)
+    limits = {"min_psnr": sum(psnr.values()) / 2, "max_latency_ratio": 1.1}  # which a CPU cannot measure
+    assert trtcmp.compare(shared, tmp_path, samples=1, gate="none", **limits).verdict == "fail"
+    passed = trtcmp.verify(shared, report=tmp_path, graphs=True, variant=better)
+    assert (passed.verdict, passed.quality_checked) == ("pass", True)
+    assert passed.coverage[0].not_measured == ("latency",)
+    both = trtcmp.verify(shared, report=tmp_path, graphs=True)
+    assert (both.verdict, both.quality_checked) == ("fail", False)
+    assert {finding.file.partition("/")[0] for finding in both.findings if not finding.ok} == {worse}
+
+
+def test_a_server_needs_a_pass_of_a_real_gate_on_its_own_runtime(shared, run, tmp_path, verify):
+    def served(**options):
+        return serving_config(LoadConfig.read(bundle=shared, variant="fp8", **options))
+
+    trtcmp.compare(shared, tmp_path, samples=1, gate="none")
     status, text = verify(shared, "--report", tmp_path, "--graphs")
-    assert status == 1 and "Required but not measured" in text
+    assert status == 0 and "1 sample at 8x8. Adapters: none. Gate: none." in text
+    assert "No quality was checked for fp8" in text
+    assert not trtcmp.verify(shared, report=tmp_path, graphs=True).quality_checked
+    with pytest.raises(InputError, match="no gate checked its quality"):
+        require_passed(served(), [tmp_path])
+    with pytest.raises(InputError, match="judged with tensorrt"):
+        require_passed(served(), [run])
+    trtcmp.compare(shared, tmp_path, samples=1, gate="none", min_psnr=99)
+    with pytest.raises(InputError, match=r"fp8 has not passed .* PSNR"):
+        require_passed(served(), [tmp_path])
+    trtcmp.compare(shared, tmp_path, samples=1, gate="none", min_psnr=10)
+    assert len(require_passed(served(), [tmp_path])) == 1
+    assert "another --guidance-scale" in require_passed(served(guidance_scale=9), [tmp_path])[-1]
 
 
 def test_nothing_to_check_is_an_error(shared, run, tmp_path, verify):

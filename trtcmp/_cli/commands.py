@@ -143,11 +143,14 @@ def pack(config: "configs.PackConfig") -> None:
 def verify(config: "configs.VerifyConfig") -> None:
     """Check a bundle's hashes, and that the deployed plans are the ones that passed `compare`."""
     from trtcmp._leaves.deployment.verify import verify
+    from trtcmp._leaves.report.wording import plain
 
-    findings = verify(config.deployed, [*map(str, config.report)], config.variant, config.graphs)
-    for finding in findings:
-        print(f"{'ok  ' if finding.ok else 'FAIL'}  {finding.file}: {finding.detail}")
-    raise Exit(0 if all(finding.ok for finding in findings) else 1)
+    result = verify(config)
+    for finding in result.findings:
+        print(plain(f"{'ok  ' if finding.ok else 'FAIL'}  {finding.file}: {finding.detail}"))
+    for note in result.notes:
+        print(plain(note))
+    raise Exit(0 if result.verdict == "pass" else 1)
 
 
 def export_triton(config: "configs.ExportTritonConfig") -> None:
@@ -180,14 +183,10 @@ def score(config: "configs.ScoreConfig") -> None:
 
     Two folders are paired by file name. The exit status is 1 if a gate fails.
     """
-    from trtcmp._compare.gates import Thresholds, thresholds
-    from trtcmp._compare.scoring import Scoring
     from trtcmp._leaves.report.terminal import print_score
-    from trtcmp._leaves.score import score
+    from trtcmp._leaves.score import start_scoring
 
-    limits = thresholds(**config.model_dump(include={*Thresholds.model_fields}))
-    scoring = Scoring.parse(config.model_dump(include={*Scoring.model_fields}), "Scoring")
-    result = score(Path(config.reference), Path(config.candidate), limits, scoring, config.frames)
+    result = start_scoring(config)
     if config.as_json:
         print(result.model_dump_json(indent=1))
     else:

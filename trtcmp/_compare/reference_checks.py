@@ -72,6 +72,8 @@ def _why_unmeasurable(reference: RunConfig) -> str | None:
         return f"{reference.name} is quantized"
     if manifest.packed.withheld_calls:
         return "the pack was made without its build's inputs"
+    if manifest.stock_sample is None and manifest.is_pack:
+        return "the pack holds no sample from PyTorch. Compare the bundle that it was packed from"
     if manifest.stock_sample is None:
         return "the bundle holds no sample from PyTorch, which `trtcmp build --force` would make"
     images = reference.sampling.with_(latents=None).files()

@@ -14,9 +14,10 @@ from typing import Literal, cast
 import numpy as np
 from pydantic import Field
 
-from trtcmp._compare.gates import Thresholds, left_open
+from trtcmp._compare.gates import Thresholds, left_open, thresholds
 from trtcmp._compare.judge import judge_quality
 from trtcmp._compare.scoring import Scoring, check_scoring, score_frames, size
+from trtcmp._config.commands import ScoreConfig
 from trtcmp._core.inputs.media import (
     KEY_FRAMES_SUFFIX,
     check_video_size,
@@ -247,6 +248,13 @@ class Score(Record):
     samples: tuple[Pair, ...]
     gates: tuple[Gate, ...]
     notes: tuple[str, ...] = ()
+
+
+def start_scoring(config: ScoreConfig) -> Score:
+    """Score what `config` names, under its gate and limits."""
+    limits = thresholds(**config.model_dump(include={*Thresholds.model_fields}))
+    scoring = Scoring.parse(config.model_dump(include={*Scoring.model_fields}), "Scoring")
+    return score(Path(config.reference), Path(config.candidate), limits, scoring, config.frames)
 
 
 def score(

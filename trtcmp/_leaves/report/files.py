@@ -102,7 +102,7 @@ def _table(rows: tables.Rows) -> str:
 
 def _code(commands: list[str]) -> str:
     """Fence commands with more backticks than any of them holds."""
-    text = "\n".join(map(wording.lines, commands))
+    text = "\n".join(map(wording.shell, commands))
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}sh\n{text}\n{fence}"
 

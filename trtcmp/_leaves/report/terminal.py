@@ -73,7 +73,7 @@ def print_summary(report: Report) -> None:
         console.print(f"Report: {wording.plain(str(Path(report.folder, 'report.html')))}", soft_wrap=True)
     if step := report.next_step:
         _line(f"{step.purpose}:")
-        console.print(f"  {wording.lines(step.command)}", soft_wrap=True)  # unbroken, for pasting
+        print(f"  {wording.shell(step.command)}")  # rich would wrap it, and turn its tabs into spaces
 
 
 def print_score(score: Score) -> None:

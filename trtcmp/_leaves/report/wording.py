@@ -27,8 +27,22 @@ def plain(text: str) -> str:
 
 
 def lines(text: str) -> str:
-    """Do as `plain` does, but keep the line breaks, which matter in a quoted command."""
-    return "\n".join(map(plain, text.split("\n")))
+    """Do as `plain` does, but keep the tabs and line breaks, which matter in a quoted command."""
+    return _UNSAFE.sub(lambda match: match[0] if match[0] in "\t\n" else plain(match[0]), text)
+
+
+def shell(command: str) -> str:
+    """Return a command from `shlex.join` that is safe to show, and still gives a shell the same words.
+
+    A control code can only be within single quotes there. It is replaced by a `printf` that writes it.
+    """
+
+    def spelled(match: re.Match[str]) -> str:
+        errors = "surrogateescape" if "\udc80" <= match[0] <= "\udcff" else "surrogatepass"
+        octal = "".join(f"\\{byte:03o}" for byte in match[0].encode(errors=errors))
+        return match[0] if match[0] in "\t\n" else f"'\"$(printf '{octal}')\"'"
+
+    return _UNSAFE.sub(spelled, command)
 
 
 def number(value: float | None, digits: str = ".4g") -> str:
