@@ -34,19 +34,22 @@ MIN_THROUGHPUT_RATIO, MAX_MEMORY_RATIO = 0.9, 1.05
 
 def bare_loop(pipeline: DiffusionPipeline, requests: list[dict]) -> list[np.ndarray]:
     """Make the images with no server. The adapters are loaded already, and are switched only when needed."""
-    images = []
+    images, active = [], None
     for request in requests:
-        if pipeline.get_active_adapters() != (names := [request["lora"]] if request["lora"] else []):
-            pipeline.set_adapters(names)
+        if (mix := (request["lora"], request["lora_scale"])) != active:
+            pipeline.set_adapters(*(active := mix))
         images.append(image(pipeline, request["prompt"], seed=request["seed"]))
     return images
 
 
 def random_request(rng: random.Random) -> dict:
+    """Return a request's fields, with up to three adapters at full or half strength."""
+    names = sorted(rng.sample(LORAS, rng.randint(0, len(LORAS))))
     return {
         "prompt": f"picture {rng.random()}",
         "seed": rng.randrange(2**31),
-        "lora": rng.choice([None, *LORAS]),
+        "lora": names,
+        "lora_scale": [rng.choice([0.5, 1.0]) for _ in names],
     }
 
 

@@ -1,6 +1,7 @@
 """The official client against a real process, whose engines have one size and take one image at a time."""
 
 import asyncio
+import base64
 import io
 import signal
 import socket
@@ -10,6 +11,7 @@ import numpy as np
 import openai
 import pytest
 from fastapi import Request
+from openai.types import image_edit_params, image_generate_params
 from PIL import Image
 
 import trtcmp
@@ -17,9 +19,9 @@ from harness.serving import KEY, serving, until
 from miniatures import unets
 from tests.support.stock import PROMPT, command, picture, saved_image
 from trtcmp._leaves.server import uploads
-from trtcmp._leaves.server.requests import Refusal
+from trtcmp._leaves.server.refusals import Refusal
 
-QUEUE = 3
+QUEUE, NAME = 3, "acme/owls v2"
 GENERATIONS, EDITS = "/v1/images/generations", "/v1/images/edits"
 
 
@@ -30,7 +32,8 @@ def bundle(built):
 
 @pytest.fixture(scope="module")
 def server(bundle, tmp_path_factory):
-    with serving(bundle, tmp_path_factory.mktemp("serve") / "log", "--max-queue", QUEUE) as started:
+    flags = ("--max-queue", QUEUE, "--served-model-name", NAME)
+    with serving(bundle, tmp_path_factory.mktemp("serve") / "log", *flags) as started:
         yield started
 
 
@@ -56,7 +59,36 @@ def test_it_is_healthy_only_once_warm_and_says_what_it_runs(server, bundle, tmp_
     assert "No GPU was found" in server.log.read_text()
     (model,) = server.client.models.list().data
     judged = trtcmp.compare(bundle, tmp_path, samples=1).candidates["fp8"].files
-    assert (model.id, model.sizes, model.files) == ("fp8", "16x16", judged)
+    assert (model.id, model.variant, model.sizes, model.files) == (NAME, "fp8", "16x16", judged)
+
+
+def test_the_model_is_retrieved_by_its_name_or_by_one_of_openais(server):
+    (model,) = server.client.models.list().data
+    assert all(server.client.models.retrieve(name) == model for name in (NAME, "fp8", "dall-e-3"))
+    assert server.http.get(f"/v1/models/{NAME}").json()["id"] == NAME  # with its slash left as it is
+    assert refusal(server.http.get("/v1/models/gpt-4o"), 404)["code"] == "model_not_found"
+
+
+def test_defaults_nulls_and_hints_change_nothing(server):
+    defaults = {"n": 1, "size": "auto", "background": "auto", "output_compression": 100, "stream": False}
+    defaults |= {"partial_images": 0, "frame_count": 9, "frame_duration_ms": 200, "lora": [], "lora_scale": 1}
+    hints = {"model": "dall-e-3", "quality": "hd", "style": "natural", "moderation": "low", "user": "u"}
+    hints |= {"complexity": "high", "input_fidelity": "low", "safety_identifier": "u"}
+    specified = (image_generate_params.ImageGenerateParamsBase, image_edit_params.ImageEditParamsBase)
+    nulls = {name: None for params in specified for name in params.__annotations__}
+    answers = [
+        server.http.post(GENERATIONS, json=fields | {"prompt": PROMPT, "seed": 0}).json()
+        for fields in ({}, defaults | hints, nulls, {"size": "", "output_format": ""})
+    ]
+    assert all(answer["data"] == answers[0]["data"] and answer["model"] == NAME for answer in answers)
+    assert "warnings" not in answers[0]
+
+
+def test_a_url_holds_the_image_itself(server):
+    options = {"prompt": PROMPT, "output_format": "webp", "extra_body": {"seed": 0}}
+    (plain,) = server.client.images.generate(**options).data
+    (linked,) = server.client.images.generate(**options, response_format="url").data
+    assert (linked.url, linked.b64_json) == (f"data:image/webp;base64,{plain.b64_json}", None)
 
 
 def test_image_i_is_the_one_that_generate_makes_from_seed_plus_i(server, bundle, tmp_path):
@@ -92,6 +124,33 @@ def test_an_edit_repaints_what_is_transparent_in_its_mask(server, bundle, tmp_pa
     assert np.array_equal(server.images(PROMPT, seed=0), generated(bundle, out))
 
 
+def test_an_edit_with_no_mask_repaints_the_hole_in_its_image(server, tmp_path):
+    holed, mask = picture(tmp_path / "image.png").convert("RGBA"), Image.new("L", (16, 16))
+    holed.paste((255, 255, 255, 0), (0, 0, 8, 16))
+    mask.paste(255, (0, 0, 8, 16))
+    opaque = png(holed.convert("RGB"))
+    expected = server.images(PROMPT, image=opaque, mask=png(mask), seed=0)
+    assert np.array_equal(server.images(PROMPT, image=png(holed), seed=0), expected)
+    assert not np.array_equal(server.images(PROMPT, image=opaque, seed=0), expected)
+
+    def linked(file):
+        return {"image_url": f"data:image/png;base64,{base64.b64encode(file[1]).decode()}"}
+
+    in_json = {"prompt": PROMPT, "seed": 0, "images": [linked(opaque)], "mask": linked(png(mask))}
+    encoded = server.http.post(EDITS, json=in_json).json()["data"][0]["b64_json"]
+    assert np.array_equal(Image.open(io.BytesIO(base64.b64decode(encoded))), expected[0])
+    for images in ([{"file_id": "file-1"}], [{"image_url": "image.png"}], [linked(opaque)] * 2, "image.png"):
+        assert refusal(server.http.post(EDITS, json=in_json | {"images": images}), 400)["param"] == "images"
+
+
+def test_size_auto_never_stretches_a_picture(server):
+    wide, square = (png(Image.new("RGB", size, "red")) for size in ((40, 24), (40, 40)))
+    with pytest.raises(openai.BadRequestError, match="cannot keep its proportions"):
+        server.client.images.edit(prompt=PROMPT, image=wide, size="auto")
+    answer = server.client.images.edit(prompt=PROMPT, image=square, size="auto")
+    assert (answer.size, answer.warnings[0]["code"]) == ("16x16", "image_resized")
+
+
 @pytest.mark.parametrize(
     ("name", "value", "allowed"),
     [
@@ -104,9 +163,15 @@ def test_an_edit_repaints_what_is_transparent_in_its_mask(server, bundle, tmp_pa
         ("prompt", None, "required"),
         ("prompt", ["a"], "string"),
         pytest.param("prompt", "a" * 20_001, "20000", id="long"),
-        ("model", "dall-e-3", "fp8"),
-        ("response_format", "url", "b64_json"),
-        ("quality", "hd", "auto"),
+        ("response_format", "file", "b64_json"),
+        ("background", "transparent", "opaque"),
+        ("output_format", "gif", "png"),
+        ("partial_images", 2, "0"),
+        ("store", True, "false"),
+        ("frame_count", 4, "GIF"),
+        ("lora", "ink", "no adapters"),
+        ("lora", [{"path": "ink"}], "must have a name"),
+        ("lora_scale", 0.5, "needs lora"),
         ("stream", True, "false"),
         ("strength", 0.5, "edits"),
         ("output_compression", 50, "jpeg"),
@@ -152,6 +217,9 @@ def test_a_form_that_is_no_edit(server):
         error = refusal(post(*files), 400)
         assert error["param"] == "image" and "/" not in error["message"]
     assert refusal(post(("mask", good), image="image.png"), 400)["param"] == "image"
+    assert (
+        refusal(post(("image", good), ("mask", png(Image.new("L", (32, 16), 255)))), 400)["param"] == "mask"
+    )
     assert refusal(post(("image", good), n="two"), 400)["param"] == "n"
     assert refusal(post(("image", good), strength="0.01"), 400)["param"] == "strength"  # leaves no step
     refusal(server.http.post(EDITS, json={"prompt": PROMPT}), 400)
@@ -172,7 +240,7 @@ def test_a_body_that_stalls_is_refused(monkeypatch):
 
     monkeypatch.setattr(uploads, "UPLOAD_S", 0.05)
     with pytest.raises(Refusal, match="did not arrive") as refused:
-        asyncio.run(uploads.read_json(Request({"type": "http", "headers": []}, never)))
+        asyncio.run(uploads.read_generation(Request({"type": "http", "headers": []}, never)))
     assert refused.value.status == 408
 
 
@@ -213,6 +281,7 @@ def test_bad_options_are_refused_before_the_model_is_loaded(server, bundle, caps
     assert command("serve", bundle, "--port", server.http.base_url.port) == 2
     assert command("serve", bundle, "--port", 0, "--api-key", "") == 2
     assert command("serve", bundle, "--port", 0, "--height", 64) == 2
+    assert command("serve", bundle, "--port", 0, "--served-model-name", " ") == 2
     errors = capsys.readouterr().err
     assert "Cannot listen" in errors and "cannot be empty" in errors and "serve only 16" in errors
 

@@ -1,15 +1,17 @@
 """Requests that share a batch."""
 
+import io
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import diffusers
 import numpy as np
 import openai
 import pytest
 
 from harness.serving import serving, until
 from miniatures import unets
-from tests.support.stock import PROMPT, same, stock_image
+from tests.support.stock import PROMPT, picture, same, stock_image
 from trtcmp._config.sampling import Sample, Sampling
 from trtcmp._core.pipelines.generation import Generated
 from trtcmp._leaves.fused_loop.serving import MAX_LOOPS
@@ -19,8 +21,8 @@ from trtcmp._leaves.server.worker import BatchWorker
 from trtcmp._util.errors import InputError
 
 
-def image_request(seed, lora=None, **sampling):
-    return ImageRequest(Settings(Sampling(**sampling), None, False, lora), Sample(0, seed))
+def image_request(seed, loras=(), **sampling):
+    return ImageRequest(Settings(Sampling(**sampling), None, False, loras), Sample(0, seed))
 
 
 @pytest.mark.slow
@@ -46,6 +48,13 @@ def test_waiting_requests_share_batches_and_each_gets_what_diffusers_makes_alone
         for size, allowed in (("32x16", "16x16 to 24x16"), ("20x16", "divisible by 8")):
             with pytest.raises(openai.BadRequestError, match=allowed):
                 server.images(PROMPT, size=size)
+        (wide := picture(tmp_path / "wide.png", size=(24, 16))).save(upload := io.BytesIO(), "PNG")
+        edited = stock_image(diffusers.AutoPipelineForImage2Image.from_pipe(stock), image=wide, strength=1.0)
+        for size in ({}, {"size": "auto"}):
+            (actual,) = server.images(
+                PROMPT, image=("wide.png", upload.getvalue()), seed=0, strength=1, **size
+            )
+            assert same(actual, edited)
     for request, image in zip(requests, images, strict=True):
         assert same(image, stock_image(stock, **request))
 
@@ -93,6 +102,12 @@ TWO_FIELDS = {"guidance_scale": 1, "num_inference_steps": 4}
             TWO_FIELDS,
             "guidance_scale",
             "this guidance_scale.",
+        ),
+        (
+            InputError("--mask-image /private", option="mask_image", reason="It selects nothing."),
+            TWO_FIELDS,
+            "mask",
+            "this mask. It selects nothing.",
         ),
         (InputError("--width, /private", option="width"), TWO_FIELDS, "size", "this size."),
         (

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trtcmp._config.sampling import Sample
-from trtcmp._leaves.server.requests import LoraChoice, Settings
+from trtcmp._leaves.server.loras import LoraFile, LoraMix
+from trtcmp._leaves.server.refusals import Notice
+from trtcmp._leaves.server.requests import Settings
 
 MAX_OVERTAKING = 4  # batches in a row that may pass the oldest image, to save swapping adapters
 
@@ -20,6 +22,15 @@ class ImageRequest:
     settings: Settings
     sample: Sample
     pixels: Future[np.ndarray] = field(default_factory=Future)
+    notices: list[Notice] = field(default_factory=list)  # complete once `pixels` is
+
+
+@dataclass(frozen=True, eq=False)
+class LoraCheck:
+    """The question whether an adapter can be served, which only the engines' thread can answer."""
+
+    file: LoraFile
+    done: Future[None] = field(default_factory=Future)
 
 
 def batch_sizes(least: int, most: int) -> list[int]:
@@ -33,9 +44,10 @@ class RequestQueue:
     def __init__(self, sizes: Sequence[int]) -> None:
         self.sizes = sizes
         self._images: list[ImageRequest] = []  # the oldest first
+        self._checks: list[LoraCheck] = []
         self._changed = threading.Condition()
         self._closed = False
-        self._last_lora: LoraChoice | None = None
+        self._last_loras: LoraMix = ()
         self._overtaking = 0  # batches in a row that have passed the oldest image
 
     def add(self, images: Sequence[ImageRequest]) -> None:
@@ -43,16 +55,23 @@ class RequestQueue:
             self._images = [image for image in (*self._images, *images) if not image.pixels.cancelled()]
             self._changed.notify()
 
+    def add_check(self, check: LoraCheck) -> None:
+        with self._changed:
+            self._checks.append(check)
+            self._changed.notify()
+
     def close(self) -> None:
         with self._changed:
             self._closed = True
             self._changed.notify()
 
-    def take(self) -> list[ImageRequest]:
-        """Wait for an image, and return it with those that can share its batch. Return none once closed."""
+    def take(self) -> list[ImageRequest] | LoraCheck:
+        """Wait for a check, or for an image and those that can share its batch. Return [] once closed."""
         with self._changed:
             while not self._closed:
                 self._images = [image for image in self._images if not image.pixels.cancelled()]
+                if self._checks:
+                    return self._checks.pop(0)
                 if not self._images:
                     self._changed.wait()
                 elif batch := self._start_batch():
@@ -62,10 +81,10 @@ class RequestQueue:
     def _start_batch(self) -> list[ImageRequest]:
         """Take the next batch off the queue. It is empty if all of its images were cancelled just now."""
         oldest = self._images[0]
-        same_lora = next((image for image in self._images if image.settings.lora == self._last_lora), oldest)
-        first = same_lora if self._overtaking < MAX_OVERTAKING else oldest
+        without_swap = (image for image in self._images if image.settings.loras == self._last_loras)
+        first = next(without_swap, oldest) if self._overtaking < MAX_OVERTAKING else oldest
         self._overtaking = 0 if first is oldest else self._overtaking + 1
-        self._last_lora = first.settings.lora
+        self._last_loras = first.settings.loras
         alike = [image for image in self._images if image.settings == first.settings]
         batch = alike[: max((size for size in self.sizes if size <= len(alike)), default=len(alike))]
         self._images = [image for image in self._images if image not in batch]

@@ -4,10 +4,11 @@ import asyncio
 import base64
 import hmac
 import io
+import re
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -24,25 +25,29 @@ from prometheus_client import (
     ProcessCollector,
     generate_latest,
 )
+from pydantic import JsonValue
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from trtcmp._leaves.server.queue import ImageRequest, RequestQueue
-from trtcmp._leaves.server.requests import (
-    ENGINES_BROKEN,
-    Fields,
-    Refusal,
-    available_loras,
-    plan_request,
-    served_sizes,
-)
-from trtcmp._leaves.server.uploads import read_form, read_json
+from trtcmp._leaves.server.fields import Fields
+from trtcmp._leaves.server.loras import LoraFolder
+from trtcmp._leaves.server.pictures import Edit
+from trtcmp._leaves.server.queue import ImageRequest, LoraCheck, RequestQueue
+from trtcmp._leaves.server.refusals import ENGINES_BROKEN, Refusal
+from trtcmp._leaves.server.requests import plan_request
+from trtcmp._leaves.server.sizes import ServedSizes
+from trtcmp._leaves.server.uploads import read_edit, read_generation
 from trtcmp._runtime.config import RunConfig
 
 _BUCKETS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
 _CLIENT_CLOSED = 499  # nginx's status for a client that closed its connection
+_OPENAI_MODEL = re.compile("(dall-e|gpt-image|chatgpt-image)-.*")  # clients may be fixed to one of these
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
+_HOLE_REFUSED = (
+    "image has a transparent part, which marks what to repaint, but this model cannot repaint that part "
+    "alone. Send an opaque image."
+)
 
 
 class Metrics:
@@ -74,10 +79,12 @@ class Service:
     """The server's routes, and the state that they share with the engines' thread."""
 
     run_config: RunConfig
+    name: str  # of the model, for clients
     queue: RequestQueue
     api_key: str | None
     max_queue: int
-    lora_dir: Path | None
+    sizes: ServedSizes
+    loras: LoraFolder
     edits_only: bool = False  # the engines start from an image, and the server has none of its own
     status: Literal["starting", "ok", "failed"] = "starting"
     accepted: int = 0  # requests that are accepted and not yet answered
@@ -91,17 +98,19 @@ class Service:
         app.get("/health")(self._health)
         app.get("/metrics")(self._metrics)
         guarded.get("/models")(self._models)
+        guarded.get("/models/{name:path}")(self._one_model)
         guarded.post("/images/generations")(self._generations)
         guarded.post("/images/edits")(self._edits)
         app.include_router(guarded, prefix="/v1")
         self.metrics.queued.set_function(lambda: self.accepted)
         self._model = {
-            "id": self.run_config.name,
+            "id": self.name,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "trtcmp",
+            "variant": self.run_config.name,
             "runtime": self.run_config.runtime,
-            "sizes": served_sizes(self.run_config),
+            "sizes": str(self.sizes),
             "files": self.run_config.files(),
         }
         return app
@@ -120,23 +129,42 @@ class Service:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _models(self) -> Response:
-        return JSONResponse(
-            {"object": "list", "data": [self._model | {"loras": list(available_loras(self.lora_dir))}]}
-        )
+        return JSONResponse({"object": "list", "data": [self._model | {"loras": await self._lora_names()}]})
+
+    async def _one_model(self, name: str) -> Response:
+        if name not in (self.name, self.run_config.name) and not _OPENAI_MODEL.fullmatch(name):
+            message = f"There is no model {name!r:.80}. This server's is {self.name!r}."
+            raise Refusal(404, message, "model", "model_not_found")
+        return JSONResponse(self._model | {"loras": await self._lora_names()})
+
+    async def _lora_names(self) -> list[str]:
+        """List the adapters that can be served. One that is new or has been replaced is checked first."""
+        files = await asyncio.to_thread(self.loras.files)
+        for file in files:
+            if file not in self.loras.servable and self.status == "ok":
+                self.queue.add_check(check := LoraCheck(file))
+                await asyncio.shield(asyncio.wrap_future(check.done))
+        return [file.name for file in files if self.loras.servable.get(file)]
 
     async def _generations(self, request: Request) -> Response:
         async def answer() -> Response:
-            fields = await read_json(request)
+            fields = await read_generation(request)
             if self.edits_only:
                 raise Refusal(400, "This model starts from an image. Send one to /v1/images/edits.", "image")
-            return await self._images(request, fields, {})
+            return await self._images(request, fields, None)
 
         return await self._admit("generations", answer)
 
     async def _edits(self, request: Request) -> Response:
         async def answer() -> Response:
             with tempfile.TemporaryDirectory(prefix="trtcmp-edit-") as folder:
-                return await self._images(request, *await read_form(request, Path(folder)))
+                fields, edit = await read_edit(request, Path(folder))
+                try:
+                    return await self._images(request, fields, edit)
+                except Refusal as refusal:
+                    if refusal.param != "mask" or not edit.mask_is_hole:
+                        raise
+                    raise Refusal(400, _HOLE_REFUSED, "image") from None
 
         return await self._admit("edits", answer)
 
@@ -167,27 +195,25 @@ class Service:
             self.accepted -= 1
             self.metrics.requests.labels(route, status).inc()
 
-    async def _images(self, request: Request, fields: Fields, uploads: Mapping[str, str]) -> Response:
+    async def _images(self, request: Request, fields: Fields, edit: Edit | None) -> Response:
         """Queue a request's images, wait for them, and return them in the shape of OpenAI's response."""
-        settings, samples = await asyncio.to_thread(
-            plan_request, self.run_config, self.lora_dir, fields, uploads
-        )
-        images = [ImageRequest(settings, sample) for sample in samples]
+        plan = await asyncio.to_thread(plan_request, self.run_config, self.sizes, self.loras, fields, edit)
+        images = [ImageRequest(plan.settings, sample) for sample in plan.samples]
         self.queue.add(images)
         results = await _await_images(request, images)
         encoded = await asyncio.to_thread(lambda: [_encode(pixels, fields) for pixels in results])
         height, width, _ = results[0].shape
-        data = [
-            {"b64_json": text, "seed": sample.seed} for text, sample in zip(encoded, samples, strict=True)
-        ]
-        return JSONResponse(
-            {
-                "created": int(time.time()),
-                "data": data,
-                "output_format": fields.output_format or "png",
-                "size": f"{width}x{height}",
-            }
-        )
+        notices = dict.fromkeys([*plan.notices, *(notice for image in images for notice in image.notices)])
+        body = {
+            "created": int(time.time()),
+            "data": [
+                item | {"seed": sample.seed} for item, sample in zip(encoded, plan.samples, strict=True)
+            ],
+            "model": self.name,
+            "output_format": fields.output_format,
+            "size": f"{width}x{height}",
+        }
+        return JSONResponse(body | ({"warnings": list(map(asdict, notices))} if notices else {}))
 
 
 async def _await_images(request: Request, images: Sequence[ImageRequest]) -> list[np.ndarray]:
@@ -207,12 +233,13 @@ async def _await_images(request: Request, images: Sequence[ImageRequest]) -> lis
             future.cancel()
 
 
-def _encode(pixels: np.ndarray, fields: Fields) -> str:
-    """Encode an image in the requested format, as base64."""
-    quality = 100 if fields.output_compression is None else fields.output_compression
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, fields.output_format or "png", compress_level=3, quality=quality)
-    return base64.b64encode(file.getbuffer()).decode()
+def _encode(pixels: np.ndarray, fields: Fields) -> dict[str, JsonValue]:
+    """Encode an image as the request asks: in base64, or as a data URL."""
+    kind, file = fields.output_format, io.BytesIO()
+    Image.fromarray(pixels).save(file, kind, compress_level=3, quality=fields.output_compression)
+    text = base64.b64encode(file.getbuffer()).decode()
+    is_url = fields.response_format == "url"
+    return {fields.response_format: f"data:image/{kind};base64,{text}" if is_url else text}
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -17,7 +17,9 @@ from trtcmp._config.commands import API_KEY_VARIABLE, ServeConfig
 from trtcmp._config.sampling import FILE_FIELDS, Sample, flag
 from trtcmp._core.inputs.prompts import builtin_prompts
 from trtcmp._leaves.deployment.choices import serving_config
-from trtcmp._leaves.server.queue import RequestQueue, batch_sizes
+from trtcmp._leaves.server.loras import LoraFolder
+from trtcmp._leaves.server.queue import LoraCheck, RequestQueue, batch_sizes
+from trtcmp._leaves.server.sizes import ServedSizes
 from trtcmp._runtime.config import RunConfig, require_swapping
 from trtcmp._util.console import announced, say, warn
 from trtcmp._util.errors import InputError, StageError, install_command
@@ -34,6 +36,8 @@ def serve(config: ServeConfig) -> None:
     if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
         raise InputError(f"serve needs {missing[0]}. Install it with {install_command('serve')}.")
     _check_api_key(config.api_key)
+    if (name := config.served_model_name) is not None and not (name.strip() and name.isprintable()):
+        raise InputError(f"--served-model-name is {name!r}, but must be printable text, and not empty.")
     os.environ["HF_HUB_OFFLINE"] = "1"  # read when the Hub's library is first imported
     run_config = serving_config(config)
     if "num_frames" in run_config.bundle.manifest.served:
@@ -52,9 +56,18 @@ def serve(config: ServeConfig) -> None:
 
     from trtcmp._leaves.server.routes import Service
 
-    queue = RequestQueue(batch_sizes(*run_config.bundle.manifest.served["batch_size"]))
-    edits_only = "image" in build_inputs or "mask_image" in build_inputs
-    service = Service(run_config, queue, config.api_key, config.max_queue, lora_dir, edits_only)
+    served = run_config.bundle.manifest.served
+    queue = RequestQueue(batch_sizes(*served["batch_size"]))
+    service = Service(
+        run_config,
+        name or run_config.name,
+        queue,
+        config.api_key,
+        config.max_queue,
+        ServedSizes(served["width"], served["height"]),
+        LoraFolder(lora_dir),
+        edits_only="image" in build_inputs or "mask_image" in build_inputs,
+    )
     server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning", ws="none", lifespan="off"))
 
     def answer_http(listener: socket.socket) -> None:
@@ -123,7 +136,7 @@ def _listen(host: str, port: int, *, guarded: bool) -> socket.socket:
 
 def _run_engines(service: "Service", shutdown: threading.Timer) -> None:
     """Make images until the HTTP server has stopped. `shutdown` is started if the engines stop working."""
-    from trtcmp._leaves.server.worker import BatchWorker
+    from trtcmp._leaves.server.worker import BatchWorker, size_step
     from trtcmp._runtime.host_pipeline import Pipelines
     from trtcmp._runtime.runner import open_runner
 
@@ -131,12 +144,21 @@ def _run_engines(service: "Service", shutdown: threading.Timer) -> None:
     (sample,) = pipelines.checked([Sample(0, 0, builtin_prompts("evaluation")[0].text)], prompts_given=False)
     with open_runner(run_config, pipelines.of(run_config)) as runner:
         worker = BatchWorker(runner, run_config, sample)
+        service.sizes, servable = (
+            replace(service.sizes, step=size_step(runner.pipeline)),
+            service.loras.servable,
+        )
         with announced("Warming up"):
+            servable.update({file: worker.can_serve(file) for file in service.loras.files()})
             for size in service.queue.sizes:
                 worker.self_test(size)
         service.status = "ok"
         say(f"Serving {run_config.name} on {run_config.runtime}")
         while batch := service.queue.take():
+            if isinstance(batch, LoraCheck):
+                servable[batch.file] = worker.can_serve(batch.file)
+                batch.done.set_result(None)
+                continue
             metrics.batch_images.observe(len(batch))
             with metrics.batch_s.time():
                 worker.answer(batch)

@@ -1,59 +1,123 @@
-"""Reading a request's body within limits: JSON, or a form whose images become files."""
+"""Reading a request's body within limits: JSON, or a form with files."""
 
 import asyncio
-import shutil
+import base64
+import io
+import re
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from fastapi import Request
-from PIL import Image, ImageOps
+from pydantic import JsonValue
+from pydantic_core import from_json
+from starlette.datastructures import FormData
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from trtcmp._core.inputs.media import read_image
-from trtcmp._leaves.server.requests import Fields, Refusal
-from trtcmp._util.errors import InputError
+from trtcmp._leaves.server.fields import Fields
+from trtcmp._leaves.server.pictures import Edit, save_edit
+from trtcmp._leaves.server.refusals import Refusal
 
 MAX_JSON_BYTES = 2**20
-MAX_FORM_BYTES = 32 * 2**20
-MAX_PIXELS = 4096 * 4096
+MAX_EDIT_BYTES = 32 * 2**20
 UPLOAD_S = 60  # a body that stalls holds a place in the queue, and would hold up a shutdown
 
-_FILE_OPTIONS = {"image": "image", "mask": "mask_image"}  # the sampling option of each file in a form
-_FORMATS = ("PNG", "JPEG", "WEBP")
+_FILE_FIELDS = ("image", "mask")
+_LIST_FIELDS = ("lora", "lora_scale")
+# OpenAI's clients put a list in a form as repeats of NAME[], and an object's keys in brackets.
+_FORM_KEYS = {
+    "lora[name]": "lora",
+    "lora[scale]": "lora_scale",
+    "lora[][name]": "lora[]",
+    "lora[][scale]": "lora_scale[]",
+}
+
+_Values = dict[str, JsonValue]
+_Files = dict[str, BinaryIO]
 
 
-async def read_json(request: Request) -> Fields:
+async def read_generation(request: Request) -> Fields:
     """Read and validate the fields of a generation."""
-    return Fields.read(b"".join([chunk async for chunk in _chunks(request, MAX_JSON_BYTES)]))
+    return Fields.read(await _read_json(request, MAX_JSON_BYTES))
 
 
-async def read_form(request: Request, folder: Path) -> tuple[Fields, dict[str, str]]:
-    """Save an edit's images in `folder`. Return its fields, and the images' paths by sampling option."""
+async def read_edit(request: Request, folder: Path) -> tuple[Fields, Edit]:
+    """Read and validate the fields of an edit, and save its pictures in `folder`."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        raise Refusal(400, "An edit must be sent as multipart/form-data, with its image as a file.", "image")
+        values, files = _split_json(await _read_json(request, MAX_EDIT_BYTES))
+        return Fields.read(values), await asyncio.to_thread(save_edit, files, folder)
     try:
-        form = await MultiPartParser(request.headers, _chunks(request, MAX_FORM_BYTES), max_files=16).parse()
+        form = await MultiPartParser(request.headers, _chunks(request, MAX_EDIT_BYTES), max_files=17).parse()
     except (MultiPartException, ValueError) as error:
         raise Refusal(400, f"The form cannot be read: {error}") from None
-    texts: dict[str, str] = {}
-    paths = {"mask_image": ""}  # without a mask of its own, an edit does not take the bundle's
     try:
-        for key, value in form.multi_items():
-            name = key.removesuffix("[]")[:80]
-            if name in texts or paths.get(_FILE_OPTIONS.get(name, "")):
-                raise Refusal(400, f"{name} is given more than once. Give one.", name)
-            if isinstance(value, str) == (name in _FILE_OPTIONS):
-                raise Refusal(400, f"image and mask must be files, and no other field. Check {name}.", name)
-            if isinstance(value, str):
-                texts[name] = value
-            else:
-                paths[_FILE_OPTIONS[name]] = await asyncio.to_thread(_save_image, value.file, folder, name)
+        values, files = _split_form(form)
+        return Fields.read(values, from_form=True), await asyncio.to_thread(save_edit, files, folder)
     finally:
         await form.close()
-    if "image" not in paths:
-        raise Refusal(400, "image is required.", "image")
-    return Fields.read(texts), paths
+
+
+async def _read_json(request: Request, max_bytes: int) -> _Values:
+    try:
+        values = from_json(b"".join([chunk async for chunk in _chunks(request, max_bytes)]))
+    except ValueError as error:
+        raise Refusal(400, f"The body must be a JSON object: {error}.") from None
+    if not isinstance(values, dict):
+        raise Refusal(400, "The body must be a JSON object.")
+    return values
+
+
+def _split_form(form: FormData) -> tuple[_Values, _Files]:
+    """Separate a form's text from its files."""
+    values: _Values = {}
+    files: _Files = {}
+    for form_key, value in form.multi_items():
+        key = _FORM_KEYS.get(form_key, form_key)
+        name = key.removesuffix("[]")[:80]
+        if value == "" and name != "negative_prompt":  # a form has no other way to write null
+            continue
+        if isinstance(value, str) == (name in _FILE_FIELDS):
+            raise Refusal(400, f"image and mask must be files, and no other field. Check {name}.", name)
+        if name in (*values, *files) and name not in _LIST_FIELDS:
+            raise Refusal(400, f"{name} is given more than once. Give one.", name)
+        if not isinstance(value, str):
+            files[name] = value.file
+        elif name in _LIST_FIELDS and (name in values or key != name):
+            earlier = values.get(name, [])
+            values[name] = [*(earlier if isinstance(earlier, list) else [earlier]), value]
+        else:
+            values[name] = _list_or_text(value) if name in _LIST_FIELDS else value
+    return values, files
+
+
+def _list_or_text(text: str) -> JsonValue:
+    """Read a form's value as JSON if it is a list or an object, which is how curl's users send those."""
+    try:
+        return from_json(text) if text.startswith(("[", "{")) else text
+    except ValueError:
+        return text
+
+
+def _split_json(values: _Values) -> tuple[_Values, _Files]:
+    """Separate the fields of an edit in JSON from its `images` and its `mask`."""
+    images, mask = values.pop("images", None), values.pop("mask", None)
+    if images is None:
+        raise Refusal(400, "image is required, as a file in a form, or in JSON as one of images.", "image")
+    if not isinstance(images, list) or len(images) != 1:
+        raise Refusal(400, "images must be a list of one image.", "images")
+    masks = {} if mask is None else {"mask": _decoded(mask, "mask")}
+    return values, {"image": _decoded(images[0], "images")} | masks
+
+
+def _decoded(reference: JsonValue, field: str) -> BinaryIO:
+    """Decode an image that is given as a data URL. Any other URL is refused, and never fetched."""
+    url = reference.get("image_url") if isinstance(reference, dict) else None
+    if isinstance(url, str) and (start := re.match(r"data:[^,]*;base64,", url)):
+        with suppress(ValueError):
+            return io.BytesIO(base64.b64decode(url[start.end() :]))
+    rule = "must have an image_url that is a data URL in base64: the server fetches and stores no files"
+    raise Refusal(400, f"{field} {rule}.", field)
 
 
 async def _chunks(request: Request, max_bytes: int) -> AsyncGenerator[bytes, None]:
@@ -75,25 +139,3 @@ async def _chunks(request: Request, max_bytes: int) -> AsyncGenerator[bytes, Non
         if (total_bytes := total_bytes + len(chunk)) > max_bytes:
             raise too_large
         yield chunk
-
-
-def _save_image(upload: BinaryIO, folder: Path, field: str) -> str:
-    """Save an uploaded image, check that it can be read, and return its path."""
-    with (path := folder / field).open("wb") as file:
-        shutil.copyfileobj(upload, file)
-    try:
-        with Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            read_image(path)
-            if field == "mask" and image.has_transparency_data:
-                alpha = ImageOps.exif_transpose(image).convert("RGBA").getchannel("A")
-                if alpha.getextrema() != (255, 255):  # OpenAI repaints the transparent area, and nothing else
-                    ImageOps.invert(alpha).save(path, "PNG", compress_level=1)
-    except Image.DecompressionBombError:
-        raise Refusal(413, f"{field} is over the limit of {MAX_PIXELS:,} pixels.", field) from None
-    except (InputError, OSError, ValueError, SyntaxError):
-        raise Refusal(
-            400, f"{field} must be one complete image, in any of: {', '.join(_FORMATS)}.", field
-        ) from None
-    return str(path)

@@ -5,7 +5,6 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,8 +17,10 @@ from trtcmp._core.loaders.lora_files import find_loras
 from trtcmp._core.pipelines.generation import Generated, sampling_arguments
 from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._core.pipelines.tasks import for_task
+from trtcmp._leaves.server.loras import LoraFile, LoraMix
 from trtcmp._leaves.server.queue import ImageRequest
-from trtcmp._leaves.server.requests import ENGINES_BROKEN, LoraChoice, Refusal, Settings, explain_rejection
+from trtcmp._leaves.server.refusals import ENGINES_BROKEN, Refusal, explain_rejection
+from trtcmp._leaves.server.requests import Settings
 from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.runner import Runner
 from trtcmp._util.console import warn
@@ -36,7 +37,7 @@ class BatchWorker:
     def __init__(self, runner: Runner, run_config: RunConfig, probe: Sample) -> None:
         self._runner, self._run_config, self._probe = runner, run_config, probe
         self.broken = False  # whether a failure has left the engines unusable
-        self._merged_lora: LoraChoice | None = None
+        self._merged_loras: LoraMix = ()
         self._cached_lora = lru_cache(_CACHED_ADAPTERS)(self._read_lora)
 
     def self_test(self, batch_size: int) -> None:
@@ -57,6 +58,17 @@ class BatchWorker:
                 else:
                     request.pixels.set_exception(refusal)
 
+    def can_serve(self, file: LoraFile) -> bool:
+        """Tell whether a request could name this adapter. If not, the log gets the cause."""
+        try:
+            self._swap_loras(((file, 1.0),))
+        except Refusal:
+            return False
+        except Exception:
+            warn(f"The adapter {file.path} could not be checked.\n{traceback.format_exc()}")
+            return False
+        return True
+
     def _attempt(self, batch: Sequence[ImageRequest]) -> Refusal | None:
         """Give each request its pixels, or return why none got any."""
         if self.broken:
@@ -69,8 +81,7 @@ class BatchWorker:
             return Refusal(refusal.status, str(refusal), refusal.param, refusal.code)
         except _REJECTIONS as error:
             warn(f"A request was refused: {error!s:.1000}")
-            option = error.option if isinstance(error, InputError) else None
-            return explain_rejection(settings, self._run_config.sampling, option)
+            return explain_rejection(error, settings.changed_fields(self._run_config.sampling))
         except Exception:
             warn(f"A batch failed.\n{traceback.format_exc()}")
         else:
@@ -82,8 +93,7 @@ class BatchWorker:
 
     def _generate(self, settings: Settings, samples: Sequence[Sample]) -> list[Generated]:
         runner, sampling = self._runner, settings.sampling
-        if settings.lora != self._merged_lora:
-            self._swap_lora(settings.lora)
+        self._swap_loras(settings.loras)
         if sampling.image != runner.sampling.image:
             runner = replace(runner, pipeline=for_task(runner.pipeline, sampling))
             _check_strength(runner.pipeline, sampling)
@@ -100,38 +110,44 @@ class BatchWorker:
                 warn(f"The engines no longer work.\n{traceback.format_exc()}")
                 self.broken = True
 
-    def _swap_lora(self, lora: LoraChoice | None) -> None:
-        """Merge `lora` into the weights, in place of the one that is merged now."""
+    def _swap_loras(self, loras: LoraMix) -> None:
+        """Merge these adapters into the weights, in place of those that are merged now."""
+        if loras == self._merged_loras:
+            return
         assert self._runner.adapters
-        if lora is None:
-            self._runner.adapters.merge(())
-        else:
-            changes = self._cached_lora(lora.path, lora.version)
-            try:
-                self._runner.adapters.merge([(change, lora.scale) for change in changes])
-            except InputError as error:
-                problem = (
-                    f"is too strong at a lora_scale of {lora.scale:g}, or has layers that cannot be swapped"
-                )
-                raise _refuse_lora(lora.path, problem, error) from None
-        self._merged_lora = lora
+        layers = [(change, scale) for file, scale in loras for change in self._cached_lora(file)]
+        try:
+            self._runner.adapters.merge(layers)
+        except InputError as error:
+            names = " with ".join(f"{file.name!r} at a scale of {scale:g}" for file, scale in loras)
+            raise _refuse_lora(
+                names, error, "It is too strong, or has layers that cannot be swapped."
+            ) from None
+        self._merged_loras = loras
 
-    def _read_lora(self, path: Path, version: tuple[int, ...]) -> list[Change]:
-        """Read an adapter's layers into memory. `version` is only a part of the cache's key."""
+    def _read_lora(self, file: LoraFile) -> list[Change]:
+        """Read an adapter's layers into memory."""
         assert self._runner.adapters
         try:
-            loras = find_loras([path], self._runner.pipeline.components, allow_pickle=False)
+            loras = find_loras([file.path], self._runner.pipeline.components, allow_pickle=False)
             return [change for change, _ in self._runner.adapters.read(loras)]
         except InputError as error:
-            raise _refuse_lora(
-                path, "is damaged, of an unsupported kind, or for another model", error
-            ) from None
+            likely = "It is damaged, of an unsupported kind, or for another model."
+            raise _refuse_lora(repr(file.name), error, likely) from None
 
 
-def _refuse_lora(path: Path, problem: str, error: InputError) -> Refusal:
-    """Log why an adapter cannot be used, and return a refusal that names it without its folder."""
-    warn(f"A request was refused: {error}")
-    return Refusal(400, f"lora {path.name!r} {problem}. The server's log has more.", "lora")
+def size_step(pipeline: Pipeline) -> int:
+    """Return the number of pixels that the pipeline's width and height must be multiples of."""
+    processor = getattr(getattr(pipeline, "image_processor", None), "config", {})  # FLUX's counts its patches
+    patch = getattr(getattr(pipeline, "transformer", None), "config", {}).get("patch_size")
+    latent = getattr(pipeline, "vae_scale_factor", 1) * (patch if isinstance(patch, int) else 1)
+    return max(latent, processor.get("vae_scale_factor", 1))
+
+
+def _refuse_lora(names: str, error: InputError, likely_reason: str) -> Refusal:
+    """Log why adapters cannot be used, and return a refusal that names them without their folder."""
+    warn(f"The adapter {names} was refused: {error}")
+    return Refusal(400, f"lora {names} cannot be used. {error.reason or likely_reason}", "lora")
 
 
 def _check_strength(pipeline: Pipeline, sampling: Sampling) -> None:

@@ -1,0 +1,67 @@
+"""The adapters in --lora-dir, and the ones that a request names."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trtcmp._leaves.server.refusals import Refusal
+from trtcmp._util.errors import some
+
+_SUFFIX = ".safetensors"
+
+
+@dataclass(frozen=True)
+class LoraFile:
+    """One adapter: a safetensors file, or a folder from PEFT or diffusers."""
+
+    name: str
+    path: Path
+    version: tuple[int, ...]  # its files' change times, so that a file which is replaced is read again
+
+
+LoraMix = tuple[tuple[LoraFile, float], ...]  # the adapters of one request, each with its scale
+
+
+@dataclass
+class LoraFolder:
+    """The folder is listed anew each time, so that adapters can be added while the server runs."""
+
+    path: Path | None
+    servable: dict[LoraFile, bool] = field(default_factory=dict)  # for the adapters that have been checked
+
+    def files(self) -> list[LoraFile]:
+        """List the adapters, whether or not they can be served."""
+        return [file for name, path in self._paths().items() if (file := _versioned(name, path))]
+
+    def choose(self, names: Sequence[str], scales: Sequence[float]) -> LoraMix:
+        """Look names up among the folder's adapters. A name is never used as a path."""
+        files = [self._find(name) for name in names]
+        for file in files:
+            if files.count(file) > 1:
+                raise Refusal(400, f"lora names {file.name!r} twice. Name it once, with its scale.", "lora")
+        return tuple(zip(files, scales, strict=True)) if files else ()
+
+    def _find(self, requested: str) -> LoraFile:
+        paths = self._paths()
+        name = requested if requested in paths else requested.removesuffix(_SUFFIX)
+        if name in paths and (file := _versioned(name, paths[name])):
+            return file
+        names = [file.name for file in self.files() if self.servable.get(file, True)]
+        allowed = f"must be one of: {some(names, 20)}" if names else "this server has no adapters"
+        raise Refusal(400, f"lora is {requested!r:.80}, but {allowed}.", "lora")
+
+    def _paths(self) -> dict[str, Path]:
+        return {
+            path.name.removesuffix(_SUFFIX): path
+            for path in (sorted(self.path.glob("[!.]*")) if self.path else [])
+            if path.name.isprintable() and (path.suffix == _SUFFIX or path.is_dir())
+        }
+
+
+def _versioned(name: str, path: Path) -> LoraFile | None:
+    """Describe an adapter as it is now, or return None if it has just been removed."""
+    with suppress(OSError):
+        files = (path, *sorted(path.rglob("*")))
+        return LoraFile(name, path, tuple(file.stat().st_ctime_ns for file in files))
+    return None
