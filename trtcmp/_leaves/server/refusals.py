@@ -16,14 +16,15 @@ ENGINES_BROKEN = "The engines no longer work, so the server is about to exit. It
 
 # What each field usually needs, for an error that gives no reason.
 _ADVICE = {
-    "prompt": "A safety checker may refuse a prompt.",
+    "prompt": "A prompt may have more tokens than the engines take, or a safety checker may refuse it.",
     "negative_prompt": "Some models take no negative_prompt, or take one only with guidance.",
     "size": "Width and height must be divisible by 8, and for some models by 16 or more.",
     "num_inference_steps": "A scheduler may limit the steps, and a variant that skips steps takes one count.",
     "guidance_scale": "Guidance must be on the side of 1 that the engines were built for, if they take any.",
     "strength": "Some models take no strength, and a variant that skips steps takes only one value.",
-    "image": "Some models cannot edit an image.",
+    "image": "Some models cannot edit, nor can a variant whose skipped steps were fitted to text-to-image.",
     "mask": "Some models take no mask, and some need one.",
+    "lora": "An adapter may be too strong for the engines. Lower its lora_scale.",
 }
 # The request's field for each sampling option or pipeline argument. The others keep their names.
 _FIELD_OF_OPTION = {
