@@ -84,6 +84,14 @@ def test_defaults_nulls_and_hints_change_nothing(server):
     assert "warnings" not in answers[0]
 
 
+@pytest.mark.parametrize("field", ["prompt", "negative_prompt"])
+def test_a_client_is_told_once_that_its_prompt_was_truncated(server, field):
+    answer = server.http.post(GENERATIONS, json={"prompt": PROMPT, "n": 2, field: "a tall owl " * 40}).json()
+    (warning,) = answer["warnings"]
+    assert (warning["code"], warning["param"]) == ("prompt_truncated", field)
+    assert f"to {unets.sd15().tokenizer.model_max_length} tokens" in warning["message"]
+
+
 def test_a_url_holds_the_image_itself(server):
     options = {"prompt": PROMPT, "output_format": "webp", "extra_body": {"seed": 0}}
     (plain,) = server.client.images.generate(**options).data
@@ -121,6 +129,10 @@ def test_an_edit_repaints_what_is_transparent_in_its_mask(server, bundle, tmp_pa
     expected = generated(bundle, out, image=tmp_path / "image.png", mask_image=tmp_path / "mask.png")
     for mask in (white, holed):
         assert np.array_equal(server.images(PROMPT, image=image, mask=png(mask), seed=0), expected)
+    for labels in (white.point(lambda level: level // 255), white.convert("RGBA")):  # as segmenters save it
+        assert np.array_equal(server.images(PROMPT, image=image, mask=png(labels), seed=0), expected)
+    with pytest.raises(openai.BadRequestError, match="The mask selects nothing"):
+        server.images(PROMPT, image=image, mask=png(Image.new("L", (40, 24))))
     assert np.array_equal(server.images(PROMPT, seed=0), generated(bundle, out))
 
 

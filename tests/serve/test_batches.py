@@ -2,7 +2,7 @@
 
 import io
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import diffusers
 import numpy as np
@@ -16,6 +16,7 @@ from trtcmp._config.sampling import Sample, Sampling
 from trtcmp._core.pipelines.generation import Generated
 from trtcmp._leaves.fused_loop.serving import MAX_LOOPS
 from trtcmp._leaves.server.queue import ImageRequest, RequestQueue, batch_sizes
+from trtcmp._leaves.server.refusals import Notice
 from trtcmp._leaves.server.requests import Settings
 from trtcmp._leaves.server.worker import BatchWorker
 from trtcmp._util.errors import InputError
@@ -23,6 +24,22 @@ from trtcmp._util.errors import InputError
 
 def image_request(seed, loras=(), **sampling):
     return ImageRequest(Settings(Sampling(**sampling), None, False, loras), Sample(0, seed))
+
+
+class Unprompted:
+    """A pipeline with no tokenizer, for a runner that never calls it."""
+
+    components = MappingProxyType({})
+
+    def __call__(self):
+        raise NotImplementedError
+
+
+def worker_of(generate):
+    runner = SimpleNamespace(
+        generate=generate, sampling=Sampling(), batch_range=(1, 8), pipeline=Unprompted()
+    )
+    return BatchWorker(runner, runner, Sample(0, 0))
 
 
 @pytest.mark.slow
@@ -83,12 +100,17 @@ def test_an_image_that_fails_harms_no_other_in_its_batch(capsys):
         return [Generated(np.full((2, 2, 3), seed / 255), seed == 3, fault) for seed in seeds]
 
     batch = [image_request(seed) for seed in range(5)]
-    runner = SimpleNamespace(generate=generate, sampling=Sampling(), batch_range=(1, 8))
-    BatchWorker(runner, runner, Sample(0, 0)).answer(batch)
+    worker_of(generate).answer(batch)
     assert [batch[seed].pixels.result().mean() for seed in (0, 4)] == [0, 4]
     crashed, broken, blanked = (image.pixels.exception() for image in batch[1:4])
     assert (crashed.status, broken.status, blanked.code) == (500, 500, "content_policy_violation")
     assert "/private" in capsys.readouterr().err and "/private" not in str(crashed)
+
+
+def test_a_client_is_told_that_no_step_was_skipped():
+    output = Generated(np.zeros((2, 2, 3)), False, unskipped_reason="They were fitted to 20 steps.")
+    worker_of(lambda *_: [output]).answer([request := image_request(0)])
+    assert request.notices == [Notice("all_steps_computed", "They were fitted to 20 steps.")]
 
 
 TWO_FIELDS = {"guidance_scale": 1, "num_inference_steps": 4}
@@ -126,8 +148,7 @@ def test_a_client_learns_which_field_was_rejected_and_only_the_log_has_the_error
     def generate(*_):
         raise error
 
-    runner = SimpleNamespace(generate=generate, sampling=Sampling(), batch_range=(1, 1))
-    BatchWorker(runner, runner, Sample(0, 0)).answer([request := image_request(0, **sampling)])
+    worker_of(generate).answer([request := image_request(0, **sampling)])
     refusal = request.pixels.exception()
     assert (refusal.status, refusal.param) == (400, param) and named in str(refusal)
     assert "/private" not in str(refusal) and "--" not in str(refusal)

@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, ValidationError
 
+from trtcmp._config.options import MAX_PROMPT_CHARACTERS
 from trtcmp._config.sampling import MAX_SEED
-from trtcmp._core.inputs.prompt_fields import MAX_PROMPT_CHARACTERS
 from trtcmp._leaves.server.refusals import Refusal
 from trtcmp._util.records import Record
 

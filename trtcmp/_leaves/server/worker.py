@@ -1,6 +1,5 @@
 """Making the waiting images, a batch at a time, on the one thread that touches the engines."""
 
-import inspect
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,17 +8,18 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from trtcmp._config.sampling import Sample, Sampling
+from trtcmp._config.sampling import Sample
 from trtcmp._core.device.memory import release_memory
 from trtcmp._core.inputs.media import to_uint8
 from trtcmp._core.loaders.lora import Change
 from trtcmp._core.loaders.lora_files import find_loras
-from trtcmp._core.pipelines.generation import Generated, sampling_arguments
+from trtcmp._core.pipelines.generation import Generated
 from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._core.pipelines.tasks import for_task
+from trtcmp._core.pipelines.truncation import truncations
 from trtcmp._leaves.server.loras import LoraFile, LoraMix
 from trtcmp._leaves.server.queue import ImageRequest
-from trtcmp._leaves.server.refusals import ENGINES_BROKEN, Refusal, explain_rejection
+from trtcmp._leaves.server.refusals import ENGINES_BROKEN, Notice, Refusal, explain_rejection
 from trtcmp._leaves.server.requests import Settings
 from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.runner import Runner
@@ -77,6 +77,7 @@ class BatchWorker:
         try:
             outputs = self._generate(settings, [request.sample for request in batch])
             images = [_checked_pixels(output, settings) for output in outputs]
+            notices = [self._notices(*pair) for pair in zip(batch, outputs, strict=True)]
         except Refusal as refusal:  # copied, since its traceback would keep the call's tensors alive
             return Refusal(refusal.status, str(refusal), refusal.param, refusal.code)
         except _REJECTIONS as error:
@@ -85,7 +86,8 @@ class BatchWorker:
         except Exception:
             warn(f"A batch failed.\n{traceback.format_exc()}")
         else:
-            for request, pixels in zip(batch, images, strict=True):
+            for request, pixels, its_notices in zip(batch, images, notices, strict=True):
+                request.notices.extend(its_notices)
                 request.pixels.set_result(pixels)
             return None
         self._check_engines()  # after the except block, so that the failed call's memory can be released
@@ -96,8 +98,15 @@ class BatchWorker:
         self._swap_loras(settings.loras)
         if sampling.image != runner.sampling.image:
             runner = replace(runner, pipeline=for_task(runner.pipeline, sampling))
-            _check_strength(runner.pipeline, sampling)
         return runner.generate(samples, sampling.with_(batch_size=max(len(samples), runner.batch_range[0])))
+
+    def _notices(self, request: ImageRequest, output: Generated) -> list[Notice]:
+        """Return what the client should know about how its image was made."""
+        truncated = truncations(self._runner.pipeline, request.settings.sampling, request.sample)
+        notices = [Notice("prompt_truncated", f"The {cut}.", cut.option) for cut in truncated]
+        if output.unskipped_reason:
+            notices.append(Notice("all_steps_computed", output.unskipped_reason))
+        return notices
 
     def _check_engines(self) -> None:
         """Find out whether the engines still work. After some CUDA errors, nothing in the process does."""
@@ -148,18 +157,6 @@ def _refuse_lora(names: str, error: InputError, likely_reason: str) -> Refusal:
     """Log why adapters cannot be used, and return a refusal that names them without their folder."""
     warn(f"The adapter {names} was refused: {error}")
     return Refusal(400, f"lora {names} cannot be used. {error.reason or likely_reason}", "lora")
-
-
-def _check_strength(pipeline: Pipeline, sampling: Sampling) -> None:
-    """Refuse an edit that would take no step. It takes `strength` of them, and some pipelines accept none."""
-    parameters = inspect.signature(pipeline.__call__).parameters
-    plain, extra = sampling_arguments(sampling)
-    arguments = {name: parameter.default for name, parameter in parameters.items()} | plain | extra
-    strength, steps = arguments.get("strength"), arguments.get("num_inference_steps")
-    if strength and steps and strength * steps < 1:
-        raise Refusal(
-            400, f"A strength of {strength:g} leaves none of {steps} steps. Raise either.", "strength"
-        )
 
 
 def _checked_pixels(output: Generated, settings: Settings) -> np.ndarray:
