@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import io
+import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -296,6 +297,30 @@ def test_bad_options_are_refused_before_the_model_is_loaded(server, bundle, caps
     assert command("serve", bundle, "--port", 0, "--served-model-name", " ") == 2
     errors = capsys.readouterr().err
     assert "Cannot listen" in errors and "cannot be empty" in errors and "serve only 16" in errors
+
+
+@pytest.mark.slow
+def test_a_report_lets_it_start_only_on_files_that_passed_a_gate(
+    server, built, bundle, tmp_path, capsys, monkeypatch
+):
+    """The port is taken, so a server that gets past its report stops there, before it loads a model."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    for run, gate in (
+        ("passed", {"min_psnr": 1}),
+        ("failed", {"min_psnr": 99}),
+        ("ungated", {"gate": "none"}),
+    ):
+        trtcmp.compare(shutil.copytree(bundle, tmp_path / f"{run}-copy"), tmp_path / run, samples=1, **gate)
+    other = built(unets.sd15, precision="int8", recipe="stock", scheduler="ddim")
+    for served, run, message in (
+        (bundle, "passed", "Cannot listen"),
+        (bundle, "failed", "has not passed"),
+        (bundle, "ungated", "no gate checked"),
+        (other, "passed", "has not passed"),
+    ):
+        capsys.readouterr()
+        assert command("serve", served, "--port", server.http.base_url.port, "--report", tmp_path / run) == 2
+        assert message in capsys.readouterr().err
 
 
 def test_sigterm_finishes_what_was_accepted(server):

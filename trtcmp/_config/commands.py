@@ -339,6 +339,9 @@ class ServeConfig(RankOptions, LoadConfig):
     api_key: str | None = option(
         "The bearer token that requests to /v1 must carry.", metavar="KEY", variable=API_KEY_VARIABLE
     )
+    report: Files = option(
+        "Start only if the variant's files passed a gate in this run of `trtcmp compare`.", (), metavar="RUN"
+    )
     served_model_name: str | None = option(
         "The model's name for clients. Default: the variant's.", metavar="NAME"
     )

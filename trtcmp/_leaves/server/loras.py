@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from trtcmp._compare.scenarios import adapters_in
 from trtcmp._leaves.server.refusals import Refusal
 from trtcmp._util.errors import some
 
@@ -52,11 +53,7 @@ class LoraFolder:
         raise Refusal(400, f"lora is {requested!r:.80}, but {allowed}.", "lora")
 
     def _paths(self) -> dict[str, Path]:
-        return {
-            path.name.removesuffix(_SUFFIX): path
-            for path in (sorted(self.path.glob("[!.]*")) if self.path else [])
-            if path.name.isprintable() and (path.suffix == _SUFFIX or path.is_dir())
-        }
+        return adapters_in(self.path) if self.path else {}
 
 
 def _versioned(name: str, path: Path) -> LoraFile | None:

@@ -17,6 +17,7 @@ from trtcmp._config.commands import API_KEY_VARIABLE, ServeConfig
 from trtcmp._config.sampling import FILE_FIELDS, Sample, flag
 from trtcmp._core.inputs.prompts import builtin_prompts
 from trtcmp._leaves.deployment.choices import serving_config
+from trtcmp._leaves.deployment.verify import require_passed
 from trtcmp._leaves.server.loras import LoraFolder
 from trtcmp._leaves.server.queue import LoraCheck, RequestQueue, batch_sizes
 from trtcmp._leaves.server.sizes import ServedSizes
@@ -48,6 +49,9 @@ def serve(config: ServeConfig) -> None:
         require_swapping(run_config.bundle, "--lora-dir")
         if not config.lora_dir or not lora_dir.is_dir():
             raise InputError(f"--lora-dir is {config.lora_dir!r}, which is not a folder.")
+    if config.report:
+        for sentence in require_passed(run_config, config.report, lora_dir):
+            say(sentence)
     build_inputs = [
         name for name in FILE_FIELDS if getattr(run_config.sampling, name) and not config.sampling.get(name)
     ]
