@@ -76,8 +76,9 @@ def search(options, out):
 
 
 def compare_choices(request, options):
+    from trtcmp._core.compiler.kernels import macs_shares
     from trtcmp._core.metrics.stats import summarize
-    from trtcmp._leaves.tuning.groups import macs_shares, within_budget
+    from trtcmp._leaves.tuning.groups import within_budget
     from trtcmp._leaves.tuning.layer_search import LayerTrials
 
     request.counts["confirmation"] = options.samples

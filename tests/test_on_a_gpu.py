@@ -86,7 +86,7 @@ def test_a_loaded_pipeline_replays_its_loop_for_each_seed(saved, tmp_path):
 def test_layers_are_ranked_on_the_gpu(saved, tmp_path, monkeypatch):
     from tests.tune.test_tune import PLANTED, RECIPE, planted
 
-    monkeypatch.setattr("trtcmp._leaves.tuning.ranking._profiled_ms", lambda *_: {})
+    monkeypatch.setattr("trtcmp._leaves.ranking.savings._profiled_ms", lambda *_: {})
     with pytorch_plans(saved(planted)), stages_in_process(real_plans=False):
         bundle = build(saved(planted), tmp_path / "bundle", precision="int8", recipe=RECIPE, scheduler="ddim")
         tuning = trtcmp.tune(bundle, "int8", min_quantized=0.25, confirm_samples=2, out=tmp_path / "out")

@@ -25,7 +25,7 @@ def tune(bundle, out, offload):
     """Without TensorRT's profile, which the stand-in does not have for these layers."""
     with (
         stages_in_process(real_plans=False),
-        mock.patch("trtcmp._leaves.tuning.ranking._profiled_ms", lambda *_: {}),
+        mock.patch("trtcmp._leaves.ranking.savings._profiled_ms", lambda *_: {}),
     ):
         trtcmp.tune(bundle, "fp8", min_quantized=0.5, groups=4, confirm_samples=1, out=out, offload=offload)
 

@@ -7,16 +7,10 @@ from unittest.mock import Mock
 
 import pytest
 
-from trtcmp._leaves.tuning.groups import (
-    LayerGroup,
-    fewest_kept,
-    make_groups,
-    ranked,
-    share_without,
-    timed_savings,
-    within_budget,
-)
-from trtcmp._leaves.tuning.ranking import typical_errors
+from trtcmp._leaves.ranking.groups import LayerGroup, make_groups, ranked, share_without
+from trtcmp._leaves.ranking.rank import typical_errors
+from trtcmp._leaves.ranking.savings import timed_savings
+from trtcmp._leaves.tuning.groups import fewest_kept, within_budget
 
 
 def ranking_of(errors, shares=None):
@@ -112,15 +106,19 @@ def test_a_budget_is_kept_and_spent_as_well_as_it_can_be():
         assert sum(group.mse for group in chosen) == pytest.approx(best)
 
 
-def test_many_layers_are_grouped_with_their_own_block_and_component():
-    names = [f"blocks.{block}.{layer}" for block in range(50) for layer in ("q", "k", "v", "out")]
+def test_many_layers_are_grouped_with_their_kind_in_neighbouring_blocks():
+    names = [f"blocks.{block}.{layer}" for block in range(48) for layer in ("q", "k", "ff.0.in", "ff.2")]
     layers = [(component, name) for component in ("transformer", "transformer_2") for name in names]
-    groups = make_groups(dict.fromkeys(layers, 1 / 400), 100)
-    assert [layer for group in groups for layer in group.ids] == layers
-    assert {tuple(name.split(".")[2] for name in group.layers) for group in groups} == {
-        ("q", "k", "v", "out")
+    groups = make_groups(dict.fromkeys(layers, 1 / 384), 96)
+    assert sorted(layer for group in groups for layer in group.ids) == sorted(layers)
+    assert {group.layers for group in groups} == {
+        tuple(names[start + kind : start + 16 : 4]) for start in range(0, 192, 16) for kind in range(4)
     }
-    assert all(group.macs_share == pytest.approx(0.01) for group in groups)
+    assert all(group.macs_share == pytest.approx(1 / 96) for group in groups)
+    assert [group.component for group in make_groups(dict.fromkeys(layers, 1), 1)] == [
+        "transformer",
+        "transformer_2",
+    ]
 
 
 def test_profiled_time_replaces_multiply_adds_when_it_covers_the_layers():

@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 from unittest import mock
@@ -30,8 +31,10 @@ from trtcmp._core.graph.session import open_session
 from trtcmp._core.inputs.prompts import builtin_prompts
 from trtcmp._core.quantization.recipes import load_recipe, select_layers
 from trtcmp._leaves.inspection.profiling import Ran
-from trtcmp._leaves.tuning import ranking, rebuilding, scoring, step_search
-from trtcmp._leaves.tuning.ranking import only_quantized
+from trtcmp._leaves.ranking import savings, simulation
+from trtcmp._leaves.ranking.rank import rank_layers
+from trtcmp._leaves.ranking.simulation import only_quantized
+from trtcmp._leaves.tuning import rebuilding, scoring, step_search
 from trtcmp._leaves.tuning.report import summary
 from trtcmp._leaves.tuning.request import TuneRequest
 from trtcmp._runtime.backends import open_engine
@@ -177,7 +180,7 @@ def test_an_interrupted_search_leaves_the_bundle_alone_and_resumes(tuned, bundle
         return mock.patch.object(module, name, call)
 
     stopped = {}
-    with stopping(ranking, "_mses", 3), stopping(scoring, "_psnr_db", 3):
+    with stopping(simulation, "_mses", 3), stopping(scoring, "_psnr_db", 3):
         for _ in range(2):
             with pytest.raises(KeyboardInterrupt):
                 trtcmp.tune(bundle, "int8", min_psnr=TARGET_DB, **FEW)
@@ -252,14 +255,13 @@ def test_with_tensorrt_a_layer_that_saves_no_time_ranks_above_its_error(tuned, o
         return None, {name: Ran(precision="int8", time_ms=ms) for name, ms in times_ms.items()}
 
     request = TuneRequest(TuneConfig.read(bundle=original, variant="int8", min_psnr=TARGET_DB))
-    with updating(original) as update:
-        setting = rebuilding.TrialBuilder(request, update).setting
     with (
-        mock.patch.multiple(ranking, profile_component=profile, files_to_run=lambda *_: {}),
+        mock.patch.multiple(savings, profile_component=profile, files_to_run=lambda *_: {}),
         mock.patch("trtcmp._runtime.host_pipeline.runtime_device", lambda _: torch.device("cpu")),
     ):
-        request.runtime = "tensorrt"
-        actual = ranking.rank_layers(request, setting)
+        actual = rank_layers(
+            replace(request.spec("int8"), runtime="tensorrt"), request.samples("ranking"), 100
+        )
     assert actual.work == "profiled time"
     assert [group.layers[0] for group in actual.groups].index(useless) <= 2
 

@@ -207,7 +207,7 @@ class _Call:
         manifest = bundle.manifest
         component, recorded = manifest.variants[variant].components[name], manifest.recorded[name]
         pixel_sizes = () if recorded.role == "text_encoder" else ("height", "width", "num_frames")
-        ratios = (_size_ratio(manifest, sampling, sizes) for sizes in (("batch_size",), pixel_sizes))
+        ratios = (size_ratio(manifest, sampling, sizes) for sizes in (("batch_size",), pixel_sizes))
         return cls(*listing_for(bundle, component, card), card, component, recorded, *ratios)
 
     def total_ms(self, case: Efficiency) -> float:
@@ -251,7 +251,7 @@ class _Call:
         return module_times_ms(Listing(kernels=tuple(kernels), scratch_bytes=None), layers, self.card, case)
 
 
-def _size_ratio(manifest: Manifest, sampling: Sampling | None, sizes: Iterable[str]) -> float:
+def size_ratio(manifest: Manifest, sampling: Sampling | None, sizes: Iterable[str]) -> float:
     """Return the product of these sizes of a sampling, over that of the bundle's own."""
     pairs = ((getattr(sampling, size, None), getattr(manifest.sampling, size)) for size in sizes)
     return prod(served / built for served, built in pairs if served and built)

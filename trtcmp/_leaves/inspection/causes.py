@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from trtcmp._config.precisions import INT8
 from trtcmp._core.metrics.schema import Candidate, VariantRun
-from trtcmp._leaves.diagnosis.matching import is_denoiser
 from trtcmp._leaves.inspection.inspection import InspectedComponent, inspect_component
 from trtcmp._runtime.config import RunConfig
 from trtcmp._util.errors import TrtcmpError, some
@@ -25,7 +24,7 @@ def slow_causes(run_config: RunConfig, candidate: Candidate, reference: VariantR
     if candidate.performance.streamed_bytes:
         causes.append("it streamed weights from the host, and so ran without a CUDA graph")
     for name, component in run_config.variant.components.items():
-        if component.precision or is_denoiser(run_config, name):
+        if component.precision or run_config.bundle.manifest.recorded[name].role == "denoiser":
             try:
                 inspected = inspect_component(run_config.bundle, run_config.name, name, on_gpu=True)
             except TrtcmpError as error:  # a file that the run did not need must not cost it its report

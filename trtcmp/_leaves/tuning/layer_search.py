@@ -11,14 +11,9 @@ from trtcmp._config.commands import BuildConfig
 from trtcmp._core.device.memory import release_memory
 from trtcmp._core.loaders.source import as_arguments
 from trtcmp._core.metrics.stats import summarize
-from trtcmp._leaves.tuning.groups import (
-    LayerGroup,
-    fewest_kept,
-    predicted_gains_db,
-    share_without,
-    within_budget,
-)
-from trtcmp._leaves.tuning.ranking import rank_layers
+from trtcmp._leaves.ranking.groups import LayerGroup, predicted_gains_db, share_without
+from trtcmp._leaves.ranking.rank import rank_layers
+from trtcmp._leaves.tuning.groups import fewest_kept, within_budget
 from trtcmp._leaves.tuning.rebuilding import TrialBuilder, calibration_options, child_config, variant_plan
 from trtcmp._leaves.tuning.report import RECIPE, Trial, Tuning, write_results
 from trtcmp._leaves.tuning.request import Purpose, TuneRequest
@@ -35,7 +30,12 @@ class LayerTrials:
     def __init__(self, request: TuneRequest, update: Update) -> None:
         self._request, self._scratch = request, update.store
         self.builder = TrialBuilder(request, update)
-        self.ranking = rank_layers(request, self.builder.setting)
+        self.ranking = rank_layers(
+            request.spec(request.source_name),
+            request.samples("ranking"),
+            request.config.groups,
+            prompts_given=request.config.prompts is not None,
+        )
         release_memory()
         self.done: list[Trial] = []
         # These are kept in 16 bits whatever the quality, as far as --min-quantized allows.

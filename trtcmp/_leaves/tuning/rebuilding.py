@@ -22,7 +22,7 @@ from trtcmp._core.compiler.plans import COMPILE, timing_cache_for, with_plans
 from trtcmp._core.compiler.targets import Toolchain
 from trtcmp._core.loaders.identity import fingerprint
 from trtcmp._core.loaders.source import source_for
-from trtcmp._leaves.tuning.groups import LayerGroup
+from trtcmp._leaves.ranking.groups import LayerGroup
 from trtcmp._leaves.tuning.request import TuneRequest
 from trtcmp._runtime.backends import TENSORRT
 from trtcmp._util.console import warn

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Literal
 
 from trtcmp._core.metrics.schema import Summary
+from trtcmp._leaves.ranking.groups import LayerGroup, Work
 from trtcmp._leaves.report import charts, wording
 from trtcmp._leaves.report.page import render
-from trtcmp._leaves.tuning.groups import LayerGroup, Work
 from trtcmp._util.console import table
 from trtcmp._util.files import write_text
 from trtcmp._util.records import Record

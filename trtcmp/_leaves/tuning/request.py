@@ -18,9 +18,10 @@ from trtcmp._config.options import flag
 from trtcmp._config.precisions import PRECISIONS
 from trtcmp._config.sampling import Sample
 from trtcmp._core.compiler.estimate import CARDS, Card, NoEstimate
+from trtcmp._core.compiler.kernels import macs_shares
 from trtcmp._core.inputs.prompts import builtin_prompts, read_prompts
 from trtcmp._core.loaders.trust import with_permissions
-from trtcmp._leaves.tuning.groups import in_nvfp4, macs_shares
+from trtcmp._leaves.ranking.groups import in_nvfp4
 from trtcmp._leaves.tuning.report import MARK, REPORT
 from trtcmp._runtime.backends import choose_runtime
 from trtcmp._runtime.config import RunConfig, check_ranks

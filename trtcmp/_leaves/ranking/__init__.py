@@ -1,0 +1,1 @@
+"""The one ranking of quantized layers, which `compare --layers` and `tune` share."""
