@@ -102,5 +102,5 @@ def _profiled_ms(run_config: RunConfig, variant: str, component: str) -> dict[st
     def profile(folder: Path) -> dict[str, float | None]:
         return {name: ran.time_ms for name, ran in profile_component(bundle, variant, component)[1].items()}
 
-    key = digest(gpu and (gpu.name, gpu.driver), files_to_run(bundle, variant, TENSORRT), component)
+    key = digest(gpu and (gpu.name, gpu.driver), files_to_run(bundle, variant, TENSORRT), variant, component)
     return Store().run(_TIMES, key, profile).result
