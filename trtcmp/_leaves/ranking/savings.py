@@ -68,10 +68,11 @@ def _estimated_savings(
     run_config: RunConfig, shares: Mapping[LayerId, float], card: Card
 ) -> dict[LayerId, float]:
     """Estimate the time that each layer saves on this card, or raise NoEstimate."""
-    middle, best, worst = (
+    best, worst = (
         saved_ms(run_config.bundle, run_config.name, card, run_config.sampling, case)
-        for case in (None, BEST, WORST)
+        for case in (BEST, WORST)
     )
+    middle = {layer: (best[layer] + worst[layer]) / 2 for layer in best}
     for component in dict.fromkeys(component for component, _ in shares):
         if sum(ms for (owner, _), ms in middle.items() if owner == component) <= 0:
             raise NoEstimate(
