@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import re
+import tracemalloc
 
 import pytest
 import yaml
@@ -95,6 +96,8 @@ def test_files_as_people_save_them(read, suffix, text, expected):
         ("yaml", "1: a\n1: b\n", "line 2, is not valid YAML: '1' is given twice"),
         ("yaml", "- a\n---\n- b\n", "line 2, is not valid YAML"),
         ("yaml", "- !!python/name:os.getcwd\n", "not valid YAML"),
+        ("yaml", "- mug #1 dad\n", "line 1: YAML would drop '#1 dad' as a comment"),
+        ("yaml", "- a\n  - b\n", "line 2: an indented '- '"),
         ("yaml", "# nothing\n", "holds no prompts"),
     ],
 )
@@ -139,16 +142,14 @@ SEVERAL = "Images with several captions: 1. Each caption is a prompt"
         ("csv", "id,prompt_en,prompt_length\n0,a,short\n", "a", "from prompt_en"),
         ("yaml", "'0000': a\n'0001': b\n", "ab", "as ids: 0000, 0001"),
         ("yaml", "pets: [a, b]\ncars: [c]\n", "abc", "several captions, each is a prompt"),
-        ("yaml", "- mug #1 dad\n", ["mug"], "line 1: '#1 dad' is a comment"),
-        ("yaml", "- a\n  - b\n", ["a - b"], "line 2: an indented '- '"),
         ("tsv", 'n\ttext\n0\t"a"\n1\t"b\n2\tc 12"\n', ['"a"', '"b', 'c 12"'], "line 3 has a stray"),
         ("tsv", 'text\tn\n"a\t1\nb"\t2\n', ['"a', 'b"'], "line 2 has a stray"),
         ("csv", 'n,text\n1,"a\n2,b"\n', ["a\n2,b"], "one row of lines 2 to 3"),
     ],
 )
 def test_what_was_done_with_a_file_is_said(read, capsys, suffix, content, texts, said):
-    found = read(suffix, content if isinstance(content, str) else json.dumps(content))
-    assert [prompt.text for prompt in found] == list(texts)
+    entries = read(suffix, content if isinstance(content, str) else json.dumps(content))
+    assert [prompt.text for prompt in entries] == list(texts)
     assert re.search(said, capsys.readouterr().err)
 
 
@@ -159,6 +160,41 @@ def test_limits(read, monkeypatch):
     assert len(read("txt", "a\n" * 3)) == 3
     with pytest.raises(InputError, match="limit of 3 prompts"):
         read("txt", "a\n" * 4)
+
+
+def doubling(opening, closing):
+    """Twenty lines of YAML, each of which holds the one before it twice."""
+    lines = (f"a{n + 1}: &a{n + 1} {opening}*a{n}, *a{n}{closing}\n" for n in range(20))
+    return "a0: &a0 {k: v}\n" + "".join(lines) + "prompts: [*a20]\n"
+
+
+@pytest.mark.parametrize(
+    ("suffix", "make", "message"),
+    [
+        ("txt", lambda: "a\n" * 2**20, "limit of 100 prompts"),
+        ("csv", lambda: "prompt\n" + "a\n" * 2**20, "limit of 100 prompts"),
+        ("tsv", lambda: "prompt\tn\n" + '"a"\t1\n' * 2**18, "limit of 100 prompts"),
+        ("csv", lambda: "prompt,n\na" + "," * 2**21, "line 2: the row has more than"),
+        ("json", lambda: "[" + "{}," * 2**19 + "{}]", "limit of 1,000 keys and values"),
+        ("yaml", lambda: "- a\n" * 2**19, "limit of 1,000 keys and values"),
+        ("yaml", lambda: doubling("[", "]"), "limit of 1,000 keys and values"),
+        ("yaml", lambda: doubling("{<<: [", "]}"), "limit of 1,000 keys and values"),
+    ],
+)
+def test_a_limit_is_checked_before_the_memory_is_taken(read, monkeypatch, suffix, make, message):
+    monkeypatch.setattr(reader, "MAX_PROMPTS", 100)
+    monkeypatch.setattr(reader, "MAX_FILE_BYTES", 2**22)
+    monkeypatch.setattr("trtcmp._core.inputs.text.MAX_JSON_VALUES", 1000)
+    monkeypatch.setattr("trtcmp._core.inputs.yaml_text.MAX_VALUES", 1000)
+    read("txt", "a")  # what is loaded on first use does not count
+    text = make()
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match=message):
+            read(suffix, text)
+        assert tracemalloc.get_traced_memory()[1] < 2**24  # each file has 2 MiB at most
+    finally:
+        tracemalloc.stop()
 
 
 texts = st.text("ab ,;|\t\n\"'\\é猫ש🦊", min_size=1, max_size=12).map(str.strip).filter(bool)
@@ -199,11 +235,11 @@ pieces = st.sampled_from(["prompt", "seed", '"prompt"', "a", "1", "- ", *'\n\n,;
 )
 def test_any_file_gives_prompts_or_an_input_error(read, suffix, text):
     try:
-        found = read(suffix, text)
+        entries = read(suffix, text)
     except InputError as error:
         assert str(error).startswith("Prompt file ")
     else:
-        assert found and all(prompt.text.strip() for prompt in found)
+        assert entries and all(prompt.text.strip() for prompt in entries)
 
 
 def test_builtin_sets_are_large_enough_short_enough_and_share_no_scene():

@@ -7,6 +7,7 @@ import trtcmp
 from miniatures import unets, video_transformers
 from tests.support.deploying import files_in, gpu_for
 from tests.support.stock import PROMPT, build_reference, command, same, saved_image, stock_image
+from trtcmp._leaves.deployment import generation as command_module
 from trtcmp._runtime.onnx_engine import OnnxEngine
 
 
@@ -21,7 +22,7 @@ def test_the_images_are_those_that_compare_judges(shared, tmp_path, capsys):
             saved_image(tmp_path, index, "out"), saved_image(tmp_path / "run", index, "int8")
         )
     record = json.loads((tmp_path / "out/generation.json").read_text())
-    assert [(each["prompt"], each["seed"]) for each in record["samples"]] == [(PROMPT, 7), ("a dog", 8)]
+    assert [(sample["prompt"], sample["seed"]) for sample in record["samples"]] == [(PROMPT, 7), ("a dog", 8)]
     assert (record["device"], list(record["files"])) == ("CPU", ["int8/unet.onnx", "int8/unet.onnx.data"])
     for stages in record["stages_ms"]:
         assert stages["total"] == pytest.approx(stages["text_encoding"] + stages["loop"] + stages["decoding"])
@@ -30,13 +31,13 @@ def test_the_images_are_those_that_compare_judges(shared, tmp_path, capsys):
 def test_a_short_last_batch_changes_no_sample(saved, tmp_path):
     bundle = build_reference(saved(unets.ddpm), tmp_path / "b", batch_size=2, scheduler="ddim")
     generation = trtcmp.generate(bundle, tmp_path / "three", samples=3)
-    assert [each.file for each in generation.samples] == ["0000.png", "0001.png", "0002.png"]
+    assert [sample.file for sample in generation.samples] == ["0000.png", "0001.png", "0002.png"]
     assert len(generation.stages_ms) == 2
     trtcmp.generate(bundle, tmp_path / "two", seed=1)
     assert same(saved_image(tmp_path, 2, "three"), saved_image(tmp_path, 1, "two"))
-    own = unets.ddpm()
-    own.scheduler = trtcmp.load(bundle).scheduler
-    assert same(saved_image(tmp_path, 0, "three"), stock_image(own, prompt=None))
+    stock = unets.ddpm()
+    stock.scheduler = trtcmp.load(bundle).scheduler
+    assert same(saved_image(tmp_path, 0, "three"), stock_image(stock, prompt=None))
     assert len(trtcmp.load(bundle)().images) == 2
 
 
@@ -79,6 +80,33 @@ def test_force_removes_what_the_earlier_run_wrote_and_nothing_else(shared, tmp_p
     assert files_in(tmp_path) == sorted(["0000.png", "generation.json", *mine])
     (tmp_path / "generation.json").write_text("damaged")
     assert trtcmp.generate(shared, tmp_path, samples=1, force=True).samples[0].file == "0000.png"
+
+
+def test_force_never_deletes_the_input_image(shared, tmp_path):
+    trtcmp.generate(shared, tmp_path)
+    before = (tmp_path / "0000.png").read_bytes()
+    with pytest.raises(
+        trtcmp.InputError, match=r"--image is .*0000\.png, which this command would overwrite"
+    ):
+        trtcmp.generate(shared, tmp_path, image=tmp_path / "0000.png", force=True)
+    assert (tmp_path / "0000.png").read_bytes() == before
+
+
+def test_an_interrupted_run_can_be_repeated_but_not_overwritten_by_another(shared, tmp_path, monkeypatch):
+    def save_output(frames, stem, fps, original=command_module.save_output):
+        if stem.name == "0001":
+            (tmp_path / ".partial-0badf00d-0001.png").touch()
+            raise KeyboardInterrupt
+        return original(frames, stem, fps)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(command_module, "save_output", save_output)
+        trtcmp.generate(shared, tmp_path, prompt=PROMPT, samples=2)
+    with pytest.raises(trtcmp.InputError, match=r"0000\.png exists"):
+        trtcmp.generate(shared, tmp_path, prompt="a dog")
+    (tmp_path / "0000.txt").write_text("my caption")
+    trtcmp.generate(shared, tmp_path, prompt=PROMPT, samples=2)
+    assert files_in(tmp_path) == ["0000.png", "0000.txt", "0001.png", "generation.json"]
 
 
 def test_nan_fails_and_leaves_no_image(shared, tmp_path, monkeypatch, capsys):

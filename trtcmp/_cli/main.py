@@ -14,7 +14,7 @@ from typer.core import TyperCommand
 
 from trtcmp import __version__
 from trtcmp._cli.commands import COMMANDS
-from trtcmp._util.console import quiet_libraries
+from trtcmp._util.console import print_error, printable, quiet_libraries
 from trtcmp._util.errors import UNWRITABLE, InputError, StageError, TrtcmpError
 
 
@@ -74,9 +74,9 @@ def main() -> None:
     except Exception as error:  # an uncaught one would exit with 1, which means that a gate failed
         _withdraw_verdict()
         if os.environ.get("TRTCMP_DEBUG"):
-            traceback.print_exc()
+            print(printable(traceback.format_exc()), end="", file=sys.stderr)
         failure = _explain(error)
-        print(f"error: {failure}", file=sys.stderr)
+        print_error(str(failure))
         sys.exit(failure.exit_status)
 
 

@@ -1,7 +1,12 @@
-"""Progress, warnings and tables for the terminal. Messages go to stderr, and are never read as markup."""
+"""All that is printed on the terminal: results on stdout, and progress, warnings and errors on stderr.
+
+Messages quote names from downloaded files, so none is read as markup, and control codes are spelled out.
+"""
 
 import io
 import os
+import re
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -12,16 +17,37 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 _LOG_EVERY_S = 30
+# Control codes drive terminals and are not valid XML; direction overrides reorder what follows them.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def printable(text: str) -> str:
+    """Spell out the text's control codes, apart from tabs and line breaks."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def show(result: object) -> None:
+    """Print a command's result on stdout."""
+    print(printable(str(result)), flush=True)
+
+
 def say(message: str) -> None:
-    stderr.print(message)
+    stderr.print(_indented(message))
 
 
 def warn(message: str) -> None:
-    stderr.print(f"warning: {message}", style="yellow")
+    stderr.print(_indented(f"warning: {message}"), style="yellow")
+
+
+def print_error(message: str) -> None:
+    print(_indented(f"error: {message}"), file=sys.stderr, flush=True)
+
+
+def _indented(message: str) -> str:
+    """Indent a message's later lines, so that a line break in a name cannot start a message of its own."""
+    return printable(message).replace("\n", "\n  ")
 
 
 def quiet_libraries() -> None:
@@ -37,7 +63,7 @@ def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yield a function that counts finished work. A terminal shows a bar, and a log gets a line at times."""
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
     bar = Progress(*columns, TimeRemainingColumn(), console=stderr, disable=not stderr.is_terminal)
-    task = bar.add_task(title, total=total)
+    task = bar.add_task(printable(title), total=total)
     logged = time.monotonic()
 
     def advance(count: int) -> None:
@@ -65,6 +91,7 @@ def table(rows: Sequence[Sequence[str]], names: int = 1) -> str:
 
     The first `names` columns are aligned left, and the rest, which hold figures, are aligned right.
     """
+    rows = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
     grid = Table(box=None, pad_edge=False)
     for column, title in enumerate(rows[0]):
         grid.add_column(title, justify="left" if column < names else "right")

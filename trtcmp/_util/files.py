@@ -22,6 +22,8 @@ from trtcmp._util.version import __version__
 # File times tick coarsely, so a file this young could change again and keep its times.
 _SETTLED_NS = 50_000_000
 _WORTH_REMEMBERING_BYTES = 1 << 20  # a smaller file is hashed about as quickly as its note is read
+PARTIAL = ".partial-"  # starts the name of a file or folder that is still being written
+_NAME_CHARACTERS = 50  # of a file's name are kept in its partial's, which must stay within 255 bytes
 
 
 class Unwritable(InputError, OSError):
@@ -71,7 +73,7 @@ def data_dir(kind: str) -> Path:
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a temporary path with the same suffix, which becomes `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
+    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{path.name[-_NAME_CHARACTERS:]}")
     try:
         yield partial
         partial.replace(path)
@@ -88,7 +90,13 @@ def atomic_folder(path: Path, *, replace: bool = False) -> Iterator[Path]:
     # An empty folder is filled and not replaced: it may be a mount, or the working directory.
     filling = not replace and path.exists()
     (parent := path if filling else path.parent).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=parent, ignore_cleanup_errors=True) as scratch:
+    _remove_abandoned(parent)
+    if filling and any(path.glob(f"{PARTIAL}*/new")):
+        raise InputError(f"Another trtcmp is writing in {path}. Wait for it, or give --out another folder.")
+    with (
+        tempfile.TemporaryDirectory(prefix=PARTIAL, dir=parent, ignore_cleanup_errors=True) as scratch,
+        FileLock(Path(scratch, "lock")),
+    ):
         (partial := Path(scratch, "new")).mkdir()
         yield partial
         if filling:
@@ -100,9 +108,20 @@ def atomic_folder(path: Path, *, replace: bool = False) -> Iterator[Path]:
             partial.rename(path)
 
 
+def _remove_abandoned(parent: Path) -> None:
+    """Remove the partial folders that a killed `atomic_folder` has left. A living one holds its lock."""
+    for scratch in parent.glob(f"{PARTIAL}*/"):
+        with suppress(OSError):  # which includes a Timeout
+            if (scratch / "new").exists():  # it is made once the lock is held
+                with FileLock(scratch / "lock", timeout=0):
+                    shutil.rmtree(scratch)
+
+
 def is_taken(path: Path) -> bool:
-    """Return whether `path` is a file, or a folder that is not empty."""
-    return path.exists() and (not path.is_dir() or any(path.iterdir()))
+    """Return whether `path` is a file, or a folder with more in it than a killed command's partial files."""
+    return path.exists() and (
+        not path.is_dir() or any(not item.name.startswith(PARTIAL) for item in path.iterdir())
+    )
 
 
 def copy_file(source: Path, target: Path) -> None:

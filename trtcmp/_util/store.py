@@ -20,7 +20,7 @@ from typing import Generic, TypeVar
 
 from pydantic import TypeAdapter
 
-from trtcmp._util.files import cache_dir, digest, require_writable, sha256
+from trtcmp._util.files import PARTIAL, cache_dir, digest, require_writable, sha256
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -28,7 +28,6 @@ Out = TypeVar("Out")
 GIB = 2**30
 DAY_S = 24 * 3600
 _RECEIPT = "receipt.json"
-_PARTIAL = ".partial-"  # starts the name of a folder in which an entry is being written
 _BLOCK_BYTES = 4096
 
 
@@ -98,7 +97,7 @@ class Store:
         folder = self._folder(stage) / stage.key(args)
         require_writable(folder.parent, "--out" if self._root else "TRTCMP_CACHE")
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=folder.parent) as scratch:
+        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder.parent) as scratch:
             (partial := Path(scratch, folder.name)).mkdir()
             result = compute(partial)
             (partial / _RECEIPT).write_bytes(
@@ -135,7 +134,7 @@ class Store:
         entries = []
         for folder in self._folder(stage).glob("*"):
             with suppress(OSError):  # another process is evicting too
-                if not folder.name.startswith(_PARTIAL):
+                if not folder.name.startswith(PARTIAL):
                     entries.append((folder.stat().st_mtime, _size_bytes(folder), folder))
                 elif all(time.time() - path.stat().st_mtime > DAY_S for path in (folder, *folder.rglob("*"))):
                     shutil.rmtree(folder)

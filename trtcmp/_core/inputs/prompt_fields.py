@@ -2,6 +2,8 @@
 
 import difflib
 import re
+import reprlib
+import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,6 +15,7 @@ from trtcmp._core.inputs.text import CONTROL_CHARACTER
 from trtcmp._util.errors import InputError, some
 
 MAX_SEED = 2**63 - 1
+MAX_FIELDS = 10_000  # columns, or distinct keys in a file's entries
 
 # The names of columns and keys, as `normalized` spells them, and the field that each one fills.
 FIELDS = {
@@ -55,6 +58,8 @@ class FieldReader:
 
         `noun` is "column" or "key", and `prefix` is the path to these names in a nested file.
         """
+        if len(names) + len(self.ignored) > MAX_FIELDS:
+            raise InputError(f"{where}: there are more than {MAX_FIELDS:,} {noun}s. Remove the unused ones.")
         try:
             positions = _positions(tuple(names), noun)
         except InputError as error:
@@ -146,20 +151,23 @@ def _text(value: object, name: str, where: str) -> str | None:
     if value is None:
         return None
     if not isinstance(value, str):
-        raise InputError(f"{where}: the {name} is {value!r:.60}. Write one string, in double quotes.")
+        raise InputError(f"{where}: the {name} is {reprlib.repr(value)}. Write one string, in double quotes.")
     if len(text := value.strip()) > MAX_PROMPT_CHARACTERS:
         raise InputError(
-            f"{where}: the {name} has {len(text):,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}."
+            f"{where}: the {name} has {len(text):,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}. "
+            "Shorten it."
         )
     if character := CONTROL_CHARACTER.search(text):
         raise InputError(f"{where}: the {name} holds the control character {character[0]!r}. Remove it.")
     # No-break spaces and decomposed accents look the same as the plain ones, but may tokenize differently.
-    return unicodedata.normalize("NFC", text).replace("\xa0", " ") or None
+    # Interning keeps one copy of a text that many entries inherit.
+    return sys.intern(unicodedata.normalize("NFC", text).replace("\xa0", " ")) or None
 
 
 def _seed(value: object, where: str) -> int | None:
     """Parse a seed. A blank one gives None."""
-    if value is None or not (written := str(value).strip()):
+    written = reprlib.repr(value) if isinstance(value, list | dict) else str(value).strip()
+    if value is None or not written:
         return None
     # 7.0 is accepted, because a column with gaps is saved as floats. But 7.000 may mean 7000, and 1.2E+15
     # has lost digits.

@@ -4,14 +4,12 @@ This module finds a file's format and its entries. `prompt_fields` turns each en
 """
 
 import csv
-import io
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
-
-import yaml
+from typing import Literal, NamedTuple
 
 from trtcmp._core.inputs.prompt_fields import (
     FALLBACK_PROMPTS,
@@ -22,8 +20,9 @@ from trtcmp._core.inputs.prompt_fields import (
     is_prompt_name,
     normalized,
 )
-from trtcmp._core.inputs.text import numbered_lines, parse_json, read_text
-from trtcmp._util.console import say, warn
+from trtcmp._core.inputs.text import check_json_size, numbered_lines, parse_json, read_text, split_lines
+from trtcmp._core.inputs.yaml_text import parse_yaml
+from trtcmp._util.console import say
 from trtcmp._util.errors import InputError, some
 from trtcmp._util.files import data_dir
 
@@ -35,13 +34,10 @@ _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*["{\]]|\{\s*")')
 _LOOKS_LIKE_YAML = re.compile(r"\s*+(---\s++)?prompts:\s++- ")
 
 _HEADER_WITHIN_LINES = 30
+_MAX_ROW_CHARACTERS = 1_000_000
 # The first is for a table of one column: `read_text` lets no such character through, so it splits nothing.
 _DELIMITERS = ("\x1f", "\t", ",", ";", "|")
 _SPACES_AFTER_QUOTE = re.compile(r'(?<!")" ++$', re.MULTILINE)
-
-# Two slips by which YAML silently changes a prompt that is not in quotes.
-_HASHTAG = re.compile(r" +(#[^\s#].{0,30})")
-_INDENTED_ITEM = re.compile(r"\n +- ")
 
 
 def builtin_prompts(name: Literal["calibration", "evaluation", "tuning"]) -> list[Prompt]:
@@ -69,7 +65,7 @@ def _parse(text: str, suffix: str, reader: FieldReader) -> Iterator[Prompt]:
         return _from_table(text, reader)
     if suffix in (".yaml", ".yml") or _LOOKS_LIKE_YAML.match(text):
         # YAML joins bare lines into one string. Such a file is read line by line instead.
-        if not isinstance(tree := _parse_yaml(text, reader.source), str):
+        if not isinstance(tree := parse_yaml(text, reader.source), str):
             return _from_tree(tree or [], reader)
     elif suffix in (".json", ".jsonl", ".ndjson") or _LOOKS_LIKE_JSON.match(text):
         return _from_json(text, reader)
@@ -158,13 +154,15 @@ def _from_table(text: str, reader: FieldReader) -> Iterator[Prompt]:
     positions = reader.locate(names, "column", f"{reader.source}, line {header_line}")
     while not names[-1]:
         names.pop()
-    lines = text.split("\n")
-    if any(map(str.strip, lines[: header_line - 1])):
+    top = _top_lines(text)
+    if header_line != min(top):
         reader.remarks.append(f"The text above the header on line {header_line} was taken as a title.")
     # Unless the header has spaces after its delimiters, one in a row suggests punctuation within a prompt.
-    spaces_are_suspect = delimiter != "\t" and f"{delimiter} " not in lines[header_line - 1]
+    spaces_are_suspect = delimiter != "\t" and f"{delimiter} " not in top[header_line]
     spellings = [normalized(name) for name in names]
-    for number, cells in _rows(text, header_line, delimiter, reader):
+    for number, written, cells in _rows(text, header_line, delimiter, reader):
+        if not any(map(str.strip, cells)):
+            continue
         where = f"{reader.source}, line {number}"
         if any(cell.strip() for cell in cells[len(names) :]):
             raise InputError(
@@ -178,7 +176,7 @@ def _from_table(text: str, reader: FieldReader) -> Iterator[Prompt]:
         values = {field: cells[position] for field, position in positions.items() if position < len(cells)}
         prompt = reader.prompt(values, where)
         next_cell = next(iter(cells[positions["prompt"] + 1 :]), "")
-        reads_as_one = f"{prompt.text}{delimiter} {next_cell}" in lines[number - 1]
+        reads_as_one = f"{prompt.text}{delimiter} {next_cell}" in written
         if spaces_are_suspect and reads_as_one and any(map(str.isalpha, next_cell)):
             raise InputError(
                 f"{where}: {next_cell!r:.60} may be part of the prompt or the next cell. "
@@ -187,37 +185,80 @@ def _from_table(text: str, reader: FieldReader) -> Iterator[Prompt]:
         yield prompt
 
 
-def _rows(text: str, header_line: int, delimiter: str, reader: FieldReader) -> list[tuple[int, list[str]]]:
-    """Split the rows below the header into cells, and return those not blank with their line numbers.
+class _Row(NamedTuple):
+    line: int  # the first, if a cell in quotes spans several
+    written: str
+    cells: list[str]
+
+
+class _StrayQuote(InputError):
+    """A table's quotes do not pair up."""
+
+    def __init__(self, source: str, line: int, cause: object) -> None:
+        super().__init__(
+            f"{source}, line {line}: cannot read the row ({cause}). "
+            'Put a cell that holds quotes inside quotes, and double its own: "a ""red"" sign".'
+        )
+        self.line = line
+
+
+def _rows(text: str, header_line: int, delimiter: str, reader: FieldReader) -> Iterator[_Row]:
+    """Split the rows below the header into cells, one at a time.
 
     Many tools write TSV with no quoting. So if a TSV file's quotes do not pair up, they are read as text.
     """
-    header, *lines = islice(io.StringIO(_SPACES_AFTER_QUOTE.sub('"', text)), header_line - 1, None)
+    quoted = partial(_parsed_rows, text, header_line, delimiter, reader.source)
+    multiline_rows = []
+    try:
+        for row in islice(quoted(), MAX_PROMPTS + 1) if '"' in text else ():
+            if more_lines := row.written.rstrip("\n").count("\n"):
+                multiline_rows.append(f"{row.line} to {row.line + more_lines}")
+    except _StrayQuote as stray:
+        if delimiter != "\t" or multiline_rows:
+            raise
+        reader.remarks.append(
+            f"Each line is a row and quotes are kept, since line {stray.line} has a stray one."
+        )
+        return quoted(quotes=False)
+    if multiline_rows:
+        reader.remarks.append(f"A cell in quotes makes one row of lines {some(multiline_rows)}.")
+    return quoted()
+
+
+def _parsed_rows(
+    text: str, header_line: int, delimiter: str, source: str, *, quotes: bool = True
+) -> Iterator[_Row]:
+    """Yield the rows below the header. Without `quotes`, a double quote is a character like any other."""
+    lines = islice(split_lines(text), header_line - 1, None)
+    header = next(lines)
     tabs = header.count("\t") if delimiter == "\t" else 0
-    parser = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
-    rows, multiline_rows, start = [], [], 0  # `start` is the index in `lines` of the row being parsed
+    number, row_lines = header_line + 1, list[str]()  # of the row being parsed
+
+    def recorded_lines() -> Iterator[str]:
+        length = 0
+        for line in lines:
+            if (length := (length if row_lines else 0) + len(line)) > _MAX_ROW_CHARACTERS:
+                raise InputError(
+                    f"{source}, line {number}: the row has more than {_MAX_ROW_CHARACTERS:,} characters. "
+                    "Put each prompt in a row of its own."
+                )
+            row_lines.append(line)
+            yield _SPACES_AFTER_QUOTE.sub('"', line) if quotes else line
+
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    parser = csv.reader(
+        recorded_lines(), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True
+    )
     try:
         for cells in parser:
-            if len(row_lines := lines[start : parser.line_num]) > 1:
-                if tabs and all(line.count("\t") == tabs for line in row_lines if line.strip()):
-                    raise csv.Error("a stray quote")  # it has joined complete rows
-                multiline_rows.append(f"{header_line + start + 1} to {header_line + parser.line_num}")
-            rows.append((header_line + start + 1, cells))
-            start = parser.line_num
+            complete_rows = tabs and all(line.count("\t") == tabs for line in row_lines if line.strip())
+            if len(row_lines) > 1 and complete_rows:
+                raise csv.Error("a stray quote has joined complete rows")
+            yield _Row(number, "".join(row_lines), cells)
+            number += len(row_lines)
+            row_lines.clear()
     except csv.Error as error:
-        bad_line = header_line + start + 1
-        if delimiter != "\t" or multiline_rows:
-            raise InputError(
-                f"{reader.source}, line {bad_line}: cannot read the row ({error}). "
-                'Put a cell that holds quotes inside quotes, and double its own: "a ""red"" sign".'
-            ) from None
-        reader.remarks.append(
-            f"Each line is a row and quotes are kept, since line {bad_line} has a stray one."
-        )
-        rows = [(n, line.rstrip("\n").split("\t")) for n, line in numbered_lines(text) if n > header_line]
-    if multiline_rows:
-        warn(f"{reader.source}: a cell in quotes makes one row of lines {some(multiline_rows)}.")
-    return [(number, cells) for number, cells in rows if any(map(str.strip, cells))]
+        raise _StrayQuote(source, number, error) from None
 
 
 # Trees
@@ -225,6 +266,7 @@ def _rows(text: str, header_line: int, delimiter: str, reader: FieldReader) -> l
 
 def _from_json(text: str, reader: FieldReader) -> Iterator[Prompt]:
     """Read JSON, or JSON Lines if the first line is a complete value and the second starts another."""
+    check_json_size(text, reader.source)
     top = [line.strip() for _, line in islice(numbered_lines(text), 2)]
     if len(top) == 2 and top[0][0] + top[0][-1] in ("{}", '""') and top[1][0] in '{"':
         for number, line in numbered_lines(text):
@@ -232,47 +274,6 @@ def _from_json(text: str, reader: FieldReader) -> Iterator[Prompt]:
             yield from _from_entry(entry, reader, f"{reader.source}, line {number}")
     else:
         yield from _from_tree(parse_json(text, reader.source), reader)
-
-
-def _parse_yaml(text: str, source: str) -> object:
-    """Parse YAML so that every scalar is text or None, and refuse duplicate keys.
-
-    YAML would otherwise turn prompts such as "no", "1984" and "12:30" into booleans and numbers.
-    """
-
-    class Loader(yaml.SafeLoader):
-        def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
-            node = super().compose_scalar_node(anchor)
-            if node.tag.rpartition(":")[2] in ("bool", "int", "float", "timestamp", "value"):
-                node.tag = self.DEFAULT_SCALAR_TAG
-            if node.style is None and node.end_mark and node.start_mark:  # it is not in quotes
-                where, end = f"{source}, line {node.end_mark.line + 1}", node.end_mark.index
-                if comment := _HASHTAG.match(text, end):
-                    warn(f"{where}: {comment[1]!r} is a comment in YAML. To keep it, use quotes.")
-                if _INDENTED_ITEM.search(text, node.start_mark.index, end):
-                    warn(f"{where}: an indented '- ' continues the text above it, and starts no new entry.")
-            return node
-
-        def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-            node, seen = super().compose_mapping_node(anchor), set()
-            for key, _ in node.value:
-                if not isinstance(key, yaml.ScalarNode) or key.value in seen:
-                    problem = (
-                        f"{key.value!r:.60} is given twice" if key.id == "scalar" else "a key is not text"
-                    )
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-                key.tag = key.tag if key.value == "<<" else self.DEFAULT_SCALAR_TAG  # "<<" merges mappings
-            return node
-
-    try:
-        return yaml.load(text, Loader)
-    except (yaml.YAMLError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        raise InputError(
-            f"{source}{f', line {mark.line + 1},' if mark else ''} is not valid YAML: "
-            f"{getattr(error, 'problem', None) or error!s:.200}. A prompt with punctuation may need quotes."
-        ) from None
 
 
 def _from_tree(tree: object, reader: FieldReader) -> Iterator[Prompt]:

@@ -1,8 +1,8 @@
 """Reading text and JSON files as editors and spreadsheets save them, in any Unicode encoding."""
 
-import io
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,15 @@ import jiter
 
 from trtcmp._util.errors import InputError
 
+# A parsed value takes many times its size in the file. COCO's largest file of captions has about 6 million.
+MAX_JSON_VALUES = 8_000_000
+
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 _REMEDY = "Save the file as plain text in UTF-8, not as a workbook, a document or an archive."
 _FENCE = re.compile(r"(\s*+)```\w* *(?=\n)")
+_LINE = re.compile(r".*\n|.+")
+_JSON_VALUE = re.compile(r""""(?:[^"\\]++|\\.)*+"?|[\[{]|[^\s"\[\]{},:]++""")
 
 
 def read_text(path: Path, what: str, max_bytes: int) -> str:
@@ -61,9 +66,23 @@ def _normalized(text: str) -> str:
     return text.lstrip("\ufeff").removesuffix("\x1a")
 
 
+def split_lines(text: str) -> Iterator[str]:
+    """Yield the lines with their ends, one at a time, so that a large text is not held twice."""
+    return (line[0] for line in _LINE.finditer(text))
+
+
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
     """Yield the lines that are not blank, with their numbers."""
-    return ((number, line) for number, line in enumerate(io.StringIO(text), 1) if line.strip())
+    return ((number, line) for number, line in enumerate(split_lines(text), 1) if line.strip())
+
+
+def check_json_size(text: str, what: str) -> None:
+    """Refuse JSON or JSON Lines with too many keys and values, without parsing it."""
+    may_be_over = sum(map(text.count, ",:[{\n")) >= MAX_JSON_VALUES  # quick, but it counts in strings too
+    if may_be_over and next(islice(_JSON_VALUE.finditer(text), MAX_JSON_VALUES, None), None):
+        raise InputError(
+            f"{what} holds more than the limit of {MAX_JSON_VALUES:,} keys and values. Split it."
+        )
 
 
 def parse_json(text: str, what: str, first_line: int = 1) -> Any:
