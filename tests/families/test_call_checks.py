@@ -13,7 +13,7 @@ from trtcmp import InputError, Model
 from trtcmp._config.commands import GenerateConfig
 from trtcmp._config.sampling import Sample, Sampling
 from trtcmp._core.pipelines.call_checks import check_output_size
-from trtcmp._core.pipelines.generation import generate
+from trtcmp._core.pipelines.generation import check_options, generate
 from trtcmp._core.pipelines.own_sampler import as_pipeline
 from trtcmp._core.pipelines.tasks import for_task
 
@@ -23,7 +23,8 @@ TIMESTEPS = Sampling(scheduler="dpm++", pipeline_args={"timesteps": [999, 700, 3
 
 def made(pipeline, sampling=SMALL, prompt="a fox", **options):
     sampling = sampling.updated(options)
-    return generate(for_task(pipeline, sampling), sampling, [Sample(0, 0, prompt)])[0].frames
+    check_options(pipeline := for_task(pipeline, sampling), sampling)
+    return generate(pipeline, sampling, [Sample(0, 0, prompt)])[0].frames
 
 
 def distilled_klein():
@@ -61,6 +62,16 @@ def test_a_negative_prompt_is_taken_where_it_is_read_or_blank():
     assert np.array_equal(made(images.flux(), negative_prompt=""), made(images.flux()))
     klein = {"pipeline_args": images.KLEIN}  # it takes no negative prompt at all
     assert made(images.flux2_klein(), negative_prompt="", **klein).shape == (16, 16, 3)
+
+
+def test_a_bundles_negative_prompt_gives_way_to_guidance_off_but_a_samples_does_not():
+    pipeline, stored = unets.sd15(), SMALL.with_(negative_prompt="blur")
+    unguided = stored.with_(guidance_scale=1)
+    check_options(pipeline, unguided, stored)
+    (output,) = generate(pipeline, unguided, [Sample(0, 0, "a fox")])
+    assert np.array_equal(output.frames, made(pipeline, guidance_scale=1))
+    with pytest.raises(InputError, match="--negative-prompt would have no effect"):
+        generate(pipeline, unguided, [Sample(0, 0, "a fox", "fog")])
 
 
 def test_a_strength_is_refused_only_where_it_leaves_no_step(tmp_path):

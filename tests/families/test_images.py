@@ -13,7 +13,7 @@ from trtcmp._bundle.bundle import open_bundle
 from trtcmp._config.sampling import Sample, Sampling
 from trtcmp._core.pipelines.components import find_components
 from trtcmp._core.pipelines.family import family_of, run_module
-from trtcmp._core.pipelines.generation import generate
+from trtcmp._core.pipelines.generation import check_options, generate
 from trtcmp._core.pipelines.probing import probe
 from trtcmp._util.errors import InputError
 
@@ -83,7 +83,7 @@ def test_flux_in_bf16_embeds_the_exact_timestep_and_guidance():
 )
 def test_flux_refuses_options_that_it_would_ignore(make, options, message):
     with pytest.raises(InputError, match=message):
-        generate(make(), SMALL.with_(**options), [SAMPLE])
+        check_options(make(), SMALL.with_(**options))
 
 
 def test_flux_schnell_takes_true_guidance_and_other_sizes(saved, tmp_path):

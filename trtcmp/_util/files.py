@@ -118,10 +118,10 @@ def _remove_abandoned(parent: Path) -> None:
 
 
 def is_taken(path: Path) -> bool:
-    """Return whether `path` is a file, or a folder with more in it than a killed command's partial files."""
-    return path.exists() and (
-        not path.is_dir() or any(not item.name.startswith(PARTIAL) for item in path.iterdir())
-    )
+    """Return whether `path` is a file, or a folder with more than a killed command or a mount leaves."""
+    if not path.is_dir():
+        return path.exists()
+    return any(not item.name.startswith((PARTIAL, "lost+found")) for item in path.iterdir())
 
 
 def copy_file(source: Path, target: Path) -> None:

@@ -20,19 +20,30 @@ _NEEDING_GUIDANCE = (*_NEGATIVE_PROMPTS, "guidance_rescale")
 
 
 @contextmanager
-def checked_call(pipeline: Pipeline, arguments: Arguments) -> Iterator[Arguments]:
+def checked_call(
+    pipeline: Pipeline, arguments: Arguments, defaults: Arguments | None = None
+) -> Iterator[Arguments]:
     """Wrap one call of the pipeline, and yield its arguments as its family adapts them.
 
-    Enter this with the scheduler in place that the call will use.
+    Enter this with the scheduler in place that the call will use. `defaults` are the arguments that every
+    call gets. A call may leave those unread, as it does a default negative prompt when it turns guidance off.
     """
     _check_lengths(arguments)
-    if not _is_set(arguments.get("negative_prompt")) and "negative_prompt" not in parameters(pipeline):
+    if not _settings(arguments.get("negative_prompt")) and "negative_prompt" not in parameters(pipeline):
         arguments = {name: value for name, value in arguments.items() if name != "negative_prompt"}
     with family_of(pipeline).calling(pipeline, dict(arguments)) as adapted:
         if not has_own_sampler(pipeline):
             renamed = "guidance_scale" in arguments.keys() - adapted.keys()
-            _check_guided(pipeline, adapted, scale_was_renamed=renamed)
-            _check_eta(pipeline, adapted)
+            requested = [
+                name
+                for name in (*_NEEDING_GUIDANCE, "eta")
+                if _settings(adapted.get(name)) - _settings((defaults or {}).get(name))
+                and name in parameters(pipeline)
+            ]
+            if "eta" in requested:
+                _check_eta(pipeline)
+            if needing := [name for name in requested if name in _NEEDING_GUIDANCE]:
+                _check_guided(pipeline, adapted, needing[0], scale_was_renamed=renamed)
         with _refusing_no_steps(pipeline, adapted):
             yield adapted
 
@@ -72,9 +83,11 @@ def _texts(value: object) -> list[str]:
     return [text for text in (value if isinstance(value, list | tuple) else [value]) if isinstance(text, str)]
 
 
-def _is_set(value: object) -> bool:
-    """Return whether an argument asks for something. A blank prompt and a weight of 0 do not."""
-    return bool(value) if isinstance(value, int | float) else any(map(str.strip, _texts(value)))
+def _settings(value: object) -> set[object]:
+    """Return the texts or the number that an argument asks for. A blank and a weight of 0 ask for nothing."""
+    if isinstance(value, int | float):
+        return {value} if value else set()
+    return {text for text in _texts(value) if text.strip()}
 
 
 def _check_lengths(arguments: Arguments) -> None:
@@ -84,20 +97,14 @@ def _check_lengths(arguments: Arguments) -> None:
             raise InputError(f"{reason} Shorten it.", option=name, reason=reason)
 
 
-def _check_guided(pipeline: Pipeline, arguments: Arguments, *, scale_was_renamed: bool) -> None:
-    """Refuse a negative prompt, and the like, in a call that runs without classifier-free guidance."""
-    accepted = parameters(pipeline)
-    needing = [name for name in _NEEDING_GUIDANCE if name in accepted and _is_set(arguments.get(name))]
-    scale = "true_cfg_scale" if "true_cfg_scale" in accepted else "guidance_scale"
+def _check_guided(pipeline: Pipeline, arguments: Arguments, name: str, *, scale_was_renamed: bool) -> None:
+    """Refuse the argument `name` if the call runs without classifier-free guidance."""
+    scale = "true_cfg_scale" if "true_cfg_scale" in parameters(pipeline) else "guidance_scale"
     arguments = with_defaults(pipeline.__call__, arguments)
-    if not needing or not isinstance(value := arguments.get(scale), int | float):
+    value = arguments.get(scale)
+    if not isinstance(value, int | float) or _is_guided(pipeline, arguments, scale, value):
         return
-    if _is_guided(pipeline, arguments, scale, value):
-        return
-    name = needing[0]
-    remedy = "Leave it out"
-    if name == "negative_prompt":
-        remedy += " (--negative-prompt '' drops a bundle's)"
+    remedy = "Leave it out or blank" if name in _NEGATIVE_PROMPTS else "Give 0"
     if not _is_guided(pipeline, arguments, scale, 4):
         raise no_effect(name, "this model never runs classifier-free guidance", f"{remedy}.")
     scale = "guidance_scale" if scale_was_renamed else scale
@@ -117,9 +124,9 @@ def _is_guided(pipeline: Pipeline, arguments: Arguments, scale: str, value: floa
     return value > 1
 
 
-def _check_eta(pipeline: Pipeline, arguments: Arguments) -> None:
+def _check_eta(pipeline: Pipeline) -> None:
     """Refuse an eta that the pipeline would not hand to its scheduler."""
-    if not arguments.get("eta") or not hasattr(pipeline, "prepare_extra_step_kwargs"):
+    if not hasattr(pipeline, "prepare_extra_step_kwargs"):
         return
     if "eta" not in inspect.signature(pipeline.scheduler.step).parameters:
         cause = f"{type(pipeline.scheduler).__name__} takes none"

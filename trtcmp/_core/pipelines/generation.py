@@ -58,7 +58,7 @@ def generate(pipeline: Pipeline, sampling: Sampling, samples: Sequence[Sample]) 
     generators = [torch.Generator().manual_seed(sample.seed) for sample in batch]
     with (
         configured(pipeline, sampling),
-        checked_call(pipeline, _arguments(pipeline, sampling, batch)) as arguments,
+        checked_call(pipeline, _arguments(pipeline, sampling, batch), _defaults(sampling)) as arguments,
     ):
         check_accepted(pipeline, sampling, arguments)
         with (
@@ -73,6 +73,22 @@ def generate(pipeline: Pipeline, sampling: Sampling, samples: Sequence[Sample]) 
             result = pipeline(**bare_if_single(pipeline, arguments), output_type="np")
     blanked = getattr(result, "nsfw_content_detected", None) or withheld or [False] * len(batch)
     return [Generated(np.asarray(result[0][row]), bool(blanked[row])) for row in range(len(samples))]
+
+
+def check_options(pipeline: Pipeline, sampling: Sampling, stored: Sampling | None = None) -> None:
+    """Refuse a sampling option that the pipeline would ignore, unless it comes from the bundle's `stored`.
+
+    `generate` checks only what its samples add, so a command calls this once before it starts.
+    """
+    arguments = _arguments(
+        pipeline, sampling, [Sample(0, 0, "" if "prompt" in parameters(pipeline) else None)]
+    )
+    with configured(pipeline, sampling), checked_call(pipeline, arguments, _defaults(stored or Sampling())):
+        pass
+
+
+def _defaults(sampling: Sampling) -> Arguments:
+    return {"negative_prompt": sampling.negative_prompt} | sampling.pipeline_args
 
 
 def sampling_arguments(sampling: Sampling) -> tuple[Arguments, Arguments]:

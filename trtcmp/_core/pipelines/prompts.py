@@ -92,7 +92,10 @@ def prompt_lengths(
     ):
         return PromptLengths(short_probes)
     if "negative_prompt" in parameters(pipeline):  # it may be a separate tensor of the same call
-        with silenced_library_logs(), suppress(InputError):  # it is refused where guidance is off
+        with (
+            silenced_library_logs(),
+            suppress(InputError, LookupError),
+        ):  # it is refused where guidance is off
             probe(replace(short, negative_prompt=_FILLER))
             short, long = (replace(end, negative_prompt=end.prompt) for end in (short, long))
     return PromptLengths(sample_probes, (short, long))
