@@ -1,3 +1,5 @@
+import json
+
 from trtcmp._util import console
 
 NAME = "a\x1b[2J\r\u202e\nPASS"
@@ -13,3 +15,8 @@ def test_a_name_can_neither_drive_the_terminal_nor_start_a_message(capsys):
 
 def test_ordinary_text_is_left_alone():
     assert console.printable("猫\tcafé 👩\u200d🚀\n") == "猫\tcafé 👩\u200d🚀\n"
+
+
+def test_json_keeps_its_meaning():
+    shown = console.printable(json.dumps(f"{NAME}\x7f\x9b", ensure_ascii=False))
+    assert shown.isprintable() and json.loads(shown) == f"{NAME}\x7f\x9b"

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from typer import Exit
 
 from trtcmp._util import torchrun
-from trtcmp._util.console import say, table, warn
+from trtcmp._util.console import say, show, table, warn
 from trtcmp._util.errors import InputError
 
 if TYPE_CHECKING:
@@ -73,8 +73,8 @@ def _print_bundle(folder: Path) -> None:
             precision = component.precision or component.dtype
             precision += f", {component.ranks} ranks" if component.split else ""
             rows.append([name, component_name, precision, quantized, *compiled])
-    print(indent(table(rows, len(rows[0])), " "))
-    print(f"Bundle: {folder}")
+    show(indent(table(rows, len(rows[0])), " "))
+    show(f"Bundle: {folder}")
 
 
 @_led_by_rank_0
@@ -96,7 +96,7 @@ def tune(config: "configs.TuneConfig") -> None:
     from trtcmp._leaves.tuning.start import start_tuning
 
     tuning = start_tuning(config)
-    print(layers.summary(tuning) if isinstance(tuning, layers.Tuning) else steps.summary(tuning))
+    show(layers.summary(tuning) if isinstance(tuning, layers.Tuning) else steps.summary(tuning))
     raise Exit(0 if tuning.verdict == "pass" else 1)
 
 
@@ -107,7 +107,7 @@ def generate(config: "configs.GenerateConfig") -> None:
 
     run = generate_files(config)
     for sample in run.samples:
-        print(Path(config.out, str(sample.file)))
+        show(Path(config.out, str(sample.file)))
         if sample.blanked:
             warn(f"The pipeline's safety checker blanked {sample.file}.")
     first, *later = run.stages_ms
@@ -116,9 +116,9 @@ def generate(config: "configs.GenerateConfig") -> None:
         times = [first_ms, *([median(batch[stage] for batch in later)] if later else [])]
         rows.append([stage.replace("_", " "), *(f"{value:.1f}" for value in times)])
     where = "CPU with ONNX Runtime, not an engine's latency" if run.device == "CPU" else run.device
-    print(f"Times on the {where}. The first batch includes warming up.")
-    print(indent(table(rows), " "))
-    print(f"Loop: {run.loop}" + (f", because {run.loop_reason}" if run.loop_reason else ""))
+    show(f"Times on the {where}. The first batch includes warming up.")
+    show(indent(table(rows), " "))
+    show(f"Loop: {run.loop}" + (f", because {run.loop_reason}" if run.loop_reason else ""))
 
 
 @_led_by_rank_0
@@ -137,7 +137,7 @@ def pack(config: "configs.PackConfig") -> None:
 
     packed = open_bundle(pack_bundle(config))
     files = packed.manifest.files.values()
-    print(f"Bundle: {packed.root} ({len(files)} files, {size(sum(file.bytes for file in files))})")
+    show(f"Bundle: {packed.root} ({len(files)} files, {size(sum(file.bytes for file in files))})")
 
 
 def verify(config: "configs.VerifyConfig") -> None:
@@ -147,9 +147,9 @@ def verify(config: "configs.VerifyConfig") -> None:
 
     result = verify(config)
     for finding in result.findings:
-        print(plain(f"{'ok  ' if finding.ok else 'FAIL'}  {finding.file}: {finding.detail}"))
+        show(plain(f"{'ok  ' if finding.ok else 'FAIL'}  {finding.file}: {finding.detail}"))
     for note in result.notes:
-        print(plain(note))
+        show(plain(note))
     raise Exit(0 if result.verdict == "pass" else 1)
 
 
@@ -168,7 +168,7 @@ def export_triton(config: "configs.ExportTritonConfig") -> None:
     for model in models:
         for file, plan in model.plans.items():
             release = plan.compiler_version + (" or later" if plan.version_compatible else "")
-            print(f"{model.folder}: {file} needs TensorRT {release}, on {served_gpus(plan)}")
+            show(f"{model.folder}: {file} needs TensorRT {release}, on {served_gpus(plan)}")
     plans = [plan for model in models for plan in model.plans.values()]
     if any(plan.version_compatible for plan in plans):
         say("Start tritonserver with --backend-config=tensorrt,version-compatible=true")
@@ -188,7 +188,7 @@ def score(config: "configs.ScoreConfig") -> None:
 
     result = start_scoring(config)
     if config.as_json:
-        print(result.model_dump_json(indent=1))
+        show(result.model_dump_json(indent=1))
     else:
         print_score(result)
     raise Exit(0 if result.verdict == "pass" else 1)
@@ -214,7 +214,7 @@ def weights(config: "configs.WeightsConfig") -> None:
         weight_variant=config.weight_variant,
     )
     top = WORST_LAYERS_SHOWN if config.top is None else config.top
-    print(json.dumps(result, indent=2, allow_nan=False) if config.as_json else render(result, top))
+    show(json.dumps(result, indent=2, allow_nan=False) if config.as_json else render(result, top))
 
 
 def inspect(config: "configs.InspectConfig") -> None:
@@ -224,7 +224,7 @@ def inspect(config: "configs.InspectConfig") -> None:
     from trtcmp._leaves.inspection.terminal import render
 
     inspection = inspect_bundle(open_bundle(config.bundle), config.variant, config.gpu)
-    print(inspection.model_dump_json(indent=1) if config.as_json else render(inspection))
+    show(inspection.model_dump_json(indent=1) if config.as_json else render(inspection))
 
 
 def doctor(config: "configs.DoctorConfig") -> None:
@@ -243,14 +243,14 @@ def doctor(config: "configs.DoctorConfig") -> None:
         checks.append(check)
         if not config.as_json:
             remedy = f"\n{'':13}{check.remedy}" if check.remedy else ""
-            print(f"{check.status:13}{check.name}: {check.detail}{remedy}", flush=True)
+            show(f"{check.status:13}{check.name}: {check.detail}{remedy}")
     problems, skipped = (
         sum(check.status == status for check in checks) for status in ("problem", "not checked")
     )
     if config.as_json:
-        print(json.dumps({"format_version": 1, "checks": [check._asdict() for check in checks]}, indent=1))
+        show(json.dumps({"format_version": 1, "checks": [check._asdict() for check in checks]}, indent=1))
     else:
-        print(f"Problems: {problems}. Not checked: {skipped}.")
+        show(f"Problems: {problems}. Not checked: {skipped}.")
     raise Exit(InputError.exit_status if problems else 0)
 
 

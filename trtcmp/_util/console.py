@@ -24,8 +24,8 @@ stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_w
 
 
 def printable(text: str) -> str:
-    """Spell out the text's control codes, apart from tabs and line breaks."""
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Spell out the text's control codes, apart from tabs and line breaks. JSON stays valid."""
+    return _UNSAFE.sub(lambda code: repr(code[0])[1:-1] if code[0] < " " else f"\\u{ord(code[0]):04x}", text)
 
 
 def show(result: object) -> None:
