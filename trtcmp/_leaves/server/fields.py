@@ -98,9 +98,9 @@ class Fields(Record):
 def _lora_lists(values: Mapping[str, JsonValue]) -> dict[str, JsonValue]:
     """Turn each way of writing `lora` and `lora_scale` into a list of names and a list of scales."""
     lora, scale = values.get("lora", []), values.get("lora_scale", 1)
-    adapters = lora if isinstance(lora, list) else [lora]
+    adapters: list[JsonValue] = lora if isinstance(lora, list) else [lora]
     if not any(isinstance(adapter, dict) for adapter in adapters):
-        scales = scale if isinstance(scale, list) else [scale] * max(len(adapters), 1)
+        scales: JsonValue = scale if isinstance(scale, list) else [scale] * max(len(adapters), 1)
         return {"lora": adapters, "lora_scale": scales}
     if scale != 1:
         raise Refusal(400, "lora has objects, so each scale belongs in its object.", "lora_scale")
