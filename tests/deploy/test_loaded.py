@@ -1,4 +1,5 @@
 import gc
+import io
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from tests.support.stock import PROMPT, STEPS, build_reference, command, same, s
 from trtcmp import InputError
 from trtcmp._core.device import cuda
 from trtcmp._runtime.onnx_engine import OnnxEngine
+from trtcmp._util.errors import StageError
 
 BUILT_WITH = {"guidance_scale": 4.0, "negative_prompt": "blur", "height": 8, "width": 8}
 
@@ -282,13 +284,53 @@ def test_a_gpu_without_fp8_gets_the_variant_that_it_can_run(bundle):
     assert "trtcmp compile" not in str(error.value)
 
 
-def test_nan_gets_a_warning_with_its_step(pipeline, monkeypatch, capsys):
+def test_nan_raises_with_its_step(pipeline, monkeypatch):
     def run(self, inputs, original=OnnxEngine.run):
         return {name: tensor * np.nan for name, tensor in original(self, inputs).items()}
 
     monkeypatch.setattr(OnnxEngine, "run", run)
-    image(pipeline, PROMPT)
-    assert "reference gave NaN in unet's output at step 1" in capsys.readouterr().err
+    with pytest.raises(StageError, match="reference gave NaN in unet's output at step 1"):
+        image(pipeline, PROMPT)
+    with pytest.raises(StageError, match="NaN or infinity in unet's output"):
+        image(diffusers.AutoPipelineForText2Image.from_pipe(pipeline), PROMPT, **BUILT_WITH)
+
+
+def test_nan_from_a_vae_in_pytorch_raises_too(pipeline):
+    pipeline.vae.decoder.conv_out.bias.data[0] = torch.nan
+    with pytest.raises(StageError, match="NaN in vae's output"):
+        pipeline(PROMPT)
+
+
+@pytest.mark.parametrize("loop", ["pipeline", "fused"])
+def test_the_progress_bar_reaches_its_end(shared, loop):
+    loaded = trtcmp.load(shared, loop=loop)
+    loaded.set_progress_bar_config(file=(shown := io.StringIO()))
+    loaded(PROMPT)
+    assert f"{STEPS}/{STEPS}" in shown.getvalue().split("\r")[-1]
+
+
+def test_a_refused_shape_is_named_by_its_cause(pipeline):
+    chunks = [torch.cat([half] * 2, 1) for half in pipeline.encode_prompt(PROMPT, "cpu", 1, True)]
+    tokens = pipeline.tokenizer.model_max_length
+    refused = {
+        "prompt": (
+            f"{2 * tokens} tokens, but the unet engine takes {tokens}",
+            {"prompt_embeds": chunks[0], "negative_prompt_embeds": chunks[1]},
+        ),
+        "height": ("not built for an output of this size", {"prompt": PROMPT, "height": 16}),
+        "guidance_scale": (
+            "guidance on or off",
+            {"prompt": PROMPT, "guidance_scale": 1.0, "negative_prompt": None},
+        ),
+        "cross_attention_kwargs": (
+            "set_adapters",
+            {"prompt": PROMPT, "cross_attention_kwargs": {"scale": 0.5}},
+        ),
+    }
+    for option, (message, arguments) in refused.items():
+        with pytest.raises(InputError, match=message) as refusal:
+            pipeline(**arguments)
+        assert refusal.value.option == option
 
 
 def test_two_prompts_without_guidance_fit_an_engine_for_one_with_it(pipeline, stock):

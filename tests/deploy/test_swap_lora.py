@@ -2,6 +2,7 @@
 
 import shutil
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -129,6 +130,47 @@ def test_what_cannot_be_swapped_is_refused_by_name_and_changes_nothing(bundle, l
         with pytest.raises(InputError, match="adapter"):
             pipeline.set_adapters(*arguments)
     assert pipeline.get_active_adapters() == ["kept"] and np.array_equal(image(pipeline, PROMPT), kept)
+
+
+def test_an_adapter_whose_activations_are_clipped_is_refused_until_it_is_weakened(built, tmp_path):
+    static = built(unets.sd15, swap_lora=True, precision="int8", recipe="stock")
+    stock, pipeline = unets.sd15(), trtcmp.load(static)
+    layers = [layer for name, layer in stock.unet.named_modules() if name.endswith(("net.0.proj", "to_v"))]
+    strong = random_lora(stock, ["unet"], tmp_path / "a.safetensors", size=3, chosen=layers.__contains__)
+    plain_db = psnr_db(image(pipeline, PROMPT), stock_image(stock))
+    for target in (stock, pipeline):
+        target.load_lora_weights(strong, adapter_name="a")
+    for caller in (pipeline, diffusers.AutoPipelineForText2Image.from_pipe(pipeline)):
+        with pytest.raises(InputError, match=r"too strong .* INT8 range, and would be clipped") as refusal:
+            image(caller, PROMPT, num_inference_steps=STEPS)
+        assert refusal.value.option == "lora"
+    trtcmp.compare(static, tmp_path / "run", lora=strong, prompt=PROMPT, gate="none")  # it shows the damage
+    assert psnr_db(saved_image(tmp_path / "run", side="int8"), stock_image(stock)) < plain_db - 6
+    for target in (stock, pipeline):
+        target.set_adapters("a", 0.1)
+    assert psnr_db(image(pipeline, PROMPT), stock_image(stock)) > plain_db - 6
+
+
+@pytest.mark.parametrize("make", [image_transformers.sd3, image_transformers.qwen_image])
+@pytest.mark.slow
+def test_clipping_is_found_in_modules_with_tables_that_no_weight_file_holds(built, make):
+    pipeline = trtcmp.load(built(make, swap_lora=True, precision="int8", recipe="stock", height=16, width=16))
+    linear = {"chosen": lambda module: isinstance(module, torch.nn.Linear)}
+    pipeline.load_lora_weights(random_lora(make(), ["transformer"], size=1.5, **linear), adapter_name="a")
+    with pytest.raises(InputError, match="would be clipped"):
+        image(pipeline, PROMPT)
+    pipeline.set_adapters("a", 0.02)
+    assert image(pipeline, PROMPT).std() > 0
+
+
+def test_an_adapter_goes_into_a_text_encoder_that_has_been_replaced(bundle, lora):
+    pipeline = trtcmp.load(bundle, "reference")
+    pipeline.load_lora_weights(lora)
+    expected = image(pipeline, PROMPT)
+    pipeline.unload_lora_weights()
+    pipeline.text_encoder = unets.sd15().text_encoder
+    pipeline.load_lora_weights(lora)
+    assert np.array_equal(image(pipeline, PROMPT), expected)
 
 
 def test_int8_takes_weights_far_beyond_its_scales(bundle):

@@ -113,7 +113,7 @@ def test_a_lora_on_every_layer_under_its_original_name(make, saved, tmp_path):
 @pytest.mark.parametrize(
     ("name", "into", "components"),
     [
-        ("a", "", ["transformer", "transformer_2"]),
+        ("a", "@transformer,transformer_2", ["transformer", "transformer_2"]),
         ("a_high_noise", "", ["transformer"]),
         ("a_low_noise", "", ["transformer_2"]),
         ("a_high_noise", "@transformer_2", ["transformer_2"]),
@@ -134,6 +134,9 @@ def test_differences_go_into_either_denoiser_of_wan_2_2(saved, tmp_path, name, i
             getattr(pipeline, component).get_parameter(key).data += STRENGTH * change
     file = written(tmp_path / f"{name}.safetensors", tensors)
     assert_same_weights(loaded(saved(videos.wan22), lora=f"{file}:{STRENGTH}{into}"), pipeline)
+    if name == "a":
+        with pytest.raises(InputError, match="does not say which of this model's two denoisers"):
+            loaded(saved(videos.wan22), lora=file)
 
 
 TARGETS = {"target_modules": ["to_q", "to_v", "conv1"], "r": 4}

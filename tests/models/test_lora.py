@@ -1,6 +1,5 @@
 """LoRAs that are fused at build time: what they change, what identifies them, and which are refused."""
 
-import re
 import shutil
 
 import pytest
@@ -121,14 +120,17 @@ def test_a_lora_that_matches_no_layer_is_an_error(saved, tmp_path, tensors):
         build_reference(saved(unets.sd15), tmp_path / "b", lora=tmp_path / "a.safetensors")
 
 
-def test_what_a_lora_leaves_out_is_listed_by_the_build_and_the_report(saved, tmp_path, capsys):
-    save_file(pair(UNET_LAYER) | pair("unet.nowhere"), tmp_path / "a.safetensors")
-    bundle = build_reference(saved(unets.sd15), tmp_path / "b", lora=tmp_path / "a.safetensors")
-    said = r"Only 1 of the 2 layers .* Left out: unet\.nowhere"
-    assert re.search(said, capsys.readouterr().err)
-    reference_image(bundle, tmp_path / "run")
-    for name in ("report.json", "report.html", "summary.md"):
-        assert re.search(said, (tmp_path / "run" / name).read_text().replace("\\", ""))
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (pair("unet.nowhere"), r"unet\.nowhere, which this model lacks\. Only 1 of its 2 layers"),
+        ({"bundle_emb.zbird.string_to_param.*": torch.ones(2, 32)}, "textual inversion embedding for zbird"),
+    ],
+)
+def test_a_lora_that_would_be_used_in_part_is_refused(saved, tmp_path, extra, message):
+    save_file(pair(UNET_LAYER) | extra, tmp_path / "a.safetensors")
+    with pytest.raises(InputError, match=message):
+        build_reference(saved(unets.sd15), tmp_path / "b", lora=tmp_path / "a.safetensors")
 
 
 @pytest.mark.parametrize(

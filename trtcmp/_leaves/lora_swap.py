@@ -1,7 +1,7 @@
 """Merging LoRAs into the weights of a variant that is open, and taking them out again."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Protocol
@@ -52,6 +52,7 @@ class ModuleWeights:
     """The `Weights` of a component that runs in PyTorch."""
 
     def __init__(self, module: torch.nn.Module) -> None:
+        self.module = module
         self._state, self._originals = module.state_dict(keep_vars=True), _originals.setdefault(module, {})
 
     def reads(self, name: str) -> bool:
@@ -82,11 +83,11 @@ class EngineWeights:
     """
 
     def __init__(self, bundle: Bundle, name: str, component: Component, engine: Engine) -> None:
-        self._component, self._engine = component, engine
+        self.component, self._engine = component, engine
         reference = bundle.manifest.variants[REFERENCE].components[name]
         self._stored = stored_weights(bundle, component)
         self._reference = self._stored if component == reference else stored_weights(bundle, reference)
-        self._scales = load_file(bundle.file(component.scales)) if component.scales else {}
+        self.scales = load_file(bundle.file(component.scales)) if component.scales else {}
 
     def reads(self, name: str) -> bool:
         return name in self._reference
@@ -116,9 +117,9 @@ class EngineWeights:
         Q/DQ's scale is a constant of the plan. Where the layer has per-channel factors, which are applied
         after the product, those take up any growth. Otherwise a weight that outgrows the scale is refused.
         """
-        precision = PRECISIONS[self._component.quantized[layer]]
+        precision = PRECISIONS[self.component.quantized[layer]]
         constant = self._stored[f"{layer}.weight_scale"]
-        if (smoothing := self._scales.get(f"{layer}.smoothing")) is not None:
+        if (smoothing := self.scales.get(f"{layer}.smoothing")) is not None:
             weight = weight / smoothing.to(weight.device)
         scale, rows, changed = constant.to(weight.device).float(), weight.flatten(1), {}
         scaled, peaks = rows / scale, rows.abs().amax(1, keepdim=True) / scale / precision.largest
@@ -131,7 +132,9 @@ class EngineWeights:
         elif (peak := float(peaks.max())) > 1:
             raise InputError(
                 f"{layer} grows to {peak:.3g} times what its {precision.name.upper()} scale can hold. "
-                "Lower the adapter's scale, or fuse it with `trtcmp build --lora`."
+                "Lower the adapter's scale, or fuse it with `trtcmp build --lora`.",
+                option="lora",
+                reason=f"It is too strong for the engines' {precision.name.upper()} scales. Lower its scale.",
             )
         codes = (scaled.round() if precision.integer else scaled).to(getattr(torch, precision.dtype))
         if (key := f"{layer}.{ROW_SUMS}") in self._engine.weights:
@@ -146,7 +149,11 @@ def _packed(name: str) -> str:
 def _narrowed(name: str, value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Cast a value to a narrower dtype, and refuse it if it is not finite there."""
     if not (value := value.to(dtype)).isfinite().all():
-        raise InputError(f"{name} becomes NaN or infinite. Check the adapter and its scale.")
+        raise InputError(
+            f"{name} becomes NaN or infinite. Check the adapter and its scale.",
+            option="lora",
+            reason="It makes a weight NaN or infinite.",
+        )
     return value
 
 
@@ -158,6 +165,7 @@ class Adapters:
         self._compiled = {} if run_config.eager else run_config.variant.components
         self._weights: dict[str, Weights] = {}
         self._merged: Sequence[Weighted] = ()
+        self.key: Hashable = None  # equal whenever the same files are merged at the same strengths
         self._written: set[_WeightName] = set()  # the weights that may differ from the base
         self._torn = False  # whether they hold part of one set of adapters and part of another
 
@@ -166,14 +174,17 @@ class Adapters:
         layers = []
         for lora in loras:
             adapter = match_lora(lora, modules_of(self._pipeline), type(self._pipeline))
-            if adapter.left_out:
-                raise InputError(
-                    f"The LoRA {lora.path} has {some(adapter.left_out)}, which this model lacks."
-                )
             for change in adapter.changes:  # the file is mapped, and may be replaced
                 change.layer.tensors = {role: t.clone() for role, t in change.layer.tensors.items()}
             layers += [(change, lora.scale) for change in adapter.changes]
         return layers
+
+    def check(self, layers: Sequence[Weighted]) -> None:
+        """Refuse layers that could not be merged at any strength. This changes no weight."""
+        self._changing(layers)
+        for change, _ in layers:
+            for tensor in change.layer.tensors.values():
+                _narrowed(change.layer.name, tensor, torch.float32)
 
     def attach(self, engines: Engines) -> None:
         """Merge the adapters into engines that have just been opened. Until then only modules have them."""
@@ -192,6 +203,25 @@ class Adapters:
                 self.repair()
             raise
         self._merged = layers
+        sources = Counter((c.lora.sha256, c.lora.config_sha256, c.component, scale) for c, scale in layers)
+        self.key = frozenset(sources.items())
+
+    def changes(self, component: str) -> bool:
+        """Tell whether the merged adapters change any of this component's weights."""
+        return any(name == component for name, _ in self._written)
+
+    def engine_weights(self, component: str) -> EngineWeights:
+        weights = self._weights[component]
+        assert isinstance(weights, EngineWeights)
+        return weights
+
+    def adapted_weights(self, component: str) -> Callable[[str], torch.Tensor]:
+        """Return a function that computes a component's weight with the merged adapters, before rounding."""
+        changing, difference = self._changing(self._merged), _differences(self._merged, self._weights)
+        base = self._weights[component].base
+        return lambda name: sum(
+            (difference(i)[name] for i in changing.get((component, name), ())), base(name)
+        )
 
     def repair(self) -> None:
         """Put back the adapters that were merged last, if a swap has stopped halfway."""
@@ -217,6 +247,7 @@ class Adapters:
 
     @torch.no_grad()
     def _write(self, layers: Sequence[Weighted]) -> None:
+        self._forget_replaced_modules()
         changing = self._changing(layers)
         self._torn = True
         for component, name in self._written - changing.keys():
@@ -227,6 +258,17 @@ class Adapters:
             weights = self._weights[component]
             weights.write(name, sum((difference(index)[name] for index in indices), weights.base(name)))
         self._torn = False
+
+    def _forget_replaced_modules(self) -> None:
+        """Take the adapters out of any module that has been replaced, so that they go into the new one."""
+        for component, weights in list(self._weights.items()):
+            if isinstance(weights, ModuleWeights) and weights.module is not getattr(
+                self._pipeline, component
+            ):
+                for key in [key for key in self._written if key[0] == component]:
+                    weights.restore(key[1])
+                    self._written.remove(key)
+                del self._weights[component]
 
     def _changing(self, layers: Sequence[Weighted]) -> dict[_WeightName, list[int]]:
         """Map each weight to the indices of the layers that change it. Refuse one that cannot be swapped."""
@@ -242,7 +284,9 @@ class Adapters:
             raise InputError(
                 f"The adapter changes {some(fixed)}, which cannot be swapped: only the weights of Linear "
                 "layers, and of 2-D convolutions over a multiple of 16 channels, can. "
-                "Fuse it with `trtcmp build --lora`."
+                "Fuse it with `trtcmp build --lora`.",
+                option="lora",
+                reason="It changes layers that cannot be swapped.",
             )
         return changing
 

@@ -11,7 +11,7 @@ from trtcmp._bundle.bundle import Bundle, open_bundle
 from trtcmp._bundle.manifest import REFERENCE, Component, Variant
 from trtcmp._bundle.model_ref import Lora
 from trtcmp._bundle.schedule import FORMAT_VERSION, MAX_BYTES, SkipSchedule
-from trtcmp._config.commands import LoopOptions, RankOptions, SampleOptions, TuneConfig
+from trtcmp._config.commands import LoadConfig, LoopOptions, RankOptions, SampleOptions, TuneConfig
 from trtcmp._config.sampling import Sampling, flag
 from trtcmp._core.inputs.media import read_image
 from trtcmp._core.loaders.lora_files import find_loras
@@ -54,6 +54,12 @@ class RunConfig:
     skips: bool | SkipSchedule = True  # True for the variant's skip schedule, False for none, or another
     loras: tuple[Lora, ...] = ()  # to swap in
     cfg_parallel: bool = False
+    deployed: bool = False  # whether it makes outputs for a user, and not for a comparison or a tuning
+
+    @property
+    def may_run_every_step(self) -> bool:
+        """Whether a call that the skip schedule was not fitted to runs every step, rather than be refused."""
+        return self.deployed and self.name == self.bundle.manifest.default_variant
 
     @property
     def ranks(self) -> int:
@@ -143,7 +149,8 @@ def reference_config(config: LoopOptions, *, eager: bool = False) -> RunConfig:
         components = {*bundle.manifest.recorded, *bundle.manifest.source.files}
         loras = find_loras(config.lora or (), components, bool(config.allow_pickle))
         run_config = replace(run_config, loras=loras)
-    return replace(run_config, cfg_parallel=isinstance(config, RankOptions) and config.cfg_parallel)
+    cfg_parallel = isinstance(config, RankOptions) and config.cfg_parallel
+    return replace(run_config, cfg_parallel=cfg_parallel, deployed=isinstance(config, LoadConfig))
 
 
 def require_swapping(bundle: Bundle, option: str) -> None:

@@ -27,10 +27,13 @@ class FaultWatch(Hook):
 
     def around_call(self, step: Step, call: EngineCall, proceed: Proceed) -> Tensors:
         outputs = proceed(call)
-        # NaN and infinity both survive a maximum of magnitudes.
-        peak = torch.stack([t.abs().amax().float() for t in outputs.values() if t.is_floating_point()]).amax()
-        self.add([WatchedCall(call.component, step.count, call.timestep)], peak.reshape(1))
+        self.add([WatchedCall(call.component, step.count, call.timestep)], _peak(outputs))
         return outputs
+
+    def add_outputs(self, component: str, outputs: Tensors) -> None:
+        """Record a call of a component that runs in PyTorch, outside the steps."""
+        peak = _peak(outputs)
+        self.add([WatchedCall(component, 0, None)], peak.to(self._peaks[0].device) if self._peaks else peak)
 
     def add(self, calls: Sequence[WatchedCall], peaks: torch.Tensor) -> None:
         """Record calls, with the largest magnitude in the outputs of each."""
@@ -50,3 +53,9 @@ class FaultWatch(Hook):
         if call.timestep is None:
             return fault
         return f"{fault} at step {int(call.steps_before) + 1} (timestep {float(call.timestep.amax()):g})"
+
+
+def _peak(outputs: Tensors) -> torch.Tensor:
+    """Return the largest magnitude in the outputs, which is NaN or infinite if any value is."""
+    peaks = [tensor.abs().amax().float() for tensor in outputs.values() if tensor.is_floating_point()]
+    return torch.stack(peaks).amax().reshape(1)

@@ -15,6 +15,7 @@ from trtcmp._core.pipelines.offload import encoded_first
 from trtcmp._core.pipelines.patching import intercepted_calls
 from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._leaves.fused_loop.serving import FusedLoops
+from trtcmp._leaves.lora_clipping import ClippingCheck
 from trtcmp._leaves.lora_swap import Adapters
 from trtcmp._leaves.ranks.engine import RankUsage
 from trtcmp._leaves.ranks.guidance import Branches
@@ -24,7 +25,7 @@ from trtcmp._runtime.config import RunConfig, rank_driver
 from trtcmp._runtime.engine import Engines
 from trtcmp._runtime.fault_watch import FaultWatch
 from trtcmp._runtime.patch_forward import patch_forward
-from trtcmp._runtime.skipping import StepSkipper, settings_of, validate_schedule
+from trtcmp._runtime.skipping import EveryStepFallback, StepSkipper, settings_of, validate_schedule
 from trtcmp._runtime.steps import Hook, hooked
 
 
@@ -40,8 +41,10 @@ class Runner:
     memory: cuda.PeakMemory = field(default_factory=cuda.PeakMemory)  # final once the runner is closed
     run_config: RunConfig | None = None  # None if the engines come from no bundle, as in a benchmark
     adapters: Adapters | None = None  # of engines built with --swap-lora
+    clipping: ClippingCheck | None = None  # of those adapters, unless a comparison is to measure the damage
     branches: Branches | None = None  # with --cfg-parallel
     rank_usage: RankUsage | None = None  # on several ranks
+    fallback: EveryStepFallback = field(default_factory=EveryStepFallback)
 
     @property
     def streamed_bytes(self) -> int:
@@ -52,8 +55,10 @@ class Runner:
         runner, watch = replace(self, sampling=sampling or self.sampling), FaultWatch()
         with runner.serving(samples), hooked(self.pipeline, watch):
             outputs = generate(self.pipeline, runner.sampling.with_(latents=None), samples)
-        fault = watch.fault()
-        return [replace(output, fault=fault, engine_calls=watch.denoiser_calls) for output in outputs]
+        fault, calls, reason = watch.fault(), watch.denoiser_calls, self.fallback.reason
+        return [
+            replace(output, fault=fault, engine_calls=calls, unskipped_reason=reason) for output in outputs
+        ]
 
     def serving(self, samples: Sequence[Sample] = ()) -> AbstractContextManager[None]:
         """Answer the pipeline's calls with `call` for one block, which may last as long as the engines."""
@@ -70,7 +75,8 @@ class Runner:
         if self.adapters:
             self.adapters.repair()
         if self.run_config and self.run_config.schedule:
-            validate_schedule(self.run_config, settings_of(self.pipeline, with_defaults(proceed, arguments)))
+            settings = settings_of(self.pipeline, with_defaults(proceed, arguments))
+            self.fallback.record(validate_schedule(self.run_config, settings))
         sampling = self.sampling if arguments.get("latents") is None else self.sampling.with_(latents=None)
 
         def run_batch(batch: Arguments, positions: Sequence[int]) -> object:
@@ -85,7 +91,8 @@ class Runner:
                 ):
                     return proceed(**bare_if_single(self.pipeline, batch) | latents)
 
-            return self.loops.call(self.pipeline, self.engines, with_defaults(proceed, batch), call_pipeline)
+            completed, every_step = with_defaults(proceed, batch), bool(self.fallback.reason)
+            return self.loops.call(self.pipeline, self.engines, completed, call_pipeline, every_step)
 
         return in_batches(self.pipeline, arguments, self.batch_range, run_batch)
 
@@ -98,9 +105,10 @@ class Runner:
                 hooks.append(self.rank_usage.for_batch())
             if self.branches:
                 hooks.append(stack.enter_context(self.branches.batch(batch_size)))
-            if self.loops.schedule:
+            if self.loops.schedule and not self.fallback.reason:
                 hooks.append(StepSkipper(self.loops.schedule))
-            loop = stack.enter_context(hooked(self.pipeline, *hooks, *outer_hooks))
+            hooks += [*outer_hooks, *filter(None, [self.clipping])]
+            loop = stack.enter_context(hooked(self.pipeline, *hooks))
             stack.enter_context(patch_forward(self.pipeline, self.engines, loop.call))
             yield
 
@@ -141,8 +149,11 @@ def open_runner(
         )
         loops = FusedLoops(run_config.loop, run_config.schedule)
         stack.callback(loops.clear)
+        clipping = None
         if adapters:
             adapters.attach(engines)
+            if run_config.deployed:
+                clipping = ClippingCheck(pipeline, adapters, first_call_only=run_config.loop == "fused")
         yield Runner(
             pipeline,
             engines,
@@ -152,6 +163,7 @@ def open_runner(
             memory=memory,
             run_config=run_config,
             adapters=adapters,
+            clipping=clipping,
             branches=guidance_branches(run_config),
             rank_usage=RankUsage(run_config, engines) if open_denoiser else None,
         )

@@ -1,7 +1,7 @@
 """Skipped steps: predicting the denoiser's output, and refusing calls that the schedule was not fitted to."""
 
 import json
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from inspect import signature
 from typing import Any
 
@@ -18,12 +18,13 @@ from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.engine import Tensors
 from trtcmp._runtime.steps import EngineCall, Hook, Proceed, Step
+from trtcmp._util.console import warn
 from trtcmp._util.errors import InputError, some
 from trtcmp._util.files import digest
 
 Settings = dict[str, str]  # everything that a skip schedule depends on, with each value as JSON
 
-STEPS, _SCHEDULER, _CONFIG = "num_inference_steps", "scheduler", "scheduler."
+STEPS, _STRENGTH, _SCHEDULER, _CONFIG = "num_inference_steps", "strength", "scheduler", "scheduler."
 
 
 class StepSkipper(Hook):
@@ -103,34 +104,86 @@ def settings_for(pipeline: Pipeline, sampling: Sampling, sample: Sample) -> Sett
     return settings
 
 
-def validate_schedule(run_config: RunConfig, settings: Settings) -> None:
-    """Refuse settings that the skip schedule was not fitted to, with the command that fits one to them."""
-    skipping, schedule = run_config.variant.skipping, run_config.schedule
-    if not (skipping and schedule):
-        return
-    fitted, actual = (
-        {name: json.loads(text) for name, text in texts.items()} for texts in (schedule.settings, settings)
-    )
+def validate_schedule(run_config: RunConfig, settings: Settings) -> str | None:
+    """Refuse settings that the skip schedule was not fitted to. Return None if it was.
+
+    A variant that may run every step instead is not refused. For that one, return a sentence that says why
+    it must, and that holds no path or flag.
+    """
+    if not (run_config.variant.skipping and (schedule := run_config.schedule)):
+        return None
+    fitted, actual = _parsed(schedule.settings), _parsed(settings)
     # Another release of diffusers may have other keys in a config, so only the shared ones are compared.
     shared = fitted.keys() & actual.keys()
     names = [name for name in fitted | actual if name in shared or not name.startswith(_CONFIG)]
     if not (changed := [name for name in names if fitted.get(name) != actual.get(name)]):
-        return
-    changes = [f"{name} {fitted.get(name)!s:.60}, not {actual.get(name)!s:.60}" for name in changed]
+        return None
+    # Only the pipelines that start from an image have a strength, whether or not the user sets it.
+    if (_STRENGTH in fitted) != (_STRENGTH in actual):
+        tasks = ("text-to-image", "editing an image")
+        option, difference = "image", f"{tasks[_STRENGTH in fitted]}, not {tasks[_STRENGTH in actual]}"
+    else:
+        option = changed[0].partition(".")[0]
+        difference = some([_difference(name, fitted.get(name), actual.get(name)) for name in changed])
+    cause = f"skipped steps hold only for what they were fitted to: {difference}."
+    if run_config.may_run_every_step:
+        return f"Every step was computed, because the variant's {cause}"
+    parent = run_config.variant.parent
+    remedy = f"The variant {parent} computes every step, and has no such limit."
+    if parent not in run_config.bundle.manifest.variants:
+        remedy = "A variant that computes every step has no such limit."
+    if option != "image" or bool(run_config.sampling.image) == (_STRENGTH in actual):
+        remedy += (
+            f" To fit a schedule to this call: {_fitting_command(run_config, schedule, settings, changed)}"
+        )
+    raise InputError(f"{run_config.name}'s {cause} {remedy}", option=option, reason=f"The variant's {cause}")
+
+
+def _parsed(settings: Settings) -> dict[str, Any]:
+    return {name: json.loads(text) for name, text in settings.items()}
+
+
+def _difference(name: str, fitted: object, actual: object) -> str:
+    if fitted is None:
+        return f"the default {name}, not {actual!s:.60}"
+    return f"{name} {fitted!s:.60}, not {'the default' if actual is None else actual!s:.60}"
+
+
+def _fitting_command(
+    run_config: RunConfig, schedule: SkipSchedule, settings: Settings, changed: Sequence[str]
+) -> str:
+    """Return the command that fits a new variant to these settings, with the same share of computed steps."""
+    actual, sampling, parent = _parsed(settings), run_config.sampling, run_config.variant.parent
     steps = actual.get(STEPS, 1)
-    count = max(1, round(len(schedule.computed) * steps / fitted.get(STEPS, steps)))
+    count = max(1, round(len(schedule.computed) * steps / _parsed(schedule.settings).get(STEPS, steps)))
     config = {name.removeprefix(_CONFIG): actual[name] for name in changed if name.startswith(_CONFIG)}
+    images = {
+        name: getattr(sampling, name)
+        for name in ("image", "mask_image")
+        if getattr(sampling, name) != getattr(run_config.bundle.sampling, name)
+    }
     options = {
-        "variant": (parent := run_config.variant.parent),
+        "variant": parent,
         "computed_steps": count,
         STEPS: actual.get(STEPS),
         "scheduler": actual[_SCHEDULER],
-        "scheduler_args": run_config.sampling.scheduler_args | config,
+        "scheduler_args": sampling.scheduler_args | config,
         "pipeline_args": {name: actual[name] for name in LOOP_ARGUMENTS if name in actual},
+        **images,
         "name": f"{str(parent)[:48]}-{count}calls-{digest(settings)[:4]}",
     }
-    command = TuneConfig.command_line(run_config.bundle.root, values=options)
-    raise InputError(
-        f"{run_config.name}'s skipped steps hold only for what they were fitted to: {some(changes)}. "
-        f"Ask for that, or fit these: {command}"
-    )
+    return TuneConfig.command_line(run_config.bundle.root, values=options)
+
+
+class EveryStepFallback:
+    """Remembers why the last call ran every step of a skip schedule, and warns when that reason is new."""
+
+    def __init__(self) -> None:
+        self.reason: str | None = None  # None if the last call followed the schedule
+        self._warned: str | None = None
+
+    def record(self, reason: str | None) -> None:
+        self.reason = reason
+        if reason and reason != self._warned:
+            warn(reason)
+            self._warned = reason

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 import torch
 
-from trtcmp._core.pipelines.calls import TIMESTEP
+from trtcmp._core.pipelines.calls import TIMESTEP, Call
 from trtcmp._core.pipelines.components import DENOISERS
 from trtcmp._core.pipelines.patching import replaced
 from trtcmp._core.pipelines.protocol import Pipeline
@@ -34,6 +34,7 @@ class EngineCall:
     inputs: Tensors
     dtype: torch.dtype  # in which the pipeline expects the outputs
     run: Callable[[Tensors], Tensors]  # computes the outputs: the engine's `run`, unless a hook replaced it
+    arguments: Call | None = None  # as the pipeline passed them, with those that are not tensors
 
     @property
     def is_denoiser(self) -> bool:
@@ -84,6 +85,7 @@ class Hook:
     # Whether it may be attached under `--loop fused`. A fused loop runs no Python between its steps, so it
     # calls only `loop_started` and `loop_ended`. It refuses to run with a hook that needs more.
     capturable = False
+    does_whole_loop = False  # whether it does every step within the first, so that the pipeline counts none
 
     def loop_started(self, steps: int) -> None:
         """Run before the first of `steps` steps. It is not called for a user's own sampler."""
@@ -206,6 +208,7 @@ class _Bar:
 
     def __init__(self, loop: Loop, *args: object, **kwargs: object) -> None:
         self._loop, self._bar = loop, loop.make_bar(*args, **kwargs)
+        self._whole_loop = any(hook.does_whole_loop for hook in loop.hooks)
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._bar, name)
@@ -218,13 +221,16 @@ class _Bar:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
+        if kind is None:
+            self._count_the_rest()
         self._bar.__exit__(kind, error, trace)
         if kind is None:
             self._loop.end()
 
     def __iter__(self) -> Iterator[object]:
         self._start()
-        for item in self._bar:
+        # A tqdm that is iterated over keeps its own count, and closes itself if the loop is left early.
+        for item in getattr(self._bar, "iterable", self._bar) if self._whole_loop else self._bar:
             yield item
             # The fused loop sets this once it has done every step, and not all pipelines look at it.
             if getattr(self._loop.pipeline, "_interrupt", False):
@@ -232,8 +238,13 @@ class _Bar:
         self.close()
 
     def close(self) -> None:
+        self._count_the_rest()
         self._bar.close()
         self._loop.end()
+
+    def _count_the_rest(self) -> None:
+        if self._whole_loop and (total := getattr(self._bar, "total", None)):
+            self._bar.update(total - self._bar.n)
 
     def _start(self) -> None:
         self._loop.start(getattr(self._bar, "total", None) or 0)

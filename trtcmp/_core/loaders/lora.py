@@ -44,6 +44,9 @@ _TARGET_SUFFIXES = {
     "bias": ("_bias",),
     "modulation": ("_modulation", "_scale_shift_table", ""),
 }
+# The keys that say which of Wan 2.2's two denoisers they belong to, or that they belong to neither.
+_NAMES_ITS_COMPONENT = re.compile(r"(?:base_model\.model\.)?(?:transformer(?:_2)?\.|text_encoder|lora_te)")
+_BUNDLED_EMBEDDING = "bundle_emb."  # where Kohya's trainer stores a trigger word's textual inversion
 _MISMATCH_ERRORS = (ValueError, RuntimeError, IndexError, TypeError, re.error)
 
 
@@ -55,6 +58,7 @@ class Change:
     target: str  # one of `layer.targets()`
     component: str
     slot: KeyTarget
+    lora: Lora  # the one that it is a part of
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class Adapter:
 
     lora: Lora
     changes: list[Change]
-    left_out: list[str]  # the layers and keys that match nothing
+    left_out: list[str]  # the layers and keys that match nothing, which only earlier releases let pass
 
     @property
     def summary(self) -> LoraMatch:
@@ -93,8 +97,8 @@ def match_lora(
 ) -> Adapter:
     """Read a LoRA and match its layers to the pipeline's `modules`, which need no weights.
 
-    A LoRA that would be fused wrongly is refused. Its layers in `engines` were fused at build time, and are
-    not checked again.
+    A LoRA that would be fused wrongly or in part is refused. If there are `engines`, a build has accepted it
+    already, so it is matched as it was then.
     """
     path = verified_file(lora)
     refuse_other_kinds(path, read_shapes(path))
@@ -118,7 +122,46 @@ def match_lora(
             f"{some(sorted(tensors)) or 'no tensors'}. Is it for another model?"
         )
     _check_changes([change for change in changes if change.component not in engines], unknown_keys, path)
-    return Adapter(lora, changes, sorted({*unknown_keys, *(layer.name for layer in unmatched)}))
+    adapter = Adapter(lora, changes, sorted({*unknown_keys, *(layer.name for layer in unmatched)}))
+    if not engines:
+        _require_whole(adapter)
+        if {"transformer", "transformer_2"} <= modules.keys():
+            _require_denoiser_named(lora, tensors)
+    return adapter
+
+
+def _require_whole(adapter: Adapter) -> None:
+    """Refuse an adapter that holds anything which the model has no place for."""
+    path, left_out, fused = adapter.lora.path, adapter.left_out, adapter.summary.fused
+    if words := sorted({key.split(".")[1] for key in left_out if key.startswith(_BUNDLED_EMBEDDING)}):
+        raise InputError(
+            f"The LoRA {path} also holds a textual inversion embedding for {some(words)}, which cannot be "
+            f"loaded as a part of it. Save the LoRA without its {_BUNDLED_EMBEDDING}* tensors, and give the "
+            "embedding to the pipeline's load_textual_inversion.",
+            option="lora",
+            reason="It holds a textual inversion embedding, which cannot be loaded.",
+        )
+    if left_out:
+        raise InputError(
+            f"The LoRA {path} has {some(left_out)}, which this model lacks. Only {fused} of its "
+            f"{fused + len(left_out)} layers match. Use it with the model that it was trained on, or save "
+            "it without those tensors.",
+            option="lora",
+            reason="It has layers that this model lacks.",
+        )
+
+
+def _require_denoiser_named(lora: Lora, keys: Collection[str]) -> None:
+    """Refuse a LoRA that could be for either of two denoisers, since both have the same layers."""
+    if not lora.into and not all(map(_NAMES_ITS_COMPONENT.match, keys)):
+        raise InputError(
+            f"The LoRA {lora.path} does not say which of this model's two denoisers it is for. Put "
+            "high_noise or low_noise in the file's name, or end --lora with @transformer (high noise), "
+            "@transformer_2 (low noise) or @transformer,transformer_2 (both). load_lora_weights takes "
+            "load_into_transformer_2=True or False.",
+            option="lora",
+            reason="It does not say which of the model's two denoisers it is for.",
+        )
 
 
 def _read_dequantized(path: Path) -> Tensors:
@@ -242,7 +285,7 @@ class _Matcher:
             for target in layer.targets():
                 keys = (stem + suffix for stem in stems for suffix in _TARGET_SUFFIXES[target])
                 if slot := next(filter(None, map(slots.get, keys)), None):
-                    changes.append(Change(layer, target, component, slot))
+                    changes.append(Change(layer, target, component, slot, self._lora))
                 else:
                     absent.append(target)
             if absent and absent != layer.targets() and component not in self._engines:

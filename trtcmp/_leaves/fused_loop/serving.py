@@ -45,13 +45,18 @@ class FusedLoops:
         engines: Engines,
         arguments: Mapping[str, object],
         call_pipeline: CallPipeline,
+        every_step: bool = False,
     ) -> object:
-        """Return the result of `call_pipeline`, whose `arguments` must include the call's defaults."""
+        """Return the result of `call_pipeline`, whose `arguments` must include the call's defaults.
+
+        With `every_step`, the skip schedule is not followed.
+        """
         if self.mode == "pipeline":
             return call_pipeline([])
         try:
+            denoiser = _lone_denoiser(pipeline, engines, arguments)
             return self._fused(
-                pipeline, _lone_denoiser(pipeline, engines, arguments), arguments, call_pipeline
+                pipeline, denoiser, arguments, call_pipeline, None if every_step else self.schedule
             )
         except CannotFuse as refusal:
             raise InputError(f"--loop fused cannot be had: {refusal}. Use --loop pipeline.") from None
@@ -71,9 +76,10 @@ class FusedLoops:
         denoiser: Denoiser,
         arguments: Mapping[str, object],
         call_pipeline: CallPipeline,
+        schedule: SkipSchedule | None,
     ) -> object:
         """Replay a cached loop, or else make one from a dry run and replay that."""
-        request = request_key(pipeline, arguments)
+        request = request_key(pipeline, arguments), schedule is None
         if request in self._refused:
             raise CannotFuse(self._refused[request])
         rewind = checkpoint(pipeline.scheduler, arguments, denoiser.engine.device)
@@ -95,7 +101,7 @@ class FusedLoops:
                 rewind()
             trial = dry_run(pipeline, denoiser, call_pipeline)
             self._keep(MAX_LOOPS - 1)
-            self._ready[request, trial.scheduler_key, trial.first_key] = fuse(trial, arguments, self.schedule)
+            self._ready[request, trial.scheduler_key, trial.first_key] = fuse(trial, arguments, schedule)
             del trial  # it holds the input of every call
             rewind()
             with suppress(_CacheMiss):
@@ -142,6 +148,8 @@ def _lone_denoiser(pipeline: Pipeline, engines: Engines, arguments: Mapping[str,
 
 class _Replay(Takeover):
     """Does the whole loop in the pipeline's first step, and makes its other steps do nothing."""
+
+    does_whole_loop = True
 
     def __init__(
         self, pipeline: Pipeline, denoiser: Denoiser, run_loop: Callable[[Takeover, Step], object]

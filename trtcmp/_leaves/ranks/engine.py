@@ -6,8 +6,9 @@ a second team. The first rank of each team holds that team's outputs.
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
+from os.path import relpath
 from typing import Any, Self
 
 import torch
@@ -38,6 +39,17 @@ class OpenRequest:
     runtime: str
     leave_bytes: int | None
     teams: int
+    preview: Bundle | None = None  # rank 0's view of the bundle, if it has files that await a commit
+
+    def bundle_among(self, bundles: Sequence[Bundle]) -> Bundle:
+        """Return the bundle to open, in the folder that this rank has it in."""
+        local = bundles[self.bundle]
+        if self.preview is None:
+            return local
+        staged = {
+            name: local.root / relpath(path, self.preview.root) for name, path in self.preview.staged.items()
+        }
+        return replace(self.preview, root=local.root, staged=staged)
 
     @property
     def ranks(self) -> int:
@@ -181,7 +193,10 @@ class Driver:
         self, bundle: Bundle, component: Component, runtime: str, leave_bytes: int | None, teams: int
     ) -> SharedEngine:
         index = [other.root.resolve() for other in self.bundles].index(bundle.root.resolve())
-        return SharedEngine(self.group, bundle, OpenRequest(index, component, runtime, leave_bytes, teams))
+        request = OpenRequest(
+            index, component, runtime, leave_bytes, teams, bundle if bundle.staged else None
+        )
+        return SharedEngine(self.group, bundle, request)
 
 
 def follow(group: ProcessGroup, bundles: Sequence[Bundle]) -> Any:
@@ -195,7 +210,7 @@ def follow(group: ProcessGroup, bundles: Sequence[Bundle]) -> Any:
             if command == _OPEN:
                 _connect(group, detail)
                 if group.rank < detail.ranks:
-                    members[key] = _Member(group, bundles[detail.bundle], detail)
+                    members[key] = _Member(group, detail.bundle_among(bundles), detail)
                     group.send(0, None)
             elif command == _CLOSE:
                 group.send(0, members.pop(key).close())
