@@ -172,6 +172,7 @@ def doubling(opening, closing):
     ("suffix", "make", "message"),
     [
         ("txt", lambda: "a\n" * 2**20, "limit of 100 prompts"),
+        ("txt", lambda: "ab " * 2**19, "the limit is 20,000"),
         ("csv", lambda: "prompt\n" + "a\n" * 2**20, "limit of 100 prompts"),
         ("tsv", lambda: "prompt\tn\n" + '"a"\t1\n' * 2**18, "limit of 100 prompts"),
         ("csv", lambda: "prompt,n\na" + "," * 2**21, "line 2: the row has more than"),

@@ -100,7 +100,7 @@ class FieldReader:
 @lru_cache(maxsize=256)
 def normalized(name: str) -> str:
     """Spell a column's or key's name in lower case with underscores, without a leading '#'."""
-    return re.sub(r"[\s_-]+", "_", name.strip().lstrip("#").strip().lower())
+    return re.sub(r"[\s_-]+", "_", name[:200].strip().lstrip("#").strip().lower())
 
 
 @lru_cache(maxsize=256)
@@ -152,7 +152,8 @@ def _text(value: object, name: str, where: str) -> str | None:
         return None
     if not isinstance(value, str):
         raise InputError(f"{where}: the {name} is {reprlib.repr(value)}. Write one string, in double quotes.")
-    if len(text := value.strip()) > MAX_PROMPT_CHARACTERS:
+    text = value if len(value) > 2 * MAX_PROMPT_CHARACTERS else value.strip()  # a huge one is not copied
+    if len(text) > MAX_PROMPT_CHARACTERS:
         raise InputError(
             f"{where}: the {name} has {len(text):,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}. "
             "Shorten it."

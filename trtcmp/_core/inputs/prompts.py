@@ -49,7 +49,8 @@ def read_prompts(path: Path | str) -> list[Prompt]:
     """Return the file's prompts in order. A file with none, or with a mistake, raises an InputError."""
     path = Path(path)
     text, reader = read_text(path, "Prompt file", MAX_FILE_BYTES), FieldReader(f"Prompt file {path}")
-    prompts = list(islice(_parse(text, path.suffix.lower(), reader), MAX_PROMPTS + 1)) if text.strip() else []
+    is_blank = not text or text.isspace()
+    prompts = [] if is_blank else list(islice(_parse(text, path.suffix.lower(), reader), MAX_PROMPTS + 1))
     if not prompts:
         raise InputError(f"{reader.source} holds no prompts. Write one on each line.")
     if len(prompts) > MAX_PROMPTS:
@@ -90,15 +91,15 @@ def _possible_headers(lines: Mapping[int, str]) -> Iterator[_Header]:
     """Yield each of these numbered lines that names a column of prompts under one of the delimiters."""
     for number, line in lines.items():
         for delimiter in _DELIMITERS:
-            rows = csv.reader([line[:10_000].rstrip("\n")], delimiter=delimiter, skipinitialspace=True)
+            rows = csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True)
             if any(map(is_prompt_name, cells := next(rows, []))):
                 yield _Header(number, delimiter, [cell.strip() for cell in cells])
                 break
 
 
 def _top_lines(text: str) -> dict[int, str]:
-    """Return the lines in which a header may be, by number."""
-    return dict(islice(numbered_lines(text), _HEADER_WITHIN_LINES))
+    """Return the start of each line in which a header may be, by number."""
+    return {number: line[:10_000] for number, line in islice(numbered_lines(text), _HEADER_WITHIN_LINES)}
 
 
 def _looks_like_table(text: str) -> bool:
@@ -117,7 +118,7 @@ def _looks_like_table(text: str) -> bool:
     fields = [FIELDS.get(normalized(name)) for name in names]
     if len(set(fields) - {None}) < 2:
         return False
-    widths = {len(next(csv.reader([line[:10_000]], delimiter=delimiter))) for line in lines.values()}
+    widths = {len(next(csv.reader([line], delimiter=delimiter))) for line in lines.values()}
     is_grid = len(widths) == 1 and f"{delimiter} " not in first_line
     return all(fields) or "prompt" in first_line.lower() or is_grid
 

@@ -73,7 +73,7 @@ def split_lines(text: str) -> Iterator[str]:
 
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
     """Yield the lines that are not blank, with their numbers."""
-    return ((number, line) for number, line in enumerate(split_lines(text), 1) if line.strip())
+    return ((number, line) for number, line in enumerate(split_lines(text), 1) if not line.isspace())
 
 
 def check_json_size(text: str, what: str) -> None:
