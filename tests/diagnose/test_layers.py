@@ -26,9 +26,8 @@ from trtcmp._core.graph import evaluation
 from trtcmp._core.graph.evaluation import Evaluator, Walk
 from trtcmp._core.graph.files import load_graph, save_graph
 from trtcmp._core.graph.layers import LAYER
-from trtcmp._core.metrics.schema import LayerDiff
 from trtcmp._leaves.diagnosis import layers
-from trtcmp._leaves.diagnosis.findings import GraphFile, GraphPair, ranked, rows, suggestion
+from trtcmp._leaves.diagnosis.findings import GraphFile, GraphPair, ranked, rows, starting_nan
 from trtcmp._leaves.diagnosis.spans import SpannedGraph
 from trtcmp._runtime.onnx_engine import OnnxEngine
 
@@ -54,52 +53,42 @@ def diagnosed(bundle, tmp_path_factory):
     return run, trtcmp.compare(bundle, run, layers=True, **ON_CPU).candidates["int8"]
 
 
-@pytest.mark.parametrize(
-    ("make", "bad"), [(planted.unet, planted.UNET_LAYER), (planted.transformer, planted.TRANSFORMER_LAYER)]
-)
-@pytest.mark.slow
-def test_a_planted_layer_ranks_first_and_the_suggestion_helps(make, bad, built, saved, tmp_path):
-    bundle = shutil.copytree(built(make, **planted.OPTIONS), tmp_path / "bundle")
-    before = compare(bundle, tmp_path / "before", layers=True).candidates["int8"]
-    assert before.layers[0].name == bad == before.layer_summary.suggestion
-    build(saved(make), bundle, ignored_layers=before.layer_summary.suggestion, **planted.OPTIONS)
-    after = compare(bundle, tmp_path / "after").candidates["int8"]
-    assert after.metrics["psnr_db"].mean > before.metrics["psnr_db"].mean + 3
-    assert (after.layers, after.drift, after.layer_summary) == ((), (), None)
-
-
 def test_own_error_is_apart_from_the_error_that_arrives(diagnosed, bundle):
-    run, found = diagnosed
-    by_name = {row.name: row for row in found.layers}
+    run, actual = diagnosed
+    by_name = {row.name: row for row in actual.layers}
     assert by_name.keys() == open_bundle(bundle).manifest.recorded["unet"].layers.keys()
-    assert (found.layer_summary.matched, found.layer_summary.calls) == (len(by_name), (0, 1, 2))
+    assert (actual.layer_summary.matched, actual.layer_summary.calls) == (len(by_name), (0, 1, 2))
     bad, first, last = by_name[planted.UNET_LAYER], by_name["conv_in"], by_name["conv_out"]
     assert bad.own_sqnr_db < 10 < 25 < bad.accumulated_sqnr_db
     assert (first.own_relative_l2, first.accumulated_sqnr_db, first.clipped_share) == (0, 100, None)
     assert (last.precision, last.own_relative_l2) == ("fp16", 0) and last.accumulated_sqnr_db < 25
     listed = json.loads((run / "report.json").read_text())["candidates"]["int8"]["layers"]
-    errors = [row["own_relative_l2"] for row in listed]
-    assert errors == sorted(errors, reverse=True)
+    assert listed[0]["name"] == planted.UNET_LAYER and listed[0]["error_share"] > 0.9
+    ranked_rows = [row for row in actual.layers if row.precision == "int8"]
+    assert sum(row.error_share for row in ranked_rows) == pytest.approx(1)
+    assert sum(row.saving_share for row in ranked_rows) == pytest.approx(1)
+    costs = [row.error_share / row.saving_share for row in ranked_rows[1:]]
+    assert costs == sorted(costs, reverse=True) and last.error_share is None
 
 
 def test_drift_starts_at_nothing_and_follows_the_denoisers_error(diagnosed):
     steps = diagnosed[1].drift
-    assert [(one.step, one.timestep) for one in steps] == [(1, 666), (2, 333), (3, 0)]
-    assert steps[0].latent_drift == 0 < min(one.latent_drift for one in steps[1:])
-    assert all(0.01 < one.denoiser_error < 1 and one.plan_vs_onnx is None for one in steps)
+    assert [(step.step, step.timestep) for step in steps] == [(1, 666), (2, 333), (3, 0)]
+    assert steps[0].latent_drift == 0 < min(step.latent_drift for step in steps[1:])
+    assert all(0.01 < step.denoiser_error < 1 and step.plan_vs_onnx is None for step in steps)
 
 
 def test_polygraphy_opens_the_results(diagnosed):
-    run, found = diagnosed
-    own, accumulated = (run / file for file in found.layer_summary.results_files)
+    run, actual = diagnosed
+    own_file, accumulated = (run / file for file in actual.layer_summary.results_files)
     tool = Path(sys.executable).with_name("polygraphy")
     shown = subprocess.run([tool, "inspect", "data", accumulated], capture_output=True, text=True, check=True)
     assert planted.UNET_LAYER in shown.stdout
-    results = RunResults.load(str(own))
+    results = RunResults.load(str(own_file))
     pairs = zip(results["reference"], results["candidate"], strict=True)
     sampled = [[call[planted.UNET_LAYER] for call in pair] for pair in pairs]
     errors = [np.linalg.norm(ours - theirs) / np.linalg.norm(ours) for ours, theirs in sampled]
-    assert len(errors) == 3 and np.mean(errors) == pytest.approx(found.layers[0].own_relative_l2, rel=0.1)
+    assert len(errors) == 3 and np.mean(errors) == pytest.approx(actual.layers[0].own_relative_l2, rel=0.1)
 
 
 def diff(bundle, folder, *, budget_bytes=ROOMY, candidate=None, gain=1, variant="int8"):
@@ -134,23 +123,23 @@ def test_the_figures_are_those_of_pytorch(bundle, tmp_path):
     step, weight_step = scales[f"{name}.input_scale"] / 4, scales[f"{name}.weight_scale"].view(-1, 1, 1, 1)
     with torch.no_grad():
         unet(**load_group(tmp_path / "call.safetensors", "input"))
-        x, wanted = seen
+        x, expected = seen
         weight = (planted.unet().unet.get_submodule(name).weight / weight_step).round() * weight_step
-        found = torch.conv2d((x / step).round().clamp(-128, 127) * step, weight, conv.bias, padding=1)
-    relative_l2 = float((found - wanted).norm() / wanted.norm())
+        actual = torch.conv2d((x / step).round().clamp(-128, 127) * step, weight, conv.bias, padding=1)
+    relative_l2 = float((actual - expected).norm() / expected.norm())
     assert row.own_relative_l2 == pytest.approx(relative_l2, rel=1e-2)
     assert row.own_sqnr_db == pytest.approx(-20 * np.log10(relative_l2), abs=0.1)
-    assert row.own_max_abs == pytest.approx((found - wanted).abs().max().item(), rel=1e-2)
+    assert row.own_max_abs == pytest.approx((actual - expected).abs().max().item(), rel=1e-2)
     assert row.own_cosine == pytest.approx(
-        torch.cosine_similarity(found.flatten(), wanted.flatten(), 0).item(), 1e-3
+        torch.cosine_similarity(actual.flatten(), expected.flatten(), 0).item(), 1e-3
     )
     assert 0.01 < row.clipped_share == pytest.approx((x.abs() > 127 * step).float().mean().item(), abs=1e-3)
 
 
-def same_figures(found, wanted):
+def same_figures(actual, expected):
     by_name = {row.name: row for row in wanted}
     assert {row.name for row in found} == by_name.keys()
-    for row in found:
+    for row in actual:
         assert row.own_relative_l2 == pytest.approx(by_name[row.name].own_relative_l2, abs=1e-4)
         assert row.accumulated_sqnr_db == pytest.approx(by_name[row.name].accumulated_sqnr_db, abs=0.5)
 
@@ -159,9 +148,9 @@ def test_a_small_budget_holds_less_and_finds_the_same(bundle, tmp_path, monkeypa
     held, logits, take, compute = [], [], Walk.take, evaluation.compute
 
     def watched(self, values):
-        found = take(self, values)
-        held.append(sum({id(tensor): tensor.nbytes for tensor in (*self._held.values(), *found)}.values()))
-        return found
+        actual = take(self, values)
+        held.append(sum({id(tensor): tensor.nbytes for tensor in (*self._held.values(), *actual)}.values()))
+        return actual
 
     def computed(node, inputs, device):
         logits.extend([inputs[0].nbytes] if node.op_type == "Softmax" else [])
@@ -182,9 +171,9 @@ def test_a_walk_with_attention_in_pieces_gives_the_graphs_output(built, tmp_path
     component = opened.manifest.variants["reference"].components["transformer"]
     inputs = golden_calls(opened, "transformer")[1].inputs
     feeds = load_group(save_groups(tmp_path / "call.safetensors", {"input": inputs}), "input")
-    found = Evaluator(load_graph(opened.root / component.onnx), CPU, 1 << 18).run(feeds)["output"]
-    wanted = OnnxEngine(opened.root / component.onnx, component.signature).run(inputs)["output"]
-    np.testing.assert_allclose(found, wanted.float().numpy(), atol=5e-3)
+    actual = Evaluator(load_graph(opened.root / component.onnx), CPU, 1 << 18).run(feeds)["output"]
+    expected = OnnxEngine(opened.root / component.onnx, component.signature).run(inputs)["output"]
+    np.testing.assert_allclose(actual, expected.float().numpy(), atol=5e-3)
 
 
 def test_a_gpu_does_every_product_and_finds_the_same(bundle, tmp_path):
@@ -205,10 +194,10 @@ def test_the_cpu_takes_over_from_a_gpu_that_fills_up(bundle, tmp_path, capsys):
 def test_the_layer_that_starts_a_fault_is_named_and_ranks_first(bundle, tmp_path, value, fault):
     name = "mid_block.resnets.0.conv1"
     broken = edited(bundle, tmp_path, f"{name}.bias", lambda bias: np.full_like(bias, value))
-    findings, found = diff(bundle, tmp_path, candidate=broken)
+    findings, actual = diff(bundle, tmp_path, candidate=broken)
     assert findings.first_fault == f"{fault} at the output of {name}, in call 7"
-    assert [row.name for row in found if row.fault] == [name] == [found[0].name]
-    assert suggestion(found, []) == name
+    assert [row.name for row in found if row.fault] == [name] == [actual[0].name]
+    assert starting_nan(actual) == ([("unet", name)] if fault == "NaN" else [])
 
 
 def test_an_overflow_in_the_reference_is_not_blamed_on_the_candidate(bundle, tmp_path):
@@ -249,18 +238,6 @@ def test_a_useless_budget_is_refused(bundle, tmp_path, options):
         compare(bundle, tmp_path, **options)
 
 
-def test_the_suggestion_keeps_earlier_ones_and_leaves_something_quantized():
-    def row(name, error, precision="int8"):
-        unset = dict.fromkeys(["own_sqnr_db", "own_cosine", "own_max_abs", "clipped_share"])
-        return LayerDiff(name=name, component="unet", precision=precision, own_relative_l2=error, **unset)
-
-    found = [row("wide", 0.9, "fp16"), row("a", 0.3), row("b", 0.3), row("c", 0.3), row("d", 0.1)]
-    assert suggestion(found, ["old.*"]) == "a,b,old.*"
-    assert suggestion(found[:2], ["old.*"]) is None
-    assert suggestion([row("a", None), row("b", None)], []) is None
-    assert suggestion([row(str(n), 0.1) for n in range(99)], []).count(",") == 7
-
-
 def test_a_damaged_graph_is_refused_before_any_sample_on_tensorrt_too(bundle, stand_in, tmp_path):
     bundle = shutil.copytree(bundle, tmp_path / "bundle")
     with stand_in(bundle), pytest.raises(trtcmp.InputError, match=r"unet\.onnx is missing"):
@@ -284,11 +261,11 @@ def test_nvfp4_layers_are_computed_as_modelopt_rounds_them(bundle, saved, tmp_pa
     )
     x = torch.randn(1, 16, 32, generator=torch.Generator().manual_seed(0))
     weight = rounded(module.weight.detach(), scales[f"{name}.weight_scale"])
-    wanted = rounded(x, scales[f"{name}.input_scale"]) @ weight.T + module.bias.detach()
+    expected = rounded(x, scales[f"{name}.input_scale"]) @ weight.T + module.bias.detach()
     graph = SpannedGraph.load(bundle / "nvfp4/unet.onnx")
     span = graph.spans[LAYER, name, 0]
-    (found,) = Walk(Evaluator(graph.model, CPU), {span.inputs[0]: x}, [span.output]).take([span.output])
-    np.testing.assert_allclose(found, wanted.numpy(), atol=1e-3)
+    (actual,) = Walk(Evaluator(graph.model, CPU), {span.inputs[0]: x}, [span.output]).take([span.output])
+    np.testing.assert_allclose(actual, expected.numpy(), atol=1e-3)
 
     by_name = {row.name: row for row in diff(bundle, tmp_path, variant="nvfp4")[1]}
     assert by_name[name].precision == "nvfp4" and 10 < by_name[name].own_sqnr_db < 25

@@ -9,7 +9,6 @@ import pytest
 from harness.reports import make_report
 from miniatures import unets
 from trtcmp._bundle.bundle import open_bundle
-from trtcmp._compare import completion
 from trtcmp._compare.completion import complete_report, nearest_recipe
 from trtcmp._compare.run_folder import read_report, write_reports
 from trtcmp._core.compiler import estimate
@@ -95,7 +94,7 @@ def test_the_estimate_is_over_this_runs_reference_and_passes_no_gate(
 
 
 def test_it_says_why_there_is_no_estimate(bundle, tmp_path, monkeypatch):
-    monkeypatch.setattr(completion, "CARDS", ())
+    monkeypatch.setattr("trtcmp._core.compiler.estimate.CARDS", ())
     write_reports(completed(bundle, tmp_path), tmp_path)
     reason = "No estimate of speed for reference, fp8, int8: the peak rates of no sm89 card are known."
     assert reason in (tmp_path / "summary.md").read_text()

@@ -85,21 +85,17 @@ def run_comparison(
         sample_scenarios(comparison, pipelines, stored)
         if variants[0].on_gpu:
             results = _timed(comparison, results, pipelines, samples)
-        failed = {output.index for result in results for output in result.outputs if output.failure}
-        diagnoses = diagnose_layers(comparison, pipelines, samples, failed) if config.layers else {}
         reference = _judge_reference(comparison, results[0], pipelines, stored)
         pipelines.release()
         floor, candidates = reference.noise_floor_dinov2 or 0, {}
         for variant, result in zip(variants[1:], results[1:], strict=True):
             candidate = _judge(comparison, variant, result, results[0], floor)
-            if diagnosis := diagnoses.get(variant.label):
-                candidate = candidate.with_(
-                    layers=diagnosis.layers, layer_summary=diagnosis.layer_summary, drift=diagnosis.drift
-                )
             if control := equal_cost.get(variant.label):
                 candidate = _with_equal_cost(comparison, candidate, control, results[0])
             candidates[variant.label] = with_rows(candidate, variant, comparison, stored, size, floor)
-        notes = [note for diagnosis in diagnoses.values() for note in diagnosis.notes]
+        notes: list[str] = []
+        if config.layers:
+            candidates, notes = diagnose_layers(comparison, pipelines, samples, candidates)
         report = _report(comparison, reference, candidates, notes).with_(folder=str(destination), size=size)
         report = report.with_(next_step=next_step(comparison, report))
         write_reports(report, comparison.run, json_only=comparison.trial)

@@ -8,8 +8,8 @@ from pydantic import JsonValue
 from trtcmp._bundle.manifest import Calibration, Plan
 from trtcmp._compare.recommendation import paired_differences, recommend
 from trtcmp._compare.request import Comparison
-from trtcmp._core.compiler.estimate import CARDS, Card, Estimate, NoEstimate, computed_share, estimate
-from trtcmp._core.compiler.kernels import quantized_share, why_no_listing
+from trtcmp._core.compiler.estimate import Estimate, NoEstimate, card_for_plans, computed_share, estimate
+from trtcmp._core.compiler.kernels import quantized_share
 from trtcmp._core.metrics.schema import BuildFacts, CalibrationFacts, Report, VariantRun
 from trtcmp._core.quantization.recipes import Recipe, load_recipe
 from trtcmp._runtime.config import RunConfig
@@ -98,7 +98,7 @@ def _estimates(run_configs: Sequence[RunConfig], plans: Sequence[Plan | None]) -
     results: list[Estimate | str] = []
     for run_config in run_configs:
         try:
-            result = estimate(run_config.bundle, run_config.name, _card_for(plans))
+            result = estimate(run_config.bundle, run_config.name, card_for_plans(plans))
         except (
             NoEstimate,
             TrtcmpError,
@@ -111,13 +111,3 @@ def _estimates(run_configs: Sequence[RunConfig], plans: Sequence[Plan | None]) -
             speedup = reference_ms / (result.call_ms * computed_share(run_config.variant))
         results.append(result.with_(speedup=speedup))
     return results
-
-
-def _card_for(plans: Sequence[Plan | None]) -> Card:
-    """Return one card for all variants, so that they can be compared: that of the plans' newest target."""
-    targets = {plan.target for plan in plans if plan}
-    if cards := [card for card in CARDS if f"sm{card.capability}" in targets]:
-        return max(cards, key=lambda card: card.capability)
-    if targets:
-        raise NoEstimate(f"the peak rates of no {' or '.join(sorted(targets))} card are known")
-    raise NoEstimate(why_no_listing(None))

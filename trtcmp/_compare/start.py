@@ -6,7 +6,7 @@ from dataclasses import replace
 from trtcmp._compare import request
 from trtcmp._compare.baseline import read_baseline
 from trtcmp._compare.gates import Thresholds, parse_require, thresholds
-from trtcmp._compare.layers import budget_bytes, check_diagnosable
+from trtcmp._compare.layers import budget_bytes, check_diagnosable, check_layers_sample
 from trtcmp._compare.outcomes import record_outcomes
 from trtcmp._compare.run_folder import check_run_folder, run_folder, withdraw_verdict
 from trtcmp._compare.scenarios import plan_scenarios
@@ -156,6 +156,7 @@ def _check(comparison: request.Comparison) -> None:
         for scenario in comparison.scenarios:
             if not (scenario.adapter or scenario.range_end):
                 scenario.applied_to(variant).check()
+    check_layers_sample(comparison.config.layers_sample, comparison.config.layers, comparison.samples)
     if comparison.config.layers:
         cache_dir("traces", to_write=True)
         check_diagnosable(variants)

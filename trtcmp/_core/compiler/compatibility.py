@@ -1,6 +1,7 @@
 """Which of a graph's plans runs on a GPU, decided without importing torch or TensorRT."""
 
 import os
+from shlex import quote
 
 from trtcmp._bundle.bundle import Bundle
 from trtcmp._bundle.manifest import Component, Plan, Variant
@@ -119,7 +120,7 @@ def plan_for_this_machine(bundle: Bundle, component: Component) -> Plan:
             f"{problem}. This bundle is slim: run `trtcmp compile BUNDLE {options}` on the one "
             "that it was packed from, and pack that again. Classic TensorRT must do so on this model of GPU."
         )
-    raise InputError(f"{problem}. Run `trtcmp compile {bundle.root} {options}`.")
+    raise InputError(f"{problem}. Run `trtcmp compile {quote(str(bundle.root))} {options}`.")
 
 
 def plans_for(bundle: Bundle, component: Component, target: str | None) -> list[Plan]:
@@ -131,7 +132,7 @@ def plans_for(bundle: Bundle, component: Component, target: str | None) -> list[
     missing, option = (f" for {card or capability}", f" --target {capability}") if capability else ("", "")
     raise InputError(
         f"{component.onnx} has no plan{missing}. "
-        f"Run `trtcmp compile {bundle.root}{option}`{' on that GPU' if card else ''}."
+        f"Run `trtcmp compile {quote(str(bundle.root))}{option}`{' on that GPU' if card else ''}."
     )
 
 

@@ -230,9 +230,13 @@ class LayerDiff(Record):
     accumulated_sqnr_db: float | None = None  # the error that has reached it
     accumulated_at: str | None = None  # where that was probed: the layer's input, or a block's output
     fault: str | None = None  # NaN, infinity or an FP16 overflow
+    error_share: float | None = None  # of what all quantized layers add to the final picture's MSE
+    saving_share: float | None = None  # of what quantizing them all saves
 
 
 class LayerSummary(Record):
+    """What `--layers` examined, and what it advises."""
+
     sample: int | None = None  # the index of the one that was diagnosed
     matched: int
     calls: tuple[int, ...]
@@ -241,6 +245,11 @@ class LayerSummary(Record):
     probe_agrees: bool | None = None
     results_files: tuple[str, ...] = ()  # Polygraphy's own
     suggestion: str | None = None  # a value for --ignored-layers
+    commands: tuple[str, ...] = ()  # that add a variant which follows the suggestion
+    saving_unit: str | None = None  # what `saving_share` measures; None if the layers were not ranked
+    expected_gain_db: float | None = None  # in mean PSNR, from following the suggestion
+    gain_samples: int | None = None  # on how many samples that gain was simulated
+    lost_saving: float | None = None  # the sum of the suggested layers' `saving_share`
 
 
 class DriftStep(Record):

@@ -1,4 +1,4 @@
-"""`compare --layers`: the layer diffs and the drift of each candidate, on one of the run's samples."""
+"""`compare --layers`: each candidate's layer diffs and drift on one sample, and its layers' ranking."""
 
 import math
 import tempfile
@@ -16,13 +16,14 @@ from onnx_ir.tensor_adapters import TorchTensor, to_torch_dtype
 from trtcmp._bundle.calls import load_group
 from trtcmp._config.precisions import TOLERANCES
 from trtcmp._config.sampling import Sample
+from trtcmp._core.device.memory import release_memory
 from trtcmp._core.graph.files import load_graph, save_graph
 from trtcmp._core.metrics.schema import DriftStep, LayerDiff, LayerSummary
 from trtcmp._core.pipelines.protocol import Pipeline
-from trtcmp._core.quantization.recipes import Recipe
 from trtcmp._leaves.diagnosis import drift, probes
+from trtcmp._leaves.diagnosis.advice import advise, commands_for, ignorable
 from trtcmp._leaves.diagnosis.drift import Traced
-from trtcmp._leaves.diagnosis.findings import Findings, GraphFile, GraphPair, ranked, rows, suggestion
+from trtcmp._leaves.diagnosis.findings import Findings, GraphFile, GraphPair, ranked, rows, starting_nan
 from trtcmp._leaves.diagnosis.matching import diffed_components
 from trtcmp._leaves.diagnosis.spans import SpannedGraph
 from trtcmp._runtime.config import RunConfig
@@ -56,10 +57,13 @@ class Diagnosis:
 
 
 def diagnose(
-    variants: Sequence[RunConfig], pipelines: Pipelines, sample: Sample, run: Path, budget_bytes: int
+    variants: Sequence[RunConfig],
+    pipelines: Pipelines,
+    chosen: Mapping[str, Sample],
+    run: Path,
+    budget_bytes: int,
 ) -> dict[str, Diagnosis]:
-    """Diagnose each variant after the first, which is the reference. Return the diagnoses by label."""
-    say(f"Diagnosing on sample {sample.index} (seed {sample.seed})")
+    """Diagnose each variant after the first, which is the reference, on the sample chosen for its label."""
     reference, *candidates = (replace(variant, loop="pipeline") for variant in variants)
     components = {name for candidate in candidates for name in diffed_components(reference, candidate)}
     diagnoses = {}
@@ -68,14 +72,55 @@ def diagnose(
         Worker() as worker,
     ):
         with open_runner(reference, pipelines.of(reference)) as runner:
-            calls = drift.trace(runner, sample, Path(scratch, "reference")).calls
+            calls = {
+                index: drift.trace(runner, sample, Path(scratch, f"reference-{index}")).calls
+                for index, sample in {sample.index: sample for sample in chosen.values()}.items()
+            }
             graphs = _graphs_as_run(reference, runner.engines, components, Path(scratch))
         del runner  # it holds a pipeline, which another bundle's is to replace
         for candidate in candidates:
+            sample = chosen[candidate.label]
+            say(f"Diagnosing {candidate.label} on sample {sample.index} (seed {sample.seed})")
             with tempfile.TemporaryDirectory(dir=scratch) as folder:
                 case = _Case(reference, graphs, candidate, run, budget_bytes, worker, Path(folder))
-                diagnoses[candidate.label] = case.diagnose(calls, pipelines.of(candidate), sample)
+                diagnoses[candidate.label] = case.diagnose(
+                    calls[sample.index], pipelines.of(candidate), sample
+                )
     return diagnoses
+
+
+def with_advice(
+    diagnosis: Diagnosis, candidate: RunConfig, diagnosed: Sample, samples: Sequence[Sample]
+) -> Diagnosis:
+    """Rank the layers by what they cost the final picture, and suggest those to keep in 16 bits.
+
+    This loads the source model, so no other pipeline should be held. Layers that start a NaN are suggested
+    without a ranking.
+    """
+    layers, summary, notes = list(diagnosis.layers), diagnosis.layer_summary, diagnosis.notes
+    kept = ignorable(candidate, starting_nan(layers))
+    if not kept and any(component.quantized for component in candidate.variant.components.values()):
+        try:
+            advice = advise(candidate, diagnosed, samples)
+        except TrtcmpError as error:  # such as a pack, which lacks the source model
+            warn(note := f"{candidate.label}'s layers could not be ranked by the final picture: {error}")
+            return replace(diagnosis, notes=(*notes, note))
+        finally:
+            release_memory()
+        blame, kept = advice.blame, advice.kept
+        layers = [
+            row.with_(**blame[layer]._asdict()) if (layer := (row.component, row.name)) in blame else row
+            for row in ranked(layers, [*kept, *blame])
+        ]
+        summary = summary.with_(
+            saving_unit=advice.work,
+            expected_gain_db=advice.gain_db,
+            gain_samples=advice.trial_samples,
+            lost_saving=sum(blame[layer].saving_share for layer in kept) if kept else None,
+        )
+    if names := ",".join(dict.fromkeys(name for _, name in kept)):
+        summary = summary.with_(suggestion=names, commands=commands_for(candidate, names))
+    return replace(diagnosis, layers=tuple(layers), layer_summary=summary)
 
 
 def _graphs_as_run(
@@ -163,9 +208,6 @@ class _Case:
             probe_relative_l2=max(distances) if distances and math.isfinite(sum(distances)) else None,
             probe_agrees=all(agrees for _, agrees in self.probe_checks) if distances else None,
             results_files=tuple(file.relative_to(self.run).as_posix() for file in self.files),
-            suggestion=suggestion(
-                layers, Recipe.model_validate(self.candidate.variant.recipe or {}).ignored_layers
-            ),
         )
         return Diagnosis(tuple(layers), summary, steps, tuple(self.notes))
 

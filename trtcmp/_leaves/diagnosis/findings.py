@@ -1,4 +1,4 @@
-"""The inputs and results of the layer diff's child process, and the ranking made of them."""
+"""The inputs and results of the layer diff's child process, and the rows of the report that are made of them."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,15 +8,16 @@ from statistics import fmean
 
 from trtcmp._bundle.manifest import Component, Layer
 from trtcmp._config.precisions import FLOAT_DTYPES, NAMES
+from trtcmp._core.compiler.kernels import LayerId
 from trtcmp._core.metrics.schema import LayerDiff
 
 MAX_SQNR_DB = 100.0
-_SUGGESTED_SHARE = 0.5  # of the quantized layers' summed squared error
-_MOST_SUGGESTED = 8
 
 
 @dataclass(frozen=True)
 class Error:
+    """How far one of the candidate's tensors is from the reference's."""
+
     relative_l2: float  # infinite where the candidate's tensor is not finite
     cosine: float
     max_abs: float
@@ -24,6 +25,8 @@ class Error:
 
 @dataclass(frozen=True)
 class GraphFile:
+    """A graph as it runs: the bundle's own file, or a copy with a LoRA merged into it."""
+
     path: Path
     component: Component
 
@@ -42,16 +45,18 @@ class GraphPair:
 class Tally:
     """The errors of one module, over all its runs in all the calls."""
 
-    own: list[Error] = field(default_factory=list)  # at its output, given the reference's input
-    accumulated: list[Error] = field(default_factory=list)  # that the candidate has made before it
+    added: list[Error] = field(default_factory=list)  # at its output, when it gets the reference's input
+    accumulated: list[Error] = field(default_factory=list)  # made by the layers before it
     accumulated_at: str | None = None  # where those were measured: "input", or a block's name
-    clipped: int = 0
+    clipped: int = 0  # how many of the next lay beyond their activation range
     quantized_values: int = 0
-    fault: str | None = None  # one that starts in it
+    fault: str | None = None  # a NaN, an infinity or an overflow that starts in this module
 
 
 @dataclass
 class Findings:
+    """What the layer diffs of one component show."""
+
     tallies: dict[str, Tally] = field(default_factory=dict)  # in the graph's order
     first_fault: str | None = None
     block_shapes: dict[tuple[str, int], tuple[int, ...]] = field(default_factory=dict)
@@ -73,16 +78,17 @@ def _sqnr_db(relative_l2: float | None) -> float | None:
 
 
 def rows(component_name: str, component: Component, findings: Findings) -> list[LayerDiff]:
+    """Make the report's row for each layer."""
     unquantized = NAMES[component.dtype]
     return [
         LayerDiff(
             name=name,
             component=component_name,
             precision=component.quantized.get(name, unquantized),
-            own_sqnr_db=_sqnr_db(_pooled(tally.own)),
-            own_cosine=_finite(fmean(error.cosine for error in tally.own)) if tally.own else None,
-            own_relative_l2=_finite(_pooled(tally.own)),
-            own_max_abs=_finite(max((error.max_abs for error in tally.own), default=None)),
+            own_sqnr_db=_sqnr_db(_pooled(tally.added)),
+            own_cosine=_finite(fmean(error.cosine for error in tally.added)) if tally.added else None,
+            own_relative_l2=_finite(_pooled(tally.added)),
+            own_max_abs=_finite(max((error.max_abs for error in tally.added), default=None)),
             clipped_share=tally.clipped / tally.quantized_values if tally.quantized_values else None,
             accumulated_sqnr_db=_sqnr_db(_pooled(tally.accumulated)),
             accumulated_at=tally.accumulated_at,
@@ -92,29 +98,24 @@ def rows(component_name: str, component: Component, findings: Findings) -> list[
     ]
 
 
-def ranked(layers: Iterable[LayerDiff]) -> list[LayerDiff]:
-    """Sort the layers by their own error, the largest first, but after any layer that starts a fault."""
-    return sorted(
-        layers, key=lambda row: (not row.fault, row.own_relative_l2 is None, -(row.own_relative_l2 or 0))
-    )
+def ranked(layers: Iterable[LayerDiff], order: Sequence[LayerId] = ()) -> list[LayerDiff]:
+    """Sort the rows: layers that start a fault, then those in `order`, then the rest by their own error."""
+    positions = {layer: position for position, layer in enumerate(dict.fromkeys(order))}
+
+    def key(row: LayerDiff) -> tuple[bool, int, bool, float]:
+        position = positions.get((row.component, row.name), len(positions))
+        return not row.fault, position, row.own_relative_l2 is None, -(row.own_relative_l2 or 0)
+
+    return sorted(layers, key=key)
 
 
-def suggestion(layers: Sequence[LayerDiff], already_ignored: Sequence[str]) -> str | None:
-    """Suggest a value for --ignored-layers.
+def starting_nan(layers: Iterable[LayerDiff]) -> list[LayerId]:
+    """Return the quantized layers that turn a finite input into NaN or infinity.
 
-    It names the quantized layers that turn a finite input into NaN, or else the fewest that make half of the
-    error. An overflow is no reason, since the layer would be kept in FP16. One layer always stays
-    quantized.
+    An FP16 overflow does not count, since the layer would overflow in 16 bits as well.
     """
-    quantized = [row for row in layers if row.precision not in FLOAT_DTYPES]
-    chosen = [row.name for row in quantized if row.fault and row.own_relative_l2 is None]
-    if not chosen:
-        squares = [((row.own_relative_l2 or 0) ** 2, row.name) for row in quantized]
-        left = _SUGGESTED_SHARE * sum(square for square, _ in squares)
-        for square, name in sorted(squares, key=lambda pair: -pair[0]):
-            if left > 0:
-                chosen.append(name)
-            left -= square
-    chosen = chosen[: min(_MOST_SUGGESTED, len(quantized) - 1)]
-    # A build does not remember the last one's --ignored-layers.
-    return ",".join(dict.fromkeys([*chosen, *already_ignored])) if chosen else None
+    return [
+        (row.component, row.name)
+        for row in layers
+        if row.precision not in FLOAT_DTYPES and row.fault and row.own_relative_l2 is None
+    ]

@@ -103,7 +103,7 @@ def diff_layers(
         return diff
 
     diff = on_best_device("the layer diffs", compare_on)
-    diff.own.save(own_file)
+    diff.added.save(own_file)
     if accumulated_file:
         diff.accumulated.save(accumulated_file)
     return diff.findings
@@ -173,11 +173,11 @@ class _Diff:
         self.candidate = _Graph(pair.candidate, device, pair.budget_bytes)
         self.keys = [key for key in self.reference.spans if self._matches(key)]
         self.findings = Findings({name: Tally() for tag, name, _ in self.keys if tag != BLOCK})
-        self.own, self.accumulated = Results(), Results()
+        self.added, self.accumulated = Results(), Results()
         if not self.findings.tallies:
             raise InputError(
                 f"--layers matched no layer of {pair.candidate.path} with one of {pair.reference.path}. "
-                "Build both again with `trtcmp build --force`."
+                "Compare two builds of one architecture, or leave --layers out."
             )
 
     def _matches(self, key: SpanKey) -> bool:
@@ -200,8 +200,8 @@ class _Diff:
                 name in graph.component.quantized for graph in (self.reference, self.candidate)
             ):
                 alone = self.candidate.alone(key, inputs, tally)
-            tally.own += filter(None, [measure(output, alone)])
-            self.own.add(call, label, output, alone)
+            tally.added += filter(None, [measure(output, alone)])
+            self.added.add(call, label, output, alone)
             if actual and actual[0].shape == inputs[0].shape:
                 tally.accumulated += filter(None, [measure(inputs[0], actual[0])])
                 tally.accumulated_at = "input"

@@ -68,6 +68,12 @@ HELP = {
     "engine calls": Help("How often the denoiser runs for one sample.", "lower"),
     "fewer by": Help("The reference's engine calls over this variant's.", "higher"),
     "measured speed-up": Help("The reference's measured latency over this variant's.", "higher"),
+    "picture error": Help(
+        "The layer's share of the error that all quantized layers add to the final picture.",
+        "lower",
+        "A layer is worth keeping in 16 bits if this is well above its saving.",
+    ),
+    "saving": Help("The layer's share of the time, or the multiply-adds, that quantization saves.", "higher"),
     "own SQNR dB": Help(
         "Signal-to-quantization-noise ratio of the layer's output when it is given the reference's input, so "
         "it counts only the error that this layer adds.",

@@ -74,8 +74,8 @@ def summary_markdown(report: Report) -> str:
                 _table(tables.layer_rows(candidate.layers[:_TOP_LAYERS])),
             ]
         blocks += map(_text, wording.layer_findings(candidate))
-        if suggestion := wording.suggestion(candidate):
-            blocks += ["To keep the worst in 16 bits, build again with:", _code([suggestion])]
+        for sentence, command in wording.layer_advice(candidate):
+            blocks += [_text(sentence), *([_code([command])] if command else [])]
     if step := report.next_step:
         blocks += ["### Next", f"{_text(step.purpose)}:", _code([step.command])]
     if report.commands:

@@ -162,10 +162,10 @@ def call_rows(report: Report) -> Rows:
 
 
 def layer_rows(layers: Sequence[LayerDiff]) -> Rows:
-    rows = [["layer", "own SQNR dB", "own rel. L2", "clipped"]]
+    rows = [["layer", "picture error", "saving", "own SQNR dB", "own rel. L2", "clipped"]]
     for layer in layers:
         sqnr = layer.fault or number(layer.own_sqnr_db, ".1f")
-        rows.append(
-            [layer.name, sqnr, number(layer.own_relative_l2, ".4f"), number(layer.clipped_share, ".2%")]
-        )
-    return rows
+        shares = number(layer.error_share, ".1%"), number(layer.saving_share, ".1%")
+        errors = sqnr, number(layer.own_relative_l2, ".4f"), number(layer.clipped_share, ".2%")
+        rows.append([layer.name, *shares, *errors])
+    return without_empty_columns(rows) or rows

@@ -51,13 +51,14 @@ def print_summary(report: Report) -> None:
     for name, candidate in report.candidates.items():
         if candidate.layers or candidate.layer_summary:
             console.print()
-            _line(f"{name}: the layers that add most error of their own", "bold")
+            _line(f"{name}: the worst layers", "bold")
             _print_table(tables.layer_rows(candidate.layers[:_TOP_LAYERS]))
             for finding in wording.layer_findings(candidate):
                 _line(finding)
-            if suggestion := wording.suggestion(candidate):
-                _line("To keep the worst in 16 bits, build again with:")
-                console.print(f"  {wording.plain(suggestion)}", soft_wrap=True)  # unbroken, for pasting
+            for sentence, command in wording.layer_advice(candidate):
+                _line(sentence)
+                if command:
+                    console.print(f"  {wording.shell(command)}", soft_wrap=True)  # unbroken, for pasting
     console.print()
     for remark in wording.remarks(report):
         _line(remark)

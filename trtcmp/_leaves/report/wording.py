@@ -283,11 +283,15 @@ def _setting(value: JsonValue) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def diagnosed_sample(candidate: Candidate) -> str:
-    """Name the sample that a candidate's layers and drift were measured on."""
-    index = candidate.layer_summary.sample if candidate.layer_summary else None
-    names = (f"sample {index} (seed {sample.seed})" for sample in candidate.samples if sample.index == index)
-    return next(names, "one sample")
+def diagnosed_sample(*candidates: Candidate) -> str:
+    """Name the sample that these candidates' layers and drift were measured on."""
+    names = {
+        f"sample {sample.index} (seed {sample.seed})"
+        for candidate in candidates
+        for sample in candidate.samples
+        if candidate.layer_summary and sample.index == candidate.layer_summary.sample
+    }
+    return "each variant's worst sample" if len(names) > 1 else next(iter(names), "one sample")
 
 
 def layer_findings(candidate: Candidate) -> Iterator[str]:
@@ -303,7 +307,27 @@ def layer_findings(candidate: Candidate) -> Iterator[str]:
         yield f"The probed engine {outcome} with the shipped one (relative L2 {distance})."
 
 
-def suggestion(candidate: Candidate) -> str | None:
-    """Return the option that keeps the worst layers in 16 bits, quoted for a shell."""
-    summary = candidate.layer_summary
-    return f"--ignored-layers {quote(summary.suggestion)}" if summary and summary.suggestion else None
+def layer_advice(candidate: Candidate) -> list[tuple[str, str | None]]:
+    """Return what to do about a candidate's layers: sentences, each with the command that it leads to."""
+    if (summary := candidate.layer_summary) is None:
+        return []
+    if not summary.suggestion:
+        nothing = (
+            "No layer stands out: keeping the worst in 16 bits would gain about as little as keeping any "
+            "others. Try another precision or recipe, or `trtcmp tune`."
+        )
+        return [(nothing, None)] if summary.saving_unit else []
+    layers = counted(summary.suggestion.count(",") + 1, "layer")
+    text = f"Keep {layers} in 16 bits."
+    if summary.expected_gain_db is not None:
+        whole = f"the {summary.saving_unit} that quantization saves"
+        if summary.saving_unit == "multiply-adds":
+            whole = "the quantized multiply-adds"
+        text += (
+            f" Expected gain: {summary.expected_gain_db:.1f} dB of mean PSNR, simulated on "
+            f"{summary.gain_samples} other samples. That gives up {summary.lost_saving:.0%} of {whole}."
+        )
+    if not summary.commands:
+        return [(f"{text} Add this to the variant's build:", f"--ignored-layers {quote(summary.suggestion)}")]
+    leads = (f"{text} To add that variant:", "Then, to skip as many of its steps:")
+    return list(zip(leads, summary.commands, strict=False))
