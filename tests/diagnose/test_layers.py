@@ -137,8 +137,8 @@ def test_the_figures_are_those_of_pytorch(bundle, tmp_path):
 
 
 def same_figures(actual, expected):
-    by_name = {row.name: row for row in wanted}
-    assert {row.name for row in found} == by_name.keys()
+    by_name = {row.name: row for row in expected}
+    assert {row.name for row in actual} == by_name.keys()
     for row in actual:
         assert row.own_relative_l2 == pytest.approx(by_name[row.name].own_relative_l2, abs=1e-4)
         assert row.accumulated_sqnr_db == pytest.approx(by_name[row.name].accumulated_sqnr_db, abs=0.5)
@@ -196,7 +196,7 @@ def test_the_layer_that_starts_a_fault_is_named_and_ranks_first(bundle, tmp_path
     broken = edited(bundle, tmp_path, f"{name}.bias", lambda bias: np.full_like(bias, value))
     findings, actual = diff(bundle, tmp_path, candidate=broken)
     assert findings.first_fault == f"{fault} at the output of {name}, in call 7"
-    assert [row.name for row in found if row.fault] == [name] == [actual[0].name]
+    assert [row.name for row in actual if row.fault] == [name] == [actual[0].name]
     assert starting_nan(actual) == ([("unet", name)] if fault == "NaN" else [])
 
 

@@ -1,4 +1,4 @@
-"""The inputs and results of the layer diff's child process, and the rows of the report that are made of them."""
+"""The inputs and results of the layer diff's child process, and the report's rows that are made of them."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
