@@ -121,8 +121,11 @@ def test_the_command_builds_a_saved_checkpoint_from_one_sample(
     assert report.verdict == "pass"
     assert report.candidates["int8"].metrics["psnr_db"].mean < 100
 
+    files = open_bundle(tmp_path / "bundle").manifest.files
+    with stages_in_process(real_plans=False):
+        assert open_bundle(trtcmp.build(saved(unets.ddpm), tmp_path / "bundle")).manifest.files == files
     with pytest.raises(InputError, match="Choose another --out"):
-        build(saved(unets.ddpm), tmp_path / "bundle", precision="fp8")
+        build(saved(unets.ddpm), tmp_path / "bundle", precision="fp8", reset="modelopt_checkpoint")
 
 
 def test_a_folder_from_hugging_face_checkpointing_builds(smoothed, hf_folder, tmp_path, samples_run):

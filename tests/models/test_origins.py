@@ -63,8 +63,8 @@ def test_the_reference_is_held_to_a_whole_sample_of_its_pipeline(built, tmp_path
     assert (
         psnr_db > 45 and f"{psnr_db:.1f} dB from the pipeline" in (tmp_path / "right/report.html").read_text()
     )
-    stock = reference_checks.stock_frames
-    monkeypatch.setattr(reference_checks, "stock_frames", lambda bundle: 255 - stock(bundle))
+    stock = reference_checks.eager_frames
+    monkeypatch.setattr(reference_checks, "eager_frames", lambda bundle: 255 - stock(bundle))
     wrong = compared("wrong")
     assert wrong.verdict == "fail" and "whole sample" in wrong.reference.gates[0].detail
 

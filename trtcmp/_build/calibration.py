@@ -20,6 +20,7 @@ from trtcmp._bundle.calls import STOCK, Tensors, storable
 from trtcmp._bundle.manifest import ComponentInfo, EagerSample
 from trtcmp._config.sampling import Sample, Sampling, batches
 from trtcmp._core.inputs.media import key_frames
+from trtcmp._core.pipelines.call_checks import check_output_size
 from trtcmp._core.pipelines.calls import Call, first_difference, join_result, split_result
 from trtcmp._core.pipelines.components import PipelineComponent, intercepted
 from trtcmp._core.pipelines.family import has_own_sampler
@@ -106,6 +107,7 @@ def calibrate(
 
         with _numbered_calls(pipeline, surveyed, partial(observe, trajectory), decode):
             output = generate(pipeline, sampling, batch)[0]
+        check_output_size(pipeline, sampling, output.frames.shape)
         if decoded and output.finite and not output.blanked:
             golden_outputs.append(output)
         return output

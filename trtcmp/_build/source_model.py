@@ -12,7 +12,6 @@ import torch
 
 from trtcmp._build.calibration import calibrate
 from trtcmp._build.export import Export, check_split
-from trtcmp._build.modifications import refuse_altering_hooks, refuse_modifications
 from trtcmp._build.stages import (
     CalibrationConfig,
     CalibrationResult,
@@ -39,8 +38,9 @@ from trtcmp._core.pipelines.components import (
     widen_components,
 )
 from trtcmp._core.pipelines.family import family_of, small_call
-from trtcmp._core.pipelines.generation import check_vae_options, default_size, guided
+from trtcmp._core.pipelines.generation import check_options, check_vae_options, default_size, guided
 from trtcmp._core.pipelines.model import Model
+from trtcmp._core.pipelines.modifications import refuse_altering_hooks, refuse_modifications
 from trtcmp._core.pipelines.offload import enable_offload, place
 from trtcmp._core.pipelines.own_sampler import as_pipeline
 from trtcmp._core.pipelines.probing import Probe, probe
@@ -137,9 +137,10 @@ class SourceModel:
         self._components = {
             component.name: component for component in find_components(pipeline, config.layout.components)
         }
+        check_options(pipeline, config.sampling)
         check_vae_options(pipeline, config.sampling, config.layout.ranges, self._components)
         self._samples = prepare_prompts(
-            pipeline, samples_of(config.calibration), given=bool(config.calibration.samples)
+            pipeline, samples_of(config.calibration), config.sampling, given=bool(config.calibration.samples)
         )
 
     def survey(self) -> dict[str, ComponentInfo]:
