@@ -54,11 +54,11 @@ def test_python_requires_what_the_environment_does_unless_an_argument_says_other
 ):
     monkeypatch.setenv("TRTCMP_RUNTIME", "tensorrt")
     monkeypatch.setenv("TRTCMP_REQUIRE", "plan,latency,memory")
-    report = trtcmp.compare(bundle, tmp_path, runtime="auto", **FEW)
-    assert report.verdict == "fail" and "Required but not measured" in report.reason
-    assert "--runtime auto" in report.commands[0]
-    assert "--require plan --require latency --require memory" in report.commands[0]
-    assert trtcmp.compare(bundle, tmp_path, runtime="auto", require=[], **FEW).verdict == "pass"
+    with pytest.raises(trtcmp.InputError, match="--require plan,latency,memory needs the plans"):
+        trtcmp.compare(bundle, tmp_path, runtime="auto", **FEW)
+    report = trtcmp.compare(bundle, tmp_path, runtime="auto", require=[], **FEW)
+    assert report.verdict == "pass"
+    assert "--runtime auto" in report.commands[0] and "--require ''" in report.commands[0]
 
 
 def test_a_seed_that_stands_for_a_smaller_one_works_and_is_named(bundle, tmp_path, capsys):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import trtcmp
 from harness.reports import noisy, picture
 from trtcmp._cli.main import main
 from trtcmp._core.inputs.media import save_output
@@ -37,6 +38,8 @@ def test_two_images(score, tmp_path):
     status, result = score("a.png", "b.png", "--json")
     assert (status, result["verdict"], result["metrics"]["mae"]["mean"]) == (0, "pass", 5)
     assert result["samples"][0]["metrics"]["psnr_db"] == pytest.approx(34.1514, abs=1e-4)
+    assert json.loads(trtcmp.score("a.png", "b.png").model_dump_json()) == result
+    assert trtcmp.score("a.png", "b.png", max_mae=4).verdict == "fail"
     status, text = score("a.png", "b.png", "--gate", "STRICT")
     assert status == 1 and "34.151" in text and "mean MAE is 5, but must be at most 3" in text
     status, text = score("a.png", "b.png", "--gate", "strict", "--max-mae", "5")

@@ -35,6 +35,15 @@ def test_a_failure_lasts_until_a_comparison_with_limits_passes(bundle, capsys):
     assert (bundle / "manifest.json").read_bytes() == manifest
 
 
+def test_a_failure_leaves_the_files_verified_and_inspectable(bundle):
+    earlier = trtcmp.compare(bundle, bundle.parent / "earlier", samples=1, gate="none", **PASSING)
+    inspection = trtcmp.inspect(bundle, variant="int8")
+    default_after(bundle, **FAILING)
+    verification = trtcmp.verify(bundle, report=earlier.folder, graphs=True)
+    assert verification.verdict == "pass" and "marks int8 as failed" in verification.notes[-1]
+    assert list(inspection.variants) == ["int8"] and trtcmp.inspect(bundle, variant="int8") == inspection
+
+
 def test_a_pass_does_not_clear_a_missed_tuning(bundle):
     missed = open_bundle(bundle).manifest.with_outcome("int8", "It missed its target.")
     (bundle / "manifest.json").write_text(missed.model_dump_json())

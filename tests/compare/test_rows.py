@@ -9,7 +9,7 @@ from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio
 
 import trtcmp
-from miniatures import unets
+from miniatures import image_transformers, unets
 from miniatures.adapters import random_lora
 from tests.support.stock import PROMPT, command, stock_image
 from trtcmp import InputError
@@ -117,6 +117,13 @@ def test_an_adapter_that_a_variant_refuses_fails_its_row(bundle, loras, tmp_path
     monkeypatch.setattr(EngineWeights, "_quantized", refuse)
     report = trtcmp.compare(bundle, tmp_path, lora_dir=loras, **QUICK)
     assert report.verdict == "fail" and "with Ink <b>" in report.reason and "too strong" in report.reason
+
+
+def test_a_size_that_the_pipeline_rounds_is_refused(built, tmp_path):
+    options = {"height": 16, "width": 16, "width_range": "16:32", "precision": "none"}
+    bundle = built(image_transformers.flux, **options)
+    with pytest.raises(InputError, match=r"--sizes has 17x16.* changes that to 16"):
+        trtcmp.compare(bundle, tmp_path, sizes="17x16", candidate="reference", **QUICK)
 
 
 def test_starting_latents_rule_out_the_ends_of_the_ranges(bundle, tmp_path):

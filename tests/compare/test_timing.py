@@ -65,21 +65,21 @@ def test_a_comparison_times_each_stage_in_turns(bundle, plans, tmp_path, monkeyp
     fp8 = report.candidates["fp8"]
     assert (report.verdict, report.judged) == ("pass", "plan"), report.reason
     assert loops == [(1, 1)] * 6  # one replay; the one wait is to read the timesteps, before it
-    for side, call_ms, engine_gib in ((report.reference, 100, 2), (fp8, 50, 1)):
-        found = side.performance
-        assert (side.loop, side.loop_reason, found.gpu, found.alternated) == (
+    for variant, call_ms, engine_gib in ((report.reference, 100, 2), (fp8, 50, 1)):
+        performance = variant.performance
+        assert (variant.loop, variant.loop_reason, performance.gpu, performance.alternated) == (
             "fused",
             None,
             "Stand-in GPU",
             True,
         )
-        assert list(found.stages) == STAGES and found.latency == found.stages["loop"]
-        means = {name: stage.mean_ms for name, stage in found.stages.items()}
-        assert len(found.latency.runs_ms) == 2 and means["step"] == pytest.approx(call_ms, rel=0.01)
+        assert list(performance.stages) == STAGES and performance.latency == performance.stages["loop"]
+        means = {name: stage.mean_ms for name, stage in performance.stages.items()}
+        assert len(performance.latency.runs_ms) == 2 and means["step"] == pytest.approx(call_ms, rel=0.01)
         assert means["loop"] == pytest.approx(3 * means["step"]) and min(means.values()) > 0
         assert means["text_encoding"] + means["loop"] + means["decoding"] == pytest.approx(means["total"])
-        assert found.warmup_ms > 2 * means["total"]  # it holds the capture
-        assert found.peak_device_bytes / GIB == pytest.approx(engine_gib, abs=0.1)  # not both at once
+        assert performance.warmup_ms > 2 * means["total"]  # it holds the capture
+        assert performance.peak_device_bytes / GIB == pytest.approx(engine_gib, abs=0.1)  # not both at once
     assert fp8.ratios.speedup == pytest.approx(2, rel=0.01)
     assert fp8.ratios.speedup_ci95 == pytest.approx((2, 2), rel=0.01)
     assert fp8.ratios.engine_memory == pytest.approx(0.5, rel=0.01)

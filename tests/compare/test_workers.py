@@ -26,7 +26,7 @@ OPTIONS = {"samples": 21, "batch_size": 2}
 TOKEN = secrets.token_hex(32)
 HOST_A_CLUSTER = """
 import signal, sys
-from trtcmp._compare.cluster import connected
+from trtcmp._leaves.cluster.connection import connected
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 with connected(None, 1) as ray:
     print(ray.get_runtime_context().gcs_address, flush=True)
@@ -135,9 +135,9 @@ def test_each_worker_has_a_gpu_of_its_own():
     cluster = {"CPU": 64.0, "GPU": 8.0}
     assert workers.worker_count(None, cluster, 2, gpus_each=1) == 8
     assert workers.worker_count(None, cluster, 2, gpus_each=0) == 2
-    for asked, resources in ((9, cluster), (None, {"CPU": 4.0})):
+    for requested, resources in ((9, cluster), (None, {"CPU": 4.0})):
         with pytest.raises(InputError, match="need a CPU and a GPU each"):
-            workers.worker_count(asked, resources, 2, gpus_each=1)
+            workers.worker_count(requested, resources, 2, gpus_each=1)
 
 
 def scripted(devices, make):

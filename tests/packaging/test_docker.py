@@ -127,7 +127,7 @@ def test_with_the_images_defaults_a_lost_gpu_fails_the_job(built, tmp_path, monk
     assert command(*compare) == command("generate", bundle, "--out", tmp_path / "out") == 2
     assert command("build", tmp_path / "no model", "--out", tmp_path / "bundle") == 2
     assert capsys.readouterr().err.count("needs an NVIDIA GPU") == 3
-    assert command(*compare, "--runtime", "onnxruntime") == 1
+    assert command(*compare, "--runtime", "onnxruntime") == 2
     assert command(*compare, "--runtime", "onnxruntime", "--require", "") == 0
 
 

@@ -1,6 +1,7 @@
 import json
 import math
 import shlex
+import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -23,10 +24,17 @@ from trtcmp._compare.run_folder import REPORT_FILES, read_report, write_reports
 from trtcmp._core.inputs.media import read_image
 from trtcmp._core.metrics.schema import Gate, Likeness, NextStep
 from trtcmp._core.metrics.stats import summarize
-from trtcmp._leaves.report import files, pictures
+from trtcmp._leaves.report import files, pictures, wording
 from trtcmp._leaves.report.charts import BOTTOM, LEFT, RIGHT, TOP, line_chart
 from trtcmp._leaves.report.terminal import print_summary
 from trtcmp._util.errors import InputError
+
+
+def test_a_shown_command_gives_a_shell_the_same_words():
+    words = ["a\tcat", "two\nlines", "it's \x1b[2J\r \u202e 猫 100%", "$(false) `false`"]
+    shown = wording.shell(shlex.join(["printf", "%s|", *words]))
+    assert not {"\x1b", "\r", "\u202e"} & set(shown)
+    assert subprocess.check_output(["sh", "-c", shown]).decode() == "|".join(words) + "|"
 
 
 def hostile_report(run):

@@ -12,6 +12,7 @@ from trtcmp._compare.run_folder import Slot, clear_other_slots, writing_run
 from trtcmp._compare.sample_files import Encoded, Outcome, ReferenceSamples, encode
 from trtcmp._config.sampling import Sample, batches
 from trtcmp._core.metrics.schema import Output
+from trtcmp._core.pipelines.call_checks import check_output_size
 from trtcmp._runtime.runner import Runner
 from trtcmp._util.console import progress, say
 from trtcmp._util.errors import InputError
@@ -95,7 +96,7 @@ class Outputs:
         if missing := self.missing():
             with progress(f"Sampling {self.label}", sum(map(len, missing))) as advance:
                 for batch in missing:
-                    self.add(batch, make_batch(runner, batch))
+                    self.add(batch, make_batch(self._comparison, runner, batch))
                     advance(len(batch))
         return self.described()
 
@@ -161,8 +162,15 @@ def open_outputs(
         yield folder, by_label
 
 
-def make_batch(runner: Runner, batch: Batch) -> list[Encoded]:
-    return [encode(generated, runner.sampling.fps) for generated in runner.generate(batch)]
+def make_batch(comparison: Comparison, runner: Runner, batch: Batch) -> list[Encoded]:
+    """Generate and encode one batch. One of --sizes that the pipeline rounds to another size is refused."""
+    sampling, outputs = runner.sampling, runner.generate(batch)
+    if comparison.config.sizes:
+        try:
+            check_output_size(runner.pipeline, sampling.with_(num_frames=None), outputs[0].frames.shape)
+        except InputError as error:
+            raise InputError(f"--sizes has {sampling.width}x{sampling.height}. {error.reason}") from None
+    return [encode(generated, sampling.fps) for generated in outputs]
 
 
 def refused_batch(batch: Batch, error: InputError) -> list[Encoded]:

@@ -79,6 +79,11 @@ def check_run_folder(run: Path) -> None:
         raise InputError(f"{run} holds files that are not a run's. Give --out a new or empty folder.")
 
 
+def mark_as_run(run: Path) -> None:
+    """Create a run's folder, marked so that later comparisons may write in it whatever else it holds."""
+    (run / _WORK).mkdir(parents=True, exist_ok=True)
+
+
 def withdraw_verdict(run: Path) -> None:
     """Make sure that CI cannot publish an earlier run's verdict as that of a run which does not finish."""
     with suppress(OSError):  # which covers a folder that another trtcmp is writing
@@ -91,7 +96,7 @@ def withdraw_verdict(run: Path) -> None:
 def writing_run(run: Path) -> Iterator[Path]:
     """Hold the run's lock, and yield the folder to write it in: a draft, if `run` has a report already."""
     check_run_folder(run)
-    (run / _WORK).mkdir(parents=True, exist_ok=True)
+    mark_as_run(run)
     try:
         lock = FileLock(run / _WORK / "lock").acquire(timeout=0)
     except Timeout:
@@ -100,7 +105,7 @@ def writing_run(run: Path) -> Iterator[Path]:
         _publish_draft(run)  # in case the last run was killed while it did so
         mark_unfinished(run)
         folder = run / _DRAFT if (run / REPORT).exists() else run
-        (folder / _WORK).mkdir(parents=True, exist_ok=True)
+        mark_as_run(folder)
         for name in REPORT_FILES:
             for path in folder.glob(f".partial-????????-{name}"):
                 path.unlink()

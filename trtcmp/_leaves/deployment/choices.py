@@ -28,8 +28,12 @@ def choose_variant(bundle: Bundle, requested: str | None, runtime: str | None = 
             warn(f"{name} is used only because it was named. {failures[name]}")
         return name
     name = _preferred(bundle, [name for name in manifest.variants if name not in failures], runtime)
-    if name != manifest.default_variant:
+    if name != (default := manifest.default_variant):
         chosen = "the unquantized reference" if name == REFERENCE else name
+        if default in manifest.variants and default not in failures:
+            warn(
+                f"Using {chosen}, since {default}, which `tune` found, has a precision that is lacking here."
+            )
         for failed, reason in failures.items():
             warn(f"Using {chosen}, and not {failed}. {reason} To use it anyway, give --variant {failed}.")
     return name
