@@ -39,7 +39,7 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def compare(built, tmp_path, monkeypatch):
-    """Returns the report, and the index of each of its samples that was really made."""
+    """Returns the report without its date, and the index of each of its samples that was really made."""
     generated, generate = [], Runner.generate
 
     def counted(runner, batch):
@@ -49,7 +49,7 @@ def compare(built, tmp_path, monkeypatch):
     def run(out="run", bundle=None, **options):
         generated.clear()
         report = trtcmp.compare(bundle or smallest(built), tmp_path / out, **{"samples": 3} | options)
-        return report, list(generated)
+        return report.with_(created=None), list(generated)
 
     monkeypatch.setattr(Runner, "generate", counted)
     return run
@@ -176,7 +176,7 @@ def assert_no_verdict(run):
     assert "pass" not in (run / "summary.md").read_text().lower()
 
 
-@pytest.mark.parametrize("stage", ["_run_side", "end_to_end", "_judged", "write_reports"])
+@pytest.mark.parametrize("stage", ["_sample", "end_to_end", "_judge", "write_reports"])
 def test_a_finished_run_outlives_a_rerun_that_fails_but_its_verdict_does_not(compare, tmp_path, stage):
     run = tmp_path / "run"
     assert compare()[0].verdict == "pass"
@@ -186,7 +186,7 @@ def test_a_finished_run_outlives_a_rerun_that_fails_but_its_verdict_does_not(com
     assert kept_files(run) == before
     assert_no_verdict(run)
     report, generated = compare(seed=100, samples=2)
-    assert len(generated) == (4 if stage == "_run_side" else 0)  # the draft's samples were kept too
+    assert len(generated) == (4 if stage == "_sample" else 0)  # the draft's samples were kept too
     assert read_report(run) == report and len(images(run)) == 4
     assert ElementTree.parse(run / "junit.xml").getroot().get("failures") == "0"
 

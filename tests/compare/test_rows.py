@@ -1,5 +1,6 @@
 """One comparison at several sizes and with several adapters."""
 
+import secrets
 import shutil
 from xml.etree import ElementTree
 
@@ -62,6 +63,16 @@ def test_each_row_holds_what_diffusers_makes_at_its_size_and_with_its_adapter(ru
         expected = stock_image(adapted if row.lora else plain, width=width, height=height)
         assert np.abs(reference.astype(int) - expected).max() <= 2, row.name
         assert row.metrics["psnr_db"].mean == pytest.approx(peak_signal_noise_ratio(reference, actual))
+
+
+@pytest.mark.slow
+def test_workers_make_the_same_rows(bundle, run, loras, tmp_path, monkeypatch):
+    pytest.importorskip("ray")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray would write one to ~/.ray
+    monkeypatch.setenv("TRTCMP_REFERENCE_CACHE_GIB", "0")
+    monkeypatch.setattr("trtcmp._compare.outputs.make_batch", lambda *_: pytest.fail("the driver made one"))
+    report = trtcmp.compare(bundle, tmp_path, sizes="24x16,16x16", lora_dir=loras, workers=2, **QUICK)
+    assert report.candidates["int8"].rows == read_report(run).candidates["int8"].rows
 
 
 def test_one_bad_row_fails_the_run_in_every_report(bundle, run, loras, tmp_path, capsys):

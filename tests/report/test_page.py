@@ -12,6 +12,7 @@ from harness.browser import find_chromium, open_browser
 from harness.reports import HOSTILE, judge, make_report, picture, report_of, save, with_advice, with_diagnosis
 from trtcmp._compare.run_folder import write_reports
 from trtcmp._core.metrics.schema import BuildFacts
+from trtcmp._leaves.report import wording
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +130,8 @@ def test_prompts_and_names_stay_text(tab, tmp_path):
     report = with_advice(report_of({HOSTILE: candidate, f"{HOSTILE}2": passing}))
     show(tab, report.with_(**everywhere), tmp_path)
     shown = HOSTILE.replace("\x1b", r"\x1b").replace("\0", r"\x00")
-    assert set(tab.all(".prompt, #reason, .words, .card .fault, .layers code, #reproduce pre")) == {shown}
+    assert set(tab.all(".prompt, #reason, .words, .card .fault, .layers code")) == {shown}
+    assert tab.all("#reproduce pre") == [wording.shell(HOSTILE)]
     assert tab.evaluate("document.title") == f"FAIL: {shown}" and tab.all("#advice h2") == [f"Use {shown}2"]
     assert len(tab.all("script")) == 1 and not tab.all("[onerror], img:not([src^='data:'])")
     assert set(tab.all("a", "protocol")) == {"file:"}

@@ -12,6 +12,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from trtcmp._core.metrics.schema import Candidate, Performance, Report, SampleResult, Timing
 from trtcmp._leaves.report import charts, pictures, tables, wording
 from trtcmp._leaves.report.column_help import HELP
+from trtcmp._util.console import printable
 
 EMBEDDED_SAMPLES = 24  # of each candidate
 EMBEDDED_ROW_SAMPLES = 2  # of each other size and adapter
@@ -36,7 +37,7 @@ def render(template: str, shared: Mapping[str, object], **values: object) -> str
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: wording.lines(value) if type(value) is str else value,  # not Markup
+        finalize=lambda value: printable(value) if type(value) is str else value,  # not Markup
     )
     script = (_TEMPLATES / "page.js").read_text(encoding="utf-8")
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()

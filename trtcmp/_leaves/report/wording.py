@@ -11,11 +11,10 @@ from pydantic import JsonValue
 from trtcmp._compare.gates import why_unmeasured
 from trtcmp._core.compiler.kernels import KernelSummary
 from trtcmp._core.metrics.schema import Candidate, Gate, Recommendation, Report, Row, Summary, VariantRun
+from trtcmp._util.console import printable
 from trtcmp._util.errors import some
 
 MISSING = "-"
-# Control codes drive terminals and are not valid XML; direction overrides reorder what follows them.
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 # Gates whose findings are shown even when they pass.
 _ALWAYS_SHOWN = ("ruin", "damage", "same_picture", "baseline", "baseline_speedup", "baseline_memory")
@@ -23,12 +22,7 @@ _ALWAYS_SHOWN = ("ruin", "damage", "same_picture", "baseline", "baseline_speedup
 
 def plain(text: str) -> str:
     """Put text on one line, with its control codes spelled out."""
-    return _UNSAFE.sub(lambda match: " " if match[0] in "\t\n\r" else ascii(match[0])[1:-1], text)
-
-
-def lines(text: str) -> str:
-    """Do as `plain` does, but keep the tabs and line breaks, which matter in a quoted command."""
-    return _UNSAFE.sub(lambda match: match[0] if match[0] in "\t\n" else plain(match[0]), text)
+    return printable(re.sub("[\t\n\r]", " ", text))
 
 
 def shell(command: str) -> str:
@@ -37,12 +31,12 @@ def shell(command: str) -> str:
     A control code can only be within single quotes there. It is replaced by a `printf` that writes it.
     """
 
-    def spelled(match: re.Match[str]) -> str:
-        errors = "surrogateescape" if "\udc80" <= match[0] <= "\udcff" else "surrogatepass"
-        octal = "".join(f"\\{byte:03o}" for byte in match[0].encode(errors=errors))
-        return match[0] if match[0] in "\t\n" else f"'\"$(printf '{octal}')\"'"
+    def spelled(code: str) -> str:
+        errors = "surrogateescape" if "\udc80" <= code <= "\udcff" else "surrogatepass"
+        octal = "".join(f"\\{byte:03o}" for byte in code.encode(errors=errors))
+        return f"'\"$(printf '{octal}')\"'"
 
-    return _UNSAFE.sub(spelled, command)
+    return "".join(letter if printable(letter) == letter else spelled(letter) for letter in command)
 
 
 def number(value: float | None, digits: str = ".4g") -> str:
