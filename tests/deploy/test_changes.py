@@ -156,6 +156,19 @@ def test_from_pipe_by_class_shares_the_engines(shared):
     assert same(actual, expected)
 
 
+def test_a_passed_pipeline_must_have_the_denoiser_that_was_built(shared, tmp_path):
+    pipeline = unets.sd15()
+    pipeline.load_lora_weights(random_lora(pipeline, ["unet"], size=0.05))
+    with pytest.raises(InputError, match="unet of the model that was passed differs"):
+        trtcmp.load(shared, model=pipeline)
+    pipeline.disable_lora()
+    trtcmp.load(shared, model=pipeline.to(torch.bfloat16)).trtcmp.close()
+    pipeline.unload_lora_weights()
+    pipeline.unet.conv_out.weight.data *= 1.05
+    with pytest.raises(InputError, match=r"starting with conv_out\.weight"):
+        trtcmp.generate(shared, tmp_path, model=pipeline)
+
+
 def test_a_users_weights_are_watched_and_given_back_as_plain_parameters(shared):
     pipeline = trtcmp.load(shared, model=unets.sd15())
     add_through_data(pipeline.unet.conv_in.weight)

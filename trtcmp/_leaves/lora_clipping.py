@@ -185,7 +185,7 @@ def _lost_constants(module: Any) -> dict[int, torch.Tensor]:
 
     if not (lost := {key: tensor for key, tensor in constants(module).items() if tensor.is_meta}):
         return {}
-    model_class = type(module).__base__  # the one that `drop_weights` made a subclass of
+    model_class: Any = type(module).__base__  # the one that `drop_weights` made a subclass of
     with init_empty_weights(include_buffers=False), torch.random.fork_rng([]):
         fresh = constants(getattr(model_class, "from_config", model_class)(module.config))
     return {id(tensor): fresh[key].to(tensor.dtype) for key, tensor in lost.items() if key in fresh}

@@ -15,7 +15,7 @@ from trtcmp._config.commands import LoadConfig, LoopOptions, RankOptions, Sample
 from trtcmp._config.sampling import Sampling, flag
 from trtcmp._core.inputs.media import read_image
 from trtcmp._core.loaders.lora_files import find_loras
-from trtcmp._core.loaders.source import rebuild_command
+from trtcmp._core.loaders.source import rebuild_advice
 from trtcmp._core.loaders.trust import with_permissions
 from trtcmp._runtime.backends import TENSORRT, choose_runtime, files_to_run, is_emulated, why_unrunnable
 from trtcmp._util import torchrun
@@ -109,7 +109,7 @@ class RunConfig:
 
         With `pictures_later`, input images may be missing, since each call will bring its own.
         """
-        _check_served(self.bundle, self.sampling)
+        _check_served(self.bundle, self.sampling, self.model)
         if not pictures_later:
             self.bundle.refuse_blanks(self.sampling)
         if self.variant.has_stale_schedule and self.skips is True and not self.eager:
@@ -158,7 +158,7 @@ def require_swapping(bundle: Bundle, option: str) -> None:
     if not bundle.manifest.layout.swap_lora:
         raise InputError(
             f"{option} cannot reach the weights, which are compiled into the engines of {bundle.root}. "
-            "Build it with --swap-lora."
+            f"To build it with --swap-lora: {rebuild_advice(bundle, None, swap_lora=True)}"
         )
 
 
@@ -184,18 +184,19 @@ def _has_other_size(image: str | None, built: str | None) -> bool:
     return not readable or read_image(image).shape != read_image(str(built)).shape
 
 
-def _check_served(bundle: Bundle, sampling: Sampling) -> None:
+def _check_served(bundle: Bundle, sampling: Sampling, model: object) -> None:
     """Refuse a size outside the engines' shape range, with the command that builds for it."""
     manifest = bundle.manifest
     for name, (least, most) in manifest.served.items():
         value = getattr(sampling, name)
         if value is None or least <= value <= most:
             continue
-        command = rebuild_command(manifest.source, bundle.root)
-        change = f"{flag(name)} {value}"
+        change: dict[str, object] = {name: value}
         if least < most:
-            change = f"{flag(name).removesuffix('-size')}-range {min(least, value)}:{max(most, value)}"
+            change = {f"{name.removesuffix('_size')}_range": f"{min(least, value)}:{max(most, value)}"}
+        limits = f"only {least}" if least == most else f"{least} to {most}"
         raise InputError(
-            f"{flag(name)} is {value}, but the engines in {bundle.root} serve "
-            f"{f'only {least}' if least == most else f'{least} to {most}'}. To serve it: {command} {change}"
+            f"{flag(name)} is {value}, but the engines in {bundle.root} serve {limits}. "
+            f"To serve it: {rebuild_advice(bundle, model, **change)}",
+            option=name,
         )

@@ -13,7 +13,7 @@ from trtcmp._core.loaders.loading import load_pipeline
 from trtcmp._core.loaders.modelopt_state import without_quantizers
 from trtcmp._core.loaders.source import source_for
 from trtcmp._core.pipelines.components import DENOISERS, PipelineComponent
-from trtcmp._core.pipelines.generation import check_vae_options
+from trtcmp._core.pipelines.generation import check_options, check_vae_options
 from trtcmp._core.pipelines.offload import place
 from trtcmp._core.pipelines.own_sampler import as_pipeline
 from trtcmp._core.pipelines.probing import Stop, try_out
@@ -23,6 +23,7 @@ from trtcmp._core.pipelines.tasks import for_task
 from trtcmp._runtime.backends import runtime_device
 from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.engine import Tensors
+from trtcmp._runtime.passed_model import check_denoisers
 from trtcmp._runtime.patch_forward import prediction_shape
 from trtcmp._runtime.runner import Runner, guidance_branches
 from trtcmp._runtime.skipping import settings_for, validate_schedule
@@ -127,7 +128,9 @@ def host_pipeline(run_config: RunConfig, later: Sequence[RunConfig] = ()) -> Pip
 
     def for_sampling(pipeline: Pipeline) -> Pipeline:
         check_vae_options(pipeline, run_config.sampling, bundle.manifest.served, components)
-        return for_task(pipeline, run_config.sampling)
+        pipeline = for_task(pipeline, run_config.sampling)
+        check_options(pipeline, run_config.sampling, bundle.sampling)
+        return pipeline
 
     if model is not None and not isinstance(model, str | Path):
         if run_config.offload:
@@ -135,7 +138,10 @@ def host_pipeline(run_config: RunConfig, later: Sequence[RunConfig] = ()) -> Pip
                 "--offload would have no effect: a model that is loaded already stays where it is."
             )
         check_room({})
-        return for_sampling(as_pipeline(without_quantizers(model) if eager else model))
+        pipeline = for_sampling(as_pipeline(without_quantizers(model) if eager else model))
+        if run_config.deployed:
+            check_denoisers(pipeline, bundle)
+        return pipeline
     from_pack = model is None and bundle.manifest.packed.pipeline and not eager
     source = bundle.host_source() if from_pack else source_for(bundle, model)
     # On a GPU the pipeline has the denoiser's dtype, as it would when deployed. A CPU is quickest in FP32.

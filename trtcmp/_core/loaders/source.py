@@ -1,7 +1,6 @@
 """Finds a model and whatever is added to it, and computes their digest. Imports no torch."""
 
 import json
-import shlex
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -153,10 +152,6 @@ def rebuild_advice(bundle: Bundle, model: object, **options: object) -> str:
         return f"call trtcmp.build(model, {str(bundle.root)!r}{arguments}) in Python."
     permissions = {"allow_pickle": source.allow_pickle, "trust_remote_code": source.trust_remote_code}
     return BuildConfig.command_line(place, values={"out": bundle.root, **permissions, **options})
-
-
-def rebuild_command(source: ModelRef, bundle: Path) -> str:
-    return shlex.join(["trtcmp", "build", *as_arguments(source), "--out", str(bundle)])
 
 
 def as_arguments(source: ModelRef) -> list[str]:

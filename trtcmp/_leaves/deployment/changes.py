@@ -121,7 +121,7 @@ class ComponentWatch:
     def _remember_members(self) -> None:
         """Note every object that the submodules hold. Comparing those is far quicker than `_describe`."""
         self._submodules = [part for _, part in self._parts()]
-        self._classes = set(map(type, self._submodules))
+        self._classes = {type(part) for part in self._submodules}
         self._dicts: list[Mapping[Any, object]] = []
         for part in self._submodules:
             hooks = getattr(vars(part).get("_diffusers_hook"), "hooks", {})

@@ -100,10 +100,11 @@ class Loaded:
     def _call(self, passed: Arguments, proceed: Callable[..., Any]) -> Any:
         """Answer a call of the pipeline, unless the engines would not compute what its modules would."""
         pipeline, faults = self._runner.pipeline, FaultWatch()
+        completed = _completed(self._defaults, self._overruled, passed)
         with _turn:
             self._check_unchanged()
             with (
-                checked_call(pipeline, _completed(self._defaults, self._overruled, passed)) as arguments,
+                checked_call(pipeline, completed, self._defaults) as arguments,
                 fp32_noise(),
                 dtypes_restored_on_failure(pipeline),
                 hooked(pipeline, faults),

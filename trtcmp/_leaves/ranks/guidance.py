@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trtcmp._bundle.bundle import Bundle
 from trtcmp._bundle.manifest import MAIN_DENOISERS, Signature
-from trtcmp._core.loaders.source import rebuild_command
+from trtcmp._core.loaders.source import rebuild_advice
 from trtcmp._core.pipelines.calls import batched_branches, noisy_input, rows_of
 from trtcmp._runtime.engine import Tensors, unserved
 from trtcmp._runtime.steps import EngineCall, Hook, Proceed, Step
@@ -171,10 +171,10 @@ class Branches(Hook):
         remote, local = (rows_of(inputs, rows) for rows in (slice(self._samples), slice(self._samples, None)))
         specs = engine.signature.arguments
         if any(unserved(spec, tuple(half[spec.name].shape)) for half in (remote, local) for spec in specs):
-            command = rebuild_command(self._bundle.manifest.source, self._bundle.root)
+            advice = rebuild_advice(self._bundle, None, cfg_parallel=True)
             raise InputError(
                 f"--cfg-parallel gives each rank half of the {component}'s batch, which its engine does not "
-                f"serve. To serve it: {command} --cfg-parallel --precision none"
+                f"serve. To serve it: {advice}"
             )
         self._paired = True
         engine.start(remote)

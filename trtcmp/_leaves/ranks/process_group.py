@@ -9,7 +9,6 @@ import os
 import select
 import signal
 import socket
-import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -26,6 +25,7 @@ from trtcmp._core.device import cuda
 from trtcmp._core.graph.collectives import ALL_GATHER
 from trtcmp._runtime.engine import Tensors
 from trtcmp._util import torchrun
+from trtcmp._util.console import print_error
 from trtcmp._util.errors import StageError
 
 _BEAT_S = 0.5
@@ -146,7 +146,7 @@ class Watchdog:
     def _end(self, message: str, speaker: int) -> NoReturn:
         if speaker == self._rank:
             with suppress(OSError):
-                print(f"error: {message}", file=sys.stderr, flush=True)
+                print_error(message)
         time.sleep(2 * _BEAT_S)  # so that the others read the verdict
         os._exit(StageError.exit_status)
 
