@@ -164,6 +164,10 @@ def test_a_passed_pipeline_must_have_the_denoiser_that_was_built(shared, tmp_pat
     pipeline.disable_lora()
     trtcmp.load(shared, model=pipeline.to(torch.bfloat16)).trtcmp.close()
     pipeline.unload_lora_weights()
+    pipeline.enable_freeu(**FREEU)
+    with pytest.raises(InputError, match="FreeU"):
+        trtcmp.load(shared, model=pipeline)
+    pipeline.disable_freeu()
     pipeline.unet.conv_out.weight.data *= 1.05
     with pytest.raises(InputError, match=r"starting with conv_out\.weight"):
         trtcmp.generate(shared, tmp_path, model=pipeline)

@@ -50,9 +50,9 @@ def test_it_makes_the_very_images_that_were_judged(shared, tmp_path, capsys):
     assert "No GPU was found, so fp8 runs as ONNX graphs on the CPU" in capsys.readouterr().err
     assert isinstance(loaded, diffusers.StableDiffusionPipeline)
     assert all(weight.is_meta for weight in loaded.unet.parameters())
-    found = image(loaded, PROMPT, seed=5)
-    assert np.array_equal(found, saved_image(tmp_path, side="fp8"))
-    assert not np.array_equal(found, saved_image(tmp_path, side="int8"))
+    actual = image(loaded, PROMPT, seed=5)
+    assert np.array_equal(actual, saved_image(tmp_path, side="fp8"))
+    assert not np.array_equal(actual, saved_image(tmp_path, side="int8"))
     assert (loaded.trtcmp.runtime, loaded.trtcmp.loop_reason) == (
         "onnxruntime",
         "a fused loop was not asked for",
@@ -61,8 +61,8 @@ def test_it_makes_the_very_images_that_were_judged(shared, tmp_path, capsys):
 
 
 def test_a_calls_own_arguments_overrule_the_bundles(pipeline, stock):
-    own = {"guidance_scale": 9.0, "negative_prompt": "rain", "num_inference_steps": 2}
-    assert same(image(pipeline, PROMPT, **own), stock_image(stock, **BUILT_WITH | own))
+    passed = {"guidance_scale": 9.0, "negative_prompt": "rain", "num_inference_steps": 2}
+    assert same(image(pipeline, PROMPT, **passed), stock_image(stock, **BUILT_WITH | passed))
     plain = stock_image(stock, **BUILT_WITH | {"negative_prompt": None})
     assert same(image(pipeline, PROMPT, negative_prompt=None), plain)
     assert not same(image(pipeline, PROMPT), plain)
@@ -78,9 +78,9 @@ def test_a_callback_takes_the_stock_loop_and_can_change_the_latents(pipeline, st
         seen.append(owner)
         return {"latents": tensors["latents"] / 2}
 
-    found = image(pipeline, PROMPT, callback_on_step_end=halve)
+    actual = image(pipeline, PROMPT, callback_on_step_end=halve)
     assert seen == [pipeline] * STEPS
-    assert same(found, stock_image(stock, **BUILT_WITH, callback_on_step_end=halve))
+    assert same(actual, stock_image(stock, **BUILT_WITH, callback_on_step_end=halve))
 
 
 def test_a_swapped_scheduler_and_a_users_generator_act_as_in_diffusers(pipeline, stock):
@@ -91,8 +91,8 @@ def test_a_swapped_scheduler_and_a_users_generator_act_as_in_diffusers(pipeline,
     options = BUILT_WITH | {"num_inference_steps": STEPS, "output_type": "np"}
     for _ in range(2):  # the second call goes on from the state that the first one left
         ours, wanted = (
-            each(PROMPT, generator=generator, **options).images[0] * 255
-            for each, generator in zip((pipeline, stock), generators, strict=True)
+            caller(PROMPT, generator=generator, **options).images[0] * 255
+            for caller, generator in zip((pipeline, stock), generators, strict=True)
         )
         assert same(ours, wanted) and not same(ours, before)
     assert torch.equal(*(generator.get_state() for generator in generators))
@@ -121,19 +121,18 @@ def test_what_could_not_reach_the_engines_is_refused(pipeline, tmp_path):
 def test_threads_take_turns(pipeline):
     wanted = [image(pipeline, PROMPT, seed=seed) for seed in range(4)]
     with ThreadPoolExecutor(4) as pool:
-        found = list(pool.map(lambda seed: image(pipeline, PROMPT, seed=seed), range(4)))
-    assert np.array_equal(found, wanted)
+        actual = list(pool.map(lambda seed: image(pipeline, PROMPT, seed=seed), range(4)))
+    assert np.array_equal(actual, wanted)
 
 
 def test_a_users_pipeline_is_given_back_as_it_was(shared, source):
-    own = source
-    before = stock_image(own)
-    assert trtcmp.load(shared, "int8", model=own) is own
-    assert np.array_equal(image(own, PROMPT), image(trtcmp.load(shared, "int8"), PROMPT))
+    before = stock_image(source)
+    assert trtcmp.load(shared, "int8", model=source) is source
+    assert np.array_equal(image(source, PROMPT), image(trtcmp.load(shared, "int8"), PROMPT))
     with pytest.raises(InputError, match="on engines already"):
-        trtcmp.load(shared, model=own)
-    own.trtcmp.close()
-    assert type(own) is diffusers.StableDiffusionPipeline and np.array_equal(stock_image(own), before)
+        trtcmp.load(shared, model=source)
+    source.trtcmp.close()
+    assert type(source) is diffusers.StableDiffusionPipeline and np.array_equal(stock_image(source), before)
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
@@ -241,8 +240,8 @@ def test_images_per_prompt_apply_to_each_call(shared, tmp_path):
     options = {"pipeline_args": {"num_images_per_prompt": 2}}
     trtcmp.generate(shared, tmp_path / "out", prompt=[PROMPT, "a dog"], **options)
     loaded = trtcmp.load(shared, **options)
-    found = loaded([PROMPT, "a dog"], generator=seeded(0, 1, 2, 3)).images
-    assert np.array_equal(found, [saved_image(tmp_path, index, "out") for index in range(4)])
+    actual = loaded([PROMPT, "a dog"], generator=seeded(0, 1, 2, 3)).images
+    assert np.array_equal(actual, [saved_image(tmp_path, index, "out") for index in range(4)])
     assert len(loaded(PROMPT, num_images_per_prompt=1).images) == 1
 
 
@@ -334,9 +333,9 @@ def test_a_refused_shape_is_named_by_its_cause(pipeline):
 
 
 def test_two_prompts_without_guidance_fit_an_engine_for_one_with_it(pipeline, stock):
-    def images(each):
+    def images(caller):
         generator = torch.Generator().manual_seed(3)
         options = BUILT_WITH | {"guidance_scale": 1.0, "negative_prompt": None, "num_inference_steps": STEPS}
-        return each([PROMPT, "a cat"], generator=generator, output_type="np", **options).images * 255
+        return caller([PROMPT, "a cat"], generator=generator, output_type="np", **options).images * 255
 
     assert same(images(pipeline), images(stock))

@@ -23,8 +23,10 @@ from trtcmp._util.files import sha256
 BOTH = ("unet", "text_encoder")
 
 
-def psnr_db(found, wanted):
-    return np.inf if np.array_equal(found, wanted) else peak_signal_noise_ratio(wanted, found, data_range=255)
+def psnr_db(actual, wanted):
+    return (
+        np.inf if np.array_equal(actual, wanted) else peak_signal_noise_ratio(wanted, actual, data_range=255)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -64,11 +66,13 @@ def test_the_reference_follows_diffusers_through_each_method(built, tmp_path, ma
     first = before = image(ours, PROMPT)
     for place, step in enumerate(steps):
         step(ours), step(stock)
-        found, wanted = image(ours, PROMPT), stock_image(stock, **size)
-        assert psnr_db(found, wanted) > max(50, psnr_db(before, wanted) + 6), place
-        assert ours.get_list_adapters() == {n: each for n, each in stock.get_list_adapters().items() if each}
-        before = found
-    assert np.array_equal(found, first)
+        actual, wanted = image(ours, PROMPT), stock_image(stock, **size)
+        assert psnr_db(actual, wanted) > max(50, psnr_db(before, wanted) + 6), place
+        assert ours.get_list_adapters() == {
+            n: names for n, names in stock.get_list_adapters().items() if names
+        }
+        before = actual
+    assert np.array_equal(actual, first)
     assert hashes == {path: sha256(path) for path in hashes}
 
 
@@ -101,8 +105,8 @@ def test_a_swapped_variant_is_about_as_good_as_one_with_it_fused(bundle, built, 
         pipeline.load_lora_weights(lora)
     wanted = [stock_image(stock, seed) for seed in range(4)]
     swapped_db, fused_db = (
-        np.mean([psnr_db(image(each, PROMPT, seed=seed), wanted[seed]) for seed in range(4)])
-        for each in (swapped, trtcmp.load(fused, variant))
+        np.mean([psnr_db(image(caller, PROMPT, seed=seed), wanted[seed]) for seed in range(4)])
+        for caller in (swapped, trtcmp.load(fused, variant))
     )
     assert swapped_db > fused_db - 2 > psnr_db(first, wanted[0])
     swapped.unload_lora_weights()
@@ -178,8 +182,8 @@ def test_int8_takes_weights_far_beyond_its_scales(bundle):
     layer = stock.unet.mid_block.attentions[0].transformer_blocks[0].attn2.to_out[0]
     strong = random_lora(stock, ["unet"], size=6, chosen=lambda module: module is layer)
     plain_db = psnr_db(image(pipeline, PROMPT), stock_image(stock))
-    for each in (stock, pipeline):
-        each.load_lora_weights(dict(strong))
+    for caller in (stock, pipeline):
+        caller.load_lora_weights(dict(strong))
     assert psnr_db(image(pipeline, PROMPT), stock_image(stock)) > plain_db - 6
 
 

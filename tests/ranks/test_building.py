@@ -33,9 +33,9 @@ SPLIT = {"precision": "none", "context_parallel": 2, "calibration_size": 1}
 
 
 def test_collectives_move_blocks_as_nccl_does():
-    given = [torch.tensor([0, 1]), torch.tensor([10, 11])]
-    assert [each.tolist() for each in simulate_collective("all_to_all", given)] == [[0, 10], [1, 11]]
-    assert [each.tolist() for each in simulate_collective("all_gather", given)] == [[0, 1, 10, 11]] * 2
+    operands = [torch.tensor([0, 1]), torch.tensor([10, 11])]
+    assert [part.tolist() for part in simulate_collective("all_to_all", operands)] == [[0, 10], [1, 11]]
+    assert [part.tolist() for part in simulate_collective("all_gather", operands)] == [[0, 1, 10, 11]] * 2
 
 
 @pytest.mark.parametrize(
@@ -61,8 +61,8 @@ def test_other_models_and_ranges_agree_with_pytorch(saved, tmp_path, make, optio
 @pytest.mark.slow
 def test_attention_has_a_mask_only_where_tokens_are_padded(saved, tmp_path, width, masked):
     bundle = build(saved(split_models.flux), tmp_path / "bundle", height=12, width=width, **SPLIT)
-    found = attentions(load_graph(bundle / "split/transformer.onnx").graph)
-    assert [each.mask is not None for each in found] == [masked] * 2
+    described = attentions(load_graph(bundle / "split/transformer.onnx").graph)
+    assert [part.mask is not None for part in described] == [masked] * 2
 
 
 @pytest.mark.parametrize("fault", ["heads", "padding"])
@@ -70,8 +70,8 @@ def test_attention_has_a_mask_only_where_tokens_are_padded(saved, tmp_path, widt
 def test_the_export_check_finds_a_wrong_split(saved, tmp_path, fault):
     back, padding = context_parallel.OneRank._own_tokens, context_parallel.OneRank._padding
     planted = {
-        "heads": ("_own_tokens", lambda *given: back(*given).flip(1)),
-        "padding": ("_padding", lambda *given: ~padding(*given)),
+        "heads": ("_own_tokens", lambda *operands: back(*operands).flip(1)),
+        "padding": ("_padding", lambda *operands: ~padding(*operands)),
     }
     with (
         mock.patch.object(context_parallel.OneRank, *planted[fault]),
@@ -122,13 +122,13 @@ def test_a_rebuild_reuses_and_then_keeps_each_split(both, saved, tmp_path, capsy
     variants = open_bundle(
         build(saved(split_models.flux), bundle, precision="none", height=20)
     ).manifest.variants
-    assert {name: each.ranks for name, each in variants.items()} == {
+    assert {name: part.ranks for name, part in variants.items()} == {
         "reference": 1,
         "split": 2,
         "int8": 1,
         "fp8": 2,
     }
-    assert len({each.components["transformer"].signature.outputs for each in variants.values()}) == 1
+    assert len({part.components["transformer"].signature.outputs for part in variants.values()}) == 1
 
 
 def test_one_process_judges_only_what_it_can_run(both, tmp_path):
@@ -170,7 +170,7 @@ def test_at_real_widths_attention_is_fused_and_each_rank_has_its_share(tmp_path)
             **options,
         )
     bundle = open_bundle(folder)
-    found = inspect_bundle(bundle, card_name="L40S")
+    described = inspect_bundle(bundle, card_name="L40S")
 
     def products_bytes(name):
         """From the compiler's own listing, of the layers that have a row for each token."""
@@ -181,7 +181,7 @@ def test_at_real_widths_attention_is_fused_and_each_rank_has_its_share(tmp_path)
 
     whole = sum(layer.macs for layer in bundle.manifest.recorded["transformer"].layers.values())
     for ranks, most in ((2, 0.55), (4, 0.30)):
-        variant = found.variants[f"on{ranks}"]
+        variant = described.variants[f"on{ranks}"]
         one = variant.components["transformer"]
         assert {(run.fused, run.precision) for run in one.kernels.attention.values()} == {(True, "fp8")}
         assert one.kernels.quantized_share > 0.99 and not one.kernels.fallbacks
@@ -190,10 +190,10 @@ def test_at_real_widths_attention_is_fused_and_each_rank_has_its_share(tmp_path)
         assert variant.estimate.scaling.link_gb_per_s == 32 and variant.estimate.scaling.speedup < ranks
     on_nvlink = inspect_bundle(bundle, ["on2"], "H100").variants["on2"].estimate.scaling
     assert on_nvlink.exchange_ms == pytest.approx(
-        found.variants["on2"].estimate.scaling.exchange_ms * 32 / 450
+        described.variants["on2"].estimate.scaling.exchange_ms * 32 / 450
     )
-    assert "an estimated" in (text := render(found)) and "That assumes PCIe 4 x16, at 32 GB/s" in text
-    assert json.loads(found.model_dump_json())["variants"]["reference"]["estimate"]["scaling"] is None
+    assert "an estimated" in (text := render(described)) and "That assumes PCIe 4 x16, at 32 GB/s" in text
+    assert json.loads(described.model_dump_json())["variants"]["reference"]["estimate"]["scaling"] is None
 
 
 @pytest.mark.parametrize("operation", ["all_to_all", "all_gather"])

@@ -44,19 +44,19 @@ def test_every_rank_ends_and_the_run_resumes(built, tmp_path, rank, fault, messa
 
 
 @pytest.mark.parametrize("given", ["soon", "-1", "2", "nan", "1e9"])
-def test_a_bad_limit_is_refused(given, monkeypatch):
-    monkeypatch.setenv("TRTCMP_RANK_TIMEOUT", given)
+def test_a_bad_limit_is_refused(timeout, monkeypatch):
+    monkeypatch.setenv("TRTCMP_RANK_TIMEOUT", timeout)
     with pytest.raises(InputError, match="must be 5 or more seconds"):
         launch.timeout_s()
 
 
 @pytest.mark.parametrize(("visible", "own"), [(None, "2"), ("4,5,7", "7"), ("4,5", ""), ("3", "3"), ("", "")])
-def test_each_rank_sees_its_own_gpu(visible, own, monkeypatch):
+def test_each_rank_sees_its_own_gpu(visible, expected_gpu, monkeypatch):
     monkeypatch.setattr(launch.os, "environ", {"LOCAL_RANK": "2"})
     if visible is not None:
         launch.os.environ["CUDA_VISIBLE_DEVICES"] = visible
     launch.take_own_gpu()
-    assert launch.os.environ["CUDA_VISIBLE_DEVICES"] == own
+    assert launch.os.environ["CUDA_VISIBLE_DEVICES"] == expected_gpu
 
 
 CORRUPTING = """
@@ -71,7 +71,7 @@ with swapped_blocks():
 def test_the_doctor_checks_each_collective(tmp_path):
     (tmp_path / "corrupting.py").write_text(CORRUPTING)
     done = torchrun.run(2, tmp_path / "corrupting.py", "doctor", "--json", PYTHONPATH=str(torchrun.ROOT))
-    checks = {each["name"]: each for each in json.loads(done.stdout)["checks"]}
+    checks = {check["name"]: check for check in json.loads(done.stdout)["checks"]}
     statuses = [
         checks[name]["status"] for name in ("gloo all_to_all", "gloo all_gather", "TensorRT all_to_all")
     ]

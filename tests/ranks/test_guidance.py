@@ -32,12 +32,17 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def found(saved, tmp_path_factory):
+def on_two_ranks(saved, tmp_path_factory):
     folder, wanted = tmp_path_factory.mktemp("guidance"), {}
 
     def compare(label, bundle, **options):
-        own = {"out": folder / f"{label}.run", "candidate": "reference", "samples": 2, "cfg_parallel": True}
-        wanted[label] = "compare", {"bundle": bundle} | own | options
+        compared = {
+            "out": folder / f"{label}.run",
+            "candidate": "reference",
+            "samples": 2,
+            "cfg_parallel": True,
+        }
+        wanted[label] = "compare", {"bundle": bundle} | compared | options
 
     for name, (make, options) in CASES.items():
         compare(name, build(saved(make), folder / name, **PLAIN | options))
@@ -74,25 +79,29 @@ def found(saved, tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", [*CASES, "between calls", "controlnet", "own copies"])
-def test_two_ranks_make_the_images_of_one(found, case):
-    report = found[1][case][0]
-    (own,) = report["candidates"].values()
-    assert own["metrics"]["psnr_db"]["min"] >= 60
-    assert own["engine_calls"] == report["reference"]["engine_calls"]
-    assert (own["ranks"]["count"], own["ranks"]["cfg_parallel"], len(own["ranks"]["memory"])) == (2, True, 2)
+def test_two_ranks_make_the_images_of_one(on_two_ranks, case):
+    report = on_two_ranks[1][case][0]
+    (compared,) = report["candidates"].values()
+    assert compared["metrics"]["psnr_db"]["min"] >= 60
+    assert compared["engine_calls"] == report["reference"]["engine_calls"]
+    assert (
+        compared["ranks"]["count"],
+        compared["ranks"]["cfg_parallel"],
+        len(compared["ranks"]["memory"]),
+    ) == (2, True, 2)
 
 
 @pytest.mark.parametrize("case", ["layers", "layers of two calls"])
-def test_layers_are_diagnosed_with_a_branch_on_each_rank(found, case):
-    (candidate,) = found[1][case][0]["candidates"].values()
+def test_layers_are_diagnosed_with_a_branch_on_each_rank(on_two_ranks, case):
+    (candidate,) = on_two_ranks[1][case][0]["candidates"].values()
     assert candidate["layers"] and [row["step"] for row in candidate["drift"]] == [1, 2, 3]
     assert all(row["latent_drift"] < 1e-3 and row["denoiser_error"] < 1e-3 for row in candidate["drift"])
 
 
-def test_one_branch_is_sent_and_one_prediction_comes_back(found):
-    (own,) = found[1]["in a range"][0]["candidates"].values()
+def test_one_branch_is_sent_and_one_prediction_comes_back(on_two_ranks):
+    (compared,) = on_two_ranks[1]["in a range"][0]["candidates"].values()
     latents, text = 2 * 4 * 8 * 8, 2 * 77 * unets.TEXT_WIDTH
-    assert own["ranks"]["exchanged_bytes_per_step"] == 4 * (latents + 1 + text + latents)
+    assert compared["ranks"]["exchanged_bytes_per_step"] == 4 * (latents + 1 + text + latents)
 
 
 @pytest.mark.parametrize(
@@ -105,43 +114,43 @@ def test_one_branch_is_sent_and_one_prediction_comes_back(found):
         ("other bundle", "Rank 1's bundle is "),
     ],
 )
-def test_refusals_reach_every_rank_before_any_sample(found, case, message):
-    assert all(message in each for each in found[1][case])
-    assert not (found[0] / f"{case}.run").exists()
+def test_refusals_reach_every_rank_before_any_sample(on_two_ranks, case, message):
+    assert all(message in entry for entry in on_two_ranks[1][case])
+    assert not (on_two_ranks[0] / f"{case}.run").exists()
 
 
 def pixels(path):
     return np.asarray(Image.open(path), dtype=float)
 
 
-def test_a_swapped_lora_reaches_the_other_rank_which_writes_nothing(found, tmp_path):
-    folder = found[0]
+def test_a_swapped_lora_reaches_the_other_rank_which_writes_nothing(on_two_ranks, tmp_path):
+    folder = on_two_ranks[0]
     trtcmp.generate(folder / "swap", tmp_path / "with", lora=folder / "lora.safetensors", loop="pipeline")
     trtcmp.generate(folder / "swap", tmp_path / "without")
     split, whole, plain = (
-        pixels(each / "0000.png") for each in (folder / "lora0", tmp_path / "with", tmp_path / "without")
+        pixels(entry / "0000.png") for entry in (folder / "lora0", tmp_path / "with", tmp_path / "without")
     )
     assert np.abs(split - whole).mean() < np.abs(plain - whole).mean() / 10
     assert not (folder / "lora1").exists()
 
 
-def test_one_process_is_refused_with_the_command(found, tmp_path):
+def test_one_process_is_refused_with_the_command(on_two_ranks, tmp_path):
     with pytest.raises(
         trtcmp.InputError, match=r"on 2 ranks, and this is a single process\. Run torchrun --nproc"
     ):
-        trtcmp.generate(found[0] / "batched", tmp_path / "out", cfg_parallel=True)
+        trtcmp.generate(on_two_ranks[0] / "batched", tmp_path / "out", cfg_parallel=True)
 
 
-def test_only_rank_0_prints(found, tmp_path):
+def test_only_rank_0_prints(on_two_ranks, tmp_path):
     done = torchrun.run(
-        2, "-m", "trtcmp", "generate", found[0] / "batched", "--out", tmp_path, "--cfg-parallel"
+        2, "-m", "trtcmp", "generate", on_two_ranks[0] / "batched", "--out", tmp_path, "--cfg-parallel"
     )
     assert done.returncode == 0, done.stderr
     assert (done.stdout.count("0000.png"), done.stderr.count("No GPU was found")) == (1, 1)
 
 
-def test_serve_outlives_a_refusal_and_stops_cleanly(found, tmp_path):
-    bundle = found[0] / "two calls"
+def test_serve_outlives_a_refusal_and_stops_cleanly(on_two_ranks, tmp_path):
+    bundle = on_two_ranks[0] / "two calls"
     trtcmp.generate(bundle, tmp_path / "alone", prompt="a fox", seed=5)
     with serving(bundle, tmp_path / "log", "--cfg-parallel", ranks=2) as server:
         refused = server.http.post("/v1/images/generations", json={"prompt": "a fox", "size": "32x32"})

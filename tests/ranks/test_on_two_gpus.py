@@ -19,7 +19,7 @@ BOTH = {"CUDA_VISIBLE_DEVICES": "0,1"}
 
 def test_every_collective_is_right():
     checks = json.loads(torchrun.run(2, "-m", "trtcmp", "doctor", "--json", **BOTH).stdout)["checks"]
-    assert [each["status"] for each in checks if " all_" in each["name"]] == ["ok"] * 4
+    assert [check["status"] for check in checks if " all_" in check["name"]] == ["ok"] * 4
 
 
 def test_split_plans_make_the_images_of_whole_ones(saved, tmp_path):

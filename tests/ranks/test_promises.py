@@ -75,7 +75,7 @@ def test_both_teams_work_at_once(between):
     with branches.batch(1):
         results = [step(branches, teams, between, seed) for seed in range(2)]
     assert teams.events[-3:] == ["start", "run", "finish"]
-    assert all(type(each) is torch.Tensor for each in results)
+    assert all(type(value) is torch.Tensor for value in results)
 
 
 @pytest.mark.parametrize("between", WAITING)

@@ -101,9 +101,9 @@ def test_every_rank_gets_the_report(judged):
 
 @pytest.mark.parametrize("case", ["wan-12", "again"])
 def test_the_report_counts_ranks_bytes_and_memory(judged, case):
-    ranks, folder, found = judged
-    report = found[case][0]
-    own = report["candidates"]["split"]["ranks"]
+    ranks, folder, outcomes = judged
+    report = outcomes[case][0]
+    split = report["candidates"]["split"]["ranks"]
     config = split_models.wan().transformer.config
     # Four exchanges in each self-attention, of which a rank keeps one block, and one gather of the output.
     tokens, width, patch = 12, 4 * config.attention_head_dim, config.out_channels * 8 * 8
@@ -115,23 +115,30 @@ def test_the_report_counts_ranks_bytes_and_memory(judged, case):
         .signature.inputs
     )
     values += sum(math.prod(spec.shape) for spec in inputs) * (ranks - 1)
-    assert (own["count"], own["context_parallel"], own["cfg_parallel"]) == (ranks, ranks, False)
-    assert own["exchanged_bytes_per_step"] == 2 * 4 * values  # two calls, in FP32
-    assert len(own["memory"]) == ranks
+    assert (split["count"], split["context_parallel"], split["cfg_parallel"]) == (ranks, ranks, False)
+    assert split["exchanged_bytes_per_step"] == 2 * 4 * values  # two calls, in FP32
+    assert len(split["memory"]) == ranks
     assert all(
-        each["peak_host_bytes"] > 2**26 and each["peak_device_bytes"] is None for each in own["memory"]
+        of_rank["peak_host_bytes"] > 2**26 and of_rank["peak_device_bytes"] is None
+        for of_rank in split["memory"]
     )
     assert report["reference"]["ranks"] is None
 
 
 def test_it_composes_with_guidance_and_with_skipped_steps(judged):
-    ranks, _, found = judged
+    ranks, _, outcomes = judged
     if ranks == 4:
-        own = found["both"][0]["candidates"]["split"]
-        assert own["metrics"]["psnr_db"]["min"] >= 60
-        assert (own["ranks"]["count"], own["ranks"]["context_parallel"], own["engine_calls"]) == (4, 2, 6)
-        assert all("split runs on 2 ranks, and torchrun started 4" in each for each in found["too many"])
+        split = outcomes["both"][0]["candidates"]["split"]
+        assert split["metrics"]["psnr_db"]["min"] >= 60
+        assert (split["ranks"]["count"], split["ranks"]["context_parallel"], split["engine_calls"]) == (
+            4,
+            2,
+            6,
+        )
+        assert all(
+            "split runs on 2 ranks, and torchrun started 4" in of_rank for of_rank in outcomes["too many"]
+        )
     else:
-        own = found["skipping"][0]["candidates"]["split-5calls"]
-        assert (own["engine_calls"], own["ranks"]["count"]) == (10, 2)
-        assert own["control"]["beaten"]
+        split = outcomes["skipping"][0]["candidates"]["split-5calls"]
+        assert (split["engine_calls"], split["ranks"]["count"]) == (10, 2)
+        assert split["control"]["beaten"]

@@ -48,7 +48,7 @@ def peaks(model, folder, memory_gib, small):
         "load": lambda: load(bundle, small),
         "tune": lambda: tune(bundle, folder / "tuned", small),
     }
-    found = {}
+    usage = {}
     for name, command in commands.items():
         if name != "build" and not (bundle / "manifest.json").exists():
             with flux_on_a_gpu(memory_gib):
@@ -57,12 +57,12 @@ def peaks(model, folder, memory_gib, small):
         with flux_on_a_gpu(memory_gib) as gpu:
             try:
                 command()
-                found[name] = f"{gpu.peak_bytes / GIB:.1f}"
+                usage[name] = f"{gpu.peak_bytes / GIB:.1f}"
             except trtcmp.InputError:
                 if gpu.peak_bytes > CONTEXT_BYTES:  # it came after work on the GPU
                     raise
-                found[name] = "refused"
-    return found
+                usage[name] = "refused"
+    return usage
 
 
 def main():
@@ -79,7 +79,7 @@ def main():
             for small in (False, True):
                 folder = Path(scratch, f"{memory_gib}-{small}")
                 os.environ["TRTCMP_CACHE"] = str(folder / "cache")
-                found = ", ".join(map(" ".join, peaks(model, folder, memory_gib, small).items()))
+                usage = ", ".join(map(" ".join, peaks(model, folder, memory_gib, small).items()))
                 lines.append(f"{memory_gib} GiB{', --offload --weight-streaming' * small}: {found}")
     print(*lines, sep="\n")
 

@@ -75,14 +75,14 @@ def check(source, real):
             continue
         if not real.rtx and any(RTX_ONLY.intersection(name.split(".")) for name in names):
             continue
-        found = {name: real.names[name] for name in names if name in real.names}
-        used.update(found)
-        overloads = [overload for member in found.values() for overload in member["overloads"]]
+        declared = {name: real.names[name] for name in names if name in real.names}
+        used.update(declared)
+        overloads = [overload for member in declared.values() for overload in member["overloads"]]
         call = calls.get(node)
         unpacks = call and any(ast.unparse(one).startswith("*") for one in (*call.args, *call.keywords))
-        if not found:
+        if not declared:
             wrong.append(f"line {node.lineno}: no {' or '.join(names)}")
-        elif isinstance(node.ctx, ast.Store) and not any(member["writable"] for member in found.values()):
+        elif isinstance(node.ctx, ast.Store) and not any(member["writable"] for member in declared.values()):
             wrong.append(f"line {node.lineno}: {node.attr} cannot be set")
         elif call and not unpacks and not any(accepts(overload, call) for overload in overloads):
             wrong.append(f"line {node.lineno}: {node.attr} takes {overloads}")
@@ -132,10 +132,13 @@ def test_the_stand_in_has_nothing_that_tensorrt_lacks(real):
         for name, member in members.items():
             if name.startswith("_") or (name in RTX_ONLY and not real.rtx):
                 continue
-            found = real.names[f"{owner}.{name}"]
+            declared = real.names[f"{owner}.{name}"]
             if inspect.isfunction(member):
                 parameters = list(inspect.signature(member).parameters)[1:]
-                assert parameters in [[name for name, _ in one] for one in found["overloads"]], (owner, name)
+                assert parameters in [[name for name, _ in one] for one in declared["overloads"]], (
+                    owner,
+                    name,
+                )
             elif not isinstance(fake, EnumType) and not isinstance(member, type):
                 writable = not isinstance(member, property) or member.fset is not None
-                assert writable == found["writable"], (owner, name)
+                assert writable == declared["writable"], (owner, name)

@@ -191,8 +191,8 @@ def test_the_stand_in_has_only_names_that_torch_has(gpu):
 def test_no_other_runtime_module_touches_torch_cuda():
     sources = [
         p
-        for each in ("_core/device", "_leaves/fused_loop", "_leaves/ranks", "_runtime")
-        for p in (Path(trtcmp.__file__).parent / each).rglob("*.py")
+        for package in ("_core/device", "_leaves/fused_loop", "_leaves/ranks", "_runtime")
+        for p in (Path(trtcmp.__file__).parent / package).rglob("*.py")
     ]
     uses = re.compile(r"torch\.cuda\.\w|torch import cuda")
     assert [path.name for path in sources if uses.search(path.read_text())] == ["cuda.py"]

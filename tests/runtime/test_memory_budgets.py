@@ -26,13 +26,16 @@ QUICK = {"samples": 2, "warmup_runs": 1, "measure_runs": 1}
 @pytest.fixture(scope="module")
 def builds(saved, tmp_path_factory):
     """By the GPU's size: the bundle, and what the stand-in saw. The small one's plans can stream."""
-    found = {}
+    by_memory = {}
     for memory_gib, small in ((24, True), (48, False)):
         with pytest.MonkeyPatch.context() as patch, flux_on_a_gpu(memory_gib) as gpu:
             patch.setenv("TRTCMP_CACHE", str(tmp_path_factory.mktemp("cache")))
             out = tmp_path_factory.mktemp("flux") / "bundle"
-            found[memory_gib] = build_flux(saved(miniature), out, offload=small, weight_streaming=small), gpu
-    return found
+            by_memory[memory_gib] = (
+                build_flux(saved(miniature), out, offload=small, weight_streaming=small),
+                gpu,
+            )
+    return by_memory
 
 
 def gates(report):

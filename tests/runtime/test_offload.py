@@ -37,9 +37,9 @@ def test_streamed_layers_and_remembered_prompts_change_no_pixel(family):
         enable_offload(pipeline, ALL)
         with encoded_first(pipeline, sampling, SAMPLES[:2], ()):
             with mock.patch.object(pipeline.text_encoder, "_old_forward", side_effect=AssertionError):
-                found = generate(pipeline, sampling, SAMPLES[1:2])[0].frames
+                actual = generate(pipeline, sampling, SAMPLES[1:2])[0].frames
             assert not resident(pipeline)
-    assert np.array_equal(found, wanted)
+    assert np.array_equal(actual, wanted)
 
 
 def test_prompts_beyond_the_hosts_budget_are_encoded_in_their_turn(monkeypatch):

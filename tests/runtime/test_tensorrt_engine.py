@@ -151,7 +151,7 @@ def test_each_context_of_a_split_plan_gets_the_communicator_and_no_graph(stand_i
         engine = TensorRTEngine(tmp_path / "tiny.plan", plan_record(RTX), SIGNATURE, communicator="capsule")
         for inputs in (call(2), call(3)):
             assert_right(engine.run(inputs), inputs)
-        assert [(each.context._communicator, each.graph) for each in engine._bindings.values()] == [
+        assert [(binding.context._communicator, binding.graph) for binding in engine._bindings.values()] == [
             ("capsule", None)
         ] * 2
 
@@ -216,9 +216,9 @@ def test_a_closed_engine_says_so(engine):
 
 
 def test_profiling_times_layers_and_leaves_the_engine_capturable(engine):
-    found = profile(engine, call(4))
-    assert found.total_ms == pytest.approx(sum(layer.time_ms or 0 for layer in found.layers))
-    assert found.total_ms > 0
+    listing = profile(engine, call(4))
+    assert listing.total_ms == pytest.approx(sum(layer.time_ms or 0 for layer in listing.layers))
+    assert listing.total_ms > 0
     assert_right(engine.run(call(4)), call(4))
     assert engine.uncapturable is None
 

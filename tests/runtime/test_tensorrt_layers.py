@@ -68,16 +68,16 @@ QUANTIZER = layer("q", nodes=["/a/softmax_quantizer/QuantizeLinear"])
     ],
 )
 def test_attention(layers, attention, unfused):
-    found = read(*layers)
-    assert (found.attention, found.unfused_softmaxes) == (attention, unfused)
+    parsed = read(*layers)
+    assert (parsed.attention, parsed.unfused_softmaxes) == (attention, unfused)
 
 
 def test_times_join_by_name_and_none_is_lost_or_counted_twice():
     layers = [layer("copy", "Reformat"), layer("copy", "Reformat"), layer("__myl_TranReshMove_myl1_2")]
     layers += [layer("__myl_TranMulAdd_myl1_3", nodes=["/blocks[0]/Mul", "/x/Add"]), layer("idle", "NoOp")]
     times_ms = {"copy": 1, "__myl_TranReshMove_myl1_2": 2, "__myl_TranMulAdd_myl1_3": 4, "unlisted": 8}
-    found = read(*layers, **times_ms)
-    assert (found.total_ms, found.reformat_ms) == (15, 3)
-    assert [one.time_ms for one in found.layers] == [1, None, 2, 4, None, 8]
-    assert found.layers[3].onnx_nodes == ("/blocks[0]/Mul", "/x/Add")
-    assert (found.layers[-1].type, found.layers[-1].precision) == ("unknown", "unknown")
+    parsed = read(*layers, **times_ms)
+    assert (parsed.total_ms, parsed.reformat_ms) == (15, 3)
+    assert [one.time_ms for one in parsed.layers] == [1, None, 2, 4, None, 8]
+    assert parsed.layers[3].onnx_nodes == ("/blocks[0]/Mul", "/x/Add")
+    assert (parsed.layers[-1].type, parsed.layers[-1].precision) == ("unknown", "unknown")

@@ -185,18 +185,19 @@ def _has_other_size(image: str | None, built: str | None) -> bool:
 
 
 def _check_served(bundle: Bundle, sampling: Sampling, model: object) -> None:
-    """Refuse a size outside the engines' shape range, with the command that builds for it."""
-    manifest = bundle.manifest
-    for name, (least, most) in manifest.served.items():
+    """Refuse sizes outside the engines' shape ranges, with the one command that builds for all of them."""
+    problems: dict[str, str] = {}
+    changes: dict[str, object] = {}
+    for name, (least, most) in bundle.manifest.served.items():
         value = getattr(sampling, name)
         if value is None or least <= value <= most:
             continue
-        change: dict[str, object] = {name: value}
-        if least < most:
-            change = {f"{name.removesuffix('_size')}_range": f"{min(least, value)}:{max(most, value)}"}
         limits = f"only {least}" if least == most else f"{least} to {most}"
-        raise InputError(
-            f"{flag(name)} is {value}, but the engines in {bundle.root} serve {limits}. "
-            f"To serve it: {rebuild_advice(bundle, model, **change)}",
-            option=name,
-        )
+        problems[name] = f"{flag(name)} is {value}, but the engines in {bundle.root} serve {limits}."
+        if least == most:
+            changes[name] = value
+        else:
+            changes[f"{name.removesuffix('_size')}_range"] = f"{min(least, value)}:{max(most, value)}"
+    if problems:
+        advice = rebuild_advice(bundle, model, **changes)
+        raise InputError(f"{' '.join(problems.values())} To serve it: {advice}", option=next(iter(problems)))

@@ -23,7 +23,7 @@ from trtcmp._core.pipelines.tasks import for_task
 from trtcmp._runtime.backends import runtime_device
 from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.engine import Tensors
-from trtcmp._runtime.passed_model import check_denoisers
+from trtcmp._runtime.passed_model import check_passed_model
 from trtcmp._runtime.patch_forward import prediction_shape
 from trtcmp._runtime.runner import Runner, guidance_branches
 from trtcmp._runtime.skipping import settings_for, validate_schedule
@@ -140,7 +140,7 @@ def host_pipeline(run_config: RunConfig, later: Sequence[RunConfig] = ()) -> Pip
         check_room({})
         pipeline = for_sampling(as_pipeline(without_quantizers(model) if eager else model))
         if run_config.deployed:
-            check_denoisers(pipeline, bundle)
+            check_passed_model(pipeline, bundle)
         return pipeline
     from_pack = model is None and bundle.manifest.packed.pipeline and not eager
     source = bundle.host_source() if from_pack else source_for(bundle, model)

@@ -6,7 +6,8 @@ import torch
 
 from trtcmp._bundle.bundle import Bundle
 from trtcmp._bundle.manifest import REFERENCE
-from trtcmp._core.pipelines.components import DENOISERS
+from trtcmp._core.pipelines.components import DENOISERS, PipelineComponent
+from trtcmp._core.pipelines.modifications import refuse_modifications
 from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._runtime.engine_weights import stored_weights
 from trtcmp._util.errors import InputError
@@ -15,8 +16,15 @@ _TOLERANCE = 2**-7  # of a weight's norm. Rounding it to BF16 moves it by less t
 _TINY = 2**-24  # the step between the smallest numbers in FP16
 
 
+def check_passed_model(pipeline: Pipeline, bundle: Bundle) -> None:
+    """Refuse a pipeline that would make other outputs in PyTorch than it will on the bundle's engines."""
+    for name in bundle.manifest.recorded:
+        refuse_modifications(pipeline, PipelineComponent(name))
+    _check_weights(pipeline, bundle)
+
+
 @torch.no_grad()
-def check_denoisers(pipeline: Pipeline, bundle: Bundle) -> None:
+def _check_weights(pipeline: Pipeline, bundle: Bundle) -> None:
     """Refuse a denoiser whose weights, with any active LoRAs, differ from those in the reference's graph.
 
     A slim pack has no graph to compare with.

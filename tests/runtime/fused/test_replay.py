@@ -60,10 +60,10 @@ def assert_replays_new_samples(pipeline, gpu, sampling, prompt="a"):
     first, second = (s if prompt else Sample(s.index, s.seed) for s in (FIRST, SECOND))
     before = frames(fused, first)
     calls, replays = engine.calls, gpu.replays
-    found = frames(fused, second)
+    replayed = frames(fused, second)
     assert (gpu.captures, gpu.replays - replays, engine.calls - calls) == (1, 1, 0)
-    assert np.array_equal(found, frames(stock, second))
-    assert np.abs(found - before).max() > 0.01
+    assert np.array_equal(replayed, frames(stock, second))
+    assert np.abs(replayed - before).max() > 0.01
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -89,9 +89,9 @@ def test_a_new_guidance_scale_is_only_a_replay(make):
     with on_stand_in(make) as (pipeline, gpu):
         fused, stock = runners(pipeline, STEPS.with_(guidance_scale=3.0), device=cuda.device())
         before, other = frames(fused, FIRST), STEPS.with_(guidance_scale=6.0)
-        found, wanted = (frames(runner, FIRST, sampling=other) for runner in (fused, stock))
+        replayed, wanted = (frames(runner, FIRST, sampling=other) for runner in (fused, stock))
     assert gpu.captures == 1
-    assert np.array_equal(found, wanted) and not np.array_equal(found, before)
+    assert np.array_equal(replayed, wanted) and not np.array_equal(replayed, before)
 
 
 @pytest.mark.parametrize("scheduler", ["euler-a", "unipc", "ddpm"])

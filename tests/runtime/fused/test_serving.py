@@ -50,9 +50,11 @@ def test_on_the_torch_engine_it_is_the_stock_pipeline(make):
     pipeline, sampling = make(), Sampling(num_inference_steps=2, batch_size=2, height=16, width=16)
     fused, _ = runners(pipeline, sampling, toy=False)
     kind = type(pipeline)
-    found = frames(fused, CAT, DOG)
+    replayed = frames(fused, CAT, DOG)
     assert type(pipeline) is kind and not {"step", "scale_model_input"} & vars(pipeline.scheduler).keys()
-    assert np.array_equal(found, [each.frames for each in generate(pipeline, sampling, [CAT, DOG])])
+    assert np.array_equal(
+        replayed, [generated.frames for generated in generate(pipeline, sampling, [CAT, DOG])]
+    )
 
 
 def test_the_generator_is_left_as_the_stock_loop_leaves_it():
@@ -83,10 +85,10 @@ def test_all_that_a_loop_freezes_is_in_its_key():
     seen = []
 
     def check(**arguments):
-        found = call(fused, **arguments)
-        assert found == call(stock, **arguments)
-        assert found not in seen
-        seen.append(found)
+        replayed = call(fused, **arguments)
+        assert replayed == call(stock, **arguments)
+        assert replayed not in seen
+        seen.append(replayed)
 
     check()
     check(eta=1.0)

@@ -28,14 +28,14 @@ def test_both_loops_skip_alike_and_the_fused_one_is_one_launch(case):
     schedule = schedule_for(runners(make(), sampling)[1])
     with on_stand_in(make) as (pipeline, gpu):
         _, full = runners(pipeline, sampling, device=cuda.device())
-        fused, own = (replace(full, loops=FusedLoops(mode, schedule)) for mode in ("fused", "pipeline"))
+        fused, unfused = (replace(full, loops=FusedLoops(mode, schedule)) for mode in ("fused", "pipeline"))
         (engine,) = full.engines.values()
         frames(fused, FIRST)
         calls, replays = engine.calls, gpu.replays
-        (found,) = fused.generate([SECOND])
+        (replayed,) = fused.generate([SECOND])
         assert (gpu.captures, gpu.replays - replays, engine.calls - calls) == (1, 1, 0)
-        (wanted,) = own.generate([SECOND])
+        (wanted,) = unfused.generate([SECOND])
         each_step = 2 if case in ("flux two calls", "qwen rescaled guidance") else 1
-        assert found.engine_calls == wanted.engine_calls == engine.calls - calls
-        assert found.engine_calls == len(schedule.computed) * each_step
-        assert np.array_equal(found.frames, wanted.frames) and np.isfinite(found.frames).all()
+        assert replayed.engine_calls == wanted.engine_calls == engine.calls - calls
+        assert replayed.engine_calls == len(schedule.computed) * each_step
+        assert np.array_equal(replayed.frames, wanted.frames) and np.isfinite(replayed.frames).all()

@@ -171,13 +171,13 @@ def load_on_engines(run_config: RunConfig) -> Any:
         raise InputError(
             "A trtcmp.Model is no diffusers pipeline. Sample it with trtcmp.generate(model=...)."
         )
+    if getattr(run_config.model, "trtcmp", None) in _open:
+        raise InputError("That pipeline is on engines already. Call its .trtcmp.close() first.")
     pipeline = host_pipeline(run_config, [run_config])
     if not isinstance(pipeline, diffusers.DiffusionPipeline):
         raise InputError(
             f"model is a {type(run_config.model).__name__}, but must be a path, a Hub id or a pipeline."
         )
-    if pipeline.__dict__.get("trtcmp") in _open:
-        raise InputError("That pipeline is on engines already. Call its .trtcmp.close() first.")
     _open.add(Loaded(run_config, pipeline))
     return pipeline
 
