@@ -59,9 +59,20 @@ def until(condition, seconds=120):
 
 
 @contextmanager
-def serving(bundle, log, *flags, ranks=1, module="trtcmp"):
+def serving(bundle, log, *flags, port=0, ranks=1, module="trtcmp"):
     """Start a server and yield it once it is ready. `module` is run in place of trtcmp's command line."""
-    words = [*torchrun.launcher(ranks), "-m", module, "serve", bundle, "--port", 0, "--api-key", KEY, *flags]
+    words = [
+        *torchrun.launcher(ranks),
+        "-m",
+        module,
+        "serve",
+        bundle,
+        "--port",
+        port,
+        "--api-key",
+        KEY,
+        *flags,
+    ]
     with log.open("w") as file:
         process = subprocess.Popen([*map(str, words)], stdout=file, stderr=file, cwd=torchrun.ROOT)
 

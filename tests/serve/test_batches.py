@@ -15,7 +15,7 @@ from tests.support.stock import PROMPT, picture, same, stock_image
 from trtcmp._config.sampling import Sample, Sampling
 from trtcmp._core.pipelines.generation import Generated
 from trtcmp._leaves.fused_loop.serving import MAX_LOOPS
-from trtcmp._leaves.server.queue import ImageRequest, RequestQueue, batch_sizes
+from trtcmp._leaves.server.queue import ImageRequest, LoraCheck, RequestQueue, batch_sizes
 from trtcmp._leaves.server.refusals import Notice
 from trtcmp._leaves.server.requests import Settings
 from trtcmp._leaves.server.worker import BatchWorker
@@ -89,6 +89,14 @@ def test_the_adapter_that_is_in_place_goes_first_but_not_for_ever():
     queue = RequestQueue([1])
     queue.add([image_request(seed, "ink" if seed in (1, 8) else "oil") for seed in range(9)])
     assert [queue.take()[0].sample.seed for _ in range(9)] == [0, 2, 3, 4, 5, 1, 8, 6, 7]
+
+
+def test_checks_of_adapters_take_turns_with_batches():
+    queue, images = RequestQueue([1]), [image_request(seed) for seed in range(2)]
+    queue.add(images)
+    for check in (checks := [LoraCheck(name, None) for name in "abcd"]):
+        queue.add_check(check)
+    assert [queue.take() for _ in range(6)] == [checks[0], images[:1], checks[1], images[1:], *checks[2:]]
 
 
 def test_an_image_that_fails_harms_no_other_in_its_batch(capsys):

@@ -32,6 +32,16 @@ def test_it_survives_a_lack_of_memory_but_not_a_broken_gpu(bundle, tmp_path):
     assert "illegal memory access" in server.log.read_text()
 
 
+@pytest.mark.slow
+def test_a_killed_server_starts_again_on_its_port(bundle, tmp_path):
+    with serving(bundle, tmp_path / "log") as killed:
+        before = killed.images(PROMPT, seed=0)
+        killed.process.kill()  # with the client's connection still open
+        killed.process.wait()
+        with serving(bundle, tmp_path / "again", port=killed.http.base_url.port) as server:
+            assert np.array_equal(server.images(PROMPT, seed=0), before)
+
+
 def test_an_empty_key_in_the_environment_does_not_start_an_open_server(bundle, monkeypatch, capsys):
     monkeypatch.setenv("TRTCMP_API_KEY", "")
     assert command("serve", bundle, "--port", 0) == 2

@@ -79,6 +79,7 @@ def test_every_way_to_write_several_adapters_gives_one_image(server, tmp_path):
 
 
 def test_a_name_is_never_a_path(server, folder):
+    server.client.models.list()  # which waits until every adapter has been checked
     outside = str(folder.parent / "outside.safetensors")
     for name in ("../outside", outside, "oil/pytorch_lora_weights", "ink:0.5", "a/b", "", ".", "\0"):
         with pytest.raises(openai.BadRequestError, match="one of: ink, oil"):
@@ -100,3 +101,17 @@ def test_only_adapters_that_can_be_served_are_listed_as_the_folder_changes(serve
         assert same(actual, by_diffusers(folder, 0, broken=0.5))
     (folder / "broken.safetensors").write_bytes(b"")
     assert server.client.models.list().data[0].loras == ["ink", "oil"]
+
+
+def test_an_adapter_that_int8_would_clip_is_not_listed_and_works_when_weakened(built, tmp_path):
+    stock, bundle = unets.sd15(), built(unets.sd15, swap_lora=True, precision="int8", recipe="stock")
+    layers = [layer for name, layer in stock.unet.named_modules() if name.endswith(("net.0.proj", "to_v"))]
+    for name, size in (("mild", 0.05), ("strong", 3)):
+        random_lora(stock, ["unet"], tmp_path / f"{name}.safetensors", size=size, chosen=layers.__contains__)
+    with serving(bundle, tmp_path / "log", "--lora-dir", tmp_path) as server:
+        assert server.client.models.list().data[0].loras == ["mild"]
+        with pytest.raises(openai.BadRequestError, match="too strong") as refused:
+            server.images(PROMPT, lora="strong")
+        assert refused.value.param == "lora"
+        weakened, plain = (server.images(PROMPT, seed=0, lora="strong", lora_scale=s) for s in (0.02, 0))
+        assert np.array_equal(plain, server.images(PROMPT, seed=0)) and not np.array_equal(weakened, plain)

@@ -1,6 +1,7 @@
 """The adapters in --lora-dir, and the ones that a request names."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,11 +30,16 @@ class LoraFolder:
     """The folder is listed anew each time, so that adapters can be added while the server runs."""
 
     path: Path | None
-    servable: dict[LoraFile, bool] = field(default_factory=dict)  # for the adapters that have been checked
+    checks: dict[LoraFile, Future[bool]] = field(default_factory=dict)  # whether each can be served
 
     def files(self) -> list[LoraFile]:
         """List the adapters, whether or not they can be served."""
         return [file for name, path in self._paths().items() if (file := _versioned(name, path))]
+
+    def can_serve(self, file: LoraFile) -> bool | None:
+        """Tell whether an adapter has passed its check, or return None if that has not finished."""
+        check = self.checks.get(file)
+        return check.result() if check and check.done() else None
 
     def choose(self, names: Sequence[str], scales: Sequence[float]) -> LoraMix:
         """Look names up among the folder's adapters. A name is never used as a path."""
@@ -48,7 +54,7 @@ class LoraFolder:
         name = requested if requested in paths else requested.removesuffix(_SUFFIX)
         if name in paths and (file := _versioned(name, paths[name])):
             return file
-        names = [file.name for file in self.files() if self.servable.get(file, True)]
+        names = [file.name for file in self.files() if self.can_serve(file) is not False]
         allowed = f"must be one of: {some(names, 20)}" if names else "this server has no adapters"
         raise Refusal(400, f"lora is {requested!r:.80}, but {allowed}.", "lora")
 

@@ -30,7 +30,7 @@ class LoraCheck:
     """The question whether an adapter can be served, which only the engines' thread can answer."""
 
     file: LoraFile
-    done: Future[None] = field(default_factory=Future)
+    passed: Future[bool]
 
 
 def batch_sizes(least: int, most: int) -> list[int]:
@@ -45,6 +45,9 @@ class RequestQueue:
         self.sizes = sizes
         self._images: list[ImageRequest] = []  # the oldest first
         self._checks: list[LoraCheck] = []
+        self._checked_last = (
+            False  # checks and batches take turns, so that neither waits for all of the other
+        )
         self._changed = threading.Condition()
         self._closed = False
         self._last_loras: LoraMix = ()
@@ -70,7 +73,8 @@ class RequestQueue:
         with self._changed:
             while not self._closed:
                 self._images = [image for image in self._images if not image.pixels.cancelled()]
-                if self._checks:
+                self._checked_last = bool(self._checks) and not (self._images and self._checked_last)
+                if self._checked_last:
                     return self._checks.pop(0)
                 if not self._images:
                     self._changed.wait()

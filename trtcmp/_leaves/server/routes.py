@@ -8,6 +8,7 @@ import re
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -30,7 +31,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from trtcmp._leaves.server.fields import Fields
-from trtcmp._leaves.server.loras import LoraFolder
+from trtcmp._leaves.server.loras import LoraFile, LoraFolder
 from trtcmp._leaves.server.pictures import Edit
 from trtcmp._leaves.server.queue import ImageRequest, LoraCheck, RequestQueue
 from trtcmp._leaves.server.refusals import ENGINES_BROKEN, Refusal
@@ -40,6 +41,7 @@ from trtcmp._leaves.server.uploads import read_edit, read_generation
 from trtcmp._runtime.config import RunConfig
 
 _BUCKETS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_LISTING_S = 60  # how long a listing waits for adapters to be checked
 
 _CLIENT_CLOSED = 499  # nginx's status for a client that closed its connection
 _OPENAI_MODEL = re.compile("(dall-e|gpt-image|chatgpt-image)-.*")  # clients may be fixed to one of these
@@ -115,6 +117,13 @@ class Service:
         }
         return app
 
+    def check_loras(self, files: Sequence[LoraFile]) -> list[Future[bool]]:
+        """Queue a check of each adapter that is new or has been replaced, and return the unfinished checks."""
+        for file in files:
+            if file not in self.loras.checks:
+                self.queue.add_check(LoraCheck(file, self.loras.checks.setdefault(file, Future())))
+        return [check for file in files if not (check := self.loras.checks[file]).done()]
+
     async def _authorize(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         token = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
@@ -138,13 +147,11 @@ class Service:
         return JSONResponse(self._model | {"loras": await self._lora_names()})
 
     async def _lora_names(self) -> list[str]:
-        """List the adapters that can be served. One that is new or has been replaced is checked first."""
+        """List the adapters that are known to be servable, after waiting a while for the others' checks."""
         files = await asyncio.to_thread(self.loras.files)
-        for file in files:
-            if file not in self.loras.servable and self.status == "ok":
-                self.queue.add_check(check := LoraCheck(file))
-                await asyncio.shield(asyncio.wrap_future(check.done))
-        return [file.name for file in files if self.loras.servable.get(file)]
+        if (unfinished := self.check_loras(files)) and self.status == "ok":
+            await asyncio.wait(list(map(asyncio.wrap_future, unfinished)), timeout=_LISTING_S)
+        return [file.name for file in files if self.loras.can_serve(file)]
 
     async def _generations(self, request: Request) -> Response:
         async def answer() -> Response:

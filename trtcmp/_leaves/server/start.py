@@ -72,6 +72,7 @@ def serve(config: ServeConfig) -> None:
         LoraFolder(lora_dir),
         edits_only="image" in build_inputs or "mask_image" in build_inputs,
     )
+    service.check_loras(service.loras.files())
     server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning", ws="none", lifespan="off"))
 
     def answer_http(listener: socket.socket) -> None:
@@ -148,24 +149,19 @@ def _run_engines(service: "Service", shutdown: threading.Timer) -> None:
     (sample,) = pipelines.checked([Sample(0, 0, builtin_prompts("evaluation")[0].text)], prompts_given=False)
     with open_runner(run_config, pipelines.of(run_config)) as runner:
         worker = BatchWorker(runner, run_config, sample)
-        service.sizes, servable = (
-            replace(service.sizes, step=size_step(runner.pipeline)),
-            service.loras.servable,
-        )
+        service.sizes = replace(service.sizes, step=size_step(runner.pipeline))
         with announced("Warming up"):
-            servable.update({file: worker.can_serve(file) for file in service.loras.files()})
             for size in service.queue.sizes:
                 worker.self_test(size)
         service.status = "ok"
         say(f"Serving {run_config.name} on {run_config.runtime}")
-        while batch := service.queue.take():
-            if isinstance(batch, LoraCheck):
-                servable[batch.file] = worker.can_serve(batch.file)
-                batch.done.set_result(None)
-                continue
-            metrics.batch_images.observe(len(batch))
-            with metrics.batch_s.time():
-                worker.answer(batch)
+        while work := service.queue.take():
+            if isinstance(work, LoraCheck):
+                work.passed.set_result(worker.can_serve(work.file))
+            else:
+                metrics.batch_images.observe(len(work))
+                with metrics.batch_s.time():
+                    worker.answer(work)
             if worker.broken and service.status == "ok":
                 service.status = "failed"
                 shutdown.start()

@@ -59,15 +59,12 @@ class BatchWorker:
                     request.pixels.set_exception(refusal)
 
     def can_serve(self, file: LoraFile) -> bool:
-        """Tell whether a request could name this adapter. If not, the log gets the cause."""
-        try:
-            self._swap_loras(((file, 1.0),))
-        except Refusal:
-            return False
-        except Exception:
-            warn(f"The adapter {file.path} could not be checked.\n{traceback.format_exc()}")
-            return False
-        return True
+        """Try an adapter as a request would use it, since only a call shows whether the engines clip it."""
+        settings = Settings(self._run_config.sampling, None, False, ((file, 1.0),))
+        refusal = self._attempt([ImageRequest(settings, self._probe)])
+        if is_refused := refusal is not None and refusal.code != "content_policy_violation":
+            warn(f"/v1/models will not list the adapter {file.name!r}. {refusal}")
+        return not is_refused
 
     def _attempt(self, batch: Sequence[ImageRequest]) -> Refusal | None:
         """Give each request its pixels, or return why none got any."""
@@ -81,7 +78,7 @@ class BatchWorker:
         except Refusal as refusal:  # copied, since its traceback would keep the call's tensors alive
             return Refusal(refusal.status, str(refusal), refusal.param, refusal.code)
         except _REJECTIONS as error:
-            warn(f"A request was refused: {error!s:.1000}")
+            warn(f"An image was refused: {error!s:.1000}")
             return explain_rejection(error, settings.changed_fields(self._run_config.sampling))
         except Exception:
             warn(f"A batch failed.\n{traceback.format_exc()}")
