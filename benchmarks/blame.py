@@ -3,8 +3,8 @@
     python benchmarks/blame.py toy OUT
     python benchmarks/blame.py cifar OUT
 
-It builds `stock` FP8, diagnoses it, and runs the printed command. Every row is a real build, which ONNX Runtime
-runs on seeds, and for the toy on prompts, that neither calibration nor the diagnosis saw.
+It builds `stock` FP8, diagnoses it, and runs the printed command. Every row is a real build, which ONNX
+Runtime runs on seeds, and for the toy on prompts, that neither calibration nor the diagnosis saw.
 """
 
 import argparse
@@ -15,11 +15,13 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
+from scipy import stats
+
 import trtcmp
 from miniatures import scenes, toy
 from trtcmp._bundle.bundle import open_bundle
 from trtcmp._core.compiler.kernels import macs_shares
-from trtcmp._core.metrics.stats import summarize
 
 MODELS = {
     "toy": (toy.FOLDER, toy.SAMPLING),
@@ -44,6 +46,20 @@ def random_layers(shares, share, seed):
             taken.append(layer[1])
             share -= shares[layer]
     return taken
+
+
+def print_gains(report):
+    psnrs_db = {
+        name: np.array([sample.metrics["psnr_db"] for sample in candidate.samples])
+        for name, candidate in report.candidates.items()
+    }
+    print("| Variant | Quantized share | Mean PSNR, dB | Worst | Gain, with its 95% interval |")
+    print("|---|--:|--:|--:|--:|")
+    for name, values in psnrs_db.items():
+        gains_db, share = values - psnrs_db["fp8"], report.candidates[name].build.quantized_share
+        margin_db = stats.t.ppf(0.975, len(values) - 1) * stats.sem(gains_db)
+        gain = f"{gains_db.mean():.1f} ± {margin_db:.1f}"
+        print(f"| {name} | {share:.1%} | {values.mean():.1f} | {values.min():.1f} | {gain} |")
 
 
 def main():
@@ -81,17 +97,7 @@ def main():
     report = trtcmp.compare(
         bundle, out / "run", prompts=unseen, samples=options.samples, seed=UNSEEN_SEED, **on_cpu
     )
-    before = [sample.metrics["psnr_db"] for sample in report.candidates["fp8"].samples]
-    print(
-        "| Variant | Quantized share | Mean PSNR, dB | Worst | Gain (95% interval) |\n|---|--:|--:|--:|--:|"
-    )
-    for variant, candidate in report.candidates.items():
-        psnrs_db = [sample.metrics["psnr_db"] for sample in candidate.samples]
-        gain = summarize([new - old for new, old in zip(psnrs_db, before, strict=True)])
-        print(
-            f"| {variant} | {candidate.build.quantized_share:.1%} | {candidate.metrics['psnr_db'].mean:.1f} | "
-            f"{min(psnrs_db):.1f} | {gain.mean:.1f} ({gain.ci95[0]:.1f} to {gain.ci95[1]:.1f}) |"
-        )
+    print_gains(report)
 
 
 if __name__ == "__main__":
