@@ -13,13 +13,27 @@ import random
 import tempfile
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from unittest import mock
 
+import trtcmp
 from harness.building import stages_in_process
+from trtcmp._config.commands import TuneConfig
+from trtcmp._core.compiler.kernels import macs_shares
+from trtcmp._core.metrics.stats import summarize
+from trtcmp._leaves.ranking.rank import rank_layers
+from trtcmp._leaves.tuning.bases import existing_bases
+from trtcmp._leaves.tuning.budget import within_budget
+from trtcmp._leaves.tuning.rebuilding import TrialBuilder
+from trtcmp._leaves.tuning.report import summary
+from trtcmp._leaves.tuning.request import TuneRequest
+from trtcmp._leaves.tuning.search import Point
+from trtcmp._leaves.tuning.trials import Trials
 from trtcmp._util.console import quiet_libraries
 
-UNSEEN = 200  # a set of confirmation seeds that no search gets as far as
+UNSEEN_SEED = 2_200_000_000  # no search gets as far
 SAME_SHARE = 0.001  # how much more than tune another choice may keep in 16 bits
 
 
@@ -50,47 +64,39 @@ def as_much_as(chosen, order):
 
 
 def search(options, out):
-    from trtcmp._config.commands import TuneConfig
-    from trtcmp._leaves.tuning.layer_search import LayerTrials, run_tuning
-    from trtcmp._leaves.tuning.report import summary
-    from trtcmp._leaves.tuning.request import TuneRequest
-    from trtcmp._util.files import cache_dir
-
-    if saved := len(list(cache_dir("sample-scores").iterdir())):
-        print(f"{cache_dir('sample-scores')} holds {saved} scores. Any that apply are reused, and not timed.")
-    config = TuneConfig.read(
-        bundle=options.bundle,
-        variant=options.variant,
-        min_psnr=options.min_psnr or 1,
-        name=f"{options.variant}-benchmark",
-        out=out,
-        runtime="onnxruntime",
-    )
-    request = TuneRequest(config)
-    if options.min_psnr is None:  # the search's own first steps, which it then finds saved
-        with request.updating() as update:
-            untuned_db = LayerTrials(request, update).measure([], "search")
-        request.config = config.with_(min_psnr=round(untuned_db + options.gain, 1))
-    print(summary(run_tuning(request)))
-    return request
+    shared = {"bundle": options.bundle, "variant": options.variant, "runtime": "onnxruntime", "out": out}
+    shared["name"] = f"{options.variant}-benchmark"
+    target_db = options.min_psnr
+    if target_db is None:  # the search's own first trial, which it then finds saved
+        with opened(shared | {"min_psnr": 1}) as (trials, base):
+            target_db = round(trials.score(Point(base.label)).psnr_db + options.gain, 1)
+    print(summary(trtcmp.tune(min_psnr=target_db, **shared)))
+    return shared
 
 
-def compare_choices(request, options):
-    from trtcmp._core.compiler.kernels import macs_shares
-    from trtcmp._core.metrics.stats import summarize
-    from trtcmp._leaves.tuning.groups import within_budget
-    from trtcmp._leaves.tuning.layer_search import LayerTrials
-
-    request.counts["confirmation"] = options.samples
+@contextmanager
+def opened(options):
+    """Yield the trials of a search with these options, and the variant that it starts from."""
+    request = TuneRequest(TuneConfig.read(**options))
     with request.updating() as update:
-        trials = LayerTrials(request, update)
-        groups = trials.ranking.groups
-        running = list(macs_shares(request.bundle.manifest, request.variant))
-        in_order = sorted(groups, key=lambda group: running.index(group.ids[0]))
+        (base,) = existing_bases(request)
+        base.ranking = rank_layers(base.run_config, request.samples("fitting", 2), request.config.groups)
+        yield Trials(request, update, TrialBuilder(request, update), [base], None), base
+
+
+def compare_choices(shared, options):
+    with (
+        opened(shared | {"min_psnr": 1, "search_samples": options.samples}) as (trials, base),
+        mock.patch("trtcmp._leaves.tuning.request.FIRST_SEED", UNSEEN_SEED),
+    ):
+        ranking = base.ranking
+        running = list(macs_shares(base.run_config.bundle.manifest, base.variant))
+        in_order = sorted(ranking.groups, key=lambda group: running.index(group.ids[0]))
 
         def row(label, kept, tuned=None):
+            base.ranking = replace(ranking, groups=kept)
             with timed() as took:
-                trials.measure(kept, "confirmation", UNSEEN)
+                trials.score(Point(base.label, len(kept)))
             trial, lead = trials.done[-1], ""
             if tuned:
                 pairs = {seed: tuned[seed] - psnr_db for seed, psnr_db in trial.psnr_db_by_seed.items()}
@@ -105,12 +111,12 @@ def compare_choices(request, options):
             "\n| Choice | 8-bit share | Layers kept in 16 bits | PSNR dB | Worst | tune's lead (95%) | Time |"
         )
         print("|---|---|---|---|---|---|---|", flush=True)
-        row(request.source_name, [])
+        row(base.label, [])
         for share in options.shares:
-            chosen = within_budget(groups, trials.ranking.keepable, share)
+            chosen = within_budget(ranking.groups, ranking.keepable, share)
             tuned = row("tune", chosen)
             shuffled = (
-                random.Random(f"{share} {n}").sample(in_order, len(groups)) for n in range(options.draws)
+                random.Random(f"{share} {n}").sample(in_order, len(in_order)) for n in range(options.draws)
             )
             others = chain(
                 (("random", order) for order in shuffled), [("first and last", first_and_last(in_order))]
@@ -134,11 +140,11 @@ def main():
         parser.error("--samples must be 2 or more")
     quiet_libraries()
     with tempfile.TemporaryDirectory() as scratch, timed() as elapsed:
-        request = search(options, options.out or Path(scratch, "tuning"))
+        shared = search(options, options.out or Path(scratch, "tuning"))
         print(f"\nOne search, on {os.cpu_count()} cores: {elapsed()}", flush=True)
         # These rows' times are not the result, so they need not pay for each child's imports.
         with stages_in_process():
-            compare_choices(request, options)
+            compare_choices(shared, options)
         print(f"\nIn all: {elapsed()}")
 
 

@@ -29,7 +29,6 @@ from trtcmp._leaves.deployment.verify import Verification
 from trtcmp._leaves.inspection.inspection import Inspection
 from trtcmp._leaves.score import Score
 from trtcmp._leaves.tuning.report import Tuning
-from trtcmp._leaves.tuning.step_report import SkipTuning
 
 """
 INTRODUCTION = """\

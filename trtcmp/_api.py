@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from trtcmp._leaves.inspection.inspection import Inspection
     from trtcmp._leaves.score import Score
     from trtcmp._leaves.tuning.report import Tuning
-    from trtcmp._leaves.tuning.step_report import SkipTuning
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -104,9 +103,10 @@ def compare(bundle: "str | Path", out: "str | Path | None" = None, **options: ob
 
 
 @_takes(TuneConfig)
-def tune(bundle: "str | Path", variant: str, **options: object) -> "Tuning | SkipTuning":
-    """Add a variant that keeps some of `variant`'s layers in more bits, or skips some of its steps.
+def tune(bundle: "str | Path", variant: str | None = None, **options: object) -> "Tuning":
+    """Find the fastest precision, layers and steps that pass a gate, and add them as the default variant.
 
+    With `variant`, search only that one's layers, or only its steps, and leave the default as it is.
     Returns what tune.json holds. A target that cannot be reached raises nothing: see `verdict`.
     """
     config = TuneConfig.read(bundle=bundle, variant=variant, **options)

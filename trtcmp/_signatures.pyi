@@ -11,7 +11,6 @@ from trtcmp._leaves.deployment.verify import Verification
 from trtcmp._leaves.inspection.inspection import Inspection
 from trtcmp._leaves.score import Score
 from trtcmp._leaves.tuning.report import Tuning
-from trtcmp._leaves.tuning.step_report import SkipTuning
 
 def build(
     model: object,
@@ -176,9 +175,13 @@ def score(
 ) -> Score: ...
 def tune(
     bundle: str | Path,
-    variant: str,
+    variant: str | None = None,
     *,
+    gate: str | None = None,
     min_psnr: float | None = None,
+    precision: str | Sequence[str] | None = None,
+    gpu: str | None = None,
+    point: str | None = None,
     min_quantized: float | None = None,
     computed_steps: int | None = None,
     skip_steps: bool = False,
@@ -195,8 +198,21 @@ def tune(
     allow_pickle: bool | None = None,
     runtime: str | None = None,
     offload: bool = False,
+    sizes: str | Sequence[str] | None = None,
+    lora_dir: str | Path | None = None,
+    max_mae: float | None = None,
+    min_cosine: float | None = None,
+    max_relative_l2: float | None = None,
+    min_worst_psnr: float | None = None,
+    min_ssim: float | None = None,
+    max_lpips: float | None = None,
+    max_dinov2: float | None = None,
+    max_latency_ratio: float | None = None,
+    max_memory_ratio: float | None = None,
+    views: int = 1,
+    perceptual: str | Sequence[str] | None = None,
     **sampling: object,
-) -> Tuning | SkipTuning: ...
+) -> Tuning: ...
 def verify(
     deployed: str | Path,
     *,

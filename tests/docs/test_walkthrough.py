@@ -8,7 +8,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
+
+from harness.serving import serving
 
 pytestmark = pytest.mark.slow
 
@@ -59,8 +63,13 @@ def test_the_walkthrough(tmp_path):
         (tmp_path / "engines/tour" / name / "unet.plan").stat().st_size for name in ("int8", "reference")
     ]
     assert sizes[0] <= 0.75 * sizes[1]
+    run("trtcmp compare engines/tour --candidate int8 --samples 2 --noise-floor --out runs/first")
     report = json.loads((tmp_path / "runs/first/report.json").read_text())
     assert report["reference"]["noise_floor"]["psnr_db"]["mean"] >= 45
     assert report["candidates"]["int8"]["metrics"]["psnr_db"]["mean"] >= 25
-    shipped, judged = (tmp_path / folder / "0000.png" for folder in ("pictures", "runs/tuned/int8-50pct"))
-    assert shipped.read_bytes() == judged.read_bytes()
+
+    page = PAGE.read_text(encoding="utf-8")
+    bundle, run_folder = re.search(r"trtcmp serve (\S+) --report (\S+)", page).groups()
+    with serving(tmp_path / bundle, tmp_path / "log", "--report", tmp_path / run_folder) as server:
+        (served,) = server.images(**json.loads(re.search(r"--json '(.*?)'", page)[1]))
+    assert np.array_equal(served, Image.open(tmp_path / run_folder / "best/0000.png"))

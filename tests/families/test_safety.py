@@ -11,9 +11,10 @@ import trtcmp
 from harness.building import build
 from miniatures import unets
 from miniatures import video_transformers as videos
+from trtcmp._compare.start import compare_variants
 from trtcmp._config.commands import TuneConfig
+from trtcmp._leaves.tuning import trials
 from trtcmp._leaves.tuning.request import TuneRequest
-from trtcmp._leaves.tuning.scoring import scores_by_seed
 from trtcmp._util.errors import InputError
 
 INT8 = {"precision": "int8", "recipe": "stock", "calibration_size": 1}
@@ -74,19 +75,16 @@ def test_a_candidate_fails_if_it_is_blanked_far_more_than_its_reference(
 
 @pytest.mark.parametrize("count", [1, 15])
 def test_tune_scores_no_black_image(built, blanking, tmp_path, count):
-    asked = TuneRequest(
-        TuneConfig.read(bundle=built(sd15_that_flags_everything, **INT8), variant="int8", min_psnr=30)
+    request = TuneRequest(
+        TuneConfig.read(bundle=built(sd15_that_flags_everything, **INT8), variant="int8", min_psnr=20)
     )
     blanking(count)
-    samples = asked.samples("confirmation")
-    for _ in range(2):  # the second time, from the cache
-        scores, _ = scores_by_seed(
-            asked, tmp_path, str(tmp_path), "int8", lambda: asked.spec("int8"), samples
-        )
-        if count == 1:
-            assert list(scores) == [sample.seed for sample in samples[1:]] and min(scores.values()) > 20
-        else:
-            assert set(scores.values()) == {0}
+    samples = request.samples("confirmation", 16)
+    config = request.comparison("int8", samples, tmp_path / "run", tmp_path / "prompts.jsonl")
+    candidate = compare_variants(config, request.reference, trial=True).candidates["int8"]
+    judged = trials._summed_up(candidate, tmp_path / "run", None)
+    assert list(judged.psnr_db_by_seed) == [sample.seed for sample in samples[count:]]
+    assert judged.lowest_psnr_db > 20 and ("outputs" in judged.failed_gates) == (count == 15)
 
 
 def test_cosmos_does_not_run_without_its_guardrail(saved, tmp_path):

@@ -142,7 +142,7 @@ def test_one_process_judges_only_what_it_can_run(both, tmp_path):
 def test_what_has_one_rank_refuses_a_split_variant(both, tmp_path, capsys):
     with pytest.raises(InputError, match="a loaded pipeline has one"):
         trtcmp.load(both)
-    with pytest.raises(InputError, match="layers are ranked in one process"):
+    with pytest.raises(InputError, match="fp8 runs on 2 ranks"):
         trtcmp.tune(both, "fp8", min_psnr=30, out=tmp_path / "tune")
     with pytest.raises(InputError, match="fp8 runs on 2 ranks"):
         trtcmp.compare(both, tmp_path / "run", candidate="fp8")

@@ -1,16 +1,14 @@
 """The choice of layers, on made-up errors where the best answer is known."""
 
 import itertools
-import math
 import random
-from unittest.mock import Mock
 
 import pytest
 
 from trtcmp._leaves.ranking.groups import LayerGroup, make_groups, ranked, share_without
 from trtcmp._leaves.ranking.rank import typical_errors
 from trtcmp._leaves.ranking.savings import timed_savings
-from trtcmp._leaves.tuning.groups import fewest_kept, within_budget
+from trtcmp._leaves.tuning.budget import within_budget
 
 
 def ranking_of(errors, shares=None):
@@ -20,63 +18,6 @@ def ranking_of(errors, shares=None):
         for at, (mse, share) in enumerate(zip(errors, shares, strict=True))
     ]
     return ranked([group.with_(saving=group.macs_share) for group in groups])
-
-
-def world(seed, slope=1.0):
-    """A ranking, and a true PSNR that its own errors predict only roughly."""
-    draw = random.Random(seed)
-    groups, most = ranking_of([draw.lognormvariate(-12, 1.5) for _ in range(74)])
-    true = [group.mse * draw.lognormvariate(0, 0.3) for group in groups]
-    return groups, most, lambda count: 35 + slope * 10 * math.log10(sum(true) / sum(true[count:]))
-
-
-@pytest.mark.parametrize("slope", [1.0, 0.5])
-@pytest.mark.parametrize("target_db", [37, 40, 44])
-def test_few_trials_come_near_the_fewest_layers(slope, target_db):
-    for seed in range(20):
-        groups, most, psnr_db = world(seed, slope)
-        score, confirm = Mock(side_effect=psnr_db), Mock(return_value=target_db)
-        count = fewest_kept(groups, most, target_db, score, confirm)
-        tried = score.call_args_list
-        fewest = next(n for n in range(most + 1) if psnr_db(n) >= target_db)
-        assert fewest <= count <= fewest + 4
-        assert len(tried) == len({call.args for call in tried}) <= 5
-
-
-def test_a_failed_confirmation_goes_further_on_fresh_samples():
-    groups, most, psnr_db = world(0)
-    confirmed = []
-
-    def confirm(count, attempt):
-        confirmed.append((count, attempt))
-        return psnr_db(count) - 2
-
-    count = fewest_kept(groups, most, 40, psnr_db, confirm)
-    assert [attempt for _, attempt in confirmed] == [0, 1]
-    assert confirmed[0][0] < confirmed[1][0] == count
-    assert psnr_db(count) - 2 >= 40
-
-
-def test_a_target_that_is_met_already_returns_nothing():
-    groups, most, psnr_db = world(0)
-    assert fewest_kept(groups, most, 30, psnr_db, lambda count, _: psnr_db(count)) == 0
-
-
-def test_an_unreachable_target_ends_on_the_best_that_was_tried():
-    groups, most, psnr_db = world(0)
-    scores = {}
-
-    def score(count):  # levels off, and then falls
-        return scores.setdefault(count, min(psnr_db(count), 38) - count / 100)
-
-    count = fewest_kept(groups, most, 39, score, lambda count, _: score(count))
-    assert most in scores
-    assert count == max(scores, key=scores.get) != most
-
-
-def test_layers_without_any_error_end_the_search():
-    groups, most = ranking_of([0.0] * 5)
-    assert fewest_kept(groups, most, 50, lambda _: 40, lambda *_: 40) == 0
 
 
 def test_error_is_ranked_against_the_work_saved():

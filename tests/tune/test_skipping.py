@@ -20,10 +20,10 @@ from tests.support.deploying import flip_a_byte
 from tests.support.stock import command
 from tests.tasks.test_images import controlnet
 from trtcmp._bundle.bundle import open_bundle
-from trtcmp._config.commands import TuneConfig
+from trtcmp._compare.run_folder import read_report
 from trtcmp._core.inputs.media import read_image
-from trtcmp._leaves.tuning import step_fitting, step_recording, step_search
-from trtcmp._runtime.onnx_engine import OnnxEngine
+from trtcmp._leaves.tuning import step_fitting, step_search
+from trtcmp._runtime.runner import Runner
 from trtcmp._util.errors import InputError
 
 FEW = {"fit_samples": 2, "search_samples": 1, "confirm_samples": 2}
@@ -59,12 +59,7 @@ def bundle(tuned, tmp_path):
 @pytest.fixture(scope="module")
 def judged(tuned, tmp_path_factory):
     run, seeds = tmp_path_factory.mktemp("run"), tuned.result.psnr_db_by_seed
-    prompts = [
-        each.prompt
-        for each in step_search.TuneRequest(
-            TuneConfig.read(bundle=tuned.bundle, variant="fp8", computed_steps=4)
-        ).samples("confirmation")
-    ]
+    prompts = [sample.prompt for sample in read_report(tuned.out).candidates[NAME].samples]
     return run, trtcmp.compare(tuned.bundle, run, prompt=prompts[:2], seed=min(seeds), gate="none")
 
 
@@ -73,18 +68,18 @@ def test_the_variant_adds_one_file_and_shares_the_plans(tuned, plain):
     assert after.files.keys() - before.files.keys() == {f"{NAME}/schedule.json"}
     assert after.variants[NAME].components == before.variants["fp8"].components
     assert (tuned.verdict, tuned.result.engine_calls, tuned.control.engine_calls) == ("pass", 4, 4)
-    assert (
-        "engine calls for a sample" in (open_bundle(tuned.bundle).root.parent / "out/tune.html").read_text()
-    )
+    assert after.default_variant is None
 
 
 def test_compare_counts_the_calls_and_has_the_control(tuned, judged):
     run, report = judged
     stored = json.loads((run / "report.json").read_text())
     assert [stored["candidates"][name]["engine_calls"] for name in ("fp8", NAME)] == [8, 4]
-    own = report.candidates[NAME]
-    assert own.metrics["psnr_db"].mean == pytest.approx(tuned.result.psnr_db.mean)
-    assert own.control.beaten and own.control.psnr_db.mean == pytest.approx(tuned.control.psnr_db.mean)
+    skipping = report.candidates[NAME]
+    assert skipping.metrics["psnr_db"].mean == pytest.approx(tuned.result.psnr_db.mean)
+    assert skipping.control.beaten and skipping.control.psnr_db.mean == pytest.approx(
+        tuned.control.psnr_db.mean
+    )
     assert "control: 4 plain steps" in (run / "report.html").read_text()
 
 
@@ -106,20 +101,20 @@ def test_the_schedule_alone_lets_a_client_of_stock_diffusers_make_the_image(bund
                 held["output", at] = bare + SAMPLING["guidance_scale"] * (prompted - bare)
             output = sum(term["weight"] * held[term["kind"], term["step"]] for term in step["terms"])
             x = scheduler.step(output, timestep, x).prev_sample
-        wanted = (stock.vae.decode(x / stock.vae.config.scaling_factor).sample / 2 + 0.5).clamp(0, 1)
-    found = image(trtcmp.load(bundle, "reference-4calls"), "a cat")
-    np.testing.assert_allclose(found, 255 * wanted[0].movedim(0, -1), atol=3)
+        expected = (stock.vae.decode(x / stock.vae.config.scaling_factor).sample / 2 + 0.5).clamp(0, 1)
+    actual = image(trtcmp.load(bundle, "reference-4calls"), "a cat")
+    np.testing.assert_allclose(actual, 255 * expected[0].movedim(0, -1), atol=3)
 
 
 def test_load_and_generate_make_the_image_that_was_judged(bundle, judged):
     run, report = judged
     sample = report.candidates[NAME].samples[0]
-    wanted = read_image(run / sample.file)
+    expected = read_image(run / sample.file)
     for loop in ("fused", "pipeline"):
         loaded = trtcmp.load(bundle, NAME, loop=loop)
-        assert np.array_equal(image(loaded, sample.prompt, seed=sample.seed), wanted)
+        assert np.array_equal(image(loaded, sample.prompt, seed=sample.seed), expected)
     made = trtcmp.generate(bundle, "out", variant=NAME, prompt=sample.prompt, seed=sample.seed)
-    assert np.array_equal(read_image(f"out/{made.samples[0].file}"), wanted)
+    assert np.array_equal(read_image(f"out/{made.samples[0].file}"), expected)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +127,7 @@ def test_other_steps_are_refused_with_a_command_that_fits_them(bundle, other):
     words = shlex.split(str(refusal.value).rpartition(": trtcmp ")[2])
     assert command(*words, "--fit-samples", 1, "--search-samples", 1, "--confirm-samples", 1) == 0
     report = trtcmp.compare(bundle, "run", candidate=words[words.index("--name") + 1], samples=1, **other)
-    assert [each.engine_calls for each in report.candidates.values()] == [
+    assert [candidate.engine_calls for candidate in report.candidates.values()] == [
         int(words[words.index("--computed-steps") + 1])
     ]
 
@@ -222,19 +217,21 @@ def test_a_variant_that_does_not_beat_plain_sampling_is_not_added(bundle, monkey
 
 @pytest.mark.slow
 def test_an_interrupted_search_resumes(bundle):
-    options, run = {"computed_steps": 4, "guidance_scale": 2.0, **FEW}, step_recording._one_run
+    options, run = {"computed_steps": 4, "guidance_scale": 2.0, **FEW}, step_search.record_batch
     with (
         mock.patch.object(
-            step_recording, "_one_run", side_effect=[mock.DEFAULT] * 3 + [KeyboardInterrupt], wraps=run
+            step_search, "record_batch", side_effect=[mock.DEFAULT, KeyboardInterrupt], wraps=run
         ),
         pytest.raises(KeyboardInterrupt),
     ):
         trtcmp.tune(bundle, "fp8", **options)
-    with mock.patch.object(step_recording, "_one_run", wraps=run) as recorded:
+    with mock.patch.object(step_search, "record_batch", wraps=run) as recorded:
         first = trtcmp.tune(bundle, "fp8", **options)
-    with mock.patch.object(OnnxEngine, "run", side_effect=AssertionError):
+    assert (
+        sum(len(call.args) == 2 for call in recorded.call_args_list) == 1
+    )  # of the reference, with no schedule
+    with mock.patch.object(Runner, "generate", side_effect=AssertionError):
         assert trtcmp.tune(bundle, "fp8", **options).result == first.result
-    assert recorded.call_count == 1
 
 
 @pytest.mark.parametrize(
@@ -242,10 +239,9 @@ def test_an_interrupted_search_resumes(bundle):
     [
         ("fp8", {"computed_steps": 8}, "must be from 1 to 7"),
         ("fp8", {"skip_steps": True}, "needs a target"),
-        ("fp8", {"computed_steps": 4, "min_quantized": 0.5}, "is for layers"),
+        ("fp8", {"computed_steps": 4, "min_quantized": 0.5}, "is for layers alone"),
         ("fp8", {"min_psnr": 30, "scheduler": "euler"}, "is for skipped steps"),
         ("fp8", {"computed_steps": 4, "name": "fp8"}, "would replace"),
-        (NAME, {"computed_steps": 2}, "skips steps already"),
     ],
 )
 def test_bad_requests(bundle, variant, options, message):
@@ -286,12 +282,12 @@ def test_a_fit_recovers_a_run_that_few_calls_determine():
     runs = step_fitting.RecordedRuns(values @ values.T / 500, np.tril(np.ones((count, count))), (0,), 0)
     steps, cost = step_fitting.fit(runs, [0, 1])
     held = {
-        (kind, at): each[at]
-        for kind, each in (("latents", latents), ("output", outputs))
+        (kind, at): values[at]
+        for kind, values in (("latents", latents), ("output", outputs))
         for at in range(count)
     }
-    for step, wanted in zip(steps, outputs, strict=True):
+    for step, expected in zip(steps, outputs, strict=True):
         np.testing.assert_allclose(
-            sum(t.weight * held[t.kind, t.step] for t in step.terms), wanted, atol=1e-3
+            sum(t.weight * held[t.kind, t.step] for t in step.terms), expected, atol=1e-3
         )
     assert cost < 1e-6 < step_fitting.fit(runs, [0])[1]

@@ -23,6 +23,7 @@ from trtcmp._bundle.bundle import open_bundle
 from trtcmp._bundle.calls import golden_calls
 from trtcmp._bundle.update import updating
 from trtcmp._cli.main import app
+from trtcmp._compare.run_folder import read_report
 from trtcmp._config.commands import TuneConfig
 from trtcmp._core.graph.editing import subgraph
 from trtcmp._core.graph.files import load_graph
@@ -32,9 +33,11 @@ from trtcmp._core.inputs.prompts import builtin_prompts
 from trtcmp._core.quantization.recipes import load_recipe, select_layers
 from trtcmp._leaves.inspection.profiling import Ran
 from trtcmp._leaves.ranking import savings, simulation
+from trtcmp._leaves.ranking.groups import Ranking
 from trtcmp._leaves.ranking.rank import rank_layers
 from trtcmp._leaves.ranking.simulation import only_quantized
-from trtcmp._leaves.tuning import rebuilding, scoring, step_search
+from trtcmp._leaves.tuning import rebuilding, trials
+from trtcmp._leaves.tuning.bases import named_base
 from trtcmp._leaves.tuning.report import summary
 from trtcmp._leaves.tuning.request import TuneRequest
 from trtcmp._runtime.backends import open_engine
@@ -108,6 +111,8 @@ def test_the_planted_layers_rank_first_and_are_all_that_is_kept(tuned, original)
     total = sum(layer.macs for layer in layers.values() if layer.kind != "attention")
     assert tuned.result.quantized_share == pytest.approx(sum(layers[name].macs for name in left) / total)
     assert bundle.file(unet.plan)
+    compared = read_report(tuned.out).candidates[tuned.variant]
+    assert compared.build.quantized_share == pytest.approx(tuned.result.quantized_share)
     assert "Kept 2 layers in 16 bits" in summary(tuned)
 
 
@@ -156,11 +161,15 @@ def test_a_budget_is_kept(bundle):
 
 def test_an_unreachable_target_exits_1_with_the_best_found(bundle):
     options = ["--variant", "int8", "--min-psnr", "150", "--search-samples", "2", "--confirm-samples", "2"]
-    result = CliRunner().invoke(app, ["tune", str(bundle), *options, "--name", "best", "--out", "out"])
+    result = CliRunner().invoke(app, ["tune", str(bundle), *options, "--out", "out"])
     assert result.exit_code == 1, result.exception
     assert "FAIL: 150 dB was not reached" in result.stdout
     assert json.loads(Path("out/tune.json").read_text())["result"]["psnr_db"]["mean"] > TARGET_DB
-    assert open_bundle(bundle).manifest.variants["best"].components["unet"].quantized
+    manifest = open_bundle(bundle).manifest
+    assert list(manifest.variants) == ["reference", "int8", "int8-closest"]
+    assert manifest.variants["int8-closest"].components["unet"].quantized and manifest.why_failed(
+        "int8-closest"
+    )
 
 
 def test_an_interrupted_search_leaves_the_bundle_alone_and_resumes(tuned, bundle, tmp_path, monkeypatch):
@@ -180,15 +189,18 @@ def test_an_interrupted_search_leaves_the_bundle_alone_and_resumes(tuned, bundle
         return mock.patch.object(module, name, call)
 
     stopped = {}
-    with stopping(simulation, "_mses", 3), stopping(scoring, "_psnr_db", 3):
+    with stopping(simulation, "_mses", 3), stopping(trials, "_summed_up", 1):
         for _ in range(2):
             with pytest.raises(KeyboardInterrupt):
                 trtcmp.tune(bundle, "int8", min_psnr=TARGET_DB, **FEW)
             assert (bundle / "manifest.json").read_bytes() == before
         tuning = trtcmp.tune(bundle, "int8", min_psnr=TARGET_DB, **FEW)
     assert finished.count("_mses") == len(tuning.ranking)
-    assert finished.count("_psnr_db") == sum(len(trial.psnr_db_by_seed) for trial in tuning.trials)
-    assert (tuning.ranking, tuning.trials) == (tuned.ranking, tuned.trials)
+    assert finished.count("_summed_up") == len(tuning.trials)
+    assert tuning.ranking == tuned.ranking
+    assert [trial.psnr_db_by_seed for trial in tuning.trials] == [
+        trial.psnr_db_by_seed for trial in tuned.trials
+    ]
 
 
 def test_a_trial_that_is_not_kept_is_removed_before_the_next_is_built(tuned, bundle):
@@ -201,11 +213,12 @@ def test_a_trial_that_is_not_kept_is_removed_before_the_next_is_built(tuned, bun
         return built
 
     with updating(bundle) as update, mock.patch.object(GraphBuilder, "variant", counting):
-        builder = rebuilding.TrialBuilder(request, update)
+        builder, base = rebuilding.TrialBuilder(request, update), named_base(request, "int8")
+        base.ranking = Ranking(list(tuned.ranking), 3, "multiply-adds", 0)
         for count in (1, 2, 3):
-            builder.build(rebuilding.child_config(request, tuned.ranking[:count]))
+            builder.build(base.child_config(count), None, with_plan=False)
             if count == 1:
-                builder.keep_latest()
+                builder.keep_latest("passed")
     assert graphs_on_disk == [1, 2, 2]
 
 
@@ -219,7 +232,7 @@ def test_other_weights_are_refused(bundle, saved):
     [
         ({}, "Give a target"),
         ({"min_psnr": float("nan")}, "--min-psnr is nan"),
-        ({"min_quantized": 90}, "a share above 0 and up to 1"),
+        ({"min_quantized": 90}, "--min-quantized is 90"),
         ({"min_quantized": 0.99}, "tuning only lowers that"),
         ({"min_psnr": 30, "variant": "reference"}, "not a variant that trtcmp quantized"),
         ({"min_psnr": 30, "variant": "int9"}, "Did you mean 'int8'"),
@@ -260,7 +273,7 @@ def test_with_tensorrt_a_layer_that_saves_no_time_ranks_above_its_error(tuned, o
         mock.patch("trtcmp._runtime.host_pipeline.runtime_device", lambda _: torch.device("cpu")),
     ):
         actual = rank_layers(
-            replace(request.spec("int8"), runtime="tensorrt"), request.samples("ranking"), 100
+            replace(request.run_config("int8"), runtime="tensorrt"), request.samples("fitting", 2), 100
         )
     assert actual.work == "profiled time"
     assert [group.layers[0] for group in actual.groups].index(useless) <= 2
@@ -283,9 +296,12 @@ def prompted(saved, tmp_path_factory):
 
 def test_seeds_and_prompts_stay_apart(prompted):
     request = TuneRequest(TuneConfig.read(bundle=prompted, variant="fp8", min_psnr=30))
-    searching = [*request.samples("ranking"), *request.samples("search")]
-    confirming = [*request.samples("confirmation"), *request.samples("confirmation", 1)]
-    seeds = [sample.seed for sample in [*searching, *confirming, *request.variant.calibration.samples]]
+    searching = [*request.samples("fitting", 8), *request.samples("search", 8)]
+    confirming = [*request.samples("confirmation", 16), *request.samples("confirmation", 16, 1)]
+    seeds = [
+        sample.seed
+        for sample in [*searching, *confirming, *request.run_config("fp8").variant.calibration.samples]
+    ]
     assert len(set(seeds)) == len(seeds) and min(seeds) >= 1_000_000_000
     assert not {sample.prompt for sample in searching} & {sample.prompt for sample in confirming}
     assert not set(request.prompts) & {*builtin_prompts("calibration"), *builtin_prompts("evaluation")}
@@ -341,23 +357,12 @@ def test_the_simulation_computes_as_the_graph_does(prompted):
                 assert (module(x) - torch.from_numpy(answer)).norm() < 0.05 * unquantized, name
 
 
-def test_a_search_that_commits_nothing_leaves_no_files_in_the_bundle(bundle):
-    request = TuneRequest(TuneConfig.read(bundle=bundle, variant="int8", computed_steps=2))
-    with request.updating() as update:
-        samples = request.samples("search")[:1]
-        scoring.scores_by_seed(request, update.store, str(bundle), "", lambda: request.spec("int8"), samples)
-        assert list(bundle.rglob("*.npy"))
-    assert not list(bundle.rglob("*.npy"))
-
-
-def test_runs_are_recorded_again_for_an_image_that_was_edited_in_place(built):
-    def recording_key(colour):
+def test_nothing_is_reused_for_an_image_that_was_edited_in_place(built):
+    def setting(colour):
         Image.new("RGB", (size, size), colour).save("image.png")
         config = TuneConfig.read(bundle=bundle, variant="reference", computed_steps=1, image="image.png")
-        with mock.patch.object(step_search, "record") as record:
-            step_search.StepTrials(TuneRequest(config), None)
-        return record.call_args.args[-1]
+        return trials.setting_of(TuneRequest(config))
 
     bundle = built(unets.sd15, precision="none")
     size = open_bundle(bundle).manifest.served["height"][0]
-    assert recording_key("red") == recording_key("red") != recording_key("blue")
+    assert setting("red") == setting("red") != setting("blue")

@@ -90,13 +90,12 @@ def compare(config: "configs.CompareConfig") -> None:
 
 @_led_by_rank_0
 def tune(config: "configs.TuneConfig") -> None:
-    """Add a variant that keeps some layers in more bits, or skips steps, to meet a target or a budget."""
-    from trtcmp._leaves.tuning import report as layers
-    from trtcmp._leaves.tuning import step_report as steps
+    """Find the fastest precision, layers and steps that pass a gate, and add them as the default variant."""
+    from trtcmp._leaves.tuning.report import summary
     from trtcmp._leaves.tuning.start import start_tuning
 
     tuning = start_tuning(config)
-    show(layers.summary(tuning) if isinstance(tuning, layers.Tuning) else steps.summary(tuning))
+    print(summary(tuning))
     raise Exit(0 if tuning.verdict == "pass" else 1)
 
 

@@ -1,4 +1,4 @@
-"""Reading a project file: the options of `build` and `compare`, in TOML."""
+"""Reading a project file: the options of `build`, `compare` and `tune`, in TOML."""
 
 import json
 import os
@@ -103,11 +103,15 @@ def _entries(data: Mapping[str, object]) -> Iterator[tuple[str, str, str, object
 def _shared(name: str) -> list[tuple[str, str]]:
     """Return the (command, option) pairs that a key sets when it is outside any command's table."""
     if name == "out":
-        raise InputError("out is ambiguous. Write bundle for build's, and put the run's under [compare].")
+        raise InputError(
+            "out is ambiguous. Write bundle for build's, and put a run's under [compare] or [tune]."
+        )
     if name == "bundle":
-        return [("build", "out"), ("compare", "bundle")]
-    if name == "model":  # compare finds it through the bundle, which pins its revision
+        return [("build", "out"), ("compare", "bundle"), ("tune", "bundle")]
+    if name == "model":  # the other commands find it through the bundle, which pins its revision
         return [("build", "model")]
+    if name in ("name", "precision"):  # these describe what is built, and not what a search may add to it
+        return [("build", name)]
     if name == "lora":  # build fuses it into the engines, so compare must not add it again
         return [("build", "lora")]
     return [(command, name) for command in _COMMANDS if name in _TABLES[command]]

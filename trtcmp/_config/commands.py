@@ -136,13 +136,16 @@ class QualityGateOptions(Config):
     max_dinov2: float | None = option("Fail if the mean DINOv2 distance is above this.", least=0, most=2)
 
 
-class GateOptions(QualityGateOptions):
+class CostGateOptions(QualityGateOptions):
     max_latency_ratio: float | None = option(
         "Fail if latency is more than this times the reference's.", above=0
     )
     max_memory_ratio: float | None = option(
         "Fail if engine memory is more than this times the reference's.", above=0
     )
+
+
+class GateOptions(CostGateOptions):
     require: Names | None = option(
         "What must be measured: any of plan, latency, memory and baseline. The first three need a GPU.",
         variable="TRTCMP_REQUIRE",
@@ -291,21 +294,42 @@ class CompareConfig(ScoringOptions, GateOptions, CoverageOptions, SampleOptions)
         return [self.bundle, *filter(None, folders)]
 
 
-class TuneConfig(RunOptions):
+class TuneConfig(ScoringOptions, CostGateOptions, CoverageOptions, RunOptions):
     command = "tune"
-    variant: str = option("The variant to start from. It stays as it is.", ...)
+    variant: str | None = option(
+        "Tune only this variant: its layers, or with --skip-steps or --computed-steps its steps. "
+        "Default: search precisions, layers and steps together."
+    )
+    gate: str | None = option(  # type: ignore[assignment]
+        "The set of limits to pass: auto, recommended, good, strict or none. "
+        "Default: auto, or none with --variant.",
+        metavar="NAME",
+    )
     min_psnr: float | None = option("The mean PSNR that the new variant must reach.", above=0, metavar="DB")
+    precision: Names | None = option(
+        "Search only these of fp8, int8 and nvfp4, or none. Default: all that the target has.", metavar="A,B"
+    )
+    gpu: str | None = option(
+        "Without a GPU, estimate time on this one, such as L40S. Default: a card of the bundle's target.",
+        metavar="NAME",
+    )
+    point: str | None = option(
+        "Add this point of an earlier search, as its page gives it, in place of searching.",
+        metavar="BASE:KEPT:STEPS",
+    )
     min_quantized: float | None = option(
         "The share of multiply-adds that must stay quantized, such as 0.9.", above=0, most=1, metavar="SHARE"
     )
     computed_steps: int | None = option(
         "Call the denoiser at only this many steps, and predict the others.", least=1, metavar="N"
     )
-    skip_steps: bool = option("Skip as many steps as --min-psnr allows.", False)
+    skip_steps: bool = option("With --variant, skip as many steps as the target allows.", False)
     name: str | None = option(
-        "The new variant's name. Default: int8-30db, int8-90pct, int8-10calls or int8-skip-30db."
+        "The new variant's name. Default: best, or with --variant one like int8-30db or int8-10calls."
     )
-    out: File | None = option("The folder for the recipe and report. Default: runs/<bundle>-<name>.")
+    out: File | None = option(
+        "The folder for the report and the confirming run. Default: runs/<bundle>-<name>."
+    )
     prompts: File | None = option("A file of prompts: text, CSV or JSON. Default: the built-in tuning set.")
     rank_samples: int = option("How many samples measure each layer's error.", 2, least=1, most=10_000)
     fit_samples: int = option("How many samples the skip schedule is fitted on.", 8, least=1, most=10_000)
@@ -314,7 +338,9 @@ class TuneConfig(RunOptions):
     )
     confirm_samples: int = option("How many unseen samples confirm the result.", 16, least=1, most=10_000)
     groups: int = option(
-        "With more layers than this, neighbouring layers are measured as a group.", 100, least=2
+        "With more layers than this, similar layers of neighbouring blocks are measured as a group.",
+        100,
+        least=2,
     )
 
 
@@ -433,7 +459,7 @@ class DoctorConfig(Config):
     as_json: bool = option("Print JSON.", False)
 
 
-PROJECT_CONFIGS = (BuildConfig, CompareConfig)  # the commands that take a project file
+PROJECT_CONFIGS = (BuildConfig, CompareConfig, TuneConfig)  # the commands that take a project file
 CONFIGS: dict[str, type[Config]] = {
     config.command: config
     for config in (

@@ -15,9 +15,9 @@ from trtcmp._leaves.tuning import step_fitting, step_recording
 
 def schedule_for(runner):
     """Fitted to one run, with every other step skipped."""
-    run = step_recording._one_run(runner, [FIRST])
-    values = np.concatenate([run["values"]] * 2, dtype=float)
-    runs = step_fitting.RecordedRuns(values @ values.T, run["response"], tuple(run["starts"]), 1e-3)
+    run = step_recording.record_batch(runner, [FIRST])
+    values = np.concatenate([*run.values] * 2, dtype=float)
+    runs = step_fitting.RecordedRuns(values @ values.T, run.response, tuple(run.starts), 1e-3)
     return SkipSchedule(settings={}, steps=step_fitting.fit(runs, range(0, len(runs), 2))[0])
 
 

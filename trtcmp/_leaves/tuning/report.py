@@ -1,128 +1,146 @@
-"""Writes what a search leaves: tune.json, tune.html, a summary for stdout and, for layers, the recipe.
+"""The records of tune.json, and the summary of them that `tune` prints."""
 
-The first half is shared with step_report.py. The second is for a search for layers.
-"""
-
-from collections.abc import Iterable, Sequence
+import shlex
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from trtcmp._core.metrics.schema import Summary
 from trtcmp._leaves.ranking.groups import LayerGroup, Work
-from trtcmp._leaves.report import charts, wording
-from trtcmp._leaves.report.page import render
+from trtcmp._leaves.report import wording
 from trtcmp._util.console import table
-from trtcmp._util.files import write_text
 from trtcmp._util.records import Record
 
 RECIPE, REPORT, PAGE = "recipe.json", "tune.json", "tune.html"
 MARK = ".trtcmp-tune"  # an empty file that marks a folder as a search's
-SCORE_COLUMNS = ("samples", "PSNR dB", "95% interval", "worst")
 _LISTED_GROUPS = 10
-_PLOTTED_BEYOND_DB = 6  # the prediction climbs without end as the last layers are kept
 
 
-class ScoredTrial(Record):
-    """One candidate of a search, scored against the reference."""
+class Picture(Record):
+    """One sample of a trial beside the reference's. The images are data URIs."""
+
+    caption: str
+    prompt: str | None
+    reference: str | None
+    candidate: str | None
+
+
+class Trial(Record):
+    """One point of a search, scored against the reference."""
 
     purpose: str  # "search", "confirmation", or "control" for equal-cost sampling
+    base: str  # the variant or precision that its engines start from
+    point: str  # as --point takes it
+    returned_layers: int  # how many layers it keeps in more bits
+    quantized_share: float
+    computed: tuple[int, ...] | None  # the steps that call the denoiser; None if none is skipped
+    engine_calls: int  # of the denoisers, for one sample
+    speedup: float  # over the reference: see `Tuning.speed_basis`
     psnr_db: Summary
     psnr_db_by_seed: dict[int, float]
+    passed: bool | None  # None for equal-cost sampling, which no gate judges
+    problem: str | None  # the first gate that it failed
+    command: str | None  # adds it to the bundle; None if it has a ruined sample
+    pictures: tuple[Picture, ...] = Field(default=(), exclude=True, repr=False)  # only the page has them
 
-    def score_cells(self) -> list[str]:
-        """Return its cells under SCORE_COLUMNS."""
-        psnr = self.psnr_db
-        interval = "{:.1f} to {:.1f}".format(*psnr.ci95) if psnr.ci95 else "-"
-        return [str(len(self.psnr_db_by_seed)), f"{psnr.mean:.2f}", interval, f"{psnr.min:.2f}"]
+    def describe(self) -> str:
+        changes = [f"{self.returned_layers} layers kept"] if self.returned_layers else []
+        changes += [f"{len(self.computed)} computed steps"] if self.computed else []
+        return f"{self.base} with {' and '.join(changes)}" if changes else self.base
 
 
-class SearchReport(Record):
-    """The fields of tune.json that both kinds of search have."""
+class Tuning(Record):
+    """The result of a search."""
 
-    format_version: int = 1
+    format_version: int = 2
     verdict: Literal["pass", "fail"]
     bundle: str
-    source_variant: str
+    out: str
+    source_variant: str | None  # the variant or precision that the result starts from
     variant: str
+    added: bool  # False if nothing beats the reference, or if equal-cost sampling is clearly better
+    is_default: bool = False  # whether the commands that ship a variant now take this one
+    gate: str | None  # None where there was only a budget, or a number of steps
     min_psnr_db: float | None
+    min_quantized: float | None
     runtime: str
     judged: Literal["plan", "onnx"]
-    rebuild_command: str
+    speed_basis: str
+    estimated_speedup: dict[str, float]  # the result's, by card
+    result: Trial | None  # the new variant's confirmation; None if nothing beats the reference
+    trials: tuple[Trial, ...]
+    rebuild_command: str | None = None
+    recipe_file: str | None = None
 
-    def what_ran(self) -> str:
-        ran = "plans with TensorRT" if self.judged == "plan" else "ONNX graphs on the CPU, not the plans"
-        return f"Judged the {ran}."
-
-
-def write_report(
-    report: SearchReport,
-    out: Path,
-    template: str,
-    x_label: str,
-    points: Iterable[tuple[str, float, float]],
-    **context: object,
-) -> None:
-    """Write tune.json, and tune.html with a chart of `points`, each a series' name, an x and a PSNR."""
-    series: dict[str, list[tuple[float, float]]] = {}
-    for name, x, psnr_db in points:
-        series.setdefault(name, []).append((x, psnr_db))
-    target = None if report.min_psnr_db is None else (report.min_psnr_db, "target")
-    chart = charts.line_chart("Mean PSNR, dB", x_label, series, target, False)
-    colours = {"search": "c0", "confirmation": "c1"}
-    colours |= {name: "c2" for name in series if name not in colours}
-    write_text(out / REPORT, f"{report.model_dump_json(indent=1)}\n")
-    write_text(out / PAGE, render(template, {"colours": colours}, tuning=report, chart=chart, **context))
-
-
-def summary_text(
-    report: SearchReport, judged: str, rows: Sequence[Sequence[str]], details: Iterable[str], outcome: str
-) -> str:
-    """Lay out a summary: what was judged, the table of trials, the details, and last the verdict."""
-    lines = [judged, "", *table(rows).split("\n"), "", *details, f"{report.verdict.upper()}: {outcome}"]
-    return "\n".join(map(wording.plain, lines))
-
-
-class Trial(ScoredTrial):
-    """A choice of layers to keep in more bits."""
-
-    returned_layers: int  # how many it keeps
-    quantized_share: float
-
-
-class Tuning(SearchReport):
-    """The result of a search for the layers to keep in more bits."""
-
-    min_quantized: float | None
-    work: Work
-    bits: int = 8  # a quantized share counts the multiply-adds in this many bits
-    result: Trial  # the new variant's confirmation
-    trials: tuple[Trial, ...]  # the first is the source variant's
+    bits: int  # the result's quantized share counts the multiply-adds in this many bits
+    work: Work | None  # None if the result's layers were not ranked
     ranking: tuple[LayerGroup, ...]
     returned: tuple[int, ...]  # the indices in `ranking` of the groups that are kept
-    predicted: tuple[tuple[float, float], ...]  # quantized share and PSNR, going down the ranking
-    recipe_file: str
 
-
-def write_results(tuning: Tuning, recipe_json: str, out: Path) -> None:
-    write_text(out / RECIPE, f"{recipe_json}\n")
-    ceiling_db = max(trial.psnr_db.mean for trial in tuning.trials) + _PLOTTED_BEYOND_DB
-    points = [("predicted", 100 * share, db) for share, db in tuning.predicted if db <= ceiling_db]
-    trials = sorted(tuning.trials, key=lambda trial: trial.quantized_share)
-    points += [(trial.purpose, 100 * trial.quantized_share, trial.psnr_db.mean) for trial in trials]
-    write_report(
-        tuning,
-        out,
-        PAGE,
-        f"multiply-adds in {tuning.bits} bits, %",
-        points,
-        outcome=_outcome(tuning),
-        judged=_judged(tuning),
-        rows=_rows(tuning),
-        total_mse=sum(group.mse for group in tuning.ranking) or 1,
-    )
+    steps: int | None  # of the whole loop; None if skipping was not tried
+    control_steps: int | None  # the num_inference_steps of equal-cost sampling
+    control: Trial | None  # equal-cost sampling, on the samples of the confirmation
+    gain_db: Summary | None  # the paired difference between the result and that
 
 
 def summary(tuning: Tuning) -> str:
+    """Return what was judged, the table of trials, the result's details, and last the verdict."""
+    lines = [*what_ran(tuning), "", *table(rows(tuning)).split("\n"), "", *_kept_layers(tuning)]
+    lines += [*filter(None, [computed_steps(tuning)]), f"Report:  {Path(tuning.out, PAGE)}"]
+    if tuning.recipe_file:
+        lines.append(f"Recipe:  {tuning.recipe_file}")
+    if tuning.added:
+        lines.append(f"Rebuild: {wording.shell(tuning.rebuild_command or '')}")
+    if tuning.verdict == "pass":
+        words = ["trtcmp", "verify", tuning.bundle, "--variant", tuning.variant, "--report", tuning.out]
+        words += ["--graphs"] if tuning.judged == "onnx" else []
+        lines.append(f"Verify:  {wording.shell(shlex.join(words))}")
+    return "\n".join(map(wording.plain, [*lines, f"{tuning.verdict.upper()}: {outcome(tuning)}"]))
+
+
+def what_ran(tuning: Tuning) -> list[str]:
+    ran = "plans with TensorRT" if tuning.judged == "plan" else "ONNX graphs on the CPU, not the plans"
+    emulated = " NVFP4 was emulated." if tuning.judged == "onnx" and tuning.bits == 4 else ""
+    weighed = [f"Layers were weighed by {tuning.work}."] if tuning.work else []
+    return [f"Judged the {ran}.{emulated}", tuning.speed_basis, *weighed]
+
+
+def rows(tuning: Tuning) -> list[list[str]]:
+    titles = [
+        "trial",
+        "engines",
+        "layers kept",
+        "quantized",
+        "calls",
+        "speed-up",
+        "PSNR dB",
+        "worst",
+        "gates",
+    ]
+    return [titles] + [
+        [
+            f"{number} {'fewer steps' if trial.purpose == 'control' else trial.purpose}",
+            trial.base,
+            str(trial.returned_layers),
+            f"{trial.quantized_share:.1%}",
+            str(trial.engine_calls),
+            f"{trial.speedup:.2f}x",
+            f"{trial.psnr_db.mean:.2f}",
+            f"{trial.psnr_db.min:.2f}",
+            "-" if trial.passed is None else "pass" if trial.passed else "fail",
+        ]
+        for number, trial in enumerate(tuning.trials, 1)
+    ]
+
+
+def computed_steps(tuning: Tuning) -> str | None:
+    if not (computed := tuning.result and tuning.result.computed):
+        return None
+    return f"It computes {len(computed)} of {tuning.steps} steps: {', '.join(map(str, computed))}."
+
+
+def _kept_layers(tuning: Tuning) -> list[str]:
     # An NVFP4 group may have moved twice, to FP8 and then to 16 bits. Its last move counts.
     moves = (tuning.ranking[index] for index in tuning.returned)
     kept = {(group.component, group.layers): group for group in moves}.values()
@@ -134,34 +152,53 @@ def summary(tuning: Tuning) -> str:
         if unlisted := sum(len(group.layers) for group in groups[_LISTED_GROUPS:]):
             lines.append(f"  and {unlisted} more")
         lines.append("")
-    lines += [
-        f"Report:  {Path(tuning.recipe_file).with_name(PAGE)}",
-        f"Recipe:  {tuning.recipe_file}",
-        f"Rebuild: {tuning.rebuild_command}",
-    ]
-    return summary_text(tuning, _judged(tuning), _rows(tuning), lines, _outcome(tuning))
+    return lines
 
 
-def _outcome(tuning: Tuning) -> str:
+def outcome(tuning: Tuning) -> str:
+    """Say in a few sentences what the search found, and what it did with that."""
     result = tuning.result
-    quality = (
-        f"{tuning.variant} has {result.psnr_db.mean:.2f} dB on {len(result.psnr_db_by_seed)} unseen samples, "
-        f"with {result.quantized_share:.1%} of its multiply-adds in {tuning.bits} bits"
-    )
-    if tuning.min_psnr_db is None:
-        return f"{quality}."
-    if tuning.verdict == "pass":
-        return f"{quality}. The target was {tuning.min_psnr_db:g} dB."
-    return f"{tuning.min_psnr_db:g} dB was not reached. The best found is in the bundle: {quality}."
+    if result is None:
+        return (
+            f"Nothing beats the reference: no faster point passed {_target(tuning)}, so no variant was "
+            "added. Ship the reference with --variant reference, or take one of the points in the report."
+        )
+    quality = _quality(tuning, result)
+    if not tuning.added:
+        return f"Skipping gains nothing here, so no variant was added. It has {quality}."
+    if tuning.verdict == "fail":
+        missed_db = result.psnr_db.mean < (tuning.min_psnr_db or 0)
+        missed = (
+            f"{tuning.min_psnr_db:g} dB was not reached" if missed_db else f"A gate failed: {result.problem}"
+        )
+        return (
+            f"{missed}. The closest point is in the bundle as {tuning.variant}, and runs only if it is "
+            f"named. It has {quality}."
+        )
+    sentences = [f"{tuning.variant} has {quality}."]
+    if tuning.gate:
+        sentences.append(f"It passed {_target(tuning)}.")
+    if tuning.is_default:
+        sentences.append("It is now the bundle's default variant.")
+    return " ".join(sentences)
 
 
-def _judged(tuning: Tuning) -> str:
-    emulated = " NVFP4 was emulated." if tuning.judged == "onnx" and tuning.bits == 4 else ""
-    return f"{tuning.what_ran()}{emulated} Layers were weighed by {tuning.work}."
+def _target(tuning: Tuning) -> str:
+    parts = [] if tuning.gate == "none" else [f"the gate {tuning.gate}"]
+    parts += [f"the target of {tuning.min_psnr_db:g} dB"] if tuning.min_psnr_db else []
+    return " and ".join(parts) or "its limits"
 
 
-def _rows(tuning: Tuning) -> list[list[str]]:
-    return [["trial", "layers kept", f"{tuning.bits}-bit share", *SCORE_COLUMNS]] + [
-        [trial.purpose, str(trial.returned_layers), f"{trial.quantized_share:.1%}", *trial.score_cells()]
-        for trial in tuning.trials
-    ]
+def _quality(tuning: Tuning, result: Trial) -> str:
+    interval = " (95% interval {:.1f} to {:.1f})".format(*result.psnr_db.ci95) if result.psnr_db.ci95 else ""
+    text = f"{result.psnr_db.mean:.2f} dB{interval} on {len(result.psnr_db_by_seed)} unseen samples"
+    if result.quantized_share:
+        text += f", with {result.quantized_share:.1%} of its multiply-adds in {tuning.bits} bits"
+    if tuning.control and tuning.gain_db:
+        text += (
+            f", in {result.engine_calls} engine calls, where plain sampling with {tuning.control_steps} "
+            f"steps has {tuning.control.psnr_db.mean:.2f} dB"
+        )
+        if tuning.added and (tuning.gain_db.ci95 or [tuning.gain_db.mean])[0] <= 0:
+            text += ", so it does NOT clearly beat plain sampling"
+    return text

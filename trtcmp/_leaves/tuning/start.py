@@ -2,29 +2,23 @@
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
 
 from trtcmp._bundle.bundle import Bundle
 from trtcmp._config.commands import BuildConfig, TuneConfig
+from trtcmp._leaves.tuning.bases import existing_bases
+from trtcmp._leaves.tuning.report import Tuning
 from trtcmp._leaves.tuning.request import TuneRequest
 from trtcmp._util.console import say, warn
 from trtcmp._util.errors import TrtcmpError
 
-if TYPE_CHECKING:
-    from trtcmp._leaves.tuning.report import Tuning
-    from trtcmp._leaves.tuning.step_report import SkipTuning
 
-
-def start_tuning(config: TuneConfig) -> "Tuning | SkipTuning":
+def start_tuning(config: TuneConfig) -> Tuning:
     """Run the search that the config asks for, and return its report."""
     request = TuneRequest(config)
-    if request.skipping:
-        from trtcmp._leaves.tuning.step_search import run_skipping
+    bases = existing_bases(request)
+    from trtcmp._leaves.tuning.tuning import run_tuning
 
-        return run_skipping(request)
-    from trtcmp._leaves.tuning.layer_search import run_tuning
-
-    return run_tuning(request)
+    return run_tuning(request, bases)
 
 
 def refit_stale_schedules(bundle: Bundle, build: BuildConfig) -> None:

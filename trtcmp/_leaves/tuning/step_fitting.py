@@ -4,6 +4,9 @@ A step gives the scheduler a weighted sum of latents and outputs, so least squar
 products. Each tensor is therefore replaced by a short vector with the same products. The run with skipped
 steps is simulated step by step. Each step's weights bring its next latents nearest to the reference's, so a
 computed step also makes up for the errors before it.
+
+The simulation takes the denoiser's outputs from a recorded trial run. The first fit has only the reference's
+run for that. A later one has a run that followed the fit before it, and so knows the real errors.
 """
 
 from collections.abc import Sequence
@@ -27,9 +30,9 @@ Key = tuple[Kind, int]  # the latents or the output of one step
 
 @dataclass(frozen=True)
 class RecordedRuns:
-    """What the recorded runs of the reference and of the variant have shown."""
+    """What a full run of the reference and a trial run of the same samples have shown."""
 
-    # The inner products of the reference's latents and outputs at each step, and then the variant's.
+    # The inner products of the reference's latents and outputs at each step, and then the trial run's.
     products: np.ndarray
     response: np.ndarray  # [i, k]: how the latents after step i change with step k's output
     starts: tuple[int, ...]  # the steps at which a denoiser takes over
@@ -90,7 +93,7 @@ def _simulate(runs: RecordedRuns, computed: Sequence[int]) -> tuple[list[dict[Ke
 
     The cost is the squared error of the latents at each computed step, and of the final latents.
     """
-    (latents, outputs), (variant_latents, variant_outputs) = runs.vectors
+    (latents, outputs), (trial_latents, trial_outputs) = runs.vectors
     ridge = max(_LEAST_RIDGE, runs.epsilon**2 / 16)  # so that no weight lifts 16-bit rounding into view
     vectors: dict[Key, np.ndarray] = {}
     changes, drift = np.zeros_like(outputs), np.zeros_like(outputs[0])  # both against the reference
@@ -102,8 +105,8 @@ def _simulate(runs: RecordedRuns, computed: Sequence[int]) -> tuple[list[dict[Ke
         if step in computed:
             # The denoiser is taken to answer a change in its latents by their overall slope.
             slope = outputs[step] @ latents[step] / max(latents[step] @ latents[step], 1e-30)
-            vectors["output", step] = variant_outputs[step] + slope * (
-                vectors["latents", step] - variant_latents[step]
+            vectors["output", step] = trial_outputs[step] + slope * (
+                vectors["latents", step] - trial_latents[step]
             )
             keys.append(("output", step))
             history.append(step)

@@ -1,229 +1,156 @@
-"""Searches for the steps to skip: fits, tries, confirms, and only then changes the bundle."""
+"""Finds the skip schedule for a number of computed steps, by fitting and running it in turn."""
 
 import math
-from bisect import bisect_left
-from dataclasses import replace
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial, reduce
 from pathlib import Path
 
-from pydantic import JsonValue
+import numpy as np
+import torch
 
-from trtcmp._build.stages import MODEL_PACKAGES
-from trtcmp._bundle.manifest import REFERENCE, Skipping
-from trtcmp._bundle.schedule import SCHEDULE, SkipSchedule
-from trtcmp._bundle.update import Update
-from trtcmp._core.compiler.estimate import NoEstimate, estimate
-from trtcmp._core.loaders.identity import fingerprint
-from trtcmp._core.metrics.stats import summarize
+from trtcmp._bundle.manifest import MAIN_DENOISERS
+from trtcmp._bundle.schedule import SkipSchedule
+from trtcmp._config.sampling import Sample, batches
+from trtcmp._core.device.memory import release_memory
 from trtcmp._core.pipelines.prompts import prepare_prompts
 from trtcmp._leaves.tuning import step_fitting
-from trtcmp._leaves.tuning.request import Purpose, TuneRequest, card_for
-from trtcmp._leaves.tuning.scoring import scores_by_seed
-from trtcmp._leaves.tuning.step_recording import record
-from trtcmp._leaves.tuning.step_report import SkipTrial, SkipTuning, write_results
-from trtcmp._runtime.backends import TENSORRT
+from trtcmp._leaves.tuning.request import TuneRequest
+from trtcmp._leaves.tuning.step_fitting import RecordedRuns
+from trtcmp._leaves.tuning.step_recording import Recording, record_batch
 from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.host_pipeline import check_requests, host_pipeline
+from trtcmp._runtime.runner import Runner, open_runner
 from trtcmp._runtime.skipping import STEPS, settings_for
-from trtcmp._util import hardware
-from trtcmp._util.console import say
-from trtcmp._util.errors import InputError
-from trtcmp._util.files import digest, sha256, versions
-from trtcmp._util.store import Store
+from trtcmp._util.console import progress
+from trtcmp._util.files import digest
+from trtcmp._util.store import DAY_S, Stage, Store
+
+_MOST_REFITS = 3
+_LEAST_REFIT_GAIN_DB = 0.3
+
+_REFERENCE_RUN: Stage[str, str] = Stage("reference-steps", str, in_use_s=DAY_S)  # a batch's Recording
+_SCHEDULE: Stage[str, SkipSchedule] = Stage("skip-schedules", SkipSchedule)
 
 
-class StepTrials:
-    """Fits skip schedules to recorded runs, measures them, and lists the trials in `done`."""
+class ScheduleFitter:
+    """Records the reference once, and then fits skip schedules for any engines to those runs.
 
-    def __init__(self, request: TuneRequest, scratch: Store) -> None:
-        self._asked, self._scratch, self._run_config = request, scratch, request.spec(request.source_name)
-        model = fingerprint(request.bundle, request.config.model)
-        machine = (hardware.find_gpu(), hardware.installed_compilers()) if self._run_config.on_gpu else None
-        libraries = versions(*MODEL_PACKAGES, "onnxruntime")
-        files = [request.spec(name).files() for name in (REFERENCE, request.source_name)]
-        images = {name: sha256(path) for name, path in request.sampling.files().items()}
-        # The key for all that every recorded run and every score depends on.
-        self._setting = digest(files, request.sampling, images, model, machine, libraries)
-        pipeline = host_pipeline(self._run_config, [request.spec(REFERENCE), self._run_config])
-        samples = [*request.samples("ranking"), *request.samples("confirmation")]
-        first = prepare_prompts(pipeline, samples, given=request.config.prompts is not None)[0]
-        check_requests(pipeline, self._run_config, first)
-        self._settings = settings_for(pipeline, self._run_config.sampling, first)
-        self.runs = record(request, pipeline, scratch, self._setting)
-        self.done: list[SkipTrial] = []
-        self.best = cache(self._best)
+    `setting` is a key for all that a run depends on, besides the engines and the samples.
+    """
 
-    def _best(self, count: int) -> SkipSchedule:
-        """Return the best skip schedule that computes this many steps.
-
-        The fit's own choice of steps rests on a model of the denoiser, so even spacing is tried too.
-        """
-        choices = dict.fromkeys(
-            tuple(choose(self.runs, count)) for choose in (step_fitting.evenly, step_fitting.searched)
-        )
-        schedules = [
-            SkipSchedule(settings=self._settings, steps=step_fitting.fit(self.runs, computed)[0])
-            for computed in choices
-        ]
-        return (
-            schedules[0] if len(schedules) == 1 else max(schedules, key=partial(self.score, purpose="search"))
-        )
+    def __init__(self, request: TuneRequest, setting: str) -> None:
+        self._reference, self._store = request.reference, Store()
+        self._samples = request.samples("fitting", request.config.fit_samples)
+        self._setting = digest(setting, self._samples)
+        self._batches = list(batches(self._samples, self._reference.sampling.batch_size))
+        self._record_reference(prompts_given=request.config.prompts is not None)
+        first = _load(self._files[0])
+        self._response, self._starts = first.response, tuple(first.starts.tolist())
+        components = self._reference.variant.components
+        dtypes = (component.dtype for name, component in components.items() if name in MAIN_DENOISERS)
+        self._epsilon = max(torch.finfo(getattr(torch, dtype)).eps for dtype in dtypes)
+        self._full_runs = self._runs(reduce(np.add, (_products(run, run) for run in map(_load, self._files))))
+        self.steps = len(self._response)
+        self.counts = range(len(self._starts), self.steps)  # how many steps a schedule may compute
 
     def equal_cost_steps(self, count: int) -> int:
         """Return the num_inference_steps at which plain sampling computes `count` steps.
 
         Strength and the scheduler's order make a loop's length differ from num_inference_steps.
         """
-        return math.ceil(int(self._settings.get(STEPS, len(self.runs))) * count / len(self.runs))
+        return math.ceil(int(self._settings.get(STEPS, self.steps)) * count / self.steps)
 
-    def score(self, schedule: SkipSchedule, purpose: Purpose, attempt: int = 0) -> float:
-        """Return the mean PSNR of the tuned variant's engines under this skip schedule."""
-        run_config = replace(self._run_config, skips=schedule)
-        return self._score(run_config, schedule, purpose, attempt, tuple(schedule.computed)).psnr_db.mean
+    def schedule(self, engines: RunConfig, count: int, engines_key: str) -> SkipSchedule:
+        """Return the best skip schedule that was found for these engines and this many computed steps."""
+        key = digest(self._setting, engines_key, count)
+        return self._store.run(_SCHEDULE, key, lambda folder: self._search(engines, count)).result
 
-    def score_equal_cost(self, count: int, attempt: int) -> SkipTrial:
-        """Score plain sampling with `count` steps, on the samples of an attempt at confirmation."""
-        run_config = replace(
-            self._run_config, sampling=self._run_config.sampling.with_steps(self.equal_cost_steps(count))
+    def _search(self, engines: RunConfig, count: int) -> SkipSchedule:
+        """Run each choice of steps, and fit the better one again to its own run for as long as that helps.
+
+        The fit rests on a rough model of the denoiser, so only real runs decide which schedule is kept.
+        """
+        choices = dict.fromkeys(
+            tuple(choose(self._full_runs, count)) for choose in (step_fitting.evenly, step_fitting.searched)
         )
-        return self._score(run_config, run_config.sampling, "confirmation", attempt, None)
+        with self._opened(engines, f"Fitting {count} computed steps", len(choices) + _MOST_REFITS) as run:
+            tried = [run(self._fitted(self._full_runs, computed)) for computed in choices]
+            error_db, schedule, runs = min(tried, key=lambda result: result[0])
+            for _ in range(_MOST_REFITS if math.isfinite(error_db) else 0):
+                refit = run(self._fitted(runs, schedule.computed))
+                if (gain_db := error_db - refit[0]) > 0:
+                    error_db, schedule, runs = refit
+                if gain_db < _LEAST_REFIT_GAIN_DB:
+                    break
+        return schedule
 
-    def _score(
-        self,
-        run_config: RunConfig,
-        identity: object,
-        purpose: Purpose,
-        attempt: int,
-        computed: tuple[int, ...] | None,
-    ) -> SkipTrial:
-        samples = self._asked.samples(purpose, attempt)
-        scores, calls = scores_by_seed(
-            self._asked, self._scratch, self._setting, identity, lambda: run_config, samples
-        )
-        trial = SkipTrial(
-            purpose=purpose if computed else "control",
-            computed=computed,
-            engine_calls=calls,
-            psnr_db=summarize("psnr_db", scores),
-            psnr_db_by_seed=scores,
-        )
-        if trial not in self.done:
-            say(f"{trial.purpose.capitalize()}: {trial.psnr_db.mean:.2f} dB with {calls} engine calls")
-            self.done.append(trial)
-        return trial
+    def _fitted(self, runs: RecordedRuns, computed: Sequence[int]) -> SkipSchedule:
+        return SkipSchedule(settings=self._settings, steps=step_fitting.fit(runs, computed)[0])
 
+    @contextmanager
+    def _opened(
+        self, engines: RunConfig, title: str, most_runs: int
+    ) -> Iterator[Callable[[SkipSchedule], tuple[float, SkipSchedule, RecordedRuns]]]:
+        """Yield a function that runs a schedule, and returns its error in dB, itself and the recorded runs.
 
-def run_skipping(request: TuneRequest) -> SkipTuning:
-    """Run the search and write the report. The variant is added unless equal-cost sampling is better."""
-    with request.updating() as update:
-        trials, target_db, attempt = StepTrials(request, update.store), request.config.min_psnr, 0
-        counts = range(len(trials.runs.starts), steps := len(trials.runs))
-        count = _first_count(request, trials, counts)
-        while trials.score(trials.best(count), "confirmation", attempt) < (target_db or 0):
-            if request.config.computed_steps or count + 1 not in counts:
-                break
-            count, attempt = count + 1, attempt + 1
-        schedule, result, equal_cost = (
-            trials.best(count),
-            trials.done[-1],
-            trials.score_equal_cost(count, attempt),
-        )
-        skipped, plain = result.psnr_db_by_seed, equal_cost.psnr_db_by_seed
-        gain = summarize("gain_db", {seed: skipped[seed] - plain.get(seed, 0) for seed in skipped})
-        if added := (gain.ci95 or [gain.mean])[-1] > 0:
-            failure = request.missed_target() if result.psnr_db.mean < (target_db or 0) else None
-            skipping = Skipping(
-                path=f"{request.name}/{SCHEDULE}",
-                steps=steps,
-                computed_steps=count,
-                control_steps=trials.equal_cost_steps(count),
-                fitted_with=request.sampling.loop_options(),
-                tuned_with=_tuned_with(request),
-            )
-            _commit(request, update, skipping, schedule, failure)
-    refit_options = request.config.flat() | {
-        "name": request.name,
-        "computed_steps": count,
-        "skip_steps": False,
-        "min_psnr": None,
-    }
-    tuning = SkipTuning(
-        verdict="pass" if added and result.psnr_db.mean >= (target_db or 0) else "fail",
-        bundle=str(request.bundle.root),
-        source_variant=request.source_name,
-        variant=request.name,
-        added=added,
-        min_psnr_db=target_db,
-        runtime=request.runtime,
-        judged="plan" if request.runtime == TENSORRT else "onnx",
-        steps=steps,
-        control_steps=trials.equal_cost_steps(count),
-        result=result,
-        control=equal_cost,
-        gain_db=gain,
-        trials=tuple(trials.done),
-        estimated_speedup=_estimated_speedup(request, steps / count),
-        out=str(request.out),
-        rebuild_command=request.config.command_line(request.bundle.root, values=refit_options),
-    )
-    write_results(tuning, request.out)
-    return tuning
+        Mean PSNR gives each sample the same say, so each batch is weighted by the inverse of its error.
+        Otherwise one sample that drifts into another picture would decide the whole fit.
+        """
+
+        def run(schedule: SkipSchedule) -> tuple[float, SkipSchedule, RecordedRuns]:
+            products, errors = np.zeros_like(self._full_runs.products), []
+            for batch, reference in zip(self._batches, map(_load, self._files), strict=True):
+                trial = record_batch(runner, batch, schedule)
+                errors.append(float(np.square(trial.final - reference.final, dtype=float).mean()) + 1e-30)
+                if not math.isfinite(errors[-1]):
+                    return math.inf, schedule, self._full_runs
+                products += _products(reference, trial) / errors[-1]
+                advance(len(batch))
+            return 10 * float(np.log10(errors).mean()), schedule, self._runs(products * min(errors))
+
+        with (
+            open_runner(engines, host_pipeline(self._reference), self._samples) as runner,
+            progress(title, most_runs * len(self._samples)) as advance,
+        ):
+            yield run
+        release_memory()  # a build's child process and an engine each need the device to themselves
+
+    def _runs(self, products: np.ndarray) -> RecordedRuns:
+        return RecordedRuns(products, self._response, self._starts, self._epsilon)
+
+    def _record_reference(self, *, prompts_given: bool) -> None:
+        """Record each batch that the cache lacks, and note the settings that the pipeline ran with."""
+
+        def save(runner: Runner, batch: Sequence[Sample], folder: Path) -> str:
+            np.savez(folder / "run.npz", **record_batch(runner, batch)._asdict())
+            advance(len(batch))
+            return "run.npz"
+
+        reference = self._reference
+        pipeline = host_pipeline(reference, [reference])
+        first = prepare_prompts(pipeline, self._samples, reference.sampling, given=prompts_given)[0]
+        check_requests(pipeline, reference, first)
+        self._settings = settings_for(pipeline, reference.sampling, first)
+        keys = {digest(self._setting, batch): batch for batch in self._batches}
+        missing = {key: batch for key, batch in keys.items() if not self._store.find(_REFERENCE_RUN, key)}
+        if due := [sample for batch in missing.values() for sample in batch]:
+            with (
+                open_runner(reference, pipeline, due) as runner,
+                progress("Recording the reference", len(due)) as advance,
+            ):
+                for key, batch in missing.items():
+                    self._store.add(_REFERENCE_RUN, key, partial(save, runner, batch))
+        entries = (self._store.find(_REFERENCE_RUN, key) for key in keys)
+        self._files = [entry.folder / entry.result for entry in entries if entry]
 
 
-def _first_count(request: TuneRequest, trials: StepTrials, counts: range) -> int:
-    """Return the number of computed steps to confirm first.
-
-    That is --computed-steps, or the fewest that meet the target in the search, or else the best.
-    """
-    if not counts or (request.config.computed_steps and request.config.computed_steps not in counts):
-        allowed = (
-            f"--computed-steps must be from {counts[0]} to {counts[-1]}" if counts else "none can be skipped"
-        )
-        raise InputError(
-            f"The loop has {counts.stop} steps, and each denoiser's first is computed: {allowed}."
-        )
-    if request.config.computed_steps:
-        return request.config.computed_steps
-    assert request.config.min_psnr is not None
-    tried: dict[int, float] = {}
-
-    def score(count: int) -> float:
-        return tried.setdefault(count, trials.score(trials.best(count), "search"))
-
-    index = bisect_left(counts, request.config.min_psnr, key=score)
-    return counts[index] if index < len(counts) else max(tried, key=tried.__getitem__)
+def _load(path: Path) -> Recording:
+    with np.load(path) as arrays:
+        return Recording(**arrays)
 
 
-def _tuned_with(request: TuneRequest) -> dict[str, JsonValue]:
-    """Return the options that a later fit needs, besides the sampling."""
-    goal = {"computed_steps", "skip_steps", "min_psnr", "fit_samples", "search_samples", "confirm_samples"}
-    options = request.config.model_dump(include=goal, exclude_defaults=True)
-    if request.config.prompts is not None:
-        options["prompts"] = str(Path(request.config.prompts).expanduser().resolve())
-    return options
-
-
-def _commit(
-    request: TuneRequest, update: Update, skipping: Skipping, schedule: SkipSchedule, failure: str | None
-) -> None:
-    """Add a variant that runs the tuned variant's engines by this schedule."""
-    update.write(skipping.path, schedule.model_dump_json(indent=1).encode())
-    parent, manifest = request.variant, request.bundle.manifest
-    variant = parent.with_(
-        parent=request.source_name, parent_key=parent.key, derivation=None, skipping=skipping
-    )
-    update.commit(
-        manifest.with_(variants=manifest.variants | {request.name: variant}).with_outcome(
-            request.name, failure
-        )
-    )
-
-
-def _estimated_speedup(request: TuneRequest, from_skipping: float) -> dict[str, float]:
-    """Estimate the loop's speed over the reference's, on a card of the plan's target if one is known."""
-    try:
-        card = card_for(next(iter(request.variant.components.values())))
-        speedup = estimate(request.bundle, request.source_name, card).speedup
-    except NoEstimate:
-        return {}
-    return {card.name: speedup * from_skipping} if speedup else {}
+def _products(reference: Recording, trial: Recording) -> np.ndarray:
+    """Return the inner products of one batch, in the order that RecordedRuns has them."""
+    values = np.concatenate([*reference.values, *trial.values], dtype=np.float64)
+    return values @ values.T / values.shape[1]
