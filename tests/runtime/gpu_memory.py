@@ -80,7 +80,7 @@ def main():
                 folder = Path(scratch, f"{memory_gib}-{small}")
                 os.environ["TRTCMP_CACHE"] = str(folder / "cache")
                 usage = ", ".join(map(" ".join, peaks(model, folder, memory_gib, small).items()))
-                lines.append(f"{memory_gib} GiB{', --offload --weight-streaming' * small}: {found}")
+                lines.append(f"{memory_gib} GiB{', --offload --weight-streaming' * small}: {usage}")
     print(*lines, sep="\n")
 
 

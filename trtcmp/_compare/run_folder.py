@@ -246,7 +246,3 @@ def clear_other_slots(run: Path, counts: Mapping[str, int]) -> None:
 def _remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         folder.rmdir()
-
-
-def mark_as_run(run: Path) -> None:
-    (run / _WORK).mkdir(parents=True, exist_ok=True)

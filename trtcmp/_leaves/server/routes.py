@@ -118,7 +118,7 @@ class Service:
         return app
 
     def check_loras(self, files: Sequence[LoraFile]) -> list[Future[bool]]:
-        """Queue a check of each adapter that is new or has been replaced, and return the unfinished checks."""
+        """Queue a check of each adapter that is new or has been replaced, and return those not done."""
         for file in files:
             if file not in self.loras.checks:
                 self.queue.add_check(LoraCheck(file, self.loras.checks.setdefault(file, Future())))
