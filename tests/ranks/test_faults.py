@@ -43,14 +43,16 @@ def test_every_rank_ends_and_the_run_resumes(built, tmp_path, rank, fault, messa
         assert again.stdout.count("2 ranks, with tokens split in 2") == 1
 
 
-@pytest.mark.parametrize("given", ["soon", "-1", "2", "nan", "1e9"])
+@pytest.mark.parametrize("timeout", ["soon", "-1", "2", "nan", "1e9"])
 def test_a_bad_limit_is_refused(timeout, monkeypatch):
     monkeypatch.setenv("TRTCMP_RANK_TIMEOUT", timeout)
     with pytest.raises(InputError, match="must be 5 or more seconds"):
         launch.timeout_s()
 
 
-@pytest.mark.parametrize(("visible", "own"), [(None, "2"), ("4,5,7", "7"), ("4,5", ""), ("3", "3"), ("", "")])
+@pytest.mark.parametrize(
+    ("visible", "expected_gpu"), [(None, "2"), ("4,5,7", "7"), ("4,5", ""), ("3", "3"), ("", "")]
+)
 def test_each_rank_sees_its_own_gpu(visible, expected_gpu, monkeypatch):
     monkeypatch.setattr(launch.os, "environ", {"LOCAL_RANK": "2"})
     if visible is not None:
