@@ -13,6 +13,7 @@ from trtcmp._core.graph.weight_inputs import weight_inputs
 from trtcmp._util.console import say
 from trtcmp._util.errors import InputError
 
+_IN_THE_BIAS = ("centring", "bias")
 _NEVER_ADAPTED = ("controlnet", "vae_decoder")
 
 
@@ -43,14 +44,15 @@ def refuse_fixed_weights(
 
 
 def adjust_recipe(config: CalibrationConfig, name: str, variant: VariantConfig) -> VariantConfig:
-    """Leave the bias correction out of a variant whose weights can be swapped.
+    """Leave the corrections that change a bias out of a variant whose weights can be swapped.
 
-    It is a constant of the plan that cancels one rounding of the weights, and would be wrong for another.
+    A bias is a constant of the plan. What they add to it suits one set of weights, and is wrong for another.
     """
-    if not config.layout.swap_lora or "bias" not in variant.recipe.corrections:
+    left_out = [correction for correction in variant.recipe.corrections if correction in _IN_THE_BIAS]
+    if not (config.layout.swap_lora and left_out):
         return variant
-    say(f"Leaving the correction 'bias' out of {name}, since it holds for one set of weights")
-    corrections = tuple(correction for correction in variant.recipe.corrections if correction != "bias")
+    say(f"Leaving {' and '.join(map(repr, left_out))} out of {name}'s corrections, since its weights change")
+    corrections = tuple(correction for correction in variant.recipe.corrections if correction not in left_out)
     return replace(variant, recipe=variant.recipe.with_(corrections=corrections))
 
 

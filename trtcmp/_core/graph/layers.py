@@ -23,12 +23,13 @@ Shapes = Mapping[str, tuple[int, ...]]
 SpanKey = tuple[str, str, int]  # a tag, a module name, and the index of the module's run or output
 
 # The nodes that quantization adds around a layer are recognized by these parts of their names.
+CENTRE = "/centre"  # the Sub that centres the input
 SMOOTH = "/smooth"  # the Mul that smooths the input
 TOKENS = "/by_token"  # the nodes that scale each token of the input
 ROWS = "/rows"  # the nodes that flatten the input to a matrix
 RESTORE = "/restore"  # the Reshape that gives the product the input's leading axes back
 AFTER = "/output/"  # the other nodes that follow the product
-_PREPARES_INPUT = re.compile(rf"({SMOOTH}|({TOKENS}|{ROWS})/[A-Za-z]+_\d+)$")
+_PREPARES_INPUT = re.compile(rf"({CENTRE}|{SMOOTH}|({TOKENS}|{ROWS})/[A-Za-z]+_\d+)$")
 
 COMPUTE_OPS = ("Conv", "MatMul", "Gemm")
 QUANTIZING_OPS = ("QuantizeLinear", "DequantizeLinear", "TRT_FP4DynamicQuantize")

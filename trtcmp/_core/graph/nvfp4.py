@@ -21,7 +21,7 @@ from trtcmp._core.graph.editing import (
     writer,
 )
 from trtcmp._core.graph.layers import RESTORE, ROWS, weight_dtype
-from trtcmp._core.graph.qdq import PackedLayer, orient_weight, smooth_input
+from trtcmp._core.graph.qdq import PackedLayer, orient_weight, prepare_input
 
 _FP4, _FP8 = ir.DataType.FLOAT4E2M1, ir.DataType.FLOAT8E4M3FN
 _QUANTIZE = "TRT_FP4DynamicQuantize"
@@ -52,7 +52,7 @@ def quantize_linear(
     input_scale = add_constant(graph, f"{name}.input_scale", layer.input_scale)
     for node in runs:
         value = _flatten_input(node, layer.weight.shape.numpy()) if flatten else operand(node)
-        value = smooth_input(graph, name, node, value, layer)
+        value = prepare_input(graph, name, node, value, layer)
         rounded = _quantize_dynamically(node, f"{node.name}/input/Q", value, input_scale)
         value = _dequantize(node, f"{node.name}/input", *rounded, input_scale)
         weight = orient_weight(node, _dequantize(node, f"{node.name}/weight", *stored))

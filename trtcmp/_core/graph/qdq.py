@@ -21,6 +21,7 @@ from trtcmp._core.graph.editing import (
 )
 from trtcmp._core.graph.layers import (
     AFTER,
+    CENTRE,
     LAYER,
     SMOOTH,
     TOKENS,
@@ -42,6 +43,7 @@ class PackedLayer:
     weight_scale: np.ndarray  # a scalar, or one for each output channel
     input_scale: np.ndarray
     smoothing: np.ndarray | None = None  # multiplies each input channel; the weight is divided by it
+    centre: np.ndarray | None = None  # is subtracted from each input channel; the bias makes up for it
     output_scale: np.ndarray | None = None  # if the product is quantized too, before its bias
     channels_after: bool = False  # apply per-channel weight scales to the product, and not in the weight's DQ
     per_token: bool = False  # scale each token into [-1, 1] before `input_scale` applies
@@ -53,7 +55,7 @@ def quantize_layer(graph: ir.Graph, name: str, runs: list[ir.Node], layer: Packe
     dtype, stored = weight_dtype(graph, name), layer.weight.dtype
     packed = add_constant(graph, f"{name}.weight_packed", layer.weight)
     for node in runs:
-        value = smooth_input(graph, name, node, operand(node), layer)
+        value = prepare_input(graph, name, node, operand(node), layer)
         if layer.per_token:
             value = _scale_tokens(graph, name, node, value, layer.row_sums)
         scaling = _add_scaling(graph, f"{name}.input", layer.input_scale, dtype, stored)
@@ -91,19 +93,23 @@ def quantize_attention(
             compute_in_fp32(node, 2, dtype)
 
 
-def smooth_input(graph: ir.Graph, name: str, node: ir.Node, value: ir.Value, layer: PackedLayer) -> ir.Value:
-    """Multiply a layer's input by its smoothing factors, if it has any.
+def prepare_input(graph: ir.Graph, name: str, node: ir.Node, value: ir.Value, layer: PackedLayer) -> ir.Value:
+    """Subtract a layer's centre from its input, and multiply by its smoothing factors, if it has either.
 
-    Layers with the same input and factors share one Mul, which then fuses into the input's producer.
+    Layers with the same input and constants share one node, which then fuses into the input's producer.
     """
-    if layer.smoothing is None:
-        return value
-    factors = layer.smoothing.astype(weight_dtype(graph, name).numpy())
-    for mul in (user for user in value.consumers() if str(user.name).endswith(SMOOTH)):
-        if (stored := operand(mul, 1).const_value) is not None and np.array_equal(stored.numpy(), factors):
-            return mul.outputs[0]
-    constant = add_constant(graph, f"{name}.smoothing", factors)
-    return add_before(node, "Mul", f"{node.name}{SMOOTH}", value, constant)
+
+    def apply(op: str, suffix: str, field: str, x: ir.Value, by_channel: np.ndarray | None) -> ir.Value:
+        if by_channel is None:
+            return x
+        array = by_channel.astype(weight_dtype(graph, name).numpy())
+        for user in (user for user in x.consumers() if str(user.name).endswith(suffix)):
+            if (stored := operand(user, 1).const_value) is not None and np.array_equal(stored.numpy(), array):
+                return user.outputs[0]
+        return add_before(node, op, f"{node.name}{suffix}", x, add_constant(graph, f"{name}.{field}", array))
+
+    centred = apply("Sub", CENTRE, "centre", value, layer.centre)
+    return apply("Mul", SMOOTH, "smoothing", centred, layer.smoothing)
 
 
 def orient_weight(node: ir.Node, weight: ir.Value) -> ir.Value:

@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trtcmp._bundle.calls import EXPECTED, Tensors, save_groups
+from trtcmp._bundle.manifest import Trial
 from trtcmp._config.precisions import FP8, PRECISIONS
 from trtcmp._core.graph.editing import dtype_of
 from trtcmp._core.graph.epilogue import add_offsets
@@ -37,6 +38,7 @@ from trtcmp._core.graph.tidy import expand_group_norms_before
 from trtcmp._core.loaders.modelopt_state import Checkpoint
 from trtcmp._core.pipelines.calls import TIMESTEP
 from trtcmp._core.quantization import modelopt_scales, speedups
+from trtcmp._core.quantization.centring import try_centring
 from trtcmp._core.quantization.corrections import Candidates, Denoiser, Layers, correct
 from trtcmp._core.quantization.modules import LayerModule
 from trtcmp._core.quantization.quantizers import (
@@ -79,6 +81,9 @@ def quantize(
     if "scales" in recipe.speedups:
         candidates = speedups.with_shared_scales(graph, candidates, judge)
     candidates, token_trials = speedups.choose_token_scales(graph, candidates, recipe, statistics, judge)
+    centring_trials: dict[str, Trial] = {}
+    if "centring" in recipe.corrections:
+        candidates, centring_trials = try_centring(graph, candidates, denoiser, statistics)
     attention_is_speedup = not (recipe.fp8_attention or checkpoint)
     attentions = quantizer.attention_scales(only_long=attention_is_speedup)
     if order.swappable:
@@ -113,7 +118,8 @@ def quantize(
     save_groups(folder / EXPECTED, expected)
     precisions = dict.fromkeys(attentions, FP8.name) | {n: q.scales.precision for n, q in layers.items()}
     quantized = {name: precisions[name] for name in order.selected if name in precisions}
-    return {"quantized": quantized, "corrections": token_trials | corrected.trials, "speedups": judge.trials}
+    trials = token_trials | centring_trials | corrected.trials
+    return {"quantized": quantized, "corrections": trials, "speedups": judge.trials}
 
 
 def layer_candidates(
@@ -218,7 +224,7 @@ class _GraphQuantizer:
         if any(layer.scales.per_token for layer in layers.values()):
             unsqueeze_modulations_first(self.graph, self.denoiser.shapes)
         expected = {name: self._write_layer(name, layer) for name, layer in layers.items()}
-        self.graph.sort()  # a shared smoothing node may have been inserted after one of its readers
+        self.graph.sort()  # a node that layers share may have been inserted after one of its readers
         runs = tagged(self.graph, ATTENTION)  # in their new order
         return expected | {n: self._write_attention(n, runs[n], scales) for n, scales in attentions.items()}
 
@@ -226,7 +232,7 @@ class _GraphQuantizer:
         runs, module, scales = self.layer_runs[name], self.denoiser.module(name), layer.scales
         dtype, number = to_torch_dtype(weight_dtype(self.graph, name)), PRECISIONS[scales.precision]
         bias = None if (exact := layer.bias(module)) is None else exact.to(dtype).float()
-        if bias is not None and layer.bias_change is not None:
+        if bias is not None and (layer.bias_change is not None or scales.centre is not None):
             self.graph.initializers[f"{name}.bias"].const_value = TorchTensor(bias.to(dtype))
 
         def pack_weight() -> ir.TensorProtocol:
@@ -236,12 +242,13 @@ class _GraphQuantizer:
                 ir.Tensor(codes.float().numpy().astype(number.dtype)) if number.block else TorchTensor(codes)
             )
 
-        row_sums = layer.weight(module).sum(1).cpu() if scales.centred else None
+        row_sums = layer.weight(module).sum(1).cpu() if scales.centres_tokens else None
         packed = PackedLayer(
             ir.LazyTensor(pack_weight, STORED_AS[number.name], ir.Shape(module.weight.shape)),
             weight_scale=scales.weight.numpy(),
             input_scale=scales.input.numpy(),
             smoothing=None if scales.smoothing is None else scales.smoothing.numpy(),
+            centre=None if scales.centre is None else scales.centre.numpy(),
             output_scale=None if scales.output is None else scales.output.numpy(),
             channels_after=self.args.swappable
             or ("scales" in self.args.recipe.speedups and runs[0].op_type == "Conv"),
@@ -258,9 +265,11 @@ class _GraphQuantizer:
         x, weight = _off_ties(self.statistics[f"example/{name}"]), _weight_by_modelopt(layer, module)
         output = _apply(module, scales.round_input(x, fake_quantize), weight, bias)
         if row_sums is not None:  # the graph rounds them to its dtype
-            token_centres = torch.mul(*scales.token_scales(scales.smooth_input(x)))
+            token_centres = torch.mul(*scales.token_scales(scales.prepare_input(x)))
             output += token_centres * (row_sums.to(dtype) - row_sums)
-        unquantized = _apply(module, x, module.weight.detach().float().cpu(), bias)
+        unquantized = _apply(module, x, module.weight.detach().float().cpu(), bias) - layer.centre_product(
+            module
+        )
         return {"input/0": x, "output": scales.round_output(output, bias), "unquantized": unquantized}
 
     def _write_attention(self, name: str, runs: list[ir.Node], scales: Mapping[str, Tensor]) -> Tensors:

@@ -114,6 +114,7 @@ class Scales:
     smoothing: Tensor | None  # multiplies each input channel; the weight is divided by it
     output: Tensor | None = None  # if the product is quantized too, before its bias
     per_token: bool = False  # each token is scaled into [-1, 1] before `input` applies
+    centre: Tensor | None = None  # is subtracted from each input channel; the bias makes up for it
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the scales by their field names in a bundle's scales file."""
@@ -121,6 +122,7 @@ class Scales:
             "token_scale" if self.per_token else "input_scale": self.input,
             "weight_scale": self.weight,
             "smoothing": self.smoothing,
+            "centre": self.centre,
             "output_scale": self.output,
         }
         return {field: tensor for field, tensor in fields.items() if tensor is not None}
@@ -136,24 +138,27 @@ class Scales:
             smoothing=tensors.get(f"{layer}.smoothing"),
             output=tensors.get(f"{layer}.output_scale"),
             per_token=per_token,
+            centre=tensors.get(f"{layer}.centre"),
         )
 
     @property
-    def centred(self) -> bool:
+    def centres_tokens(self) -> bool:
         """Whether each token is centred too. INT8 would waste codes on a sign that a token hardly has."""
         return self.per_token and PRECISIONS[self.precision].integer
 
     def smooth_weight(self, weight: Tensor) -> Tensor:
         return weight if self.smoothing is None else weight / self.smoothing.to(weight.device)
 
-    def smooth_input(self, x: Tensor) -> Tensor:
+    def prepare_input(self, x: Tensor) -> Tensor:
+        """Centre and smooth an input, as the graph does before it quantizes it."""
+        x = x if self.centre is None else x - self.centre.to(x.device)
         return x if self.smoothing is None else x * self.smoothing.to(x.device)
 
     def round_input(
         self, x: Tensor, rounding: Callable[[Tensor, Tensor, str], Tensor] = round_trip
     ) -> Tensor:
-        """Smooth, quantize and dequantize an input as the graph does."""
-        x = self.smooth_input(x)
+        """Prepare, quantize and dequantize an input as the graph does."""
+        x = self.prepare_input(x)
         if not self.per_token:
             return rounding(x, self.input, self.precision)
         scale, centre = self.token_scales(x)
@@ -162,9 +167,11 @@ class Scales:
     def token_scales(self, smoothed: Tensor) -> tuple[Tensor, Tensor]:
         """Return each token's scale, and its centre in units of that scale."""
         low, high = smoothed.aminmax(dim=-1, keepdim=True)
-        above, below = ((reach / (2 if self.centred else 1)).clamp_(TOKEN_FLOOR) for reach in (high, -low))
-        scale = above + below if self.centred else torch.maximum(above, below)
-        return scale, (above - below) / scale * self.centred
+        above, below = (
+            (reach / (2 if self.centres_tokens else 1)).clamp_(TOKEN_FLOOR) for reach in (high, -low)
+        )
+        scale = above + below if self.centres_tokens else torch.maximum(above, below)
+        return scale, (above - below) / scale * self.centres_tokens
 
     def round_output(self, y: Tensor, bias: Tensor | None) -> Tensor:
         """Quantize and dequantize the product within a layer's output, if the layer has an output scale."""

@@ -18,7 +18,12 @@ from trtcmp._util.files import data_dir
 from trtcmp._util.records import Record
 
 _MAX_RECIPE_BYTES = 1 << 20
-_RANGE_CORRECTIONS = ("tokens", "smoothing", "ranges")  # the corrections that replace activation ranges
+_RANGE_CORRECTIONS = (
+    "tokens",
+    "smoothing",
+    "centring",
+    "ranges",
+)  # the corrections that replace activation ranges
 # The fields that have an effect only at some precisions. An error suggests the first.
 _FIELD_PRECISIONS = {
     "smoothquant_alpha": (INT8,),
@@ -38,7 +43,9 @@ class Recipe(Record):
     fp8_attention: bool = False
     fp8_per_channel: bool = False
     per_token: bool = False  # on every Linear layer, with no trial
-    corrections: tuple[Literal["tokens", "smoothing", "bias", "rounding", "ranges", "output"], ...] = ()
+    corrections: tuple[
+        Literal["tokens", "smoothing", "centring", "bias", "rounding", "ranges", "output"], ...
+    ] = ()
     speedups: tuple[Literal["scales", "static", "attention", "outputs"], ...] = ()
     speedup_limit_db: float | None = Field(default=1.0, ge=0)  # the error that they may add; None: no trial
     skip_list: tuple[str, ...] = ()  # globs, which need not match anything

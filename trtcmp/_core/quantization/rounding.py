@@ -35,7 +35,7 @@ _StreamSource = Callable[[], cuda.Stream]
 
 
 class Moments:
-    """Accumulates the means and covariances of one layer's input, after any smoothing."""
+    """Accumulates the means and covariances of one layer's input, after any centring or smoothing."""
 
     def __init__(self, module: LayerModule, scales: Scales) -> None:
         self._module, self._scales = module, scales
@@ -51,7 +51,7 @@ class Moments:
         x = x.float()
         if isinstance(self._module, torch.nn.Linear):
             x = x.reshape(-1, x.shape[-1])
-        exact = self._scales.smooth_input(x)
+        exact = self._scales.prepare_input(x)
         self._exact_sum = self._exact_sum + self._sum_by_tap(exact)
         self._rounded_sum = self._rounded_sum + self._sum_by_tap(self._scales.round_input(x))
 

@@ -55,7 +55,15 @@ class QuantizedLayer:
         """Return the corrected FP32 bias, on the host."""
         if module.bias is None:
             return None
-        return module.bias.detach().float().cpu() + (0 if self.bias_change is None else self.bias_change)
+        bias = module.bias.detach().float().cpu() + (0 if self.bias_change is None else self.bias_change)
+        return bias + self.centre_product(module)
+
+    def centre_product(self, module: LayerModule) -> Tensor | float:
+        """Return what centring the input takes from each output channel."""
+        if self.scales.centre is None:
+            return 0.0
+        weight = module.weight.detach()
+        return (weight.float() @ self.scales.centre.to(weight.device)).cpu()
 
 
 @contextmanager

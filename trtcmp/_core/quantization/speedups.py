@@ -162,7 +162,10 @@ def with_rounded_outputs(graph: ir.Graph, layers: Layers, denoiser: Denoiser, st
     changed = {}
     for name, (node, *later_runs) in tagged(graph, LAYER).items():
         if (layer := layers.get(name)) and not later_runs and _can_output_fp8(denoiser, node, layer.scales):
-            amax = (layer.unrounded(denoiser.module(name)).abs() @ statistics[f"amax/{name}"]).max()
+            reach = statistics[f"amax/{name}"] + (
+                0 if layer.scales.centre is None else layer.scales.centre.abs()
+            )
+            amax = (layer.unrounded(denoiser.module(name)).abs() @ reach).max()
             scale = to_scale(amax, FP8.name, to_torch_dtype(weight_dtype(graph, name)))
             changed[name] = replace(layer, scales=replace(layer.scales, output=scale))
     return changed
@@ -241,7 +244,7 @@ def _faster_when_static(
 
     def is_faster(node: ir.Node, scales: Scales) -> bool:
         return (
-            _comes_from_attention(operand(node), through_concat=scales.precision == FP8.name)
+            comes_from_attention(operand(node), through_concat=scales.precision == FP8.name)
             # With a weight scale for each channel, a pass follows the product anyway.
             or (node in into_attention and not scales.weight.ndim)
             or ("outputs" in recipe.speedups and _can_output_fp8(denoiser, node, scales))
@@ -250,13 +253,13 @@ def _faster_when_static(
     return {name for name, layer in candidates.items() if is_faster(runs[name][0], layer.base)}
 
 
-def _comes_from_attention(value: ir.Value, through_concat: bool) -> bool:
+def comes_from_attention(value: ir.Value, through_concat: bool) -> bool:
     """Tell whether a fused attention could write this value in 8 bits itself, if its scale were static."""
     if (node := value.producer()) is None or ATTENTION in node.metadata_props:
         return node is not None
     if through_concat and node.op_type == "Concat":
-        return any(_comes_from_attention(piece, through_concat) for piece in filter(None, node.inputs))
-    return node.op_type in _LAYOUT_OPS and _comes_from_attention(operand(node), through_concat)
+        return any(comes_from_attention(piece, through_concat) for piece in filter(None, node.inputs))
+    return node.op_type in _LAYOUT_OPS and comes_from_attention(operand(node), through_concat)
 
 
 def _smooth(

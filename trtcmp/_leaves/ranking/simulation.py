@@ -225,6 +225,7 @@ def only_quantized(
                 bias = _initializer(graph, key)
                 original = _initializer(before_lora, key) if before_lora else module.bias.detach().cpu()
                 bias_change = bias.float() - original.to(bias.dtype).float()
+                bias_change -= QuantizedLayer(layer_scales).centre_product(module)
             if before_lora and _differs(module.weight, _initializer(before_lora, f"{name}.weight")):
                 layers[name] = QuantizedLayer(_refitted(layer_scales, module.weight), None, bias_change)
                 continue
