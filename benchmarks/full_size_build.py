@@ -31,11 +31,11 @@ def save_pipeline(folder):
 
 
 def total(root, measure):
-    found = 0
+    total = 0
     for process in (root, *root.children(recursive=True)):
         with contextlib.suppress(psutil.NoSuchProcess):
-            found += measure(process)
-    return found
+            total += measure(process)
+    return total
 
 
 def memory_bytes(root):

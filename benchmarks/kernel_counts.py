@@ -155,14 +155,18 @@ def main():
             listings = {}
             for precision, source, onnx, component in rows:
                 listings[precision, source] = listed(onnx, component, target, asked.folder / name)
-                own, baseline = (
-                    summarize(listings[precision, each], layers, component.quantized)
-                    for each in (source, "ModelOpt")
+                kernels, baseline = (
+                    summarize(listings[precision, origin], layers, component.quantized)
+                    for origin in (source, "ModelOpt")
                 )
-                cells = [precision, source, own.count, f"{own.activation_bytes / 1e6:.0f}"]
-                cells += [f"{own.activation_bytes / baseline.activation_bytes:.2f}"]
+                cells = [precision, source, kernels.count, f"{kernels.activation_bytes / 1e6:.0f}"]
+                cells += [f"{kernels.activation_bytes / baseline.activation_bytes:.2f}"]
                 if source != "ModelOpt":  # whose graph does not name its modules
-                    cells += [number(own.quantized_share, ".0%"), len(own.fallbacks), attention_runs(own)]
+                    cells += [
+                        number(kernels.quantized_share, ".0%"),
+                        len(kernels.fallbacks),
+                        attention_runs(kernels),
+                    ]
                 print("|", " | ".join(map(str, cells)), "|", flush=True)
             if name == "sdxl":
                 against_published(layers, listings)

@@ -68,17 +68,17 @@ def main() -> None:
     sampling = [0.0, 0.0]
     diagnose_layers, generate = compare.diagnose_layers, Runner.generate
 
-    def timed_diagnosis(*given):
+    def timed_diagnosis(*arguments):
         begun = clocks_s()
-        found = diagnose_layers(*given)
+        diagnosis = diagnose_layers(*arguments)
         added.extend(since(begun))
-        return found
+        return diagnosis
 
-    def timed_sampling(*given):
+    def timed_sampling(*arguments):
         begun = clocks_s()
-        found = generate(*given)
+        outputs = generate(*arguments)
         sampling[:] = [before + more for before, more in zip(sampling, since(begun), strict=True)]
-        return found
+        return outputs
 
     with (
         tempfile.TemporaryDirectory() as run,

@@ -29,8 +29,8 @@ def export(model, bundle, variant, onnx):
     ((part, stock),) = bundle.manifest.variants[variant].components.items()
     signature, dtype = stock.signature, getattr(torch, stock.dtype)
     module = diffusers.AutoModel.from_pretrained(model, subfolder=part, torch_dtype=dtype)
-    given = golden_calls(bundle, part)[0].inputs
-    inputs = {spec.name: given[spec.name].to(getattr(torch, spec.dtype)) for spec in signature.inputs}
+    golden_inputs = golden_calls(bundle, part)[0].inputs
+    inputs = {spec.name: golden_inputs[spec.name].to(getattr(torch, spec.dtype)) for spec in signature.inputs}
     free_axes = {}
     if "sample" in inputs:
         inputs["sample"] = inputs["sample"][..., :_TRACED_LATENT, :_TRACED_LATENT]
@@ -54,9 +54,11 @@ def export(model, bundle, variant, onnx):
             )
         kept = {f"{layer}.{role}_quantizer" for layer in stock.quantized for role in ("input", "weight")}
         mtq.disable_quantizer(module, lambda name: name not in kept)
-        for each in module.modules():
-            if isinstance(each, mtq.nn.TensorQuantizer):
-                each.trt_high_precision_dtype = {torch.float16: "Half", torch.bfloat16: "BFloat16"}[dtype]
+        for submodule in module.modules():
+            if isinstance(submodule, mtq.nn.TensorQuantizer):
+                submodule.trt_high_precision_dtype = {torch.float16: "Half", torch.bfloat16: "BFloat16"}[
+                    dtype
+                ]
     with tempfile.TemporaryDirectory(dir=onnx.parent) as scratch, torch.no_grad():
         traced = Path(scratch) / onnx.name
         with replaced(functional, "rms_norm", rms_norm):  # which the exporter lacks

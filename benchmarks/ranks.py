@@ -82,8 +82,8 @@ def side_by_side(label, bundle, alone, ranks, *flags):
             with ThreadPoolExecutor() as pool:
                 ceilings.append(2 * alone_ms / max(pool.map(lambda out: one(out=out)[0], "ab")))
     spreads = (
-        f"{median(each):.2f} ({min(each):.2f} to {max(each):.2f})" if each else ""
-        for each in (speedups, ceilings)
+        f"{median(column):.2f} ({min(column):.2f} to {max(column):.2f})" if column else ""
+        for column in (speedups, ceilings)
     )
     print(f"| {label} | {ranks} | {device} | {median(times_ms):.0f} | {' | '.join(spreads)} |", flush=True)
 

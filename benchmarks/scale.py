@@ -52,9 +52,11 @@ def main(counts: list[int]) -> None:
         options = {"precision": "int8", "recipe": "max", "num_inference_steps": 1}
         bundle = building.build(f"{folder}/model", f"{folder}/bundle", **options)
         for count in counts:
-            own = f"{folder}/{count}"
-            command = [sys.executable, "-m", "benchmarks.scale", "--one", str(bundle), own, str(count)]
-            output = subprocess.check_output(command, env=os.environ | {"TRTCMP_CACHE": f"{own}/cache"})
+            run_folder = f"{folder}/{count}"
+            command = [sys.executable, "-m", "benchmarks.scale", "--one", str(bundle), run_folder, str(count)]
+            output = subprocess.check_output(
+                command, env=os.environ | {"TRTCMP_CACHE": f"{run_folder}/cache"}
+            )
             columns.append(json.loads(output))
     print(f"{psutil.cpu_count()} cores, load {os.getloadavg()[1]:.1f}")
     print(f"| samples | {' | '.join(f'{count:,}' for count in counts)} | last over first |")

@@ -54,7 +54,7 @@ def unfitted(spec, *, extrapolate):
     total, count = len(spec.schedule.steps), len(spec.schedule.computed)
     computed, steps = [round(at * total / count) for at in range(count)], []
     for at in range(total):
-        known = [each for each in computed if each <= at][-2:]
+        known = [earlier for earlier in computed if earlier <= at][-2:]
         weights = {known[-1]: 1.0}
         for before, last in pairwise(known) if extrapolate else ():
             weights = {last: (at - before) / (last - before), before: (last - at) / (last - before)}
@@ -80,8 +80,12 @@ def curve(bundle, points, count, fit_samples):
         peak_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         if steps not in wanted:
             wanted[steps] = pictures(spec_of(bundle, "reference", num_inference_steps=steps), count)
-        own = spec_of(bundle, name, num_inference_steps=steps)
-        specs = [own, unfitted(own, extrapolate=False), unfitted(own, extrapolate=True)]
+        fewer_steps = spec_of(bundle, name, num_inference_steps=steps)
+        specs = [
+            fewer_steps,
+            unfitted(fewer_steps, extrapolate=False),
+            unfitted(fewer_steps, extrapolate=True),
+        ]
         specs += [spec_of(bundle, "fp8", num_inference_steps=calls, scheduler=s) for s in ("ddim", "dpm++")]
         cells = [f"{psnr_db(wanted[steps], spec):.2f}" for spec in specs]
         print(f"| {calls} of {steps} | {' | '.join(cells)} | {seconds:.0f} | {peak_gib:.2f} |", flush=True)
@@ -89,7 +93,7 @@ def curve(bundle, points, count, fit_samples):
 
 def wall_time(bundle, name):
     """The two take turns."""
-    loaded, ratios = [trtcmp.load(bundle, each, runtime="onnxruntime") for each in ("fp8", name)], []
+    loaded, ratios = [trtcmp.load(bundle, variant, runtime="onnxruntime") for variant in ("fp8", name)], []
     for _ in range(8):
         marks = [time.perf_counter()]
         for pipeline in loaded:

@@ -190,11 +190,11 @@ def print_targets(times, variants):
         targets += [(f"{name}, {FUSED}", f"{name}, {PER_CALL}", least, where) for name in variants]
     print("\n| Target | Over | At least | Set for | In this run |\n|---|---|---|---|---|")
     for row, over, least, where in targets:
-        found = "not measured"
+        outcome = "not measured"
         if row in times and over in times:
             ratio, text = speedup(times, row, over)
-            found = f"{text}, {'met' if ratio >= least else 'missed'}"
-        print(f"| {row} | {over} | {least}x | {where} | {found} |")
+            outcome = f"{text}, {'met' if ratio >= least else 'missed'}"
+        print(f"| {row} | {over} | {least}x | {where} | {outcome} |")
 
 
 def random_sdxl():
@@ -286,8 +286,8 @@ def main(arguments=None):
     columns = ["Row", "Loop, ms", "p95, ms", "Over eager", "PSNR to eager, dB"]
     columns += ["Graph launches", "Host waits", "Waits after a launch"] * bool(gpu)
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-    for row, found in times.items():
-        cells = [row, f"{found.latency.mean_ms:.1f}", f"{found.latency.p95_ms:.1f}", "-", "-"]
+    for row, row_times in times.items():
+        cells = [row, f"{row_times.latency.mean_ms:.1f}", f"{row_times.latency.p95_ms:.1f}", "-", "-"]
         if EAGER in times:
             error = max(np.square(images[row] - images[EAGER], dtype=np.float64).mean(), 1e-10)
             cells[3:] = speedup(times, row, EAGER)[1], f"{-10 * np.log10(error):.1f}"

@@ -37,7 +37,9 @@ def main():
     one = Scales("int8", torch.tensor(0.1), torch.tensor(0.1), None)
     scales = {name: one for name, module in unet.named_modules() if isinstance(module, LAYER_TYPES)}
     all_bytes = sum(
-        covariance.nbytes for _, each in gather_moments(unet, scales, call) for covariance in each.channels()
+        covariance.nbytes
+        for _, moments in gather_moments(unet, scales, call)
+        for covariance in moments.channels()
     )
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(f"{len(scales)} layers, with {all_bytes / GIB:.2f} GiB of covariances in {calls - 1} blocks")

@@ -51,7 +51,8 @@ def psnr_db(bundle, run, samples, **options):
         bundle, run, samples=samples, seed=5000, runtime="onnxruntime", gate="none", **options
     )
     return {
-        name: {s.seed: s.metrics["psnr_db"] for s in each.samples} for name, each in report.candidates.items()
+        name: {s.seed: s.metrics["psnr_db"] for s in candidate.samples}
+        for name, candidate in report.candidates.items()
     }
 
 
@@ -71,7 +72,7 @@ def quality(folder, samples):
         fused = psnr_db(folder / name, folder / f"{name}-fused", samples)
         swapped = psnr_db(swapping, folder / f"{name}-swapped", samples, lora=lora)
         for recipe in RECIPES:
-            ours, theirs = (np.mean(list(each[recipe].values())) for each in (swapped, fused))
+            ours, theirs = (np.mean(list(psnrs[recipe].values())) for psnrs in (swapped, fused))
             gap = summarize(
                 "gain_db", {seed: db - fused[recipe][seed] for seed, db in swapped[recipe].items()}
             )
@@ -97,16 +98,18 @@ def kernels(folder, names, batch_range):
         if not (model := folder / name).exists():
             python(SAVE, make, model)
         for swap in (False, True):
-            own = options | {"height": side, "width": side, "swap_lora": swap}
-            python(BUILD, model, folder / f"{name}-{swap}", json.dumps(own))
+            build_options = options | {"height": side, "width": side, "swap_lora": swap}
+            python(BUILD, model, folder / f"{name}-{swap}", json.dumps(build_options))
             both.append(open_bundle(folder / f"{name}-{swap}"))
         for variant in both[0].manifest.variants:
             plain, swapping = (
-                inspect_component(each, variant, *each.manifest.recorded, on_gpu=False).kernels
-                for each in both
+                inspect_component(built, variant, *built.manifest.recorded, on_gpu=False).kernels
+                for built in both
             )
             shares = f"{plain.quantized_share:.1%} | {swapping.quantized_share:.1%}"
-            counts = " | ".join(f"{each.count}; {size(each.activation_bytes)}" for each in (plain, swapping))
+            counts = " | ".join(
+                f"{kernels.count}; {size(kernels.activation_bytes)}" for kernels in (plain, swapping)
+            )
             print(
                 f"| {name} | {variant} | {counts} | {shares} | {len(swapping.fallbacks)} |",
                 flush=True,

@@ -61,10 +61,10 @@ def text_encoder(repository):
     tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
 
     def inputs(prompts):
-        found = tokenizer(
+        tokens = tokenizer(
             prompts, padding="max_length", max_length=TOKENS, truncation=True, return_tensors="pt"
         )
-        return {"x": found.input_ids, "mask": found.attention_mask}
+        return {"x": tokens.input_ids, "mask": tokens.attention_mask}
 
     def sample(encoder, generators, prompt):
         return as_image(encoder(**inputs(prompt)))
@@ -91,7 +91,7 @@ def crop(photos, generator):
 
 def image_encoder(repository):
     def sample(encoder, generators):
-        return as_image(encoder(torch.cat([crop(CALIBRATION_PHOTOS, each) for each in generators])))
+        return as_image(encoder(torch.cat([crop(CALIBRATION_PHOTOS, generator) for generator in generators])))
 
     model = transformers.AutoModel.from_pretrained(repository, dtype=torch.float32)
     unseen = [{"x": crop(UNSEEN_PHOTOS, torch.Generator().manual_seed(seed))} for seed in range(SAMPLES)]

@@ -35,7 +35,7 @@ def pip_install(*arguments: str | Path) -> None:
 
 
 def images_own() -> dict[str, str]:
-    names = {name_of(each.name) for each in metadata.distributions() if each.name}
+    names = {name_of(distribution.name) for distribution in metadata.distributions() if distribution.name}
     return {name: metadata.version(name) for name in sorted(names) if THE_IMAGES_OWN.fullmatch(name)}
 
 
@@ -105,7 +105,9 @@ def main() -> None:
     print("Keeping", ", ".join(f"{name} {version}" for name, version in kept.items()), flush=True)
 
     pins |= {name: f"{name}=={version}" for name, version in kept.items()}
-    install_pinned([each for each in requirements if name_of(each) not in kept], pins.values())
+    install_pinned(
+        [requirement for requirement in requirements if name_of(requirement) not in kept], pins.values()
+    )
     pip_install("--no-cache-dir", "--no-deps", CHECKOUT)
 
 

@@ -76,9 +76,9 @@ def sample(
     """Euler steps down EDM's noise levels. The views are joined along time, one after another."""
     device = next(denoiser.parameters()).device
     shape = (num_frames, 3, height, width)
-    noise = torch.stack([torch.randn(shape, generator=each) for each in generators]).to(device)
+    noise = torch.stack([torch.randn(shape, generator=generator) for generator in generators]).to(device)
     views = torch.arange(num_frames, device=device) * VIEWS // num_frames
-    encoded = [list(each.encode()[:PROMPT_BYTES].ljust(PROMPT_BYTES, b"\0")) for each in prompt]
+    encoded = [list(text.encode()[:PROMPT_BYTES].ljust(PROMPT_BYTES, b"\0")) for text in prompt]
     text = torch.tensor(encoded, device=device)
     known = 1 - pixels(mask_image).to(device)  # white is left to the model
     guide = torch.cat([(2 * pixels(image).to(device) - 1) * known, known], dim=1)
@@ -103,7 +103,7 @@ def sample(
 
 def pixels(images):
     """Pillow images as [B, C, H, W], from 0 to 1."""
-    return torch.from_numpy(np.stack([np.atleast_3d(each) for each in images])).permute(0, 3, 1, 2) / 255
+    return torch.from_numpy(np.stack([np.atleast_3d(image) for image in images])).permute(0, 3, 1, 2) / 255
 
 
 def main(folder):

@@ -30,9 +30,9 @@ class TorchEngine:
         return self._module.device
 
     def run(self, inputs: Tensors) -> dict[str, torch.Tensor]:
-        tensors, device, own = {}, self.device, self._module.dtype
+        tensors, device, module_dtype = {}, self.device, self._module.dtype
         for spec in self.signature.inputs:
-            dtype = own if spec.dtype in ("float16", "bfloat16") else getattr(torch, spec.dtype)
+            dtype = module_dtype if spec.dtype in ("float16", "bfloat16") else getattr(torch, spec.dtype)
             tensors[spec.name] = inputs[spec.name].to(device, dtype)
         with torch.no_grad():
             arguments = Call(tensors, self.signature.constants, self.signature.scalars).arguments()
@@ -56,13 +56,13 @@ def torch_engines(pipeline: Any, sampling: Sampling, sample: Sample) -> Engines:
 
     signatures = {
         name: Signature(
-            inputs=specs(found.call.tensors),
-            outputs=specs(found.outputs),
-            constants=found.call.frozen(),
-            scalars=found.call.scalars,
-            result=found.nesting,
+            inputs=specs(probed.call.tensors),
+            outputs=specs(probed.outputs),
+            constants=probed.call.frozen(),
+            scalars=probed.call.scalars,
+            result=probed.nesting,
         )
-        for name, found in probe(
+        for name, probed in probe(
             pipeline, find_components(pipeline), sampling, sample, for_shapes=True
         ).items()
     }

@@ -12,8 +12,8 @@ def with_heads(pipeline, heads=4, **config):
     torch.manual_seed(0)
     for name in ("transformer", "transformer_2"):
         if old := getattr(pipeline, name, None):
-            own = {key: value for key, value in old.config.items() if key[0] != "_"}
-            denoiser = type(old)(**own | {"num_attention_heads": heads} | config)
+            old_config = {key: value for key, value in old.config.items() if key[0] != "_"}
+            denoiser = type(old)(**old_config | {"num_attention_heads": heads} | config)
             setattr(pipeline, name, uneven(images.attentive(denoiser)))
     return pipeline
 

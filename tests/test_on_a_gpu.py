@@ -44,10 +44,10 @@ def test_a_comparison_captures_times_and_measures_memory(family, saved, tmp_path
     assert report.reference.noise_floor["psnr_db"].min > 45
     int8 = report.candidates["int8"]
     assert int8.metrics["psnr_db"].min > 60 and int8.ratios.speedup_ci95
-    found = int8.performance
-    assert found.alternated and found.peak_device_bytes > found.engine_memory_bytes > 0
-    parts = sum(found.stages[name].mean_ms for name in ("text_encoding", "loop", "decoding"))
-    assert parts == pytest.approx(found.stages["total"].mean_ms, rel=0.01)
+    performance = int8.performance
+    assert performance.alternated and performance.peak_device_bytes > performance.engine_memory_bytes > 0
+    parts = sum(performance.stages[name].mean_ms for name in ("text_encoding", "loop", "decoding"))
+    assert parts == pytest.approx(performance.stages["total"].mean_ms, rel=0.01)
 
 
 @pytest.mark.parametrize("recipe", ["max", "mse", "percentile", "smoothquant"])
@@ -77,8 +77,8 @@ def test_a_loaded_pipeline_replays_its_loop_for_each_seed(saved, tmp_path):
     with pytorch_plans(saved(unets.sd15)):
         pipeline = trtcmp.load(build(saved(unets.sd15), tmp_path / "bundle", precision="int8"), loop="fused")
         for seed in range(3):
-            found = stock_image(pipeline, seed, prompt=f"{PROMPT} {seed}")
-            assert same(found, stock_image(unets.sd15(), seed, prompt=f"{PROMPT} {seed}"))
+            actual = stock_image(pipeline, seed, prompt=f"{PROMPT} {seed}")
+            assert same(actual, stock_image(unets.sd15(), seed, prompt=f"{PROMPT} {seed}"))
             assert pipeline.trtcmp.loop_reason is None
         pipeline.trtcmp.close()
 

@@ -118,8 +118,8 @@ def test_the_file_overrides_the_environment(options, monkeypatch):
     ],
 )
 def test_paths_are_relative_to_the_file_and_names_are_left_alone(project, line, expected):
-    found = read(project, line)
-    assert (found["build"] | found["compare"])[line.split()[0]] == expected
+    values = read(project, line)
+    assert (values["build"] | values["compare"])[line.split()[0]] == expected
 
 
 @pytest.mark.parametrize(
@@ -175,8 +175,8 @@ def test_the_argument_must_come_from_somewhere(project):
 
 def test_the_documented_project_file_is_valid(project):
     page = (Path(__file__).parents[2] / "docs/guides/ci.md").read_text(encoding="utf-8")
-    found = read(project, page.split("```toml\n")[1].split("```")[0])
-    assert found["build"]["out"] == found["compare"]["bundle"]
+    values = read(project, page.split("```toml\n")[1].split("```")[0])
+    assert values["build"]["out"] == values["compare"]["bundle"]
 
 
 def test_one_file_drives_a_build_and_a_compare(project, saved):

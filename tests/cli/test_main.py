@@ -55,9 +55,9 @@ def test_an_unexpected_error_is_not_taken_for_a_failed_gate(monkeypatch):
 
 
 def test_key_value_options():
-    given = ["eta=0.5", "spacing=trailing", "clip=False", "size=[1, 2]", 'word="1"']
+    assignments = ["eta=0.5", "spacing=trailing", "clip=False", "size=[1, 2]", 'word="1"']
     expected = {"eta": 0.5, "spacing": "trailing", "clip": False, "size": [1, 2], "word": "1"}
-    assert _json_pairs("--pipeline-arg", given) == expected
+    assert _json_pairs("--pipeline-arg", assignments) == expected
 
 
 def test_a_bundle_is_never_built_with_infinity(tmp_path):

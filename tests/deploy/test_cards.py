@@ -87,17 +87,17 @@ def test_a_stored_plan_that_names_no_card_runs_until_it_is_compiled_again(bundle
 
 
 def test_each_card_has_its_own_timing_cache(tmp_path):
-    def cache(card, given=None):
+    def cache(card, chosen_path=None):
         with fake_tensorrt({}, name=card, **CLASSIC):
-            return timing_cache_for(choose_toolchain().portable(False, "same"), given)
+            return timing_cache_for(choose_toolchain().portable(False, "same"), chosen_path)
 
     assert cache(L4) == cache(L4) != cache(L40S)
-    given = tmp_path / "new/timings"
-    assert cache(L4, given) == cache(L40S, given) == given  # nothing has been timed yet
-    given.write_bytes(b"timings")
-    assert cache(L40S, given) == given
+    chosen_path = tmp_path / "new/timings"
+    assert cache(L4, chosen_path) == cache(L40S, chosen_path) == chosen_path  # nothing has been timed yet
+    chosen_path.write_bytes(b"timings")
+    assert cache(L40S, chosen_path) == chosen_path
     with pytest.raises(InputError, match=f"timed on the {L40S}, and this is the {L4}"):
-        cache(L4, given)
+        cache(L4, chosen_path)
 
 
 @pytest.mark.parametrize(

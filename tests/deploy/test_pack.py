@@ -36,7 +36,9 @@ def test_a_self_contained_bundle_outlives_every_source(tmp_path):
     assert np.array_equal(saved_image(tmp_path, side="after"), saved_image(tmp_path, side="before"))
     assert files_in(moved / "source/unet") == files_in(moved / "source/controlnet") == ["config.json"]
     stored = load_file(moved / "source/text_encoder/model.safetensors")
-    assert [name.split(".")[-2] for name, each in stored.items() if each.dtype != torch.float16] == ["v_proj"]
+    assert [name.split(".")[-2] for name, tensor in stored.items() if tensor.dtype != torch.float16] == [
+        "v_proj"
+    ]
 
     assert (
         command("compare", moved, "--out", tmp_path / "run", "--candidate", "reference", "--samples", 1) == 0
@@ -50,14 +52,14 @@ def test_a_self_contained_bundle_outlives_every_source(tmp_path):
 
 
 def test_a_pipeline_object_with_every_component_an_engine(tmp_path):
-    own = unets.sd15()
-    bundle = build_reference(own, tmp_path / "b", components="all")
+    users_pipeline = unets.sd15()
+    bundle = build_reference(users_pipeline, tmp_path / "b", components="all")
     with pytest.raises(InputError, match="built from an object in Python"):
         trtcmp.pack(bundle, tmp_path / "packed")
     assert [path.name for path in tmp_path.iterdir()] == ["b"]
-    packed = trtcmp.pack(bundle, tmp_path / "packed", model=own)
+    packed = trtcmp.pack(bundle, tmp_path / "packed", model=users_pipeline)
     assert files_in(packed / "source/text_encoder") == ["config.json"]
-    assert same(image(trtcmp.load(packed), PROMPT), image(own, PROMPT, num_inference_steps=3))
+    assert same(image(trtcmp.load(packed), PROMPT), image(users_pipeline, PROMPT, num_inference_steps=3))
 
 
 def test_a_slim_bundle_has_only_the_plans_that_were_asked_for(bundle, tmp_path, capsys):

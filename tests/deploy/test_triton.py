@@ -22,7 +22,7 @@ def parsed(schema, model):
 
 
 def tensors(schema, listed):
-    return {each.name: (schema["DataType"].Name(each.data_type), list(each.dims)) for each in listed}
+    return {tensor.name: (schema["DataType"].Name(tensor.data_type), list(tensor.dims)) for tensor in listed}
 
 
 def compile_classic(bundle, *options, capability=(9, 0), version="11.4.0.106"):

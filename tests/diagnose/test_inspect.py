@@ -54,7 +54,7 @@ def test_the_summary_comes_first_and_one_variant_has_its_layers(bundle):
 
 def test_shares_and_scales_are_the_models_and_the_graphs(bundle):
     variants = inspect(bundle, "--json")["variants"]
-    found, graph = variants["int8"]["components"]["unet"], load_graph(bundle / "int8/unet.onnx").graph
+    component, graph = variants["int8"]["components"]["unet"], load_graph(bundle / "int8/unet.onnx").graph
     unet, macs, weights = planted.unet().unet, {}, {}
     for name, module in unet.named_modules():
         if isinstance(module, torch.nn.Conv2d | torch.nn.Linear):
@@ -65,9 +65,9 @@ def test_shares_and_scales_are_the_models_and_the_graphs(bundle):
     unet(torch.zeros(1, 3, 8, 8), 1)
     packed = [name for name in macs if f"{name}.weight_packed" in graph.initializers]
     for field, sizes in (("quantized_macs", macs), ("quantized_weights", weights)):
-        assert found["shares"][field] == pytest.approx(sum(map(sizes.get, packed)) / sum(sizes.values()))
+        assert component["shares"][field] == pytest.approx(sum(map(sizes.get, packed)) / sum(sizes.values()))
         assert variants["reference"]["components"]["unet"]["shares"][field] == 0
-    scales = {layer["name"]: layer["scales"] for layer in found["layers"] if layer["scales"]}
+    scales = {layer["name"]: layer["scales"] for layer in component["layers"] if layer["scales"]}
     assert sorted(scales) == sorted(packed)
     for field in ("input_scale", "weight_scale"):
         stored = graph.initializers[f"{FAST}.{field}"].const_value.numpy()
@@ -82,8 +82,8 @@ def test_attention_is_counted_apart_and_slow_patterns_are_named():
         "attn": Layer(kind="attention", macs=40, head_size=40),
     }
     quantized = dict.fromkeys(["wide", "fine", "attn"], "fp8")
-    found = shares(layers, quantized)
-    assert (found.quantized_macs, found.attention_macs, found.quantized_attention_macs) == (0.5, 0.4, 1)
+    result = shares(layers, quantized)
+    assert (result.quantized_macs, result.attention_macs, result.quantized_attention_macs) == (0.5, 0.4, 1)
     slow = slow_layers(layers, quantized)
     assert [(one.layers, one.macs_share) for one in slow] == [(("attn",), 0.4), (("wide",), 0.1)]
     assert "not 40" in slow[0].reason and "not 49" in slow[1].reason
@@ -121,8 +121,11 @@ def give_kernels(gpu, bundle, cost_ms):
 def test_with_a_gpu_it_says_how_each_layer_ran(bundle, stand_in):
     with stand_in(bundle) as gpu:
         give_kernels(gpu, bundle, cost_ms=8)
-        found, shown = inspect(bundle, "--json")["variants"]["int8"]["components"]["unet"], inspect(bundle)
-    assert {layer["name"]: layer["ran"] for layer in found["layers"] if layer["ran"]} == {
+        component, shown = (
+            inspect(bundle, "--json")["variants"]["int8"]["components"]["unet"],
+            inspect(bundle),
+        )
+    assert {layer["name"]: layer["ran"] for layer in component["layers"] if layer["ran"]} == {
         FAST: {"precision": "int8", "time_ms": 2},
         FELL_BACK: {"precision": "fp16", "time_ms": 2},
     }
@@ -154,6 +157,6 @@ def test_only_a_slower_candidate_comes_with_causes(bundle, stand_in, tmp_path, c
 @pytest.mark.gpu(tensorrt=True)
 def test_on_a_gpu(saved, tmp_path):
     bundle = trtcmp.build(saved(planted.unet), tmp_path / "bundle", num_inference_steps=3, **planted.OPTIONS)
-    found = inspect(bundle, "--json")["variants"]["int8"]["components"]["unet"]
-    assert found["profile"]["total_ms"] > 0
-    assert "int8" in {layer["ran"]["precision"] for layer in found["layers"] if layer["ran"]}
+    component = inspect(bundle, "--json")["variants"]["int8"]["components"]["unet"]
+    assert component["profile"]["total_ms"] > 0
+    assert "int8" in {layer["ran"]["precision"] for layer in component["layers"] if layer["ran"]}

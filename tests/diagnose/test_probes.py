@@ -21,15 +21,15 @@ def bundle(built):
 
 
 def check(report):
-    found = report.candidates["int8"]
-    by_name = {row.name: row for row in found.layers}
+    candidate = report.candidates["int8"]
+    by_name = {row.name: row for row in candidate.layers}
     assert report.judged == "plan" and not report.notes
-    assert found.layers[0].name == planted.UNET_LAYER and found.layer_summary.probe_agrees
+    assert candidate.layers[0].name == planted.UNET_LAYER and candidate.layer_summary.probe_agrees
     before, after = by_name[planted.UNET_LAYER], by_name["up_blocks.1.resnets.1.conv1"]
     assert (before.accumulated_at, after.accumulated_at) == ("up_blocks.0", "up_blocks.1.resnets.0")
     assert after.accumulated_sqnr_db < before.accumulated_sqnr_db - 6
     assert by_name["conv_in"].accumulated_sqnr_db is None
-    assert all(step.plan_vs_onnx < step.denoiser_error / 2 for step in found.drift)
+    assert all(step.plan_vs_onnx < step.denoiser_error / 2 for step in candidate.drift)
 
 
 @pytest.mark.slow
@@ -67,33 +67,33 @@ def test_a_wrong_plan_is_told_from_quantization_and_from_its_probe(bundle, stand
     with stand_in(bundle, alter=scaling("int8/unet.onnx", "output", -1)), products() as counted:
         report = trtcmp.compare(bundle, tmp_path / "run", **QUICK)
     assert counted.keys() == {"gpu"}
-    found = report.candidates["int8"]
-    assert [step.plan_vs_onnx for step in found.drift] == pytest.approx([2] * 3, abs=0.05)
+    candidate = report.candidates["int8"]
+    assert [step.plan_vs_onnx for step in candidate.drift] == pytest.approx([2] * 3, abs=0.05)
     assert "Suspect the compiler" in report.notes[0]
-    assert found.layer_summary.probe_agrees is False
-    assert found.layer_summary.probe_relative_l2 == pytest.approx(2, abs=0.01)
+    assert candidate.layer_summary.probe_agrees is False
+    assert candidate.layer_summary.probe_relative_l2 == pytest.approx(2, abs=0.01)
 
 
 def test_a_fault_that_only_the_gpu_has_is_traced_to_its_block(bundle, stand_in, tmp_path):
     with stand_in(bundle, alter=scaling("/probes/", "probe/up_blocks.0.resnets", 1e9)):
-        found = trtcmp.compare(bundle, tmp_path / "run", **QUICK).candidates["int8"]
-    assert found.layer_summary.first_fault == "infinity at the output of up_blocks.0.resnets.0, in call 0"
+        candidate = trtcmp.compare(bundle, tmp_path / "run", **QUICK).candidates["int8"]
+    assert candidate.layer_summary.first_fault == "infinity at the output of up_blocks.0.resnets.0, in call 0"
 
 
 def test_a_probe_that_fails_costs_only_its_own_figures(bundle, stand_in, tmp_path, monkeypatch):
     with stand_in(bundle) as gpu:
         run_probe = probes.run_probe
 
-        def refused(*given):
+        def refused(*arguments):
             gpu.tensorrt.plans.pop(gpu.compiled[-1])
-            return run_probe(*given)
+            return run_probe(*arguments)
 
         monkeypatch.setattr(probes, "run_probe", refused)
         report = trtcmp.compare(bundle, tmp_path / "run", **QUICK)
-    found = report.candidates["int8"]
-    assert "probe engine failed" in report.notes[0] and found.layer_summary.probe_agrees is None
-    assert found.layers[0].name == planted.UNET_LAYER and found.layers[0].accumulated_sqnr_db is None
-    assert all((tmp_path / "run" / file).exists() for file in found.layer_summary.results_files)
+    candidate = report.candidates["int8"]
+    assert "probe engine failed" in report.notes[0] and candidate.layer_summary.probe_agrees is None
+    assert candidate.layers[0].name == planted.UNET_LAYER and candidate.layers[0].accumulated_sqnr_db is None
+    assert all((tmp_path / "run" / file).exists() for file in candidate.layer_summary.results_files)
 
 
 def test_boundaries_avoid_quantizers_and_attention_and_fit_the_budget(bundle):

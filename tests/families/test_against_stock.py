@@ -44,23 +44,25 @@ def saved_frames(folder, index):
     return np.squeeze([np.asarray(Image.open(path)) for path in paths]) / 255
 
 
-def levels(found, wanted):
-    return np.abs(found - wanted).max() * 255
+def levels(actual, wanted):
+    return np.abs(actual - wanted).max() * 255
 
 
 @pytest.mark.parametrize("make", CASES)
 @pytest.mark.slow
 def test_the_reference_matches_diffusers_on_a_short_and_a_long_prompt(make, saved, tmp_path):
     sampling, further, pictured = CASES[make]
-    given = {"image": picture(tmp_path / "in.png")} if pictured else {}
+    picture_option = {"image": picture(tmp_path / "in.png")} if pictured else {}
     options = (
-        sampling | {"pipeline_args": further, "dtype": "fp32"} | dict.fromkeys(given, tmp_path / "in.png")
+        sampling
+        | {"pipeline_args": further, "dtype": "fp32"}
+        | dict.fromkeys(picture_option, tmp_path / "in.png")
     )
     bundle = build_reference(saved(make), tmp_path / "bundle", **options)
     assert not unchecked_operators(bundle)
     trtcmp.compare(bundle, tmp_path / "run", prompt=PROMPTS, candidate="reference")
 
-    stock, arguments = make(), sampling | further | given
+    stock, arguments = make(), sampling | further | picture_option
     for seed, prompt in enumerate(PROMPTS):
         wanted = made(stock, prompt, seed, **arguments)
         assert levels(saved_frames(tmp_path / "run" / "reference", seed), wanted) < 0.55
@@ -78,8 +80,8 @@ def test_a_second_denoiser_that_gets_no_engine_is_named(tmp_path, capsys):
 def test_a_pipeline_that_refuses_lists_is_loaded_and_called_with_one(saved, tmp_path):
     bundle = build_reference(saved(videos.wan_vace), tmp_path / "bundle", **videos.SIZE, dtype="fp32")
     noise = [torch.Generator().manual_seed(seed) for seed in (0, 1)]
-    found = trtcmp.load(bundle, "reference")(prompt=PROMPTS, generator=noise, output_type="np").frames
-    assert levels(found[1], made(videos.wan_vace(), PROMPTS[1], 1, **videos.SIZE)) < 0.05
+    actual = trtcmp.load(bundle, "reference")(prompt=PROMPTS, generator=noise, output_type="np").frames
+    assert levels(actual[1], made(videos.wan_vace(), PROMPTS[1], 1, **videos.SIZE)) < 0.05
 
 
 def test_a_denoiser_with_a_cache_between_steps_is_refused_at_build(tmp_path):
@@ -97,10 +99,10 @@ def test_z_image_serves_a_batch_of_two_lengths_at_any_size(saved, tmp_path):
     bundle = build_reference(saved(images.z_image), tmp_path / "bundle", **images.SIZE | ranges)
     noise = [torch.Generator().manual_seed(seed) for seed in (0, 1)]
     prompts = list(PROMPTS)
-    found = trtcmp.load(bundle, "reference")(prompts, height=28, generator=noise, output_type="np").images
+    actual = trtcmp.load(bundle, "reference")(prompts, height=28, generator=noise, output_type="np").images
     assert prompts == PROMPTS  # the stock pipeline writes its template into them
     for seed, prompt in enumerate(PROMPTS):
-        assert levels(found[seed], made(images.z_image(), prompt, seed, height=28, width=16)) < 0.05
+        assert levels(actual[seed], made(images.z_image(), prompt, seed, height=28, width=16)) < 0.05
 
 
 @pytest.mark.parametrize(
@@ -114,9 +116,9 @@ def test_z_image_serves_a_batch_of_two_lengths_at_any_size(saved, tmp_path):
 def test_z_image_edits_on_the_engines_that_were_built_for_text(kind, names, saved, tmp_path):
     bundle = build_reference(saved(images.z_image), tmp_path / "bundle", **images.SIZE, dtype="fp32")
     files = {name: tmp_path / f"{name}.png" for name in names}
-    given = {name: picture(path, seed) for seed, (name, path) in enumerate(files.items())}
-    found = reference_image(bundle, tmp_path / "run", prompt="a fox", **files) / 255
-    assert levels(found, made(kind(**images.z_image().components), "a fox", **images.SIZE | given)) < 0.55
+    pictures = {name: picture(path, seed) for seed, (name, path) in enumerate(files.items())}
+    actual = reference_image(bundle, tmp_path / "run", prompt="a fox", **files) / 255
+    assert levels(actual, made(kind(**images.z_image().components), "a fox", **images.SIZE | pictures)) < 0.55
 
 
 @pytest.mark.parametrize("make", [images.flux2_klein, videos.wan_from_picture])
@@ -130,8 +132,8 @@ def test_one_picture_serves_a_whole_batch(make, saved, tmp_path):
     bundle = build_reference(saved(make), tmp_path / "bundle", **sampling | options)
     noise = [torch.Generator().manual_seed(seed) for seed in range(3)]
     pipeline = trtcmp.load(bundle, "reference")
-    found = pipeline(prompt=["a fox"] * 3, image=image, generator=noise, output_type="np")[0]
-    assert levels(found[2], made(make(), "a fox", 2, image=image, **sampling | further)) < 0.05
+    actual = pipeline(prompt=["a fox"] * 3, image=image, generator=noise, output_type="np")[0]
+    assert levels(actual[2], made(make(), "a fox", 2, image=image, **sampling | further)) < 0.05
 
 
 @pytest.mark.slow
@@ -140,8 +142,8 @@ def test_kontext_takes_another_picture_of_a_size_that_is_not_its_output_s(saved,
     _, other = (picture(tmp_path / f"{seed}.png", seed, size=(24, 8)) for seed in (0, 1))
     options = {"pipeline_args": further, "dtype": "fp32", "image": tmp_path / "0.png"}
     bundle = build_reference(saved(images.kontext), tmp_path / "bundle", **options)
-    found = reference_image(bundle, tmp_path / "run", prompt="a fox", image=tmp_path / "1.png") / 255
-    assert levels(found, made(images.kontext(), "a fox", image=other, **further)) < 0.55
+    actual = reference_image(bundle, tmp_path / "run", prompt="a fox", image=tmp_path / "1.png") / 255
+    assert levels(actual, made(images.kontext(), "a fox", image=other, **further)) < 0.55
 
 
 @pytest.mark.parametrize(

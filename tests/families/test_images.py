@@ -67,7 +67,7 @@ def test_flux_in_bf16_embeds_the_exact_timestep_and_guidance():
     arguments = call.arguments() | {"timestep": torch.tensor([0.7771]), "guidance": torch.tensor([3.7])}
     seen = []
     denoiser.time_text_embed.time_proj.register_forward_pre_hook(
-        lambda _, given: seen.append(given[0].item())
+        lambda _, inputs: seen.append(inputs[0].item())
     )
     run_module(denoiser, denoiser, **arguments)
     denoiser(**arguments)

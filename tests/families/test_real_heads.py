@@ -63,8 +63,8 @@ def test_every_attention_is_fused_and_no_layer_falls_back(make, tmp_path):
     if make not in ALWAYS and not os.environ.get("TRTCMP_ALL_ROWS"):
         pytest.skip("set TRTCMP_ALL_ROWS=1")
     (config, sampling, attentions), pipeline = CASES[make], make()
-    own = {name: value for name, value in pipeline.transformer.config.items() if name[0] != "_"}
-    pipeline.transformer = type(pipeline.transformer)(**own | config).eval()
+    old_config = {name: value for name, value in pipeline.transformer.config.items() if name[0] != "_"}
+    pipeline.transformer = type(pipeline.transformer)(**old_config | config).eval()
     if "image" in sampling:
         picture(tmp_path / "in.png")
         sampling = sampling | {"image": tmp_path / "in.png"}

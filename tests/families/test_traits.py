@@ -83,12 +83,12 @@ def letters(prompt):
     return torch.tensor([letter.isalpha() for letter in prompt.ljust(16)[:16]])
 
 
-def built(given, folder):
-    return build(given, folder, precision="none", calibration_size=1, dtype="fp32", num_inference_steps=None)
+def built(traits, folder):
+    return build(traits, folder, precision="none", calibration_size=1, dtype="fp32", num_inference_steps=None)
 
 
 @pytest.mark.parametrize(
-    "given",
+    "traits",
     [
         model(stored_tables),
         model(computed_tables),
@@ -99,12 +99,12 @@ def built(given, folder):
     ],
     ids=["stored complex tables", "computed ones", "a complex argument", "slices", "indices", "masks"],
 )
-def test_it_is_exported_for_prompts_of_any_length(given, tmp_path):
-    bundle, prompts = built(given, tmp_path / "bundle"), ["a", "a long tail " * 40]
+def test_it_is_exported_for_prompts_of_any_length(traits, tmp_path):
+    bundle, prompts = built(traits, tmp_path / "bundle"), ["a", "a long tail " * 40]
     assert not unchecked_operators(bundle)
-    trtcmp.compare(bundle, tmp_path / "run", prompt=prompts, candidate="reference", model=given)
+    trtcmp.compare(bundle, tmp_path / "run", prompt=prompts, candidate="reference", model=traits)
     for seed, prompt in enumerate(prompts):
-        wanted = given.sample(given.denoiser, [torch.Generator().manual_seed(seed)], [prompt])
+        wanted = traits.sample(traits.denoiser, [torch.Generator().manual_seed(seed)], [prompt])
         wanted = wanted[0].permute(1, 2, 0).detach().numpy() * 255
         assert np.abs(saved_image(tmp_path / "run", seed) - wanted).max() < 0.51
 
@@ -121,7 +121,7 @@ def length(prompt):
 
 
 @pytest.mark.parametrize(
-    ("given", "error", "message"),
+    ("traits", "error", "message"),
     [
         (model(lambda self, x, text, n: x * n.item() / 99, length, tokens=1), StageError, "in Python"),
         (model(lambda self, x, text, n: x + len(text[0]) / 99), StageError, "in Python"),
@@ -130,6 +130,6 @@ def length(prompt):
     ],
     ids=["a value", "a shape", "an argument", "complex arithmetic"],
 )
-def test_what_a_graph_cannot_follow_is_refused(given, error, message, tmp_path):
+def test_what_a_graph_cannot_follow_is_refused(traits, error, message, tmp_path):
     with pytest.raises(error, match=message):
-        built(given, tmp_path / "bundle")
+        built(traits, tmp_path / "bundle")

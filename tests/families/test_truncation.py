@@ -44,7 +44,7 @@ def test_the_limit_is_the_one_that_the_pipeline_applies(family):
 def test_each_encoder_and_the_negative_prompt_get_a_warning(capsys):
     sampling = Sampling(negative_prompt="n" * 50, pipeline_args={"max_sequence_length": 40})
     samples = [Sample(0, 0, "short"), Sample(1, 1, "x" * 100), Sample(2, 2, "y" * 60)]
-    prepare_prompts(images.flux(), samples, sampling, given=True)
+    prepare_prompts(images.flux(), samples, sampling, from_user=True)
     said = capsys.readouterr().err
     assert "truncates 1 of the prompts to 77 tokens for text_encoder. The first has 102" in said
     assert "truncates 2 of the prompts to 40 tokens for text_encoder_2" in said

@@ -40,8 +40,8 @@ def in_16_bits(monkeypatch):
 
 
 def test_each_component_has_its_own_precision(saved, tmp_path):
-    own = {"components": "all", "component_precision": "vae_decoder=fp32,text_encoder=int8"}
-    folder = build(saved(images.pixart), tmp_path / "bundle", **QUICK | own)
+    build_options = {"components": "all", "component_precision": "vae_decoder=fp32,text_encoder=int8"}
+    folder = build(saved(images.pixart), tmp_path / "bundle", **QUICK | build_options)
     assert formats(folder) == {
         "transformer": ("float16", "fp8"),
         "text_encoder": ("float16", "int8"),
@@ -71,12 +71,12 @@ def test_a_component_that_overflows_fp16_is_kept_wider(
 
 
 def test_a_bf16_pipeline_runs_with_a_wider_text_encoder(in_16_bits, saved, tmp_path):
-    own = {
+    build_options = {
         "components": "text_encoder_2",
         "component_precision": "text_encoder_2=fp32",
         "guidance_scale": 3.7,
     }
-    folder = build(saved(images.flux), tmp_path / "bundle", **QUICK | images.SIZE | own)
+    folder = build(saved(images.flux), tmp_path / "bundle", **QUICK | images.SIZE | build_options)
     assert formats(folder) == {"transformer": ("bfloat16", "fp8"), "text_encoder_2": ("float32", None)}
     report = trtcmp.compare(folder, tmp_path / "run", samples=1)
     assert report.verdict == "pass"

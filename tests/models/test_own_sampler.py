@@ -56,7 +56,7 @@ class Net(torch.nn.Module):
 
 
 def draw(denoiser, generators, num_inference_steps=2, strength=1.0):
-    x = torch.stack([torch.randn(3, 8, 8, generator=each) for each in generators])
+    x = torch.stack([torch.randn(3, 8, 8, generator=generator) for generator in generators])
     for _ in range(num_inference_steps):
         x = x - strength * denoiser(x)
     return x.sigmoid()
@@ -71,10 +71,10 @@ def test_one_of_diffusers_modules_takes_a_sampler_of_ones_own(tmp_path):
 
     model = Model(unets.ddpm().unet, sample)
     bundle = build_reference(model, tmp_path / "b", height=12, width=8)
-    found = reference_image(bundle, tmp_path / "run", model=model, prompt=None, samples=1, seed=5)
+    actual = reference_image(bundle, tmp_path / "run", model=model, prompt=None, samples=1, seed=5)
     torch.manual_seed(5)
     wanted = sample(model.denoiser, [None], height=12, width=8, num_inference_steps=3)
-    assert same(found, np.rint(255 * wanted[0].movedim(0, -1).detach().numpy()))
+    assert same(actual, np.rint(255 * wanted[0].movedim(0, -1).detach().numpy()))
     with pytest.raises(InputError, match="Pass that as model="):
         trtcmp.compare(bundle, tmp_path / "run", candidate="reference")
 

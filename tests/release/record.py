@@ -20,30 +20,35 @@ from trtcmp._cli.main import app
 
 def interface():
     def parameters(function):
-        given = inspect.signature(function).parameters.values()
+        declared = inspect.signature(function).parameters.values()
         return {
-            each.name: [each.kind.name, None if each.default is each.empty else repr(each.default)]
-            for each in given
+            parameter.name: [
+                parameter.kind.name,
+                None if parameter.default is parameter.empty else repr(parameter.default),
+            ]
+            for parameter in declared
         }
 
     def flags(command):
-        options = [each for each in command.params if each.param_type_name == "option"]
-        found = {
-            word: "switch" if each.is_flag else "value"
-            for each in options
-            for word in each.opts + each.secondary_opts
+        options = [option for option in command.params if option.param_type_name == "option"]
+        by_flag = {
+            word: "switch" if option.is_flag else "value"
+            for option in options
+            for word in option.opts + option.secondary_opts
         }
-        return found | {"arguments": len(command.params) - len(options)}
+        return by_flag | {"arguments": len(command.params) - len(options)}
 
     public = {name: getattr(trtcmp, name) for name in trtcmp.__all__}
     return {
         "names": sorted(public),
         "functions": {
-            name: parameters(each)
-            for name, each in public.items()
-            if inspect.isfunction(each) or name == "Model"
+            name: parameters(member)
+            for name, member in public.items()
+            if inspect.isfunction(member) or name == "Model"
         },
-        "commands": {name: flags(each) for name, each in typer.main.get_command(app).commands.items()},
+        "commands": {
+            name: flags(subcommand) for name, subcommand in typer.main.get_command(app).commands.items()
+        },
     }
 
 

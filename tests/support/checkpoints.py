@@ -11,8 +11,8 @@ from trtcmp._core.loaders.source import resolve
 
 def original(module, prefix="", state=None, spelling=0):
     """Under its authors' names, which tests/models/test_original_names.py holds to diffusers' converters."""
-    found = list(key_maps_of(module))
-    layout = ([each for each in found if not each.native] or found)[spelling]
+    key_maps = list(key_maps_of(module))
+    layout = ([key_map for key_map in key_maps if not key_map.native] or key_maps)[spelling]
     state = state or module.state_dict()
     return {prefix + key: slot.join(state).clone() for key, slot in layout.slots.items()}
 
@@ -37,7 +37,7 @@ def loaded(model, lora=None, controlnet=None, **options):
     )
 
 
-def assert_same_weights(found, wanted):
+def assert_same_weights(actual, wanted):
     for name, module in wanted.components.items():
         if isinstance(module, torch.nn.Module):
-            torch.testing.assert_close(getattr(found, name).state_dict(), module.state_dict())
+            torch.testing.assert_close(getattr(actual, name).state_dict(), module.state_dict())

@@ -23,8 +23,8 @@ def gpu_for(bundle, **options):
 
 def _as_a_plan(engine, inputs):
     """Weights that are inputs come from the stand-in's memory too."""
-    given = [spec for spec in engine.signature.weights if spec.name in inputs]
-    for name, weight in by_initializer(given, inputs).items():
+    supplied = [spec for spec in engine.signature.weights if spec.name in inputs]
+    for name, weight in by_initializer(supplied, inputs).items():
         engine.weights[name].copy_(weight)
     return engine.run(inputs)
 

@@ -181,8 +181,8 @@ class FakeGpu(TorchFunctionMode):
         if not to_device:
             return result
 
-        given = {id(tensor.untyped_storage()) for tensor in tensors}
-        made = [tensor for tensor in _tensors(result) if id(tensor.untyped_storage()) not in given]
+        input_storages = {id(tensor.untyped_storage()) for tensor in tensors}
+        made = [tensor for tensor in _tensors(result) if id(tensor.untyped_storage()) not in input_storages]
         writes = name == "__setitem__" or "out" in kwargs or (bool(tensors) and result is tensors[0])
         writes = writes and name not in ("to", "contiguous", "float", "half", "type_as", "as_tensor")
         if made or writes:

@@ -109,13 +109,13 @@ class FakeGraph(TorchDispatchMode):
 
     def _record(self, func, args, kwargs):
         name = func.overloadpacket.__name__
-        given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        on_host = [tensor for tensor in given if not on_device(tensor)]
+        input_tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        on_host = [tensor for tensor in input_tensors if not on_device(tensor)]
         if any(tensor.ndim for tensor in on_host):
             self.fail(f"a host-to-device copy ({name})")
-        if given and len(on_host) == len(given) and "device" not in kwargs:
+        if input_tensors and len(on_host) == len(input_tensors) and "device" not in kwargs:
             return func(*args, **kwargs)  # on numbers, which the kernel then takes as arguments
-        by_mask = name == "index" and any(tensor.dtype == torch.bool for tensor in given[1:])
+        by_mask = name == "index" and any(tensor.dtype == torch.bool for tensor in input_tensors[1:])
         if name.startswith(_DATA_DEPENDENT) or by_mask:
             self.fail(f"a host read ({name})")
         if kwargs.get("generator") is not None:
@@ -143,7 +143,7 @@ class FakeGraph(TorchDispatchMode):
         results = tree_leaves(result)
         if any(isinstance(one, int | float | complex) for one in results):
             self.fail(f"a host read ({name})")
-        old = {id(tensor.untyped_storage()) for tensor in given}
+        old = {id(tensor.untyped_storage()) for tensor in input_tensors}
         made = {}
         for index, tensor in enumerate(results):
             if isinstance(tensor, torch.Tensor) and id(tensor.untyped_storage()) not in old:

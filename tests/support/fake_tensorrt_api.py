@@ -161,8 +161,8 @@ class ICudaEngine(_Native):
         return TensorLocation.HOST if self._state.refuses("get_tensor_location") else TensorLocation.DEVICE
 
     def get_tensor_format(self, name):
-        own = TensorFormat[getattr(self._specs[name], "layout", "LINEAR")]
-        return TensorFormat.CHW4 if self._state.refuses("get_tensor_format") else own
+        tensor_format = TensorFormat[getattr(self._specs[name], "layout", "LINEAR")]
+        return TensorFormat.CHW4 if self._state.refuses("get_tensor_format") else tensor_format
 
     def get_engine_stat(self, stat):
         return -1 if self._state.refuses("get_engine_stat") else self._weights_bytes

@@ -53,7 +53,7 @@ def runners(pipeline, sampling, *, prompt="a", toy=True, device="cpu"):
     engines = torch_engines(pipeline, sampling, Sample(0, 0, prompt))
     if toy:
         engines = {name: ToyEngine(one.signature, torch.device(device)) for name, one in engines.items()}
-    return [Runner(pipeline, engines, sampling, FusedLoops(each)) for each in ("fused", "pipeline")]
+    return [Runner(pipeline, engines, sampling, FusedLoops(loop)) for loop in ("fused", "pipeline")]
 
 
 def frames(runner, *samples, sampling=None):

@@ -29,7 +29,9 @@ class _Handler(BaseHTTPRequestHandler):
         branches = self.server.repos[repo]
         if branches == "gated":
             return self._answer(403, **{"X-Error-Code": "GatedRepo"})
-        folder = (branches | {commit_of(each): each for each in branches.values()}).get(revision or "main")
+        folder = (branches | {commit_of(branch): branch for branch in branches.values()}).get(
+            revision or "main"
+        )
         if folder is None:
             return self._answer(404, **{"X-Error-Code": "RevisionNotFound"})
         files = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}

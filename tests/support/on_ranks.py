@@ -20,8 +20,8 @@ def calls(ranks, folder, wanted, **environment):
     """
     finished = started(ranks, folder, wanted, **environment)
     assert finished.returncode == 0, finished.stderr
-    found = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(ranks)]
-    return {label: [each[label] for each in found] for label in wanted}
+    results = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(ranks)]
+    return {label: [results[label] for results in results] for label in wanted}
 
 
 def started(ranks, folder, wanted, **environment):
@@ -34,8 +34,8 @@ def swapped_blocks():
 
     real = Subgroup.collective
 
-    def collective(team, operation, given):
-        result = real(team, operation, given)
+    def collective(team, operation, sent):
+        result = real(team, operation, sent)
         return result.roll(1, 0) if operation == "all_to_all" else result
 
     return mock.patch.object(Subgroup, "collective", collective)
@@ -71,13 +71,13 @@ FAULTS = {
 }
 
 if __name__ == "__main__":
-    folder, own, found = Path(sys.argv[1]), os.environ["RANK"], {}
-    text = (folder / "calls.json").read_text().replace("{rank}", own)
+    folder, this_rank, results = Path(sys.argv[1]), os.environ["RANK"], {}
+    text = (folder / "calls.json").read_text().replace("{rank}", this_rank)
     for label, (function, arguments) in json.loads(text).items():
         plant, *details = arguments.pop("plant", [None])
         with globals()[plant](*details) if plant else nullcontext():
             try:
-                found[label] = getattr(trtcmp, function)(**arguments).model_dump(mode="json")
+                results[label] = getattr(trtcmp, function)(**arguments).model_dump(mode="json")
             except trtcmp.InputError as error:
-                found[label] = str(error)
-    (folder / f"rank{own}.json").write_text(json.dumps(found))
+                results[label] = str(error)
+    (folder / f"rank{this_rank}.json").write_text(json.dumps(results))

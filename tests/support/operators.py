@@ -47,7 +47,7 @@ def _with_weight_inputs(bundle):
 
 
 def _faults(model):
-    yield from (f"opset {each.version}" for each in model.opset_import if each.version > NEWEST_OPSET)
+    yield from (f"opset {opset.version}" for opset in model.opset_import if opset.version > NEWEST_OPSET)
     collectives = {node.name for node in model.graph.node if node.op_type == "DistCollective"}
     for node in (node for node in model.graph.node if node.name in collectives):  # which keep their type
         node.CopyFrom(onnx.helper.make_node("Identity", node.input, node.output, node.name))

@@ -61,12 +61,12 @@ def describe(version):
 
 def _overloads(name, doc):
     """Each overload's parameters as [name, has a default]. pybind11 gives them only in the docstring."""
-    found = []
+    problems = []
     for text in re.findall(rf"^(?:\d+\. )?{name}\((.*)\) -> ", doc or "", re.MULTILINE):
         pieces = re.split(r"(?:^|, )(\w+): ", text)[1:]
         pairs = zip(pieces[::2], pieces[1::2], strict=True)
-        found.append([[parameter, " = " in rest] for parameter, rest in pairs if parameter != "self"])
-    return found
+        problems.append([[parameter, " = " in rest] for parameter, rest in pairs if parameter != "self"])
+    return problems
 
 
 def _members(owner, prefix):

@@ -48,9 +48,9 @@ def stock_image(pipeline, seed=0, **arguments):
     return np.rint(result.images[0] * 255)
 
 
-def same(found, wanted):
+def same(actual, wanted):
     """As near as FP16 weights allow. Another seed, picture or weight is several levels away."""
-    return found.shape == wanted.shape and np.abs(found - wanted).mean() < 0.3
+    return actual.shape == wanted.shape and np.abs(actual - wanted).mean() < 0.3
 
 
 def picture(path, seed=0, size=(16, 16)):

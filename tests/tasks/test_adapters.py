@@ -77,10 +77,10 @@ def test_an_ip_adapters_picture_and_scale_change_without_a_rebuild(saved, tmp_pa
     first, other = picture(tmp_path / "a.png", size=(40, 24)), picture(tmp_path / "b.png", seed=1)
     options = {"ip_adapter": adapter, "ip_adapter_image": tmp_path / "a.png", "ip_adapter_scale": 0.0}
     bundle = build_reference(saved(make), tmp_path / "b", **options, **size)
-    found = reference_image(bundle, run, ip_adapter_scale=0.7)
-    assert not same(found, stock_image(stock, ip_adapter_image=first, **size))
+    actual = reference_image(bundle, run, ip_adapter_scale=0.7)
+    assert not same(actual, stock_image(stock, ip_adapter_image=first, **size))
     stock.set_ip_adapter_scale(0.7)
-    assert same(found, stock_image(stock, ip_adapter_image=first, **size))
+    assert same(actual, stock_image(stock, ip_adapter_image=first, **size))
 
     pack = trtcmp.pack(bundle, tmp_path / "pack")
     shutil.rmtree(tmp_path / "ip")
@@ -99,8 +99,8 @@ def test_a_lora_swaps_in_beside_an_ip_adapter(saved, tmp_path):
     options = {"ip_adapter": adapter, "ip_adapter_image": tmp_path / "a.png", "swap_lora": True}
     pipeline = trtcmp.load(build_reference(saved(unets.sd15), tmp_path / "b", **options))
     before = image(pipeline, PROMPT, ip_adapter_image=style)
-    for each in (pipeline, stock):
-        each.load_lora_weights(dict(lora))
+    for either in (pipeline, stock):
+        either.load_lora_weights(dict(lora))
     wanted = stock_image(stock, ip_adapter_image=style)
     assert same(image(pipeline, PROMPT, ip_adapter_image=style), wanted) and not same(before, wanted)
 
@@ -139,16 +139,16 @@ def test_several_controlnets_keep_their_pictures_and_strengths_free(saved, tmp_p
     assert command(*build, *flags[:-2]) == 2
     assert command(*build, *flags) == 0
     strengths = {"controlnet_conditioning_scale": [0.3, 1.5], "control_guidance_end": [1.0, 0.5]}
-    found = reference_image(bundle, tmp_path / "run", pipeline_args=strengths)
-    assert same(found, stock_image(stock, image=pictures, **strengths))
-    assert not same(found, stock_image(stock, image=pictures))
+    actual = reference_image(bundle, tmp_path / "run", pipeline_args=strengths)
+    assert same(actual, stock_image(stock, image=pictures, **strengths))
+    assert not same(actual, stock_image(stock, image=pictures))
 
     pack = trtcmp.pack(bundle, tmp_path / "pack", with_build_inputs=True)
     shutil.rmtree(tmp_path / "nets")
     assert command("generate", pack, "--out", tmp_path / "out", "--prompt", PROMPT) == 0
     assert same(saved_image(tmp_path, side="out"), stock_image(stock, image=pictures))
-    found = image(trtcmp.load(pack), PROMPT, image=pictures[::-1], num_images_per_prompt=1)
-    assert same(found, stock_image(stock, image=pictures[::-1]))
+    actual = image(trtcmp.load(pack), PROMPT, image=pictures[::-1], num_images_per_prompt=1)
+    assert same(actual, stock_image(stock, image=pictures[::-1]))
 
 
 @pytest.mark.slow

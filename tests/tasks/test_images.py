@@ -68,9 +68,9 @@ def test_an_image_makes_a_text_to_image_checkpoint_image_to_image(saved, tmp_pat
     )
 
     large = picture(tmp_path / "large.png", seed=1, size=(48, 32)).resize((24, 16))
-    found = reference_image(tmp_path / "b", tmp_path / "run", image=tmp_path / "large.png")
-    assert same(found, stock_image(stock, image=large, strength=0.7))
-    assert not same(found, stock_image(stock, image=image, strength=0.7))
+    actual = reference_image(tmp_path / "b", tmp_path / "run", image=tmp_path / "large.png")
+    assert same(actual, stock_image(stock, image=large, strength=0.7))
+    assert not same(actual, stock_image(stock, image=image, strength=0.7))
 
     assert command("build", saved(unets.sdxl), "--out", tmp_path / "b", "--height", 17, *flags) == 2
 
@@ -117,8 +117,8 @@ def test_a_controlnet_gets_an_engine_and_keeps_its_strength_free(saved, files, t
     full = saved_image(run)
     assert same(full, stock_image(stock, image=edges)) and not same(full, stock_image(unets.sd15()))
     weaker = {"controlnet_conditioning_scale": 0.4, "control_guidance_end": 0.6}
-    found = reference_image(bundle, run, pipeline_args=weaker)
-    assert same(found, stock_image(stock, image=edges, **weaker)) and not same(found, full)
+    actual = reference_image(bundle, run, pipeline_args=weaker)
+    assert same(actual, stock_image(stock, image=edges, **weaker)) and not same(actual, full)
     inpainting = diffusers.AutoPipelineForInpainting.from_pipe(stock)
     wanted = stock_image(inpainting, control_image=edges, **opened(files))
     assert same(reference_image(bundle, run, **files), wanted)

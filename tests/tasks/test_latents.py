@@ -36,18 +36,18 @@ def test_sample_i_starts_from_row_i(built, tmp_path):
     flags = ("--prompt", PROMPT, "--samples", 3, "--candidate", "reference", "--out", tmp_path / "run")
     bundle = built(unets.sd15, precision="int8", recipe="stock")
     assert command("compare", bundle, "--latents", tmp_path / "rows.safetensors", *flags) == 0
-    found = [saved_image(tmp_path / "run", index) for index in range(3)]
-    assert same(found[1], stock_image(unets.sd15(), latents=rows[1:]))
-    assert same(found[2], found[0]) and not same(found[1], found[0])
+    actual = [saved_image(tmp_path / "run", index) for index in range(3)]
+    assert same(actual[1], stock_image(unets.sd15(), latents=rows[1:]))
+    assert same(actual[2], actual[0]) and not same(actual[1], actual[0])
 
 
 def test_a_pipeline_with_no_latents_argument_takes_them_as_its_first_noise(tmp_path):
     np.save(tmp_path / "rows.npy", noise(1, 3, 8, 8).double().numpy())
-    found = first_image(unets.ddpm(), tmp_path / "rows.npy", prompt=None, scheduler="ddim")
+    actual = first_image(unets.ddpm(), tmp_path / "rows.npy", prompt=None, scheduler="ddim")
     ddpm = unets.ddpm()
     ddim = diffusers.DDIMPipeline(ddpm.unet, ddpm.scheduler)
-    assert same(found, stock_image(ddim, seed=7, prompt=None))
-    assert not same(found, stock_image(ddim, seed=0, prompt=None))
+    assert same(actual, stock_image(ddim, seed=7, prompt=None))
+    assert not same(actual, stock_image(ddim, seed=0, prompt=None))
 
 
 def test_packed_latents_are_asked_for_as_the_pipeline_takes_them(tmp_path):

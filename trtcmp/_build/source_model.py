@@ -140,7 +140,10 @@ class SourceModel:
         check_options(pipeline, config.sampling)
         check_vae_options(pipeline, config.sampling, config.layout.ranges, self._components)
         self._samples = prepare_prompts(
-            pipeline, samples_of(config.calibration), config.sampling, given=bool(config.calibration.samples)
+            pipeline,
+            samples_of(config.calibration),
+            config.sampling,
+            from_user=bool(config.calibration.samples),
         )
 
     def survey(self) -> dict[str, ComponentInfo]:

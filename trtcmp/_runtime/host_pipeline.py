@@ -95,7 +95,7 @@ class Pipelines:
     def checked(self, samples: Sequence[Sample], *, prompts_given: bool) -> list[Sample]:
         """Return the samples with their prompts prepared, and refuse options that an engine cannot serve."""
         first = self._run_configs[0]
-        prepared = prepare_prompts(self.of(first), samples, first.sampling, given=prompts_given)
+        prepared = prepare_prompts(self.of(first), samples, first.sampling, from_user=prompts_given)
         distinct = {(other.bundle.root, other.cfg_parallel): other for other in reversed(self._run_configs)}
         for run_config in distinct.values():
             check_requests(self.of(run_config), run_config, prepared[0])

@@ -23,16 +23,16 @@ _FILLER_COUNTS = (512, 128, 32)
 
 
 def prepare_prompts(
-    pipeline: Pipeline, samples: Sequence[Sample], sampling: Sampling | None = None, *, given: bool
+    pipeline: Pipeline, samples: Sequence[Sample], sampling: Sampling | None = None, *, from_user: bool
 ) -> list[Sample]:
     """Return the samples to generate, without their prompts if the model takes none.
 
-    `given` says that the prompts are the user's and not the built-in ones. Then they are refused if the
+    `from_user` says that the prompts are the user's and not the built-in ones. Then they are refused if the
     model takes none. A warning tells of any text of the user's that the pipeline truncates.
     """
     sampling = sampling or Sampling()
     if "prompt" in parameters(pipeline):
-        users = samples if given else [Sample(0, 0)]  # which still has the sampling's negative prompt
+        users = samples if from_user else [Sample(0, 0)]  # which still has the sampling's negative prompt
         prompts = {
             "prompt": [sample.prompt for sample in users],
             "negative_prompt": [sampling.negative_for(sample) for sample in users],
@@ -40,7 +40,7 @@ def prepare_prompts(
         with silenced_library_logs():
             warn_of_truncations(call_truncations(pipeline, sampling.pipeline_args | prompts))
         return list(samples)
-    if given:
+    if from_user:
         raise InputError(
             f"Prompts would have no effect: {type(pipeline).__name__} takes none. Leave them out.",
             option="prompt",

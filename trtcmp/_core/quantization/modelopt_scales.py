@@ -14,12 +14,12 @@ _UNSUPPORTED = {"_unsigned": "unsigned", "_dynamic": "dynamic", "_bias": "offset
 _SUPPORTED_TENSORS = {"_amax", "_pre_quant_scale"}
 
 
-def survey(source: ModelRef, given: object) -> PrecisionsByComponent:
+def survey(source: ModelRef, user_pipeline: object) -> PrecisionsByComponent:
     """Return the precision of each quantized module in each component, and refuse what cannot be built.
 
-    `given` is a quantized pipeline in memory. If it is None, the checkpoints are read from `source`.
+    `user_pipeline` is a quantized one in memory. If it is None, the checkpoints are read from `source`.
     """
-    return {name: _modules(checkpoint) for name, checkpoint in checkpoints(source, given).items()}
+    return {name: _modules(checkpoint) for name, checkpoint in checkpoints(source, user_pipeline).items()}
 
 
 def layer_scales(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Scales:

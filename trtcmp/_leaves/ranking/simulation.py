@@ -109,7 +109,7 @@ class Simulation:
             graphs = _Graphs(load_graph(onnx).graph, load_file(scales), load_graph(reference).graph)
             self._check_same_model(pipeline, name, graphs.reference)
             self._graphs[name] = graphs
-        prepare_prompts(pipeline, self._samples, config.sampling, given=self._prompts_given)
+        prepare_prompts(pipeline, self._samples, config.sampling, from_user=self._prompts_given)
         self._runner = self._stack.enter_context(open_runner(eager, pipeline, self._samples))
         return self._runner
 

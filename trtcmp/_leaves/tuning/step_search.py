@@ -129,7 +129,7 @@ class ScheduleFitter:
 
         reference = self._reference
         pipeline = host_pipeline(reference, [reference])
-        first = prepare_prompts(pipeline, self._samples, reference.sampling, given=prompts_given)[0]
+        first = prepare_prompts(pipeline, self._samples, reference.sampling, from_user=prompts_given)[0]
         check_requests(pipeline, reference, first)
         self._settings = settings_for(pipeline, reference.sampling, first)
         keys = {digest(self._setting, batch): batch for batch in self._batches}
