@@ -181,8 +181,8 @@ def cosmos():
     )
     vae = diffusers.AutoencoderKLCosmos(
         latent_channels=4,
-        encoder_block_out_channels=(8, 8, 8),
-        decode_block_out_channels=(8, 8, 8),
+        encoder_block_out_channels=(8, 8, 8, 8),
+        decode_block_out_channels=(8, 8, 8, 8),
         attention_resolutions=(),
         num_layers=1,
         patch_size=2,

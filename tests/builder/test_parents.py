@@ -69,14 +69,15 @@ def test_nothing_is_derived_again_while_the_parent_stays(bundle, saved):
 
 
 def test_every_descendant_follows_a_changed_parent(bundle, saved):
-    before, schedule = variants(bundle), (bundle / "quick/schedule.json").read_text()
+    before = variants(bundle)
     dropped = min(quantized(before["careful"]))
     build(saved(MODEL), bundle, **BASE, ignored_layers=dropped)
     after = variants(bundle)
     for name in ("fp8", "careful", "quick", "wide"):
         assert quantized(after[name]) == quantized(before[name]) - {dropped}, name
     assert after["wide"].ranks == 2 and after["quick"].components == after["careful"].components
-    assert not after["quick"].has_stale_schedule and (bundle / "quick/schedule.json").read_text() != schedule
+    assert not after["quick"].has_stale_schedule
+    assert after["quick"].skipping.engines_key != before["quick"].skipping.engines_key
 
 
 def test_a_schedule_that_could_not_be_fitted_again_is_refused_with_the_command_that_fits_it(

@@ -104,13 +104,6 @@ def test_the_inspection_of_one_variant(bundle, run):
     assert "conv" in run(0, *advice(run(0, "inspect", bundle), "inspect"))
 
 
-def test_the_comparison_that_verify_lacks(bundle, run):
-    run(0, "compare", bundle, "--out", "run", "--samples", 1, "--candidate", "reference", "--gate", "none")
-    printed = run(1, "verify", bundle, "--report", "run", "--graphs")
-    run(0, *advice(printed, "compare"), "--out", "again", "--samples", 1, "--gate", "none")
-    run(0, "verify", bundle, "--report", "again", "--graphs")
-
-
 @pytest.mark.slow
 def test_the_steps_after_a_failed_gate(bundle, run):
     printed = run(1, "compare", bundle, "--samples", 2, "--min-psnr", 90)

@@ -162,7 +162,7 @@ def test_a_failed_run_gives_commands_that_run(built, tmp_path, monkeypatch):
     assert command(*shlex.split(report.next_step.command)[1:]) == 1
     again = read_report("my run")
     assert again.candidates["int8"].layers
-    tune = ["trtcmp", "tune", str(bundle), "--variant", "int8", "--min-psnr", "100.0"]
+    tune = ["trtcmp", "tune", str(bundle), "--min-psnr", "100.0", "--variant", "int8"]
     assert shlex.split(again.next_step.command) == tune
 
 

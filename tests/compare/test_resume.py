@@ -187,7 +187,7 @@ def test_a_finished_run_outlives_a_rerun_that_fails_but_its_verdict_does_not(com
     assert_no_verdict(run)
     report, generated = compare(seed=100, samples=2)
     assert len(generated) == (4 if stage == "_sample" else 0)  # the draft's samples were kept too
-    assert read_report(run) == report and len(images(run)) == 4
+    assert read_report(run).with_(created=None) == report and len(images(run)) == 4
     assert ElementTree.parse(run / "junit.xml").getroot().get("failures") == "0"
 
 

@@ -105,5 +105,6 @@ def test_a_tuned_variant_is_as_portable_as_the_one_it_came_from(saved, tmp_path)
 )
 @pytest.mark.parametrize("name", ["build", "compile"])
 def test_impossible_plans_are_refused_before_any_work(tmp_path, capsys, name, options, message):
-    assert command(name, tmp_path / "absent", *options) == 2
+    out = ["--out", tmp_path / "bundle"] if name == "build" else []
+    assert command(name, tmp_path / "absent", *out, *options) == 2
     assert message in capsys.readouterr().err

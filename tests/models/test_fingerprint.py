@@ -76,8 +76,9 @@ def test_a_packs_own_copy_is_the_same_model(bundle, run, tmp_path, verify):
     status, text = verify(packed, run)
     assert status == 0 and "the rest of the model: is the one judged" in text
     assert trtcmp.compare(packed, tmp_path / "run", baseline=run, **ONE).verdict == "pass"
-    code = "import sys; from trtcmp._leaves.deployment.verify import verify; b, p, r = sys.argv[1:]; "
-    code += "[verify(each, [r], None, True) for each in (b, p)]; assert 'torch' not in sys.modules"
+    code = "import sys, trtcmp; *deployed, run = sys.argv[1:]; "
+    code += "[trtcmp.verify(path, report=run, graphs=True) for path in deployed]; "
+    code += "assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, bundle, packed, run], check=True)
 
 

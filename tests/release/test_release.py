@@ -46,6 +46,7 @@ NEW_DEFAULTS = {
     ("compare", "gate"): "'auto'",
     ("compare", "runtime"): "None",
     ("tune", "runtime"): "None",
+    ("tune", "variant"): "None",  # which was required
 }
 
 

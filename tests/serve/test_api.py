@@ -189,7 +189,7 @@ def test_size_auto_never_stretches_a_picture(server):
         ("strength", 0.5, "edits"),
         ("output_compression", 50, "jpeg"),
         ("num_inference_steps", 1001, "1000"),
-        ("guidance_scale", 1, "the side of 1"),
+        ("guidance_scale", 1, "other side of 1"),
         ("steps", 4, "num_inference_steps"),
         ("image", "image.png", "Unknown field"),
     ],

@@ -113,7 +113,7 @@ def test_what_is_wrong_with_an_ip_adapter_is_said(saved, tmp_path):
     save_file(dict(list(tensors.items())[:-1]), tmp_path / "fewer.safetensors")
     for message, options in {
         "needs --ip-adapter-image": {"ip_adapter_image": None},
-        "built with no --ip-adapter": {"ip_adapter": None},
+        "the model has no IP-Adapter": {"ip_adapter": None},
         "must be a .safetensors file": {"ip_adapter": "h94/IP-Adapter"},
         "Give --image-encoder": {"image_encoder": tmp_path},
         "values, and the model takes": {"ip_adapter": tmp_path / "more.safetensors"},

@@ -223,7 +223,7 @@ def test_a_trial_that_is_not_kept_is_removed_before_the_next_is_built(tuned, bun
 
 
 def test_other_weights_are_refused(bundle, saved):
-    with pytest.raises(trtcmp.InputError, match="not the one that"):
+    with pytest.raises(trtcmp.InputError, match="differs from the model of"):
         trtcmp.tune(bundle, "int8", min_psnr=TARGET_DB, model=saved(unets.ddpm), **FEW)
 
 

@@ -137,8 +137,8 @@ class SourceModel:
         self._components = {
             component.name: component for component in find_components(pipeline, config.layout.components)
         }
-        check_options(pipeline, config.sampling)
         check_vae_options(pipeline, config.sampling, config.layout.ranges, self._components)
+        check_options(pipeline, config.sampling)
         self._samples = prepare_prompts(
             pipeline,
             samples_of(config.calibration),

@@ -190,14 +190,14 @@ def listing_of(
     modules = products(graph) if graph else {}
     multiplied = _multiplied_modules(layers, {str(node.name): name for node, name in modules.items()})
     upstream, quantized_for = _owners(graph, modules) if graph else ({}, {})
-    kernels = []
+    listed = []
     owners: tuple[str, ...] = (INPUTS,)
     for index, layer in enumerate(layers):
         followed = [upstream[node] for node in layer.onnx_nodes if node in upstream]
         rounded = [quantized_for[node] for node in layer.onnx_nodes if node in quantized_for]
         # A kernel that only changes a layout names no node, and goes with the one before it.
         owners = tuple(dict.fromkeys(multiplied[index] or followed or rounded or owners))
-        kernels.append(
+        listed.append(
             Kernel(
                 **layer.model_dump(
                     include={"name", "precision", "activation_bytes", "weight_bytes", "time_ms"}
@@ -207,7 +207,7 @@ def listing_of(
                 modules=owners,
             )
         )
-    return Listing(kernels=tuple(kernels), scratch_bytes=profile.scratch_bytes)
+    return Listing(kernels=tuple(listed), scratch_bytes=profile.scratch_bytes)
 
 
 def _multiplied_modules(layers: list[EngineLayer], modules: dict[str, str]) -> dict[int, list[str]]:

@@ -73,7 +73,7 @@ class Toolchain(CompiledWith):
         )
 
     def supports(self, precision: str) -> bool:
-        """Return whether the target has a quantized precision ("fp8") or a dtype ("bfloat16")."""
+        """Return whether the target has a quantized precision, such as fp8, or a dtype, such as bfloat16."""
         if precision in PRECISIONS:
             return self.capability >= PRECISIONS[precision].oldest_gpu
         return precision != "bfloat16" or self.capability >= _AMPERE

@@ -23,6 +23,7 @@ from trtcmp._config.sampling import Sample
 from trtcmp._core.compiler.estimate import find_card
 from trtcmp._core.inputs.prompts import builtin_prompts, read_prompts
 from trtcmp._core.loaders.trust import with_permissions
+from trtcmp._core.metrics.pixels import PSNR_CAP_DB
 from trtcmp._leaves.tuning.report import MARK, REPORT
 from trtcmp._leaves.tuning.search import Point
 from trtcmp._runtime.backends import choose_runtime
@@ -76,7 +77,11 @@ class TuneRequest:
         self.reference = replace(reference, sampling=sampling, skips=False)
         self._check_options()
         self.gate = config.gate or ("auto" if config.variant is None else "none")
-        self.limits = thresholds(self.gate, **config.model_dump(include={*GATE_OPTIONS} - {"gate"}))
+        limits = config.model_dump(include={*GATE_OPTIONS} - {"gate"})
+        # No comparison reports more than the cap, so the search itself fails a target that is beyond it.
+        limits["min_psnr"] = config.min_psnr and min(config.min_psnr, PSNR_CAP_DB)
+        self.limits = thresholds(self.gate, **limits)
+        self.min_psnr_db = config.min_psnr or self.limits.min_psnr
         self.name = self._checked_name(self._default_name() if config.name is None else config.name)
         self.out = self._out_folder()
         self.prompts = builtin_prompts("tuning") if config.prompts is None else read_prompts(config.prompts)
@@ -128,6 +133,7 @@ class TuneRequest:
             "out": run,
             "candidate": (variant,),
             "gate": self.gate,
+            "min_psnr": self.config.min_psnr and self.limits.min_psnr,
             "prompts": prompt_file if prompted else None,
             "seed": samples[0].seed,
             "samples": len(samples),

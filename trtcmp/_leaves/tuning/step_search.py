@@ -28,6 +28,7 @@ from trtcmp._util.store import DAY_S, Stage, Store
 
 _MOST_REFITS = 3
 _LEAST_REFIT_GAIN_DB = 0.3
+_DIVERGED = 100  # times the latents' own energy. A run with more error than this is no basis for a fit.
 
 _REFERENCE_RUN: Stage[str, str] = Stage("reference-steps", str, in_use_s=DAY_S)  # a batch's Recording
 _SCHEDULE: Stage[str, SkipSchedule] = Stage("skip-schedules", SkipSchedule)
@@ -103,7 +104,7 @@ class ScheduleFitter:
             for batch, reference in zip(self._batches, map(_load, self._files), strict=True):
                 trial = record_batch(runner, batch, schedule)
                 errors.append(float(np.square(trial.final - reference.final, dtype=float).mean()) + 1e-30)
-                if not math.isfinite(errors[-1]):
+                if not errors[-1] < _DIVERGED * np.square(reference.final, dtype=float).mean():
                     return math.inf, schedule, self._full_runs
                 products += _products(reference, trial) / errors[-1]
                 advance(len(batch))

@@ -112,12 +112,10 @@ class Trials:
             candidate = self.variant_for(point, final=False)
             config = request.comparison(candidate.name, samples, run / "run", run / "prompts.jsonl")
             # The search applies the PSNR's limit itself, so that a trial can be reused for another target.
-            least_db = None if request.limits.min_psnr is None else 0
+            least_db = None if request.min_psnr_db is None else 0
             return self._judge(candidate, config.with_(min_psnr=least_db, **_TRIAL_TIMING), trial=True)[1]
 
-        key = digest(
-            self._setting, base.key(point.kept), point.steps, samples, request.limits.min_psnr is None
-        )
+        key = digest(self._setting, base.key(point.kept), point.steps, samples, request.min_psnr_db is None)
         score = self._note(point, purpose, Store().run(_TRIAL, key, judge).result)
         if self.done[-1].passed and point.kept:
             self._builder.keep_latest("the last trial that passed")
@@ -238,7 +236,7 @@ class Trials:
     def _note(self, point: Point, purpose: Purpose, judged: _Judged) -> Score:
         """List a result, and return what the search needs of it."""
         request, base = self._request, self.bases[point.base]
-        problems, target_db = dict(judged.failed_gates), request.limits.min_psnr
+        problems, target_db = dict(judged.failed_gates), request.min_psnr_db
         if judged.time is not None:
             self.speed.measured[point] = judged.time
         speedup = 1 / self.speed.time(point)

@@ -96,7 +96,7 @@ def _search(request: TuneRequest, trials: Trials, steps: list[int | None], loop_
     """Return the point to add, whose confirmation is then the last one, or None if no point will do."""
     speed, must_add = trials.speed, bool(request.start or request.point)
     cost = speed.work if request.start else speed.time
-    search = Search(cost, request.limits.min_psnr, loop_steps, math.inf if must_add else 1)
+    search = Search(cost, request.min_psnr_db, loop_steps, math.inf if must_add else 1)
 
     def offer(base: Base, kept: list[int]) -> None:
         gains_db = predicted_gains_db(base.ranking.groups, base.ranking.keepable) if base.ranking else [0.0]
@@ -184,7 +184,7 @@ def _summed_up(
         variant=request.name,
         added=winner is not None and not useless,
         gate=request.limits.name if request.has_target else None,
-        min_psnr_db=request.limits.min_psnr,
+        min_psnr_db=request.min_psnr_db,
         min_quantized=request.config.min_quantized,
         runtime=request.reference.runtime,
         judged="plan" if request.reference.on_gpu else "onnx",
