@@ -173,7 +173,9 @@ def _summed_up(
     control = trials.equal_cost_trial() if winner else None
     gain_db = _gain_db(result, control) if result and control else None
     # Whoever asks for skipped steps alone is better off with fewer steps, if those are clearly closer.
-    useless = gain_db is not None and not request.tunes_layers and (gain_db.ci95 or [gain_db.mean])[-1] <= 0
+    loses = gain_db is not None and (gain_db.ci95 or [gain_db.mean])[-1] <= 0
+    made_no_picture = result is not None and not any(result.psnr_db_by_seed.values())
+    useless = (loses or made_no_picture) and not request.tunes_layers
     base = trials.bases[winner.base] if winner else None
     ranking = base.ranking if base else None
     return Tuning(
