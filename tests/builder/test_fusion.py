@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 # With one sample there is nothing to hold out, so no correction or trial takes time.
 QUICK = {"real_plans": True, "target": "sm89", "num_inference_steps": 1, "calibration_size": 1}
 SIZES = {
-    real_widths.flux_like: {"height": 388, "width": 388, "precision": "fp8"},
+    real_widths.flux_like: {"height": 384, "width": 384, "precision": "fp8"},
     real_widths.two_widths: {"height": 88, "width": 88},
     real_widths.sd15_like: {"height": 88, "width": 88, "precision": "fp8"},
 }

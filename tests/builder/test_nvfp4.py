@@ -146,6 +146,7 @@ def test_tensorrt_takes_a_layer_whose_input_has_four_axes(tmp_path):
 def test_the_command_compiles_a_plan_for_blackwell(bundle, saved, tmp_path):
     copy = shutil.copytree(bundle, tmp_path / "bundle")  # whose reference is exported already
     words = f"build {saved(narrow_text)} --out {copy} --precision nvfp4 --calibration-size 2 --target sm120"
+    words += " --reset recipe"
     with stages_in_process():
         result = CliRunner().invoke(app, words.split())
     assert result.exit_code == 0, result.exception
