@@ -30,7 +30,7 @@ from diffusers.hooks import (
     apply_mag_cache,
     apply_taylorseer_cache,
 )
-from diffusers.hooks.hooks import CacheContext
+from diffusers.hooks.hooks import CacheContext, _set_cache_context
 
 import trtcmp
 from harness.building import stages_in_process
@@ -70,7 +70,7 @@ class Cached:
             batch = captions[start : start + batch_size]
             generators = [torch.Generator().manual_seed(first_seed + start + n) for n in range(len(batch))]
             registry.reset_stateful_hooks()
-            registry._set_context(CacheContext(name="inference"))  # SD3's pipeline sets none
+            _set_cache_context(transformer, CacheContext(name="inference"))  # SD3's pipeline sets none
             with mock.patch.object(torch.nn.functional, "linear", counted):
                 pictures += list(toy.generate(self.pipeline, batch, generator=generators))
         return pictures, macs[0] / len(captions)
