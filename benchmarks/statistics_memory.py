@@ -13,8 +13,8 @@ import torch
 
 from benchmarks.full_size_sdxl import make_pipeline
 from trtcmp._core.pipelines.probing import LAYER_TYPES
+from trtcmp._core.quantization.moments import gather_moments
 from trtcmp._core.quantization.quantizers import Scales
-from trtcmp._core.quantization.rounding import gather_moments
 from trtcmp._core.quantization.statistics import Statistics
 
 GIB = 2**30
@@ -35,14 +35,14 @@ def main():
     with Statistics("unet").watching(unet):
         call()
     one = Scales("int8", torch.tensor(0.1), torch.tensor(0.1), None)
-    scales = {name: one for name, module in unet.named_modules() if isinstance(module, LAYER_TYPES)}
+    names = [name for name, module in unet.named_modules() if isinstance(module, LAYER_TYPES)]
     all_bytes = sum(
         covariance.nbytes
-        for _, moments in gather_moments(unet, scales, call)
-        for covariance in moments.channels()
+        for _, moments in gather_moments(unet, names, call, {})
+        for covariance in moments.channels(one)
     )
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(f"{len(scales)} layers, with {all_bytes / GIB:.2f} GiB of covariances in {calls - 1} blocks")
+    print(f"{len(names)} layers, with {all_bytes / GIB:.2f} GiB of covariances in {calls - 1} passes")
     print(f"Peak over the loaded model: {(peak_bytes - before_bytes) / GIB:.2f} GiB")
 
 

@@ -60,6 +60,12 @@ class Cached:
             macs[0] += inputs.numel() * len(weight) * (id(weight) in weights)
             return linear(inputs, weight, bias)
 
+        last = transformer.transformer_blocks[-1]
+        forward = last.forward  # which returns None for the text, and the caches take only tensors
+        last.forward = lambda hidden_states, encoder_hidden_states, **others: (
+            encoder_hidden_states,
+            forward(hidden_states, encoder_hidden_states, **others)[1],
+        )
         if apply:
             apply(transformer)
         self.pipeline.transformer, registry = (

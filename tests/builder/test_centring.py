@@ -32,7 +32,8 @@ def centred(folder, draw, bias=True):
     inputs = [draw() for _ in range(8)]
     for trajectory, x in enumerate(inputs):
         reservoir.offer("unet", trajectory, {"x": x}, {"y": root(x)})
-    denoiser = Denoiser(root, lambda call: {"y": root(call["x"])}, kept_calls(folder / "calls", "unet"))
+    calls = kept_calls(folder / "calls", "unet")
+    denoiser = Denoiser(root, lambda call: {"y": root(call["x"])}, calls, shapes={"0": inputs[0].shape})
     x, weight = ir.val("x"), ir.val("0.weight", ir.DataType.FLOAT, const_value=ir.tensor([0.0]))
     node = ir.node("MatMul", [x, weight], metadata_props={LAYER: "0"})
     graph = ir.Graph([x], node.outputs, nodes=[node], initializers=[weight])

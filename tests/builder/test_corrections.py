@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from unittest import mock
@@ -21,12 +22,13 @@ from trtcmp._core.graph.epilogue import Offsets, add_offsets
 from trtcmp._core.graph.files import load_graph
 from trtcmp._core.graph.session import open_session
 from trtcmp._core.pipelines.generation import guided
-from trtcmp._core.quantization import corrections, rounding
+from trtcmp._core.quantization import corrections, simulation
 from trtcmp._core.quantization.corrections import Candidates, Denoiser, correct, trial
+from trtcmp._core.quantization.moments import gather_moments
 from trtcmp._core.quantization.quantize import layer_candidates
 from trtcmp._core.quantization.quantizers import Scales, pack, to_scale, unpack
 from trtcmp._core.quantization.recipes import load_recipe
-from trtcmp._core.quantization.rounding import gather_moments, round_weight
+from trtcmp._core.quantization.rounding import round_weight
 from trtcmp._core.quantization.statistics import (
     CalibrationInput,
     InputReservoir,
@@ -34,6 +36,7 @@ from trtcmp._core.quantization.statistics import (
     is_held_out,
     kept_calls,
 )
+from trtcmp._core.quantization.workload import KeptCalls, planned_calls
 
 
 def correlated(channels, batch=8):
@@ -48,8 +51,8 @@ def scales_for(layer, x, precision):
     return Scales(precision, *(to_scale(amax, precision, torch.float32) for amax in ranges), None)
 
 
-def moments_of(layer, x, scales):
-    ((_, moments),) = gather_moments(nn.Sequential(layer), {"0": scales}, lambda: layer(x))
+def moments_of(layer, x):
+    ((_, moments),) = gather_moments(nn.Sequential(layer), ["0"], lambda: layer(x), {})
     return moments
 
 
@@ -64,8 +67,8 @@ def test_a_layer_whose_input_never_varies_is_rounded_to_the_nearest():
     """As a video model's image embedding is, when it is given no image."""
     layer, x = nn.Linear(64, 16), torch.randn(64).expand(729, -1)
     scales = scales_for(layer, x, "int8")
-    moments = moments_of(layer, x, scales)
-    codes = round_weight(layer.weight, scales, moments.channels(), moments.taps)["weight"]
+    moments = moments_of(layer, x)
+    codes = round_weight(layer.weight, scales, moments.channels(scales), moments.taps)["weight"]
     assert torch.equal(codes.float(), (layer.weight / scales.weight).round())
 
 
@@ -77,24 +80,31 @@ def test_a_layer_whose_input_never_varies_is_rounded_to_the_nearest():
 def test_mean_output_is_the_layers_own(options):
     layer, x = nn.Conv2d(8, 6, 3, bias=False, **options), correlated(8)
     scales = scales_for(layer, x, "fp8")
-    moments = moments_of(layer, x, scales)
-    torch.testing.assert_close(moments.mean_output(layer.weight), layer(x).mean((0, 2, 3)))
-    torch.testing.assert_close(
-        moments.mean_output(layer.weight, rounded=True), layer(scales.round_input(x)).mean((0, 2, 3))
-    )
+    moments = moments_of(layer, x)
+    torch.testing.assert_close(moments.mean_output(layer.weight, scales), layer(x).mean((0, 2, 3)))
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_moments_follow_a_later_smoothing(bias):
+    layer, x, factors = nn.Linear(8, 4, bias), torch.randn(64, 8) + 1, torch.rand(8) + 0.5
+    scales, moments = replace(scales_for(layer, x, "int8"), smoothing=factors), moments_of(layer, x)
+    smoothed = x * factors
+    centred = smoothed - smoothed.mean(0) * bias
+    torch.testing.assert_close(moments.channels(scales)[0], centred.T @ centred, atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(moments.mean_output(layer.weight, scales), layer.weight @ smoothed.mean(0))
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
 def test_compensated_rounding_beats_nearest_on_unseen_inputs(precision):
     layer, x, unseen = nn.Conv2d(80, 16, 3), correlated(80), correlated(80)
     scales = scales_for(layer, x, precision)
-    moments = moments_of(layer, x, scales)
+    moments = moments_of(layer, x)
 
     def error(packed):
         change = nn.functional.conv2d(unseen, unpack(packed, scales.weight) - layer.weight)
         return (change - change.mean((0, 2, 3), keepdim=True)).norm()
 
-    compensated = round_weight(layer.weight, scales, moments.channels(), moments.taps)
+    compensated = round_weight(layer.weight, scales, moments.channels(scales), moments.taps)
     assert error(compensated) < 0.3 * error(pack(layer.weight, scales.weight, precision))
 
 
@@ -103,10 +113,10 @@ def test_compensated_rounding_beats_nearest_on_unseen_inputs(precision):
 def test_a_gpu_replays_the_rounding_that_the_host_does(gpu, precision, kernel):
     layer, x = nn.Conv2d(270, 16, kernel), correlated(270)
     scales = scales_for(layer, x, precision)
-    moments = moments_of(layer, x, scales)
-    expected = round_weight(layer.weight, scales, moments.channels(), moments.taps)["weight"].float()
+    moments = moments_of(layer, x)
+    expected = round_weight(layer.weight, scales, moments.channels(scales), moments.taps)["weight"].float()
     with gpu(), mock.patch.object(cuda, "capture", wraps=cuda.capture) as capture:
-        channels, taps = (t.to(cuda.device()) for t in (*moments.channels(), moments.taps))
+        channels, taps = (t.to(cuda.device()) for t in (*moments.channels(scales), moments.taps))
         actual = round_weight(layer.weight, scales, [channels], taps)["weight"].float()
     assert capture.call_count == 1
     # A tie that falls the other way changes the rest of its output channel.
@@ -119,20 +129,50 @@ def test_a_gpu_replays_the_rounding_that_the_host_does(gpu, precision, kernel):
     )
 
 
-def test_moments_are_gathered_in_blocks_that_fit_the_budget(monkeypatch):
+@pytest.mark.parametrize(("room_for", "passes"), [(5, [5]), (2, [2, 2, 1, 2, 2, 1])])
+def test_moments_are_gathered_once_if_the_host_has_room(monkeypatch, room_for, passes):
     model, x = nn.Sequential(*(nn.Linear(16, 16) for _ in range(5))), torch.randn(4, 16)
-    monkeypatch.setattr(rounding, "_HOST_BUDGET_BYTES", 2 * 4 * 16 * 16)
-    watched = []
+    monkeypatch.setattr("trtcmp._core.quantization.moments.spare_host_bytes", lambda: room_for * 4 * 16 * 16)
+    watched, known, names = [], {}, list("01234")
 
     def replay():
         watched.append(sum(len(layer._forward_pre_hooks) for layer in model))
         model(x)
 
-    candidates = {str(index): scales_for(layer, x, "int8") for index, layer in enumerate(model)}
-    assert [name for name, moments in gather_moments(model, candidates, replay) if moments.seen] == list(
-        candidates
-    )
-    assert watched == [2, 2, 1]
+    for _ in ("fp8", "int8"):
+        assert [
+            name for name, moments in gather_moments(model, names, replay, known) if moments.seen
+        ] == names
+    assert watched == passes
+
+
+@pytest.mark.parametrize("host_bytes", [0, 1 << 20])
+def test_a_simulation_rounds_each_weight_once_and_restores_it(monkeypatch, host_bytes):
+    model, x = nn.Sequential(*(nn.Linear(16, 16) for _ in range(3))), torch.randn(4, 16)
+    model[2].weight = model[1].weight
+    layers = {name: simulation.QuantizedLayer(scales_for(model[int(name)], x, "fp8")) for name in "01"}
+    monkeypatch.setattr(simulation, "spare_host_bytes", lambda: host_bytes)
+    exact, tied = model(x), model[2].weight.clone()
+    with (
+        mock.patch.object(simulation, "round_trip", wraps=simulation.round_trip) as rounded,
+        pytest.raises(KeyboardInterrupt),
+        simulation.simulated(model, layers),
+    ):
+        assert not any(torch.equal(model(x), exact) for _ in range(3))
+        assert torch.equal(model[2].weight, tied) and not torch.equal(model[1].weight, tied)
+        raise KeyboardInterrupt
+    assert rounded.call_count == 2
+    assert torch.equal(model(x), exact) and model[2].weight is model[1].weight
+
+
+def test_the_default_recipe_takes_no_more_calls_than_a_default_calibration():
+    steps, recipe = 28, load_recipe("default")  # FLUX's
+    for unused in ("smoothing", "centring"):  # each is for only one of FP8 and INT8
+        corrections = tuple(name for name in recipe.corrections if name != unused)
+        assert (
+            planned_calls(recipe.with_(corrections=corrections), KeptCalls(24 * steps, 8 * steps))
+            <= 32 * steps
+        )
 
 
 @pytest.mark.parametrize(("held_out_sign", "kept"), [(1, True), (-1, False)])
@@ -162,9 +202,7 @@ def test_a_correction_is_kept_only_if_it_helps_on_held_out_trajectories(tmp_path
         assert corrected.offsets is None
 
 
-@pytest.mark.parametrize(
-    ("held_out_width", "kept", "amax"), [(1, True, 1), (1.02, True, 1.02), (4, False, 8)]
-)
+@pytest.mark.parametrize(("held_out_width", "kept", "amax"), [(1, True, 1), (1.02, True, 1), (4, False, 8)])
 def test_int8_ranges_leave_out_the_last_steps_unless_held_out_ones_suffer(
     tmp_path, held_out_width, kept, amax
 ):
@@ -213,13 +251,13 @@ def test_errors_are_judged_after_guidance_that_takes_two_calls(tmp_path):
 def test_compensated_nvfp4_beats_nearest_on_unseen_inputs():
     layer, (x, unseen) = nn.Linear(80, 16), (correlated(80).movedim(1, -1) for _ in range(2))
     scales = scales_for(layer, x, "nvfp4")
-    moments = moments_of(layer, x, scales)
+    moments = moments_of(layer, x)
 
     def error(packed):
         change = unseen.flatten(0, 2) @ (unpack(packed, scales.weight) - layer.weight).T
         return (change - change.mean(0)).norm()
 
-    compensated = round_weight(layer.weight, scales, moments.channels(), moments.taps)
+    compensated = round_weight(layer.weight, scales, moments.channels(scales), moments.taps)
     assert error(compensated) < 0.5 * error(pack(layer.weight, scales.weight, "nvfp4"))
 
 

@@ -25,8 +25,8 @@ from tests.support.fake_cuda import count_as
 from tests.support.fake_graph import on_device, plain_torch
 from tests.support.fake_tensorrt import FakePlan, fake_tensorrt
 from trtcmp._core.device import memory
-from trtcmp._core.quantization import corrections, rounding
-from trtcmp._core.quantization.rounding import CHANNEL_GROUP
+from trtcmp._core.quantization import corrections, moments
+from trtcmp._core.quantization.moments import CHANNEL_GROUP
 from trtcmp._runtime import tensorrt_engine
 from trtcmp._runtime.backends import open_engine
 
@@ -160,9 +160,9 @@ def flux_on_a_gpu(memory_gib):
             gpu.reserve(_Held(), activations[name])
 
     def gather_at_full_size(root, *args):
-        gpu.covariance_budgets.append(budget := rounding.spare_bytes(root))
+        gpu.covariance_budgets.append(budget := moments.spare_bytes(root))
         held = _Held()
-        with mock.patch.object(rounding, "spare_bytes", lambda root: budget):
+        with mock.patch.object(moments, "spare_bytes", lambda root: budget):
             gpu.reserve(held, min(budget, covariance_bytes))
             yield from gather(root, *args)
 

@@ -5,7 +5,7 @@ import trtcmp
 from miniatures import unets
 from tests.support.stock import QUICK_FLAGS, build_reference, command, reference_image, same, stock_image
 from trtcmp import InputError
-from trtcmp._core.device.memory import format_bytes
+from trtcmp._util.console import format_bytes
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from trtcmp._core.graph.files import load_graph
 from trtcmp._core.graph.layers import BLOCK, QUANTIZING_OPS, quantized_nodes, spans_of
 from trtcmp._core.graph.session import SplitSession, open_session
 from trtcmp._core.pipelines.calls import first_difference
+from trtcmp._util.console import counted
 from trtcmp._util.errors import StageError
 
 # A correct layer differs from ModelOpt's only where a stray value is rounded the other way. One that was left
@@ -90,7 +91,7 @@ def check_quantized(onnx: Path, layers: Mapping[str, str], dtype: str) -> dict[s
     _check_scales(model.graph)
     expected = load_file(onnx.with_name(EXPECTED))
     worst = 0.0
-    for (tag, name, _), span in spans_of(model.graph).items():
+    for (tag, name, _), span in counted(f"Checking the layers of {onnx.stem}", spans_of(model.graph).items()):
         if tag == BLOCK or name not in layers:
             continue
         simulated = expected[f"{name}/output"]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -10,7 +11,7 @@ from pydantic import JsonValue
 
 from trtcmp._build import prequantized, swapping
 from trtcmp._build.request import UNQUANTIZED, VariantConfig, calibration_for
-from trtcmp._build.resources import warn_if_short
+from trtcmp._build.resources import announce_needs
 from trtcmp._build.stages import (
     CALIBRATE,
     CHECK,
@@ -24,7 +25,15 @@ from trtcmp._build.stages import (
     QuantizeInput,
     golden_calls_file,
 )
-from trtcmp._bundle.manifest import MAIN_DENOISERS, REFERENCE, Component, ComponentInfo, Manifest, Variant
+from trtcmp._bundle.manifest import (
+    MAIN_DENOISERS,
+    REFERENCE,
+    WITHHELD,
+    Component,
+    ComponentInfo,
+    Manifest,
+    Variant,
+)
 from trtcmp._bundle.update import Update
 from trtcmp._config.precisions import FLOAT_DTYPES, FP16_MAX, NAMES, PRECISIONS
 from trtcmp._core.compiler.targets import Toolchain
@@ -81,24 +90,35 @@ class GraphBuilder:
         def is_current(info: ComponentInfo) -> bool:
             return info.key == config.key and update.intact(info.controls)
 
+        self._say_if_reused(variants)
         if previous and not update.force and all(map(is_current, previous.recorded.values())):
-            say("Reusing the calibration")
             self.reuse_recording(previous)
             self._refuse_mistakes(previous.recorded, variants)
         else:
-            if self._calibrations.find(CALIBRATE, config.key):
-                say("Reusing the calibration")
-            else:
+            if not self._calibrations.find(CALIBRATE, config.key):
                 with announced(title := f"Loading {config.source.model or config.source.pipeline_class}"):
                     surveyed = self.worker.call(title, self._model.survey)
                 self._refuse_mistakes(surveyed, variants)
-                warn_if_short(surveyed, len(variants), config, update.root)
+                pace, recipes = self.worker.call(title, self._model.pace), [v.recipe for v in variants]
+                announce_needs(surveyed, recipes, pace, config, update.root)
             calibration = self._calibrate()
             self.recording = calibration.result
             self._refuse_mistakes(self.recording.recorded, variants)
             for name, info in self.recording.recorded.items():
                 update.write(info.controls, golden_calls_file(calibration.folder, name).read_bytes())
         return self.recording
+
+    def _say_if_reused(self, variants: Iterable[VariantConfig]) -> None:
+        """Say so if the cache has every calibration that this build may need, for its own variants too."""
+        as_built = (
+            VariantConfig.as_built(name, variant, old.sampling)
+            for old in filter(None, [self._previous])
+            for name, variant in old.variants.items()
+            if variant.calibration and variant.calibration.prompts != WITHHELD
+        )
+        keys = {calibration_for(self._build_config, variant).key for variant in chain(variants, as_built)}
+        if all(self._calibrations.find(CALIBRATE, key) for key in {self._config.key, *keys}):
+            say("Reusing the calibration")
 
     def reuse_recording(self, manifest: Manifest) -> None:
         """Take what is known about the components from the bundle."""

@@ -1,50 +1,65 @@
-"""Estimates the disk and memory that a build needs, and whether its engines fit the GPU. Imports no torch."""
+"""Estimates the time, disk and memory that a build needs, and whether its engines fit the GPU."""
 
 import math
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-import psutil
-
-from trtcmp._build.stages import CalibrationConfig
+from trtcmp._build.stages import CalibrationConfig, Pace
 from trtcmp._bundle.manifest import ComponentInfo
 from trtcmp._core.compiler.targets import Toolchain
+from trtcmp._core.quantization.recipes import Recipe
+from trtcmp._core.quantization.workload import KeptCalls, planned_calls
 from trtcmp._util import hardware
-from trtcmp._util.console import say, warn
+from trtcmp._util.console import duration, format_bytes, say, warn
 from trtcmp._util.files import cache_dir
 from trtcmp._util.store import GIB
 
 _COMPILER_PEAK = 3  # times the largest graph's 16-bit weights
+_GRAPH_S, _GRAPH_S_PER_GIB = (
+    5,
+    45,
+)  # to export, check and compile one graph, as benchmarks/full_size_build.py finds
 _FITTING_SHARE = 0.8  # of a GPU's memory. The rest is for its context and the engines' scratch.
 
 
-def warn_if_short(
-    recorded: Mapping[str, ComponentInfo], variant_count: int, config: CalibrationConfig, out: Path
+def announce_needs(
+    recorded: Mapping[str, ComponentInfo],
+    recipes: Sequence[Recipe],
+    pace: Pace,
+    config: CalibrationConfig,
+    out: Path,
 ) -> None:
-    """Say how much disk and memory the build needs, and warn if this machine has less."""
+    """Say how much time, disk and memory the build needs, and warn if this machine has less.
+
+    `recipes` has one for each variant besides the reference.
+    """
     weight_bytes = {name: 2 * info.parameters for name, info in recorded.items()}
     denoiser_bytes = sum(weight_bytes[name] for name, info in recorded.items() if info.role == "denoiser")
     # A graph and a plan each: 16-bit for the reference, and a little over half that for a variant.
-    disk_bytes = 2 * (sum(weight_bytes.values()) + 0.55 * variant_count * denoiser_bytes)
+    disk_bytes = 2 * (sum(weight_bytes.values()) + 0.55 * len(recipes) * denoiser_bytes)
     memory_bytes = _COMPILER_PEAK * max(weight_bytes.values())
-    say(f"This build needs about {_size(disk_bytes)} of disk and {_size(memory_bytes)} of memory")
+    batches = math.ceil(config.calibration.size / config.sampling.batch_size)
+    held_out = (batches + 2) // 4  # one batch in four, starting with the second
+    kept = KeptCalls((batches - held_out) * pace.calls_per_batch, held_out * pace.calls_per_batch)
+    calls = sum(kept) + sum(planned_calls(recipe, kept) for recipe in recipes)
+    graphs_gib = (sum(weight_bytes.values()) + len(recipes) * denoiser_bytes) / GIB
+    seconds = calls * pace.call_s + (len(recorded) + len(recipes)) * _GRAPH_S + graphs_gib * _GRAPH_S_PER_GIB
+    say(
+        f"This build needs roughly {duration(seconds)}, and about {format_bytes(disk_bytes)} of disk and "
+        f"{format_bytes(memory_bytes)} of memory"
+    )
     cache, cache_bytes = cache_dir(), min(config.calibration.budget_bytes, denoiser_bytes)
     for resource, needed, available in (
         (f"free disk in {out}", disk_bytes, shutil.disk_usage(out).free),
         (f"free disk in {cache}", cache_bytes, shutil.disk_usage(cache).free),
-        ("memory", memory_bytes, _memory_bytes()),
+        ("memory", memory_bytes, hardware.host_memory_bytes()),
     ):
         if needed > available:
             warn(
-                f"It may not fit: it needs about {_size(needed)} of {resource}, "
-                f"and there is {_size(available)}."
+                f"It may not fit: it needs about {format_bytes(needed)} of {resource}, "
+                f"and there is {format_bytes(available)}."
             )
-
-
-def _size(size_bytes: float) -> str:
-    """Format a size in GiB, or in whole MiB if it is less than one GiB."""
-    return f"{size_bytes / GIB:.1f} GiB" if size_bytes >= GIB else f"{math.ceil(size_bytes / 2**20)} MiB"
 
 
 def streaming_only_if_needed(
@@ -68,10 +83,3 @@ def streaming_only_if_needed(
         "graph. For a smaller GPU, give that flag to `trtcmp compile`."
     )
     return toolchain.with_(weight_streaming=False)
-
-
-def _memory_bytes() -> int:
-    """Return this machine's memory, or the container's limit if that is less."""
-    limit = Path("/sys/fs/cgroup/memory.max")  # a container's share
-    text = limit.read_text().strip() if limit.exists() else ""
-    return min(psutil.virtual_memory().total, int(text)) if text.isdigit() else psutil.virtual_memory().total

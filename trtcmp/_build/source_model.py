@@ -12,11 +12,13 @@ import torch
 
 from trtcmp._build.calibration import calibrate
 from trtcmp._build.export import Export, check_split
+from trtcmp._build.pace import guess_pace
 from trtcmp._build.stages import (
     CalibrationConfig,
     CalibrationResult,
     ExportInput,
     GraphInfo,
+    Pace,
     ShapeRanges,
     samples_of,
     statistics_file,
@@ -53,10 +55,11 @@ from trtcmp._core.pipelines.prompts import (
 from trtcmp._core.pipelines.protocol import Pipeline, modules_of
 from trtcmp._core.pipelines.tasks import for_task
 from trtcmp._core.quantization.corrections import Denoiser
+from trtcmp._core.quantization.moments import Moments
 from trtcmp._core.quantization.quantize import quantize
 from trtcmp._core.quantization.recipes import QuantizeArgs
 from trtcmp._core.quantization.statistics import CALLS, kept_calls
-from trtcmp._util.console import say, warn
+from trtcmp._util.console import format_bytes, say, warn
 from trtcmp._util.errors import InputError
 from trtcmp._util.files import digest
 
@@ -93,8 +96,8 @@ def _check_room(
     advice = ""
     if weights + working_bytes > free and flags:
         advice = (
-            f"The {memory.format_bytes(weights)} of {', '.join(built)} leave too little of the GPU's free "
-            f"{memory.format_bytes(free)} to work in. To run here, the reference needs {' '.join(flags)}."
+            f"The {format_bytes(weights)} of {', '.join(built)} leave too little of the GPU's free "
+            f"{format_bytes(free)} to work in. To run here, the reference needs {' '.join(flags)}."
         )
     modules = {} if config.offload else modules_of(pipeline)
     memory.check_room(modules, working_bytes, eager=True, advice=advice)
@@ -108,6 +111,7 @@ class SourceModel:
     def __init__(self, config: CalibrationConfig, user_pipeline: object = None) -> None:
         """Load the model, unless the user's own pipeline is given. That is used as it is, and not changed."""
         self._config, self._user_pipeline = config, user_pipeline
+        self._moments: dict[str, dict[str, Moments]] = {}  # by component, shared by all its precisions
         self._small_probes: dict[str, dict[str, Probe]] | None = None
         if user_pipeline is None:
             self._dtype = natural_dtype(config.source)
@@ -167,6 +171,13 @@ class SourceModel:
         _ = self._range_probes  # refuses a shape range whose end the model cannot take
         self._check_calibration_steps()
         return recorded
+
+    def pace(self) -> Pace:
+        """Guess how fast calibration and the corrections will go."""
+        denoiser = next(name for name, component in self._components.items() if component.role == "denoiser")
+        return guess_pace(
+            self._pipeline, self._calibration_probes[denoiser], self._config.calibration.sampling
+        )
 
     def _real_call(self, name: str) -> Call:
         return self._probe(self._config.sampling, for_shapes=False)[name].call
@@ -240,7 +251,8 @@ class SourceModel:
 
         with_guidance = partial(guided, self._pipeline, self._config.calibration.sampling)
         calls = kept_calls(calibration / CALLS, name)
-        return Denoiser(module, run, calls, guided=with_guidance, shapes=self._probes[name].shapes)
+        moments = self._moments.setdefault(name, {})
+        return Denoiser(module, run, calls, with_guidance, self._probes[name].shapes, moments)
 
     def _probe(
         self, sampling: Sampling, sample: Sample | None = None, *, for_shapes: bool

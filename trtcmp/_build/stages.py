@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import Field, JsonValue
 
@@ -20,7 +21,6 @@ from trtcmp._bundle.manifest import (
 )
 from trtcmp._bundle.model_ref import LoraMatch, ModelRef
 from trtcmp._config.sampling import Sample, Sampling
-from trtcmp._core.graph.tidy import REVISION
 from trtcmp._core.inputs.prompt_fields import Prompt
 from trtcmp._core.inputs.prompts import builtin_prompts
 from trtcmp._util.files import digest, sha256, versions
@@ -62,6 +62,13 @@ class CalibrationConfig:
             (calibration.prompts_digest, calibration.device, calibration.budget_bytes),
             versions(*MODEL_PACKAGES, "nvidia-modelopt"),
         )
+
+
+class Pace(NamedTuple):
+    """A guess at how fast this machine calibrates a model."""
+
+    calls_per_batch: int
+    call_s: float
 
 
 class CalibrationResult(Record):
@@ -116,9 +123,10 @@ class GraphInfo(Record):
 CALIBRATE: Stage[str, CalibrationResult] = Stage(
     "calibration", CalibrationResult, max_bytes=16 * GIB, in_use_s=DAY_S
 )
-# The others are kept in the bundle's own store, which is emptied when the build is committed.
-EXPORT: Stage[ExportInput, GraphInfo] = Stage("export", GraphInfo, REVISION, max_bytes=math.inf)
-QUANTIZE: Stage[QuantizeInput, GraphInfo] = Stage("quantize", GraphInfo, max_bytes=math.inf)
+# The others are kept in the bundle's own store, which is emptied when the build is committed. Raise a
+# revision when a rewrite of the graph or a correction changes, so that the next build makes the graph again.
+EXPORT: Stage[ExportInput, GraphInfo] = Stage("export", GraphInfo, revision=4, max_bytes=math.inf)
+QUANTIZE: Stage[QuantizeInput, GraphInfo] = Stage("quantize", GraphInfo, revision=2, max_bytes=math.inf)
 CHECK: Stage[str, dict[str, JsonValue]] = Stage("check", dict[str, JsonValue])  # from a graph's key
 
 

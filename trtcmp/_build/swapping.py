@@ -8,8 +8,6 @@ from trtcmp._build.request import VariantConfig
 from trtcmp._build.stages import CalibrationConfig
 from trtcmp._bundle.manifest import Component, Manifest
 from trtcmp._config.precisions import PRECISIONS
-from trtcmp._core.graph.files import load_graph
-from trtcmp._core.graph.weight_inputs import weight_inputs
 from trtcmp._util.console import say
 from trtcmp._util.errors import InputError
 
@@ -58,4 +56,7 @@ def adjust_recipe(config: CalibrationConfig, name: str, variant: VariantConfig) 
 
 def with_weight_inputs(component: Component, onnx: Path) -> Component:
     """Add the weights that the graph takes as inputs to the component's signature."""
+    from trtcmp._core.graph.files import load_graph
+    from trtcmp._core.graph.weight_inputs import weight_inputs
+
     return component.with_(signature=component.signature.with_(weights=weight_inputs(load_graph(onnx).graph)))

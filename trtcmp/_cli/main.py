@@ -16,6 +16,7 @@ from trtcmp import __version__
 from trtcmp._cli.commands import COMMANDS
 from trtcmp._util.console import print_error, printable, quiet_libraries
 from trtcmp._util.errors import UNWRITABLE, InputError, StageError, TrtcmpError
+from trtcmp._util.process import tune_process
 
 
 class _Command(TyperCommand):
@@ -65,6 +66,7 @@ def _root(
 
 def main() -> None:
     """Run the command line, and turn any failure into one message and an exit status."""
+    tune_process()
     try:
         app()
     except SystemExit as stopped:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trtcmp._bundle.manifest import REFERENCE
 from trtcmp._compare.provenance import provenance
@@ -12,11 +13,12 @@ from trtcmp._compare.run_folder import Slot, clear_other_slots, writing_run
 from trtcmp._compare.sample_files import Encoded, Outcome, ReferenceSamples, encode
 from trtcmp._config.sampling import Sample, batches
 from trtcmp._core.metrics.schema import Output
-from trtcmp._core.pipelines.call_checks import check_output_size
-from trtcmp._runtime.runner import Runner
 from trtcmp._util.console import progress, say
 from trtcmp._util.errors import InputError
 from trtcmp._util.files import digest
+
+if TYPE_CHECKING:
+    from trtcmp._runtime.runner import Runner
 
 PYTORCH = "pytorch"  # the label of eager PyTorch's outputs, for the noise floor
 
@@ -90,15 +92,14 @@ class Outputs:
                 self._cache.write(key, files)
         self._mark_done(batch, encoded)
 
-    def complete(self, runner: Runner) -> list[Output]:
-        """Make the missing samples, and return a description of every sample."""
+    def complete(self, runner: "Runner") -> None:
+        """Make the missing samples."""
         self._loop_reason = runner.loops.reason
         if missing := self.missing():
             with progress(f"Sampling {self.label}", sum(map(len, missing))) as advance:
                 for batch in missing:
                     self.add(batch, make_batch(self._comparison, runner, batch))
                     advance(len(batch))
-        return self.described()
 
     def described(self) -> list[Output]:
         """Return a description of every sample. None may be missing."""
@@ -162,8 +163,10 @@ def open_outputs(
         yield folder, by_label
 
 
-def make_batch(comparison: Comparison, runner: Runner, batch: Batch) -> list[Encoded]:
+def make_batch(comparison: Comparison, runner: "Runner", batch: Batch) -> list[Encoded]:
     """Generate and encode one batch. One of --sizes that the pipeline rounds to another size is refused."""
+    from trtcmp._core.pipelines.call_checks import check_output_size
+
     sampling, outputs = runner.sampling, runner.generate(batch)
     if comparison.config.sizes:
         try:

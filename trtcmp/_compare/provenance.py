@@ -25,12 +25,12 @@ def provenance(comparison: Comparison, run_config: RunConfig, *, eager: bool = F
     Files count by content and not by path, so that a bundle, a model or an input image may move. With
     `eager`, it describes the source model in PyTorch in place of the variant's engines.
     """
-    import torch
-
     on_gpu, manifest = comparison.runtime == TENSORRT, run_config.bundle.manifest
     reference = manifest.variants[REFERENCE].components
     return {
-        "device": _gpu_kind() if on_gpu else f"{_cpu_kind()}, {torch.get_num_threads()} threads",
+        "device": _gpu_kind()
+        if on_gpu
+        else f"{_cpu_kind()}, {comparison.threads or _torch_threads()} threads",
         **versions(*_LIBRARIES),
         "runtime": hardware.installed_compilers() if on_gpu else versions("onnxruntime")["onnxruntime"],
         "loop": run_config.loop,
@@ -68,6 +68,12 @@ def loras_digest(loras: Sequence[Lora]) -> str | None:
 
 def _loras(run_config: RunConfig) -> dict[str, str]:
     return {"lora": by_content} if (by_content := loras_digest(run_config.loras)) else {}
+
+
+def _torch_threads() -> int:
+    import torch
+
+    return torch.get_num_threads()
 
 
 def _gpu_kind() -> str:

@@ -41,6 +41,7 @@ class Comparison:
     notes: tuple[str, ...] = ()  # for the report
     unscored: Mapping[str, str] = field(default_factory=dict)  # variants that cannot run here, and why
     baseline: Baseline | None = None
+    threads: int | None = None  # of the CPU that made the samples; None for those that torch has now
     trial: bool = False  # a quick comparison for `tune`, which reads only the scores and the samples
 
     def command(self, **changes: object) -> str:

@@ -27,6 +27,7 @@ REPORT = "report.json"
 REPORT_FILES = (REPORT, "junit.xml", "report.html", "summary.md", "contact-sheet.png")
 MAX_REPORT_BYTES = 2**30
 _WORK = ".trtcmp-run"
+MEASUREMENT = f"{_WORK}/measurement.json"
 _RECORDS, _SCRATCH, _EXTRAS, _DRAFT = (
     f"{_WORK}/{name}" for name in ("samples", "scratch", "extras.txt", "draft")
 )

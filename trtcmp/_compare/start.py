@@ -1,13 +1,16 @@
 """From the config of `compare` to its report. Bad options are refused before torch is imported."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from trtcmp._compare import request
 from trtcmp._compare.baseline import read_baseline
+from trtcmp._compare.compare import run_comparison
 from trtcmp._compare.gates import Thresholds, parse_require, thresholds
 from trtcmp._compare.layers import budget_bytes, check_diagnosable, check_layers_sample
 from trtcmp._compare.outcomes import record_outcomes
+from trtcmp._compare.outputs import Outputs
 from trtcmp._compare.run_folder import check_run_folder, run_folder, withdraw_verdict
 from trtcmp._compare.scenarios import plan_scenarios
 from trtcmp._compare.scoring import Scoring, check_scoring
@@ -22,6 +25,9 @@ from trtcmp._util import hardware, torchrun
 from trtcmp._util.console import warn
 from trtcmp._util.errors import InputError
 from trtcmp._util.files import cache_dir
+
+if TYPE_CHECKING:
+    from trtcmp._runtime.host_pipeline import Pipelines
 
 _USUAL_PROMPTS = 16
 
@@ -53,10 +59,15 @@ def _run(comparison: request.Comparison) -> Report:
     _check(comparison)
     comparison = replace(comparison, baseline=read_baseline(comparison, config.baseline, config.tolerance))
     check_scoring(comparison.scoring, comparison.sampling)
-    from trtcmp._compare.compare import run_comparison
+    return run_comparison(comparison, _make_on_workers)
+
+
+def _make_on_workers(
+    comparison: request.Comparison, stored: Mapping[str, Outputs], pipelines: "Pipelines"
+) -> None:
     from trtcmp._leaves.cluster.workers import make_on_workers
 
-    return run_comparison(comparison, make_on_workers)
+    make_on_workers(comparison, stored, pipelines)
 
 
 def _plan(config: CompareConfig, base: RunConfig) -> request.Comparison:

@@ -4,19 +4,24 @@ Messages quote names from downloaded files, so none is read as markup, and contr
 """
 
 import io
+import math
 import os
 import re
 import sys
+import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-_LOG_EVERY_S = 30
+Item = TypeVar("Item")
+
+_FIRST_LOG_S, _LOG_EVERY_S = 5, 30
 # Control codes drive terminals and are not valid XML; direction overrides reorder what follows them.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
@@ -59,22 +64,50 @@ def quiet_libraries() -> None:
 
 
 @contextmanager
-def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yield a function that counts finished work. A terminal shows a bar, and a log gets a line at times."""
+def progress(title: str, total: int, *, only_if_slow: bool = False) -> Iterator[Callable[[int], None]]:
+    """Yield a function that counts finished work. A terminal shows a bar, and a log gets a line at times.
+
+    With `only_if_slow`, nothing stays on the screen or in the log unless the work takes a while.
+    """
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
-    bar = Progress(*columns, TimeRemainingColumn(), console=stderr, disable=not stderr.is_terminal)
+    bar = Progress(
+        *columns,
+        TimeRemainingColumn(),
+        console=stderr,
+        transient=only_if_slow,
+        disable=not stderr.is_terminal,
+    )
     task = bar.add_task(printable(title), total=total)
-    logged = time.monotonic()
+    start = time.monotonic()
+    next_line_at = start + _FIRST_LOG_S
 
     def advance(count: int) -> None:
-        nonlocal logged
+        nonlocal next_line_at
         bar.advance(task, count)
-        if bar.disable and (bar.finished or time.monotonic() - logged > _LOG_EVERY_S):
-            say(f"{title}: {bar.tasks[0].completed:.0f}/{total}")
-            logged = time.monotonic()
+        done, now = bar.tasks[0].completed, time.monotonic()
+        if bar.disable and done >= total and not only_if_slow:
+            say(f"{title}: {done:.0f}/{total}")
+        elif bar.disable and 0 < done < total and now > next_line_at:
+            say(f"{title}: {done:.0f}/{total}, about {duration((now - start) * (total / done - 1))} left")
+            next_line_at = now + _LOG_EVERY_S
 
     with bar:
         yield advance
+
+
+def counted(title: str, items: Collection[Item]) -> Iterator[Item]:
+    """Yield the items, and show the progress through them if it is slow."""
+    with progress(title, len(items), only_if_slow=True) as advance:
+        for item in items:
+            yield item
+            advance(1)
+
+
+def duration(seconds: float) -> str:
+    """Word a time that is only roughly known."""
+    if seconds < 90:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 @contextmanager
@@ -102,3 +135,31 @@ def table(rows: Sequence[Sequence[str]], names: int = 1) -> str:
     )
     console.print(grid)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def format_bytes(size_bytes: float) -> str:
+    """Format a size in GiB. One below 1 GiB is given in MiB, rounded up so that only nothing reads as 0."""
+    return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{math.ceil(size_bytes / 2**20)} MiB"
+
+
+@contextmanager
+def expecting(title: str, expected_s: float) -> Iterator[None]:
+    """Report at times how long the block has run, for work that tells nothing of its own progress."""
+    start, ended = time.monotonic(), threading.Event()
+
+    def report() -> None:
+        wait_s = _FIRST_LOG_S * 2
+        while not ended.wait(wait_s):
+            spent_s, wait_s = time.monotonic() - start, _LOG_EVERY_S
+            left = (
+                f"roughly {duration(expected_s - spent_s)} left"
+                if spent_s < expected_s
+                else "longer than expected"
+            )
+            say(f"{title}: {duration(spent_s)} so far, {left}")
+
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()

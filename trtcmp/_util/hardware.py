@@ -1,4 +1,4 @@
-"""What GPU and compilers this machine has, found without importing torch or TensorRT."""
+"""What GPU, compilers and memory this machine has, found without importing torch or TensorRT."""
 
 import ctypes
 import os
@@ -11,7 +11,10 @@ from importlib.util import find_spec
 from typing import Final
 from uuid import UUID
 
+import psutil
 import pynvml
+
+from trtcmp._util.cgroup import limit_numbers
 
 CLASSIC: Final = "tensorrt"
 RTX: Final = "tensorrt_rtx"  # both are also the names of the compilers' Python modules
@@ -116,3 +119,15 @@ def installed_compilers() -> dict[str, str]:
             except metadata.PackageNotFoundError:
                 continue
     return versions
+
+
+def host_memory_bytes() -> int:
+    """Return this machine's memory, or the container's limit if that is less."""
+    limit = limit_numbers("memory.max")
+    return min([psutil.virtual_memory().total, *limit])
+
+
+def spare_host_bytes() -> int:
+    """Return how much more of the host's memory a stage may fill: half of what is free."""
+    within_limit = host_memory_bytes() - psutil.Process().memory_info().rss
+    return max(min(psutil.virtual_memory().available, within_limit), 0) // 2

@@ -17,6 +17,7 @@ from typing import ParamSpec, Self, TypeVar, cast
 
 from trtcmp._util.console import quiet_libraries
 from trtcmp._util.errors import StageError, TrtcmpError
+from trtcmp._util.process import tune_process
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -142,6 +143,7 @@ def _cause_of_death(status: int) -> str:
 
 def serve(parent_pid: int) -> None:
     """Run as the child process: answer each pickled call on stdin with its pickled result on stdout."""
+    tune_process()
     quiet_libraries()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent receives Ctrl-C, and ends this process
     if sys.platform == "linux":

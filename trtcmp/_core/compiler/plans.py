@@ -12,11 +12,11 @@ from trtcmp._bundle.update import Update, updating
 from trtcmp._core.compiler.kernels import Listing, fallbacks
 from trtcmp._core.compiler.targets import Toolchain
 from trtcmp._util import hardware
-from trtcmp._util.console import announced, say, warn
+from trtcmp._util.console import announced, expecting, say, warn
 from trtcmp._util.errors import InputError, some
 from trtcmp._util.files import cache_dir, write_text
 from trtcmp._util.hardware import RTX, card_label
-from trtcmp._util.store import Stage
+from trtcmp._util.store import GIB, Stage
 from trtcmp._util.worker import Worker, in_worker
 
 if TYPE_CHECKING:
@@ -28,6 +28,10 @@ _PLAN, _LISTING = "plan", "kernels.json"
 
 # From a graph's key and a toolchain to a plan. The result lists quantized layers that run in 16 bits.
 COMPILE: Stage[tuple[str, Toolchain], list[str]] = Stage("compile", list[str], max_bytes=math.inf)
+_COMPILE_S, _COMPILE_S_PER_GIB = (
+    5,
+    30,
+)  # TensorRT-RTX on one core. Its progress monitor is silent for most of that.
 
 
 def compile_in_worker(
@@ -136,10 +140,9 @@ def _with_plan(
     path = old.path if old else next(name for name in names if all(name != plan.path for plan in others))
 
     def compile_graph(folder: Path) -> list[str]:
-        with announced(
-            title := f"Compiling {component.onnx} for {toolchain.target} with {toolchain.compiler}"
-        ):
-            onnx = update.locate(component.onnx)
+        title = f"Compiling {component.onnx} for {toolchain.target} with {toolchain.compiler}"
+        onnx, weights_gib = update.locate(component.onnx), update.locate(component.data).stat().st_size / GIB
+        with announced(title), expecting(title, _COMPILE_S + _COMPILE_S_PER_GIB * weights_gib):
             listing = compile_in_worker(
                 title, onnx, folder / _PLAN, component.signature, toolchain, timing_cache
             )

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from math import ceil, prod
+from math import prod
 from typing import TypeVar
 
 import torch
@@ -13,7 +13,7 @@ import torch
 from trtcmp._bundle.bundle import Bundle
 from trtcmp._core.compiler.compatibility import plan_for_this_machine
 from trtcmp._core.device import cuda
-from trtcmp._util.console import warn
+from trtcmp._util.console import format_bytes, warn
 from trtcmp._util.errors import InputError
 
 # FLUX's VAE holds 1.5 KiB of activations for each pixel in 16 bits (benchmarks/gpu_memory.py), which is more
@@ -26,11 +26,6 @@ _FRAMES_PER_IMAGE = 16
 _OUT_OF_MEMORY_PHRASES = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
 
 Result = TypeVar("Result")
-
-
-def format_bytes(size_bytes: float) -> str:
-    """Format a size in GiB. One below 1 GiB is given in MiB, rounded up so that only nothing reads as 0."""
-    return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{ceil(size_bytes / 2**20)} MiB"
 
 
 def working_bytes(shape_ranges: Mapping[str, tuple[int, int]]) -> int:

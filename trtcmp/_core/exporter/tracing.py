@@ -48,9 +48,11 @@ from trtcmp._core.pipelines.calls import split_result
 from trtcmp._core.pipelines.components import PipelineComponent, narrowing_layers
 from trtcmp._core.pipelines.patching import replaced
 from trtcmp._core.pipelines.probing import LAYER_TYPES, Probe, shapes_only
+from trtcmp._util.console import expecting
 from trtcmp._util.errors import StageError
 
 OPSET = 20
+_TRACE_S_PER_LAYER = 0.04
 
 
 class _Root(Module):
@@ -115,6 +117,7 @@ def trace(
         narrowing_layers(),
         workarounds(module),
         _marked_blocks(module),
+        expecting(f"Tracing {component.name}", _TRACE_S_PER_LAYER * len(layers)),
         replaced(torch._C, "_jit_onnx_log", lambda *_: None),  # or a failure would print the entire graph
     ):
         # The tracer warns of every value that it freezes. The export check finds the ones that matter.

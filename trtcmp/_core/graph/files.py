@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
 from trtcmp._core.graph.editing import tensor_of
+from trtcmp._util.console import counted
 from trtcmp._util.errors import InputError
 
 # Smaller tensors stay in NAME.onnx, because parsers read shapes, axes and scales before they open the data.
@@ -41,7 +42,7 @@ def save_graph(model: ir.Model, path: Path) -> None:
     """
     data_path = path.with_name(f"{path.name}.data")
     with data_path.open("wb") as file:
-        for name, value in model.graph.initializers.items():
+        for name, value in counted(f"Writing {path.name}", model.graph.initializers.items()):
             tensor = tensor_of(value)
             content, shape = stored_bytes(tensor).data, ir.Shape(tensor.shape.numpy())
             if len(content) <= _INLINE_BYTES:

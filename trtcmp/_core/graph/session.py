@@ -42,7 +42,7 @@ def open_session(model: ir.Model, folder: Path, *, optimize: bool) -> onnxruntim
     entries = {
         "disable_quant_qdq": "1",  # its Q/DQ rewrites corrupt FP8 attention
         "model_external_initializers_file_folder_path": str(folder.resolve()),
-        "force_spinning_stop": "1",  # torch runs between calls, and needs the cores of idle threads
+        "intra_op.allow_spinning": "0",  # torch and other processes need the cores of idle threads
     }
     for key, setting in entries.items():
         options.add_session_config_entry(f"session.{key}", setting)

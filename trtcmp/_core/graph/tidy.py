@@ -33,7 +33,6 @@ from trtcmp._core.graph.editing import (
 from trtcmp._core.graph.layers import ATTENTION, COMPUTE_OPS, LAYER, Shapes
 
 MARK_DOMAIN = "trtcmp"  # of the Mark nodes, which carry a module's name through the exporter
-REVISION = 4  # Raise this when a rewrite changes, so that the next build of a bundle exports it again.
 _IR_VERSION = 10  # the first with metadata on nodes and values
 
 

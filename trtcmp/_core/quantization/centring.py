@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import onnx_ir as ir
 from onnx_ir.tensor_adapters import to_torch_dtype
@@ -22,10 +23,9 @@ from trtcmp._core.graph.layers import LAYER, tagged, weight_dtype
 from trtcmp._core.quantization.corrections import Candidates, Denoiser, held_out_error, trial, uncorrected
 from trtcmp._core.quantization.modules import observing_inputs
 from trtcmp._core.quantization.quantizers import to_scale
-from trtcmp._core.quantization.speedups import LayerCandidates, comes_from_attention
+from trtcmp._core.quantization.speedups import LayerCandidates, comes_from_attention, worth_a_trial
 from trtcmp._core.quantization.statistics import spread
-
-_CALLS = 16
+from trtcmp._core.quantization.workload import MEAN_CALLS
 
 
 def try_centring(
@@ -33,7 +33,8 @@ def try_centring(
 ) -> tuple[LayerCandidates, dict[str, Trial]]:
     """Return the layers, centred if that wins its trial, and the trial if there was one."""
     groups = _groups(graph, candidates, denoiser)
-    if not (groups and denoiser.speedup_calls and denoiser.fitting_calls):
+    can_be_tried = groups and denoiser.speedup_calls and denoiser.fitting_calls
+    if not (can_be_tried and worth_a_trial(denoiser, chain(*groups), candidates)):
         return candidates, {}
     means, centred = _input_means(denoiser, [names[0] for names in groups]), dict(candidates)
     for names in (names for names in groups if names[0] in means):
@@ -85,5 +86,5 @@ def _input_means(denoiser: Denoiser, names: Sequence[str]) -> Tensors:
         sums[name], weights[name] = weight @ tokens + sums.get(name, 0), weight.sum() + weights.get(name, 0)
 
     with observing_inputs(denoiser.root, {name: partial(add, name) for name in names}):
-        denoiser.replay(spread(denoiser.fitting_calls, _CALLS))
+        denoiser.replay(spread(denoiser.fitting_calls, MEAN_CALLS))
     return {name: (total / weights[name].clamp(1e-30)).cpu() for name, total in sums.items()}

@@ -7,7 +7,7 @@ error on the others, which are held out. That test is called a trial.
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -20,22 +20,18 @@ from trtcmp._core.graph.epilogue import Offsets
 from trtcmp._core.graph.layers import Shapes
 from trtcmp._core.pipelines.calls import TIMESTEP
 from trtcmp._core.quantization.modules import LayerModule, layer_module
+from trtcmp._core.quantization.moments import Moments, gather_moments
 from trtcmp._core.quantization.quantizers import Scales
-from trtcmp._core.quantization.rounding import gather_moments, round_weight
+from trtcmp._core.quantization.rounding import round_weight
 from trtcmp._core.quantization.simulation import AttentionScales, QuantizedLayer, simulated
 from trtcmp._core.quantization.statistics import CalibrationInput, is_held_out, spread
+from trtcmp._core.quantization.workload import HELD_OUT_CALLS, MOMENT_CALLS, SPEEDUP_CALLS, KeptCalls
 from trtcmp._util.console import progress
 
 Layers = dict[str, QuantizedLayer]
 _Calls = Sequence[CalibrationInput]
 # A drift is the sum of the errors along a trajectory. The key is the trajectory, guidance branch and output.
 _Drifts = dict[tuple[int, int, str], torch.Tensor]
-
-# The most calls that each job uses.
-_MOMENT_CALLS = 48
-_OFFSET_CALLS = 256
-_HELD_OUT_CALLS = 128
-_SPEEDUP_CALLS = 32
 
 # Two standard deviations of a trial on one trajectory, from rounding alone (benchmarks/trial_noise.py).
 _NOISE_DB = 0.6
@@ -51,6 +47,7 @@ class Denoiser:
     calls: Sequence[CalibrationInput]
     guided: Callable[[torch.Tensor], torch.Tensor] = lambda output: output  # applies guidance to a batch
     shapes: Shapes = field(default_factory=dict)  # at the bundle's size, whatever the size of those calls
+    moments: dict[str, Moments] = field(default_factory=dict)  # by layer, as far as they have been gathered
 
     def module(self, name: str) -> LayerModule:
         return layer_module(self.root, name)
@@ -64,9 +61,13 @@ class Denoiser:
         return [call for call in self.calls if is_held_out(call.trajectory)]
 
     @property
+    def kept(self) -> KeptCalls:
+        return KeptCalls(len(self.fitting_calls), len(self.held_out_calls))
+
+    @property
     def speedup_calls(self) -> list[CalibrationInput]:
         """The held-out calls that a speed-up is tried on. They are few, since simulated attention is slow."""
-        return spread(self.held_out_calls, _SPEEDUP_CALLS)
+        return spread(self.held_out_calls, SPEEDUP_CALLS)
 
     def replay(self, calls: _Calls) -> None:
         """Run these calls for the sake of the hooks that watch the module."""
@@ -79,13 +80,11 @@ class Candidates:
     """One layer's scales by the recipe, and those that the "ranges" correction would put in their place."""
 
     base: Scales
-    tighter: Scales | None = None
-    tighter_on_trial: Scales | None = None  # from the fitting trajectories alone, so that clipping shows
+    tighter: Scales | None = None  # from the fitting trajectories alone, so that a trial shows any clipping
 
     def map(self, change: Callable[[Scales], Scales]) -> "Candidates":
-        """Make the same change to all of them."""
-        others = (scales and change(scales) for scales in (self.tighter, self.tighter_on_trial))
-        return Candidates(change(self.base), *others)
+        """Make the same change to both."""
+        return Candidates(change(self.base), self.tighter and change(self.tighter))
 
 
 @dataclass(frozen=True)
@@ -119,57 +118,45 @@ def correct(
 ) -> Corrected:
     """Try these corrections, each on top of those kept before it. Rounded weights are stored in `scratch`."""
     layers = uncorrected(candidates)
-    fitting, held_out = denoiser.fitting_calls, denoiser.held_out_calls[:_HELD_OUT_CALLS]
+    fitting, held_out = denoiser.fitting_calls, denoiser.held_out_calls[:HELD_OUT_CALLS]
     to_try = {"ranges", "rounding", "bias", "output"} & set(corrections)
     if not any(layer.tighter for layer in candidates.values()):
         to_try.discard("ranges")
     if not (to_try and fitting and held_out):
         return Corrected(layers)
     trials: dict[str, Trial] = {}
-    with progress("Testing corrections", len(to_try)) as advance:
+    drifts = _drifts(denoiser, layers, held_out)  # always those of `layers`
 
-        def drifts(layers: Layers) -> _Drifts:
-            return _drifts(denoiser, layers, held_out)
+    def judged(other: _Drifts, noise_db: float = _NOISE_DB) -> Trial:
+        before, after = (_drift_rms(denoiser, side, held_out) for side in (drifts, other))
+        return trial(before, after, held_out, noise_db=noise_db)
 
-        def compare(without: _Drifts, with_it: _Drifts, noise_db: float = _NOISE_DB) -> Trial:
-            before, after = _drift_rms(denoiser, without, held_out), _drift_rms(denoiser, with_it, held_out)
-            return trial(before, after, held_out, noise_db=noise_db)
+    def adopt_if_better(names: Sequence[str], other: Layers) -> bool:
+        nonlocal layers, drifts
+        result = judged(other_drifts := _drifts(denoiser, other, held_out))
+        trials.update(dict.fromkeys(names, result))
+        if result.kept:
+            layers, drifts = other, other_drifts
+        return result.kept
 
-        def helps(name: str, without: _Drifts, with_it: _Drifts, noise_db: float = _NOISE_DB) -> bool:
-            trials[name] = compare(without, with_it, noise_db)
-            advance(1)
-            return trials[name].kept
-
-        if "ranges" in to_try:
-            on_trial = {name: QuantizedLayer(c.tighter_on_trial or c.base) for name, c in candidates.items()}
-            if helps("ranges", drifts(layers), drifts(on_trial)):
-                layers = {name: QuantizedLayer(c.tighter or c.base) for name, c in candidates.items()}
-
-        best = None  # the drifts of `layers`, once they are known
-        if by_layer := [name for name in ("rounding", "bias") if name in to_try]:
-            # Rounding leaves the mean error to the bias, so they start together, and each is removed in turn.
-            layers_with = _fit_rounding_and_bias(
-                denoiser, layers, by_layer, spread(fitting, _MOMENT_CALLS), scratch
-            )
-            kept = by_layer
-            best = together = drifts(layers_with(kept))
-            for name in by_layer:
-                rest = [other for other in kept if other != name]
-                if not helps(name, without := drifts(layers_with(rest)), best):
-                    kept, best = rest, without
-            # Two gains that are each within the noise may be a clear one together.
-            if not kept and (joint := compare(best, together)).kept:
-                kept, best = by_layer, together
-                trials.update(dict.fromkeys(by_layer, joint))
-            layers = layers_with(kept)
-
-        if "output" in to_try:
-            best = best or drifts(layers)
-            # A mean by channel settles quickly, so half of a small calibration set is enough.
-            offset_calls = min(max(len(fitting) // 2, _MOMENT_CALLS), _OFFSET_CALLS)
-            offsets = _fit_offsets(denoiser, layers, spread(fitting, offset_calls))
-            if helps("output", best, _after_offsets(best, offsets, held_out), _OFFSET_NOISE_DB):
-                return Corrected(layers, offsets, trials)
+    if "ranges" in to_try:
+        adopt_if_better(
+            ["ranges"], {name: QuantizedLayer(c.tighter or c.base) for name, c in candidates.items()}
+        )
+    if by_layer := [name for name in ("rounding", "bias") if name in to_try]:
+        layers_with = _fit_rounding_and_bias(
+            denoiser, layers, by_layer, spread(fitting, MOMENT_CALLS), scratch
+        )
+        # Rounding leaves the mean error to the bias, so each is tried alone only if they lose together.
+        alone = [[name] for name in by_layer] if len(by_layer) > 1 else []
+        for chosen in (by_layer, *alone):
+            if adopt_if_better(chosen, layers_with(chosen)):
+                break
+    if "output" in to_try:
+        offsets = _fit_offsets(denoiser, layers, spread(fitting, denoiser.kept.for_offsets))
+        trials["output"] = judged(_after_offsets(drifts, offsets, held_out), _OFFSET_NOISE_DB)
+        if trials["output"].kept:
+            return Corrected(layers, offsets, trials)
     return Corrected(layers, None, trials)
 
 
@@ -191,25 +178,27 @@ def _fit_rounding_and_bias(
     """Fit "rounding" and "bias", and return a function that gives the layers with any subset of the two."""
     to_nearest: Layers = {}  # both have the bias correction that suits their rounding
     with_gptq: Layers = {}
-    all_scales, stream = {name: layer.scales for name, layer in layers.items()}, cache(cuda.new_stream)
-    all_moments = gather_moments(denoiser.root, all_scales, lambda: denoiser.replay(calls))
-    for position, (name, moments) in enumerate(all_moments):
-        module, scales = denoiser.module(name), all_scales[name]
-        weight, packed_file = layers[name].unrounded(module), None
-        if "rounding" in corrections and moments.seen and getattr(module, "groups", 1) == 1:
-            packed_file = scratch / f"{position}.safetensors"
-            save_file(round_weight(weight, scales, moments.channels(), moments.taps, stream), packed_file)
-        for version, path in ((to_nearest, None), (with_gptq, packed_file)):
-            version[name] = QuantizedLayer(scales, path)
-            if moments.seen:
-                quantized_mean = moments.mean_output(version[name].weight(module).cpu(), rounded=True)
-                version[name] = QuantizedLayer(scales, path, moments.mean_output(weight) - quantized_mean)
+    replay, stream = partial(denoiser.replay, calls), cache(cuda.new_stream)
+    all_moments = gather_moments(denoiser.root, list(layers), replay, denoiser.moments)
+    with progress("Rounding the weights", len(layers), only_if_slow=True) as advance:
+        for position, (name, moments) in enumerate(all_moments):
+            module, scales = denoiser.module(name), layers[name].scales
+            weight, packed_file = layers[name].unrounded(module), None
+            if "rounding" in corrections and moments.seen and getattr(module, "groups", 1) == 1:
+                packed_file = scratch / f"{position}.safetensors"
+                save_file(
+                    round_weight(weight, scales, moments.channels(scales), moments.taps, stream), packed_file
+                )
+            for version, path in ((to_nearest, None), (with_gptq, packed_file)):
+                version[name] = QuantizedLayer(scales, path)
+                if moments.seen:
+                    lost = weight - version[name].weight(module).cpu()
+                    version[name] = QuantizedLayer(scales, path, moments.mean_output(lost, scales))
+            advance(1)
 
     def layers_with(chosen: Sequence[str]) -> Layers:
         version = with_gptq if "rounding" in chosen else to_nearest
-        return {
-            n: layer if "bias" in chosen else replace(layer, bias_change=None) for n, layer in version.items()
-        }
+        return {n: version[n] if "bias" in chosen else replace(version[n], bias_change=None) for n in layers}
 
     return layers_with
 

@@ -50,6 +50,8 @@ from trtcmp._core.quantization.quantizers import (
 )
 from trtcmp._core.quantization.recipes import QuantizeArgs, Recipe
 from trtcmp._core.quantization.simulation import AttentionScales, QuantizedLayer
+from trtcmp._core.quantization.workload import planned_calls
+from trtcmp._util.console import counted, progress
 from trtcmp._util.errors import StageError
 
 # The factors by which scales grow with --swap-lora, so that an adapter's weights and activations fit.
@@ -64,7 +66,7 @@ _NUDGE = 2**-10  # far more than the rounding error of FP32, and far less than a
 def quantize(
     denoiser: Denoiser,
     statistics_file: Path,
-    order: QuantizeArgs,
+    args: QuantizeArgs,
     checkpoint: Checkpoint | None,
     folder: Path,
 ) -> dict[str, Any]:
@@ -73,9 +75,22 @@ def quantize(
     Return the component's fields for the manifest. With a ModelOpt `checkpoint`, the precisions, activation
     ranges and smoothing are taken from that.
     """
-    reference, recipe = order.reference, order.recipe
+    title = f"Testing the corrections of {args.reference.stem}"
+    with progress(title, planned_calls(args.recipe, denoiser.kept), only_if_slow=True) as advance:
+
+        def run(inputs: Tensors) -> Tensors:
+            advance(1)
+            return denoiser.run(inputs)
+
+        return _quantize(replace(denoiser, run=run), statistics_file, args, checkpoint, folder)
+
+
+def _quantize(
+    denoiser: Denoiser, statistics_file: Path, args: QuantizeArgs, checkpoint: Checkpoint | None, folder: Path
+) -> dict[str, Any]:
+    reference, recipe = args.reference, args.recipe
     model, statistics = load_graph(reference), load_file(statistics_file)
-    graph, quantizer = model.graph, _GraphQuantizer(model, denoiser, statistics, order, checkpoint)
+    graph, quantizer = model.graph, _GraphQuantizer(model, denoiser, statistics, args, checkpoint)
     judge = speedups.SpeedupTrials(denoiser, recipe.speedup_limit_db)
     candidates = quantizer.layer_candidates()
     if "scales" in recipe.speedups:
@@ -86,7 +101,7 @@ def quantize(
         candidates, centring_trials = try_centring(graph, candidates, denoiser, statistics)
     attention_is_speedup = not (recipe.fp8_attention or checkpoint)
     attentions = quantizer.attention_scales(only_long=attention_is_speedup)
-    if order.swappable:
+    if args.swappable:
         candidates = {name: layer.map(_with_headroom) for name, layer in candidates.items()}
         attentions = {
             name: {**scales, **{role: scales[role] * _FP8_INPUT_HEADROOM for role in _ROLES}}
@@ -117,7 +132,7 @@ def quantize(
     _save_scales(folder / f"{reference.stem}.scales.safetensors", layers, attentions)
     save_groups(folder / EXPECTED, expected)
     precisions = dict.fromkeys(attentions, FP8.name) | {n: q.scales.precision for n, q in layers.items()}
-    quantized = {name: precisions[name] for name in order.selected if name in precisions}
+    quantized = {name: precisions[name] for name in args.selected if name in precisions}
     trials = token_trials | centring_trials | corrected.trials
     return {"quantized": quantized, "corrections": trials, "speedups": judge.trials}
 
@@ -134,11 +149,9 @@ def layer_candidates(
     scales = choose_scales(module.weight.detach().float().cpu(), amax, histogram, recipe, precision, dtype)
     if "ranges" not in recipe.corrections:
         return Candidates(scales)
-    on_trial = with_tighter_input(scales, statistics[f"fitting_by_call/{name}"], histogram, dtype)
-    if not PRECISIONS[precision].integer:  # FP8's amax comes from the histogram, which has no held-out call
-        return Candidates(scales, on_trial, on_trial)
-    tighter = with_tighter_input(scales, statistics[f"by_call/{name}"], histogram, dtype)
-    return Candidates(scales, tighter, on_trial)
+    return Candidates(
+        scales, with_tighter_input(scales, statistics[f"fitting_by_call/{name}"], histogram, dtype)
+    )
 
 
 def _with_headroom(scales: Scales) -> Scales:
@@ -223,7 +236,9 @@ class _GraphQuantizer:
         expand_group_norms_before(self.graph, products)
         if any(layer.scales.per_token for layer in layers.values()):
             unsqueeze_modulations_first(self.graph, self.denoiser.shapes)
-        expected = {name: self._write_layer(name, layer) for name, layer in layers.items()}
+        expected = {
+            name: self._write_layer(name, layers[name]) for name in counted("Quantizing the layers", layers)
+        }
         self.graph.sort()  # a node that layers share may have been inserted after one of its readers
         runs = tagged(self.graph, ATTENTION)  # in their new order
         return expected | {n: self._write_attention(n, runs[n], scales) for n, scales in attentions.items()}

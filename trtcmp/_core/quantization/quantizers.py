@@ -31,6 +31,7 @@ _LARGEST_CODES = (6, 7, 6.5, 5.5, 5, 4.5, 4, 3.7)
 # The amax values to try, as multiples of the largest magnitude. FP8 can gain from a grid shifted upwards.
 _MSE_SEARCH = {"step_size": 0.02, "start_multiplier": 0.3, "stop_multiplier": 1.3}
 _DEAD_AMAX = 2**-24  # ModelOpt and TensorRT both treat a smaller amax as zero
+_LEAST_FP8_RANGE_GAIN = 0.2  # the share of an input's squared error that another amax must remove
 _UNCLIPPED_SHARE = 0.8  # of a trajectory's calls, counted from its start
 
 
@@ -219,20 +220,26 @@ def with_token_scales(scales: Scales, dtype: torch.dtype) -> Scales:
     return replace(scales, input=to_scale(torch.tensor(1.0), scales.precision, dtype), per_token=True)
 
 
-def with_tighter_input(scales: Scales, amax_by_call: Tensor, histogram: Tensor, dtype: torch.dtype) -> Scales:
-    """Apply the "ranges" correction, which narrows the input's activation range.
+def with_tighter_input(
+    scales: Scales, amax_by_call: Tensor, histogram: Tensor, dtype: torch.dtype
+) -> Scales | None:
+    """Apply the "ranges" correction, which narrows the input's activation range. None means no change.
 
     INT8's step grows with the amax, which a few outliers in the last denoising steps often set. Clipping
     those changes only details, while any clipping in the first steps changes the entire image. FP8's step
     does not grow, so its amax goes to where rounding and clipping together cost least.
     """
     if scales.smoothing is not None:  # the statistics describe the input before smoothing
-        return scales
+        return None
     if PRECISIONS[scales.precision].integer:
         amax = amax_by_call[: math.ceil(_UNCLIPPED_SHARE * len(amax_by_call))].max()
-    else:
-        amax = _mse_amax(bin_magnitudes(), amax_by_call.max(), scales.precision, histogram.float())
-    return replace(scales, input=to_scale(amax, scales.precision, dtype))
+        return replace(scales, input=to_scale(amax, scales.precision, dtype))
+    values, counts = bin_magnitudes(), histogram.float()
+    scale = to_scale(_mse_amax(values, amax_by_call.max(), scales.precision, counts), scales.precision, dtype)
+    before, after = (
+        (round_trip(values, s, scales.precision) - values).square() @ counts for s in (scales.input, scale)
+    )
+    return replace(scales, input=scale) if after < (1 - _LEAST_FP8_RANGE_GAIN) * before else None
 
 
 def _mse_amax(x: Tensor, amax: Tensor, precision: str, counts: Tensor | float = 1.0) -> Tensor:

@@ -1,29 +1,19 @@
-"""Rounding weights so that their errors cancel (GPTQ), and gathering the input moments which that needs.
+"""Rounding weights so that their errors cancel (GPTQ).
 
-ModelOpt's GPTQ takes only Linear layers, and a full second-moment matrix for each. Here a convolution's
-matrix is the product of one over its channels and one over its taps (the positions in its kernel). For a
-3x3 kernel that is 81 times smaller, and needs far fewer calls to estimate.
+ModelOpt's GPTQ takes only Linear layers, and a full second-moment matrix for each. This one also takes a
+convolution, with the factored covariance of moments.py.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import product
-from math import prod
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from trtcmp._config.precisions import PRECISIONS
 from trtcmp._core.device import cuda
-from trtcmp._core.pipelines.offload import spare_bytes
-from trtcmp._core.quantization.modules import LayerModule, layer_module, observing_inputs
+from trtcmp._core.quantization.moments import CHANNEL_GROUP
 from trtcmp._core.quantization.quantizers import Packed, Scales, block_steps, nearest, search_block_scales
-
-CHANNEL_GROUP = 2048  # Channels compensate for each other only within groups of this size, to bound memory.
-_HOST_BUDGET_BYTES = 2 << 30  # for the covariances that are gathered at once. A GPU gives what it can spare.
-_ROWS_PER_CALL = 1024  # sampled for the covariance over channels
-_TAP_CHANNELS = 32  # sampled for the covariance over taps
 
 _DAMPING = 0.01
 _BATCH_ROWS = 64  # rounded before their errors are passed on to all later rows
@@ -32,117 +22,6 @@ _MIN_REPLAYS = 4  # capturing a CUDA graph costs as much as about three batches
 _Rounder = Callable[..., Tensor]  # takes values and, in NVFP4, the step of each
 _BatchRounder = Callable[..., Tensor]  # `_round_batch` without its first two arguments
 _StreamSource = Callable[[], cuda.Stream]
-
-
-class Moments:
-    """Accumulates the means and covariances of one layer's input, after any centring or smoothing."""
-
-    def __init__(self, module: LayerModule, scales: Scales) -> None:
-        self._module, self._scales = module, scales
-        self._random = torch.Generator().manual_seed(0)
-        self._positions = self._sampled_rows = 0
-        # These sums take their shapes and their device from the first input.
-        self._exact_sum = self._rounded_sum = torch.zeros(())  # [channels, taps], over all output positions
-        self._sampled_sum = torch.zeros(())  # [channels]
-        self._channel_products: list[Tensor] = []  # [channels, channels] for each group of channels
-        self.taps = torch.zeros(())  # the covariance over taps
-
-    def add(self, x: Tensor) -> None:
-        x = x.float()
-        if isinstance(self._module, torch.nn.Linear):
-            x = x.reshape(-1, x.shape[-1])
-        exact = self._scales.prepare_input(x)
-        self._exact_sum = self._exact_sum + self._sum_by_tap(exact)
-        self._rounded_sum = self._rounded_sum + self._sum_by_tap(self._scales.round_input(x))
-
-        rows = self._sample(exact.movedim(1, -1).reshape(-1, x.shape[1]), _ROWS_PER_CALL)
-        groups = rows.split(CHANNEL_GROUP, 1)
-        if not self._channel_products:
-            self._channel_products = [rows.new_zeros(group.shape[1], group.shape[1]) for group in groups]
-        for total, group in zip(self._channel_products, groups, strict=True):
-            total.addmm_(group.T, group)
-        self._sampled_sum = self._sampled_sum + rows.sum(0)
-        self._sampled_rows += len(rows)
-
-        views = self._tap_views(self._sample(exact[:1].transpose(0, 1), _TAP_CHANNELS).transpose(0, 1))
-        taps = torch.stack([view.flatten() for view in views])
-        taps = taps - taps.mean()
-        self.taps = self.taps + taps @ taps.T
-        self._positions += len(x) * prod(views[0].shape[2:])
-
-    @property
-    def seen(self) -> bool:
-        """Whether the layer ran at all."""
-        return self._positions > 0
-
-    def channels(self) -> list[Tensor]:
-        """Return the covariance of each group of channels.
-
-        The bias correction takes up the mean error. A layer with no bias must round for that too, so its
-        matrices keep the mean.
-        """
-        if self._module.bias is None:
-            return self._channel_products
-        groups = zip(self._channel_products, self._sampled_sum.split(CHANNEL_GROUP), strict=True)
-        return [products - torch.outer(sums, sums) / self._sampled_rows for products, sums in groups]
-
-    def mean_output(self, weight: Tensor, *, rounded: bool = False) -> Tensor:
-        """Return the mean of each output channel, without bias, for the exact or the `rounded` input."""
-        mean = ((self._rounded_sum if rounded else self._exact_sum) / self._positions).cpu()
-        groups = getattr(self._module, "groups", 1)
-        return (weight.reshape(groups, len(weight) // groups, -1) @ mean.reshape(groups, -1, 1)).flatten()
-
-    def _sample(self, rows: Tensor, count: int) -> Tensor:
-        if len(rows) <= count:
-            return rows
-        return rows[torch.randperm(len(rows), generator=self._random)[:count].to(rows.device)]
-
-    def _sum_by_tap(self, x: Tensor) -> Tensor:
-        views = self._tap_views(x.sum(0, keepdim=True))
-        return torch.stack([view.reshape(x.shape[1], -1).sum(1) for view in views], 1)
-
-    def _tap_views(self, x: Tensor) -> list[Tensor]:
-        """Return, for each tap of the kernel, the inputs that it multiplies over all output positions."""
-        module = self._module
-        if isinstance(module, torch.nn.Linear):
-            return [x]
-        reach = [gap * (size - 1) + 1 for gap, size in zip(module.dilation, module.kernel_size, strict=True)]
-        x = functional.pad(x, module._reversed_padding_repeated_twice)
-        # A causal convolution pads in its own forward, which its attributes do not show.
-        missing = [max(r - size, 0) for r, size in zip(reach, x.shape[2:], strict=True)]
-        x = functional.pad(x, [pad for count in reversed(missing) for pad in (count, 0)])
-        axes = [
-            [slice(start, size - r + start + 1, stride) for start in range(0, r, gap)]
-            for size, r, gap, stride in zip(x.shape[2:], reach, module.dilation, module.stride, strict=True)
-        ]
-        return [x[(slice(None), slice(None), *window)] for window in product(*axes)]
-
-
-def gather_moments(
-    root: torch.nn.Module, scales: Mapping[str, Scales], replay: Callable[[], object]
-) -> Iterator[tuple[str, Moments]]:
-    """Yield the moments of each layer in `scales`.
-
-    `replay` runs the module on the kept calls. It is called once for each group of layers whose covariances
-    fit in memory together.
-    """
-    passes: list[list[str]] = [[]]
-    free_bytes = budget_bytes = spare_bytes(root) or _HOST_BUDGET_BYTES
-    for name in scales:
-        module = layer_module(root, name)
-        channels = module.weight.shape[1] * getattr(module, "groups", 1)
-        size = 4 * channels * min(channels, CHANNEL_GROUP)
-        if size > free_bytes and passes[-1]:
-            passes.append([])
-            free_bytes = budget_bytes
-        passes[-1].append(name)
-        free_bytes -= size
-    for names in passes:
-        moments = {name: Moments(layer_module(root, name), scales[name]) for name in names}
-        with observing_inputs(root, {name: moments[name].add for name in names}):
-            replay()
-        for name in names:
-            yield name, moments.pop(name)
 
 
 def round_weight(

@@ -1,26 +1,28 @@
 """Making a source module compute in PyTorch what its quantized graph will compute."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from trtcmp._config.precisions import FP8
 from trtcmp._core.pipelines.offload import spare_bytes
 from trtcmp._core.pipelines.patching import intercepted_attention
-from trtcmp._core.quantization.modules import LayerModule
+from trtcmp._core.quantization.modules import LayerModule, layer_module
 from trtcmp._core.quantization.quantizers import Packed, Scales, pack, round_trip, unpack
+from trtcmp._util.hardware import spare_host_bytes
 
 AttentionScales = Mapping[str, Mapping[str, Tensor]]  # by attention, and by query, key, value and softmax
 
 _LOGITS_AT_A_TIME = 1 << 24
-_HOST_CACHE_BYTES = 1 << 30  # for unpacked weights. Those beyond it are unpacked again at each call.
 
 
 @dataclass(frozen=True)
@@ -70,40 +72,56 @@ class QuantizedLayer:
 def simulated(
     root: torch.nn.Module, layers: Mapping[str, QuantizedLayer], attentions: AttentionScales | None = None
 ) -> Iterator[None]:
-    """Quantize these layers and attentions within the block. A layer's parameters are swapped as it runs."""
-    cached: dict[str, dict[str, Any]] = {}  # plain tensors, which stand in for Parameters
-    originals: dict[str, dict[str, torch.nn.Parameter | None]] = {}
-    free_bytes: int | None = None  # measured at the first call, when the module is on its device
+    """Quantize these layers and attentions within the block.
 
-    def before_layer(name: str, module: LayerModule, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        nonlocal free_bytes
-        layer, (x, *other_inputs) = layers[name], inputs
-        originals[name] = dict(module._parameters)
-        if free_bytes is None:
-            free_bytes = spare_bytes(root) or _HOST_CACHE_BYTES
-        if (parameters := cached.get(name)) is None:
-            parameters = {"weight": torch.empty_like(module.weight).copy_(layer.weight(module))}
-            if (bias := layer.bias(module)) is not None:
-                parameters["bias"] = bias.to(module.bias)
-            if module.weight.nbytes <= free_bytes:
-                cached[name], free_bytes = parameters, free_bytes - module.weight.nbytes
-        module._parameters.update(parameters)
-        return (layer.scales.round_input(x.float()).to(x.dtype), *other_inputs)
+    The quantized weights take the place of the module's own, so each is read once and needs no more room on
+    the GPU. The originals wait on the host, or on the disk if the host has no room for them.
+    """
 
-    def after_layer(name: str, module: LayerModule, inputs: object, output: Tensor | None) -> Tensor | None:
-        """Restore the parameters. This also runs, with no output, if the layer raised."""
-        corrected_bias = module.bias
-        module._parameters.update(originals.pop(name, {}))
-        return None if output is None else layers[name].scales.round_output(output, corrected_bias)
+    def before_layer(scales: Scales, module: LayerModule, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return (scales.round_input(inputs[0].float()).to(inputs[0].dtype), *inputs[1:])
 
+    def after_layer(scales: Scales, module: LayerModule, inputs: object, output: Tensor) -> Tensor:
+        return scales.round_output(output, module.bias)
+
+    if layers:  # This brings an offloaded module to the GPU, where its weights are rounded sooner.
+        spare_bytes(root)
+    uses = Counter(id(tensor) for _, tensor in root.named_parameters(remove_duplicate=False))
     with ExitStack() as stack:
-        for name in layers:
-            module = root.get_submodule(name)
-            stack.enter_context(module.register_forward_pre_hook(partial(before_layer, name)))
-            stack.enter_context(module.register_forward_hook(partial(after_layer, name), always_call=True))
+        scratch, free_bytes = Path(stack.enter_context(TemporaryDirectory())), spare_host_bytes()
+        for position, (name, layer) in enumerate(layers.items()):
+            module = layer_module(root, name)
+            for field, value in (("weight", layer.weight(module)), ("bias", layer.bias(module))):
+                if value is None:
+                    continue
+                parameter = getattr(module, field)
+                if uses[id(parameter)] > 1:  # its other users must go on reading the original
+                    stack.callback(setattr, module, field, parameter)
+                    setattr(module, field, torch.nn.Parameter(value.to(parameter), requires_grad=False))
+                    continue
+                free_bytes -= parameter.nbytes
+                file = scratch / f"{position}.{field}.safetensors" if free_bytes < 0 else None
+                stack.enter_context(_overwritten(parameter, value, file))
+            stack.enter_context(module.register_forward_pre_hook(partial(before_layer, layer.scales)))
+            stack.enter_context(module.register_forward_hook(partial(after_layer, layer.scales)))
         if attentions:
             stack.enter_context(intercepted_attention(root, partial(_fp8_attention, attentions)))
         yield
+
+
+@contextmanager
+def _overwritten(parameter: Tensor, value: Tensor, file: Path | None) -> Iterator[None]:
+    """Give a parameter another value within the block. The original waits in `file`, or else on the host."""
+    held = {"original": parameter.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)}
+    if file:
+        save_file(held, file)
+        held.clear()
+    try:
+        parameter.data.copy_(value)
+        del value
+        yield
+    finally:
+        parameter.data.copy_((held or load_file(str(file)))["original"])
 
 
 def _fp8_attention(

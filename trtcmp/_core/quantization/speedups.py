@@ -53,6 +53,7 @@ from trtcmp._core.quantization.quantizers import Scales, to_scale, with_token_sc
 from trtcmp._core.quantization.recipes import Recipe
 from trtcmp._core.quantization.simulation import AttentionScales
 from trtcmp._core.quantization.statistics import spread
+from trtcmp._core.quantization.workload import MEAN_CALLS
 from trtcmp._util.console import say
 
 LayerCandidates = dict[str, Candidates]
@@ -64,7 +65,7 @@ _ACTIVATION_OPS = ("Gelu", "Erf", "Tanh", "Sigmoid", "Relu")
 _LAYOUT_OPS = ("Transpose", "Reshape", "Cast", "Slice", "Split")
 
 _MIN_GAIN_DB = 1.0  # for "tokens" and "smoothing"; more than the noise of any trial
-_SMOOTHING_CALLS = 16
+_MIN_WORK_SHARE = 0.1  # of the quantized multiply-adds, for layers to be worth a trial of their own
 _MAX_SMOOTHING = 32  # up or down, so that a channel which calibration hardly saw cannot dominate
 
 
@@ -201,6 +202,7 @@ def choose_token_scales(
     }
     chosen = static | {n: Candidates(with_token_scales(static[n].base, dtype)) for n, dtype in dtypes.items()}
     try_tokens = "tokens" in recipe.corrections and not recipe.per_token
+    try_tokens = try_tokens and worth_a_trial(denoiser, dtypes, static)
     try_smoothing = "smoothing" in recipe.corrections
     if not (dtypes and denoiser.speedup_calls and (try_tokens or (recipe.per_token and try_smoothing))):
         return chosen if recipe.per_token else static, {}
@@ -234,6 +236,17 @@ def choose_token_scales(
             tokens = {"tokens": gains_enough(trials["tokens"].error_before, mixed_error)}
             return (mixed, trials | tokens) if tokens["tokens"].kept else (static, tokens)
     return chosen, trials
+
+
+def worth_a_trial(denoiser: Denoiser, names: Iterable[str], quantized: Iterable[str]) -> bool:
+    """Tell whether these layers do enough of the quantized work. A plain UNet's few Linear layers do not."""
+
+    def multiply_adds(name: str) -> float:
+        module = denoiser.module(name)
+        positions = prod(denoiser.shapes[name]) / (module.weight.shape[1] * getattr(module, "groups", 1))
+        return positions / prod(getattr(module, "stride", ())) * module.weight.numel()
+
+    return sum(map(multiply_adds, names)) >= _MIN_WORK_SHARE * sum(map(multiply_adds, quantized))
 
 
 def _faster_when_static(
@@ -299,5 +312,5 @@ def _input_squares(denoiser: Denoiser, names: Sequence[str]) -> Tensors:
         sums[name] = (squares / squares.mean(1, keepdim=True).clamp(1e-30)).sum(0) + sums.get(name, 0)
 
     with observing_inputs(denoiser.root, {name: partial(add, name) for name in names}):
-        denoiser.replay(spread(denoiser.fitting_calls, _SMOOTHING_CALLS))
+        denoiser.replay(spread(denoiser.fitting_calls, MEAN_CALLS))
     return {name: total.cpu() for name, total in sums.items()}

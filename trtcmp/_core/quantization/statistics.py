@@ -88,8 +88,7 @@ class Statistics:
         """Return the statistics under these keys, where ROLE is query, key or value.
 
         amax/LAYER               the input's largest magnitude in each channel
-        by_call/LAYER            the input's largest magnitude at each call of a trajectory
-        fitting_by_call/LAYER    the same without the held-out trajectories
+        fitting_by_call/LAYER    its largest magnitude at each call, without the held-out trajectories
         histogram/LAYER          counts of the input's magnitudes, without the held-out trajectories
         example/LAYER            a small piece of one input, for checking the quantized layer
         example/LAYER/odd_rank   present if a Linear's input has neither 2 nor 3 axes
@@ -123,11 +122,9 @@ class Statistics:
         if linear and x.ndim not in (2, 3):  # NVFP4 must flatten such an input
             self._examples[f"{name}/odd_rank"] = torch.tensor([x.ndim])
         self._calibrators.setdefault(name, MaxCalibrator(axis=1)).collect(channel_amax[None])
-        fitting = counting or name not in self._histograms  # every layer that runs needs a histogram
-        for prefix in ("by_call", "fitting_by_call") if fitting else ("by_call",):
-            by_call = self._amax_by_call[f"{prefix}/{name}"]
+        if counting or name not in self._histograms:  # every layer that runs needs a histogram
+            by_call = self._amax_by_call[f"fitting_by_call/{name}"]
             by_call[call] = max(by_call.get(call, 0), peak)
-        if fitting:
             self._add_to_histogram(name, x)
         if name not in self._examples:
             self._record_peak(name, module.weight)

@@ -25,12 +25,14 @@ from trtcmp._core.compiler.compatibility import plans_for
 from trtcmp._core.inputs.media import read_image
 from trtcmp._core.loaders.identity import fingerprint
 from trtcmp._core.loaders.trust import with_permissions
+from trtcmp._leaves.deployment.plain_copy import plain_files
 from trtcmp._util.console import say
 from trtcmp._util.errors import InputError
 from trtcmp._util.files import atomic_folder, copy_file, sha256, write_text
 from trtcmp._util.records import read_json
 
-_ORIGIN_KEYS = ("_name_or_path", "name_or_path")  # where diffusers and transformers note a model's folder
+# Where diffusers and transformers note a model's folder, or a file in it.
+_ORIGIN_KEYS = ("_name_or_path", "name_or_path", "special_tokens_map_file", "tokenizer_file", "vocab_file")
 
 _Location = TypeVar("_Location", bound=ModelLocation)
 
@@ -155,9 +157,13 @@ def _add_pipeline(bundle: Bundle, model: object, root: Path) -> tuple[str, ...]:
         for relative in packed_files:
             copy_file(bundle.file(relative), root / relative)
         return packed_files
-    from trtcmp._leaves.deployment.pipeline_copy import save_host_pipeline
+    if model is None and (plain := plain_files(bundle.manifest)):
+        for relative, file in plain.items():
+            copy_file(file, root / PIPELINE_FOLDER / relative)
+    else:
+        from trtcmp._leaves.deployment.pipeline_copy import save_host_pipeline
 
-    save_host_pipeline(bundle, model, root / PIPELINE_FOLDER)
+        save_host_pipeline(bundle, model, root / PIPELINE_FOLDER)
     files = (path for path in (root / PIPELINE_FOLDER).rglob("*") if path.is_file())
     return tuple(sorted(path.relative_to(root).as_posix() for path in files))
 
