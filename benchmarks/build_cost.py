@@ -67,7 +67,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--calibration-size", type=int, default=8)
     parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--with-default", action="store_true", help="also time the default recipe")
     parser.add_argument("--plain", type=Path, help=argparse.SUPPRESS)
     asked = parser.parse_args()
     if asked.plain:
@@ -89,16 +88,12 @@ def main():
                 "none",
             ),
         ]
-        if asked.with_default:
-            rows.append(("trtcmp, default", [*build, "--out", f"{scratch}/default"], "default-cache"))
         times = {}
         for name, command, cache in rows:
             times[name] = wall_s, cpu_s = timed(command, f"{scratch}/{cache}")
             print(f"{name:16} {wall_s:7.2f} s wall {cpu_s:7.2f} s CPU", flush=True)
-    for over, under in (("trtcmp, stock", "plain script"), ("trtcmp, default", "trtcmp, stock")):
-        if over in times:
-            wall, cpu = (a / b for a, b in zip(times[over], times[under], strict=True))
-            print(f"{over} / {under}: {wall:.2f} wall, {cpu:.2f} CPU")
+    wall, cpu = (a / b for a, b in zip(times["trtcmp, stock"], times["plain script"], strict=True))
+    print(f"trtcmp, stock / plain script: {wall:.2f} wall, {cpu:.2f} CPU")
 
 
 if __name__ == "__main__":

@@ -13,8 +13,10 @@ import pytest
 import torch
 from torch import nn
 
+from harness.building import build
 from miniatures import image_transformers, unets
 from tests.support.fake_cuda import fake_cuda
+from trtcmp._build import source_model
 from trtcmp._bundle.bundle import open_bundle
 from trtcmp._config.sampling import Sampling
 from trtcmp._core.device import cuda
@@ -165,14 +167,20 @@ def test_a_simulation_rounds_each_weight_once_and_restores_it(monkeypatch, host_
     assert torch.equal(model(x), exact) and model[2].weight is model[1].weight
 
 
-def test_the_default_recipe_takes_no_more_calls_than_a_default_calibration():
-    steps, recipe = 28, load_recipe("default")  # FLUX's
-    for unused in ("smoothing", "centring"):  # each is for only one of FP8 and INT8
-        corrections = tuple(name for name in recipe.corrections if name != unused)
-        assert (
-            planned_calls(recipe.with_(corrections=corrections), KeptCalls(24 * steps, 8 * steps))
-            <= 32 * steps
+@pytest.mark.parametrize("precision", ["fp8", "int8"])
+def test_the_default_recipe_takes_no_more_calls_than_a_default_calibration(saved, tmp_path, precision):
+    """FLUX is calibrated on 32 samples of 28 steps."""
+    recipe = load_recipe("default")
+    assert planned_calls(recipe, precision, KeptCalls(24 * 28, 8 * 28), linear=True) <= 32 * 28
+    with mock.patch.object(source_model, "run_call", wraps=source_model.run_call) as calls:
+        build(
+            saved(image_transformers.flux),
+            tmp_path / "b",
+            precision=precision,
+            calibration_size=4,
+            **image_transformers.SIZE,
         )
+    assert 0 < calls.call_count <= planned_calls(recipe, precision, KeptCalls(3 * 3, 3), linear=True)
 
 
 @pytest.mark.parametrize(("held_out_sign", "kept"), [(1, True), (-1, False)])

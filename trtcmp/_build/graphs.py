@@ -99,8 +99,9 @@ class GraphBuilder:
                 with announced(title := f"Loading {config.source.model or config.source.pipeline_class}"):
                     surveyed = self.worker.call(title, self._model.survey)
                 self._refuse_mistakes(surveyed, variants)
-                pace, recipes = self.worker.call(title, self._model.pace), [v.recipe for v in variants]
-                announce_needs(surveyed, recipes, pace, config, update.root)
+                announce_needs(
+                    surveyed, variants, self.worker.call(title, self._model.pace), config, update.root
+                )
             calibration = self._calibrate()
             self.recording = calibration.result
             self._refuse_mistakes(self.recording.recorded, variants)

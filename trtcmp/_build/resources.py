@@ -5,11 +5,11 @@ import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from trtcmp._build.request import VariantConfig
 from trtcmp._build.stages import CalibrationConfig, Pace
 from trtcmp._bundle.manifest import ComponentInfo
 from trtcmp._core.compiler.targets import Toolchain
-from trtcmp._core.quantization.recipes import Recipe
-from trtcmp._core.quantization.workload import KeptCalls, planned_calls
+from trtcmp._core.quantization.workload import MIN_WORK_SHARE, KeptCalls, planned_calls
 from trtcmp._util import hardware
 from trtcmp._util.console import duration, format_bytes, say, warn
 from trtcmp._util.files import cache_dir
@@ -25,26 +25,28 @@ _FITTING_SHARE = 0.8  # of a GPU's memory. The rest is for its context and the e
 
 def announce_needs(
     recorded: Mapping[str, ComponentInfo],
-    recipes: Sequence[Recipe],
+    variants: Sequence[VariantConfig],
     pace: Pace,
     config: CalibrationConfig,
     out: Path,
 ) -> None:
-    """Say how much time, disk and memory the build needs, and warn if this machine has less.
-
-    `recipes` has one for each variant besides the reference.
-    """
+    """Say how much time, disk and memory the build needs, and warn if this machine has less."""
     weight_bytes = {name: 2 * info.parameters for name, info in recorded.items()}
     denoiser_bytes = sum(weight_bytes[name] for name, info in recorded.items() if info.role == "denoiser")
     # A graph and a plan each: 16-bit for the reference, and a little over half that for a variant.
-    disk_bytes = 2 * (sum(weight_bytes.values()) + 0.55 * len(recipes) * denoiser_bytes)
+    disk_bytes = 2 * (sum(weight_bytes.values()) + 0.55 * len(variants) * denoiser_bytes)
     memory_bytes = _COMPILER_PEAK * max(weight_bytes.values())
     batches = math.ceil(config.calibration.size / config.sampling.batch_size)
     held_out = (batches + 2) // 4  # one batch in four, starting with the second
     kept = KeptCalls((batches - held_out) * pace.calls_per_batch, held_out * pace.calls_per_batch)
-    calls = sum(kept) + sum(planned_calls(recipe, kept) for recipe in recipes)
-    graphs_gib = (sum(weight_bytes.values()) + len(recipes) * denoiser_bytes) / GIB
-    seconds = calls * pace.call_s + (len(recorded) + len(recipes)) * _GRAPH_S + graphs_gib * _GRAPH_S_PER_GIB
+    layers = [
+        layer for info in recorded.values() if info.role == "denoiser" for layer in info.layers.values()
+    ]
+    linear_macs = sum(layer.macs for layer in layers if layer.kind == "linear")
+    linear = linear_macs >= MIN_WORK_SHARE * sum(layer.macs for layer in layers)
+    calls = sum(kept) + sum(planned_calls(v.recipe, v.precision, kept, linear=linear) for v in variants)
+    graphs_gib = (sum(weight_bytes.values()) + len(variants) * denoiser_bytes) / GIB
+    seconds = calls * pace.call_s + (len(recorded) + len(variants)) * _GRAPH_S + graphs_gib * _GRAPH_S_PER_GIB
     say(
         f"This build needs roughly {duration(seconds)}, and about {format_bytes(disk_bytes)} of disk and "
         f"{format_bytes(memory_bytes)} of memory"

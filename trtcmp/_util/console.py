@@ -78,17 +78,19 @@ def progress(title: str, total: int, *, only_if_slow: bool = False) -> Iterator[
         disable=not stderr.is_terminal,
     )
     task = bar.add_task(printable(title), total=total)
-    start = time.monotonic()
-    next_line_at = start + _FIRST_LOG_S
+    next_line_at = time.monotonic() + _FIRST_LOG_S
+    first: tuple[float, float] | None = None  # the count and the time after the first piece, which warms up
 
     def advance(count: int) -> None:
-        nonlocal next_line_at
+        nonlocal next_line_at, first
         bar.advance(task, count)
         done, now = bar.tasks[0].completed, time.monotonic()
+        first = first or (done, now)
         if bar.disable and done >= total and not only_if_slow:
             say(f"{title}: {done:.0f}/{total}")
-        elif bar.disable and 0 < done < total and now > next_line_at:
-            say(f"{title}: {done:.0f}/{total}, about {duration((now - start) * (total / done - 1))} left")
+        elif bar.disable and first[0] < done < total and now > next_line_at:
+            left_s = (total - done) * (now - first[1]) / (done - first[0])
+            say(f"{title}: {done:.0f}/{total}, about {duration(left_s)} left")
             next_line_at = now + _LOG_EVERY_S
 
     with bar:

@@ -75,8 +75,11 @@ def quantize(
     Return the component's fields for the manifest. With a ModelOpt `checkpoint`, the precisions, activation
     ranges and smoothing are taken from that.
     """
-    title = f"Testing the corrections of {args.reference.stem}"
-    with progress(title, planned_calls(args.recipe, denoiser.kept), only_if_slow=True) as advance:
+    modules = dict(denoiser.root.named_modules(remove_duplicate=False))
+    layers = [name for name in args.selected if isinstance(modules.get(name), LayerModule)]
+    linear = speedups.worth_a_trial(denoiser, (n for n in layers if modules[n].weight.ndim == 2), layers)
+    calls = planned_calls(args.recipe, args.precision, denoiser.kept, linear=linear)
+    with progress(f"Testing the corrections of {args.reference.stem}", calls, only_if_slow=True) as advance:
 
         def run(inputs: Tensors) -> Tensors:
             advance(1)

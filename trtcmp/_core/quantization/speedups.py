@@ -53,7 +53,7 @@ from trtcmp._core.quantization.quantizers import Scales, to_scale, with_token_sc
 from trtcmp._core.quantization.recipes import Recipe
 from trtcmp._core.quantization.simulation import AttentionScales
 from trtcmp._core.quantization.statistics import spread
-from trtcmp._core.quantization.workload import MEAN_CALLS
+from trtcmp._core.quantization.workload import MEAN_CALLS, MIN_WORK_SHARE
 from trtcmp._util.console import say
 
 LayerCandidates = dict[str, Candidates]
@@ -65,7 +65,6 @@ _ACTIVATION_OPS = ("Gelu", "Erf", "Tanh", "Sigmoid", "Relu")
 _LAYOUT_OPS = ("Transpose", "Reshape", "Cast", "Slice", "Split")
 
 _MIN_GAIN_DB = 1.0  # for "tokens" and "smoothing"; more than the noise of any trial
-_MIN_WORK_SHARE = 0.1  # of the quantized multiply-adds, for layers to be worth a trial of their own
 _MAX_SMOOTHING = 32  # up or down, so that a channel which calibration hardly saw cannot dominate
 
 
@@ -246,7 +245,7 @@ def worth_a_trial(denoiser: Denoiser, names: Iterable[str], quantized: Iterable[
         positions = prod(denoiser.shapes[name]) / (module.weight.shape[1] * getattr(module, "groups", 1))
         return positions / prod(getattr(module, "stride", ())) * module.weight.numel()
 
-    return sum(map(multiply_adds, names)) >= _MIN_WORK_SHARE * sum(map(multiply_adds, quantized))
+    return sum(map(multiply_adds, names)) >= MIN_WORK_SHARE * sum(map(multiply_adds, quantized))
 
 
 def _faster_when_static(

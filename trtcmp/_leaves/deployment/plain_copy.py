@@ -27,6 +27,9 @@ def plain_files(manifest: Manifest) -> dict[str, Path] | None:
         return None
     engines = manifest.recorded.keys() - {"vae_decoder"}  # the VAE's weights are still needed to encode
     root, present = folder_of(source, INDEX), source_files(source, engines)
+    engine_folders = {
+        folder for name, folder in model_files.component_folders(root).items() if name in engines
+    }
     copies: dict[str, Path] = {}
     for component, recorded in source.files.items():
         files = present.get(component, {})
@@ -34,6 +37,8 @@ def plain_files(manifest: Manifest) -> dict[str, Path] | None:
         if not needed or needed != files.keys():  # as when the Hub's files are not on this machine
             return None
         for file in files.values():
+            if file.suffix in WEIGHTS and file.parent in engine_folders:  # in a pipeline with no subfolders
+                continue
             if file.suffix == ".safetensors" and _holds_only_weights(file):
                 copies |= _weight_copies(file, root, source.weight_variant)
             elif _USUAL_FILE.fullmatch(file.name):
