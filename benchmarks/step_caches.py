@@ -1,6 +1,6 @@
 """Skipped steps beside diffusers' own caches, on the toy, at equal work.
 
-    python -m benchmarks.step_caches FOLDER [--calls 5,6,8,10,12] [--samples 48]
+    python -m benchmarks.step_caches FOLDER [--calls 5,6,7,8,10,12] [--samples 48]
 
 Nothing is quantized. Each method is scored against its own full run of 20 steps: the caches in PyTorch, and
 the schedule on ONNX Runtime. Work is the multiply-adds of the transformer's Linear layers, in whole calls.
@@ -176,7 +176,7 @@ def skip_schedules(folder, budgets, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--calls", default="5,6,8,10,12")
+    parser.add_argument("--calls", default="5,6,7,8,10,12")
     parser.add_argument("--samples", type=int, default=48)
     arguments = parser.parse_args()
     quiet_libraries()

@@ -61,20 +61,26 @@ def fit(runs: RecordedRuns, computed: Sequence[int]) -> tuple[tuple[ScheduledSte
     return tuple(steps), cost
 
 
-def evenly(runs: RecordedRuns, count: int) -> list[int]:
-    """Space this many computed steps evenly. Each denoiser's first step is among them."""
+def spaced(runs: RecordedRuns, count: int, power: float = 1) -> list[int]:
+    """Space this many computed steps: evenly, or with a `power` above 1 more densely at the start.
+
+    Each denoiser's first step is among them.
+    """
     spans = list(pairwise([*runs.starts, len(runs)]))
     counts = [1] * len(spans)
     while sum(counts) < count:
         gaps = [(end - start) / n for (start, end), n in zip(spans, counts, strict=True)]
         counts[gaps.index(max(gaps))] += 1
-    spaced = (np.linspace(*span, n, endpoint=False) for span, n in zip(spans, counts, strict=True))
-    return [int(step + 0.5) for steps in spaced for step in steps]
+    return [
+        start + max(int((end - start) * (index / n) ** power + 0.5), index)
+        for (start, end), n in zip(spans, counts, strict=True)
+        for index in range(n)
+    ]
 
 
 def searched(runs: RecordedRuns, count: int) -> list[int]:
     """Start from even spacing, and move one computed step at a time for as long as that lowers the cost."""
-    best, tries = evenly(runs, count), _MOST_TRIED_STEPS // len(runs)
+    best, tries = spaced(runs, count), _MOST_TRIED_STEPS // len(runs)
     least_cost, moved = _simulate(runs, best)[1], True
     while moved and tries > 0:
         moved = False

@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
+from operator import attrgetter
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,12 +28,23 @@ from trtcmp._util.console import progress
 from trtcmp._util.files import digest
 from trtcmp._util.store import DAY_S, Stage, Store
 
-_MOST_REFITS = 3
-_LEAST_REFIT_GAIN_DB = 0.3
+_EARLY_POWERS = (1.15, 1.3)  # for spacings that are denser at the start
+_KEPT_BY_ROUND = (3, 2, 2)  # how many choices of steps are fitted again, in each round
 _DIVERGED = 100  # times the latents' own energy. A run with more error than this is no basis for a fit.
 
 _REFERENCE_RUN: Stage[str, str] = Stage("reference-steps", str, in_use_s=DAY_S)  # a batch's Recording
-_SCHEDULE: Stage[str, SkipSchedule] = Stage("skip-schedules", SkipSchedule)
+_SCHEDULE: Stage[str, SkipSchedule] = Stage("skip-schedules", SkipSchedule, revision=2)
+
+
+class _Result(NamedTuple):
+    """A schedule's run on the fitting samples."""
+
+    error_db: float  # of the final latents; infinite if the run diverged
+    schedule: SkipSchedule
+    runs: RecordedRuns
+
+
+_error_db = attrgetter("error_db")
 
 
 class ScheduleFitter:
@@ -68,23 +81,22 @@ class ScheduleFitter:
         return self._store.run(_SCHEDULE, key, lambda folder: self._search(engines, count)).result
 
     def _search(self, engines: RunConfig, count: int) -> SkipSchedule:
-        """Run each choice of steps, and fit the better one again to its own run for as long as that helps.
+        """Run each choice of steps, and fit it again to its own run. The most promising ones go on longest.
 
-        The fit rests on a rough model of the denoiser, so only real runs decide which schedule is kept.
+        The fit rests on a rough model of the denoiser, which does not know that an early error grows. So only
+        real runs decide which schedule is kept. A worse refit can still lead to a better one.
         """
-        choices = dict.fromkeys(
-            tuple(choose(self._full_runs, count)) for choose in (step_fitting.evenly, step_fitting.searched)
-        )
-        with self._opened(engines, f"Fitting {count} computed steps", len(choices) + _MOST_REFITS) as run:
-            tried = [run(self._fitted(self._full_runs, computed)) for computed in choices]
-            error_db, schedule, runs = min(tried, key=lambda result: result[0])
-            for _ in range(_MOST_REFITS if math.isfinite(error_db) else 0):
-                refit = run(self._fitted(runs, schedule.computed))
-                if (gain_db := error_db - refit[0]) > 0:
-                    error_db, schedule, runs = refit
-                if gain_db < _LEAST_REFIT_GAIN_DB:
-                    break
-        return schedule
+        spaced = (step_fitting.spaced(self._full_runs, count, power) for power in _EARLY_POWERS)
+        choices = dict.fromkeys(map(tuple, (step_fitting.searched(self._full_runs, count), *spaced)))
+        most_runs = len(choices) + sum(min(kept, len(choices)) for kept in _KEPT_BY_ROUND)
+        with self._opened(engines, f"Fitting {count} computed steps", most_runs) as run:
+            latest = [run(self._fitted(self._full_runs, computed)) for computed in choices]
+            best = min(latest, key=_error_db)
+            for kept in _KEPT_BY_ROUND:
+                sound = sorted((result for result in latest if math.isfinite(result.error_db)), key=_error_db)
+                latest = [run(self._fitted(result.runs, result.schedule.computed)) for result in sound[:kept]]
+                best = min([best, *latest], key=_error_db)
+        return best.schedule
 
     def _fitted(self, runs: RecordedRuns, computed: Sequence[int]) -> SkipSchedule:
         return SkipSchedule(settings=self._settings, steps=step_fitting.fit(runs, computed)[0])
@@ -92,23 +104,23 @@ class ScheduleFitter:
     @contextmanager
     def _opened(
         self, engines: RunConfig, title: str, most_runs: int
-    ) -> Iterator[Callable[[SkipSchedule], tuple[float, SkipSchedule, RecordedRuns]]]:
-        """Yield a function that runs a schedule, and returns its error in dB, itself and the recorded runs.
+    ) -> Iterator[Callable[[SkipSchedule], _Result]]:
+        """Yield a function that runs a schedule on the engines.
 
         Mean PSNR gives each sample the same say, so each batch is weighted by the inverse of its error.
         Otherwise one sample that drifts into another picture would decide the whole fit.
         """
 
-        def run(schedule: SkipSchedule) -> tuple[float, SkipSchedule, RecordedRuns]:
+        def run(schedule: SkipSchedule) -> _Result:
             products, errors = np.zeros_like(self._full_runs.products), []
             for batch, reference in zip(self._batches, map(_load, self._files), strict=True):
                 trial = record_batch(runner, batch, schedule)
                 errors.append(float(np.square(trial.final - reference.final, dtype=float).mean()) + 1e-30)
                 if not errors[-1] < _DIVERGED * np.square(reference.final, dtype=float).mean():
-                    return math.inf, schedule, self._full_runs
+                    return _Result(math.inf, schedule, self._full_runs)
                 products += _products(reference, trial) / errors[-1]
                 advance(len(batch))
-            return 10 * float(np.log10(errors).mean()), schedule, self._runs(products * min(errors))
+            return _Result(10 * float(np.log10(errors).mean()), schedule, self._runs(products * min(errors)))
 
         with (
             open_runner(engines, host_pipeline(self._reference), self._samples) as runner,
