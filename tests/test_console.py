@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 from trtcmp._util import console
 
@@ -20,3 +21,13 @@ def test_ordinary_text_is_left_alone():
 def test_json_keeps_its_meaning():
     shown = console.printable(json.dumps(f"{NAME}\x7f\x9b", ensure_ascii=False))
     assert shown.isprintable() and json.loads(shown) == f"{NAME}\x7f\x9b"
+
+
+def test_a_log_gets_the_time_left_of_slow_work_only(monkeypatch, capsys):
+    clock = mock.Mock(monotonic=lambda: now_s)
+    monkeypatch.setattr(console, "time", clock)
+    for piece_s, expected in ((0.1, ""), (40, "Work: 2/4, about 80 s left\nWork: 3/4, about 40 s left\n")):
+        now_s = 0
+        for _ in console.counted("Work", range(4)):
+            now_s += piece_s
+        assert capsys.readouterr().err == expected

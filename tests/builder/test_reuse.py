@@ -211,3 +211,14 @@ def test_compile_refuses_fp8_for_an_old_gpu_unless_it_is_left_out(rebuild, home)
             home / "bundle", choose_toolchain("sm86"), None, ["int8"], force=False
         ).manifest.variants
     assert [len(variant.components["unet"].plans) for variant in variants.values()] == [2, 2, 1]
+
+
+def test_a_build_says_that_it_reuses_the_calibration_only_if_it_does_not_calibrate(home, capsys):
+    def said(**options):
+        capsys.readouterr()
+        build(home / "model", home / "bundle", **BASE | options)
+        log = capsys.readouterr().err
+        return "Reusing the calibration" in log, "Calibrating" in log
+
+    assert said(name="clipped", recipe="percentile") == (True, False)
+    assert said(name="more", calibration_size=3) == (False, True)

@@ -16,7 +16,7 @@ import torch
 import trtcmp
 from miniatures import unets
 from tests.support.scaling import images, smallest
-from tests.support.stock import command
+from tests.support.stock import command, run_and_list_imports
 from trtcmp import InputError
 from trtcmp._compare import compare as comparing
 from trtcmp._compare import provenance
@@ -81,6 +81,16 @@ def test_a_rerun_makes_nothing_and_reports_the_same(compare):
     assert compare(loop="pipeline") == (first, [])
     assert first.reference.loop == "pipeline"
     assert compare(loop="pipeline", samples=4, gate="strict")[1] == [3, 3]
+
+
+def test_another_gate_is_judged_without_a_model(compare, built, tmp_path):
+    first, _ = compare(gate="none")
+    mean_db = first.candidates["int8"].metrics["psnr_db"].mean
+    words = ["compare", smallest(built), "--out", tmp_path / "run", "--samples", 3, "--gate", "none"]
+    for limit_db, expected in ((mean_db + 5, 1), (mean_db - 5, 0)):
+        status, imported = run_and_list_imports(*words, "--min-psnr", limit_db)
+        assert status == expected and "numpy" in imported and not imported & {"torch", "onnxruntime"}
+    assert read_report(tmp_path / "run").candidates["int8"].metrics == first.candidates["int8"].metrics
 
 
 def test_damaged_files_are_made_again(compare, tmp_path):

@@ -10,7 +10,15 @@ import trtcmp
 from harness.calling import image
 from miniatures import unets
 from tests.support.deploying import files_in, flip_a_byte, gpu_for, unet
-from tests.support.stock import PROMPT, build_reference, command, picture, same, saved_image
+from tests.support.stock import (
+    PROMPT,
+    build_reference,
+    command,
+    picture,
+    run_and_list_imports,
+    same,
+    saved_image,
+)
 from trtcmp import InputError
 
 
@@ -98,3 +106,27 @@ def test_refusals_leave_nothing_behind(bundle, tmp_path):
     with pytest.raises(InputError, match=r"int8/unet.plan is altered"):
         trtcmp.pack(bundle, tmp_path / "out")
     assert list(tmp_path.iterdir()) == [bundle]
+
+
+def test_a_plain_pipeline_is_packed_by_copying_its_files(saved, shared, tmp_path):
+    status, imported = run_and_list_imports("pack", shared, "--out", tmp_path / "packed")
+    assert status == 0 and not imported & {"torch", "diffusers"}
+    source, weights = tmp_path / "packed/source", "text_encoder/model.safetensors"
+    assert (source / weights).read_bytes() == (saved(unets.sd15) / weights).read_bytes()
+    assert files_in(source / "unet") == ["config.json"]
+    assert np.array_equal(image(trtcmp.load(source.parent), PROMPT), image(trtcmp.load(shared), PROMPT))
+
+
+def test_a_pipeline_with_no_subfolders_is_packed_without_its_denoisers_weights(tmp_path):
+    """google/ddpm-cifar10-32 is laid out so."""
+    unets.ddpm().save_pretrained(model := tmp_path / "model")
+    for file in [*(model / "unet").iterdir(), *(model / "scheduler").iterdir()]:
+        file.rename(model / file.name)
+    (model / "unet").rmdir()
+    (model / "scheduler").rmdir()
+    bundle = build_reference(model, tmp_path / "bundle")
+    expected = image(trtcmp.load(bundle))
+    packed = trtcmp.pack(bundle, tmp_path / "packed")
+    shutil.rmtree(model)
+    assert not list((packed / "source").rglob("*.safetensors"))
+    assert np.array_equal(image(trtcmp.load(packed)), expected)

@@ -1,5 +1,7 @@
 """Holding a bundle's reference to what diffusers itself makes, called as its own users call it."""
 
+import re
+import subprocess
 import sys
 from unittest import mock
 
@@ -68,3 +70,10 @@ def command(*words):
     ):
         main()
     return stopped.value.code
+
+
+def run_and_list_imports(*words):
+    """Run a command in a process of its own. Return its exit status, and the modules that it imported."""
+    line = [sys.executable, "-X", "importtime", "-m", "trtcmp", *map(str, words)]
+    done = subprocess.run(line, capture_output=True, encoding="utf-8")
+    return done.returncode, set(re.findall(r"^import time:.*\| +(\S+)$", done.stderr, re.MULTILINE))

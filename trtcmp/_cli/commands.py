@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from typer import Exit
 
 from trtcmp._util import torchrun
-from trtcmp._util.console import say, show, table, warn
+from trtcmp._util.console import format_bytes, say, show, table, warn
 from trtcmp._util.errors import InputError
 
 if TYPE_CHECKING:
@@ -132,11 +132,10 @@ def pack(config: "configs.PackConfig") -> None:
     """Copy a bundle for shipping, with the rest of its pipeline and without the build's inputs."""
     from trtcmp._bundle.bundle import open_bundle
     from trtcmp._leaves.deployment.pack import pack_bundle
-    from trtcmp._leaves.report.wording import size
 
     packed = open_bundle(pack_bundle(config))
     files = packed.manifest.files.values()
-    show(f"Bundle: {packed.root} ({len(files)} files, {size(sum(file.bytes for file in files))})")
+    show(f"Bundle: {packed.root} ({len(files)} files, {format_bytes(sum(file.bytes for file in files))})")
 
 
 def verify(config: "configs.VerifyConfig") -> None:
