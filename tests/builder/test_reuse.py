@@ -123,7 +123,10 @@ def test_a_damaged_file_is_made_again(rebuild, home, damaged, expected):
 
 def test_a_small_builds_needs_are_given_in_mib(home, capsys):
     build(home / "model", home / "bundle", force=True, **BASE)
-    assert re.search(r"needs about [1-9]\d* MiB of disk and [1-9]\d* MiB of memory", capsys.readouterr().err)
+    assert re.search(
+        r"needs roughly \d+ s, and about [1-9]\d* MiB of disk and [1-9]\d* MiB of memory",
+        capsys.readouterr().err,
+    )
 
 
 def test_a_bundle_outlives_the_cache(rebuild, home):

@@ -18,7 +18,6 @@ from miniatures import unets
 from tests.support.scaling import images, smallest
 from tests.support.stock import command, run_and_list_imports
 from trtcmp import InputError
-from trtcmp._compare import compare as comparing
 from trtcmp._compare import provenance
 from trtcmp._compare.run_folder import Slot, claim_extras, clear_other_slots, read_report, writing_run
 from trtcmp._compare.sample_files import Encoded, Outcome, ReferenceSamples, encode
@@ -186,17 +185,22 @@ def assert_no_verdict(run):
     assert "pass" not in (run / "summary.md").read_text().lower()
 
 
-@pytest.mark.parametrize("stage", ["_sample", "end_to_end", "_judge", "write_reports"])
+@pytest.mark.parametrize(
+    "stage", ["measuring._sample", "measuring.end_to_end", "compare._judge_run", "compare.write_reports"]
+)
 def test_a_finished_run_outlives_a_rerun_that_fails_but_its_verdict_does_not(compare, tmp_path, stage):
     run = tmp_path / "run"
     assert compare()[0].verdict == "pass"
     before = kept_files(run)
-    with mock.patch.object(comparing, stage, side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with (
+        mock.patch(f"trtcmp._compare.{stage}", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
         compare(seed=100, samples=2)
     assert kept_files(run) == before
     assert_no_verdict(run)
     report, generated = compare(seed=100, samples=2)
-    assert len(generated) == (4 if stage == "_sample" else 0)  # the draft's samples were kept too
+    assert len(generated) == (4 if stage == "measuring._sample" else 0)  # the draft's samples were kept too
     assert read_report(run).with_(created=None) == report and len(images(run)) == 4
     assert ElementTree.parse(run / "junit.xml").getroot().get("failures") == "0"
 

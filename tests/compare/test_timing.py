@@ -107,7 +107,7 @@ def test_by_default_a_new_step_count_runs_the_loop_once_and_captures_nothing(bun
 
 
 def test_running_out_of_memory_side_by_side_falls_back(bundle, plans, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("trtcmp._compare.compare.fit_together", lambda *_: True)
+    monkeypatch.setattr("trtcmp._compare.measuring.fit_together", lambda *_: True)
     with fake_tensorrt(plans(50.0), memory_bytes=5 * GIB // 2):
         report = trtcmp.compare(bundle, tmp_path, **QUICK | {"samples": 1, "measure_runs": 1})
     assert report.verdict == "pass" and not report.reference.performance.alternated

@@ -163,7 +163,7 @@ def test_variants_are_not_timed_together_if_one_would_stream_for_it(builds, tmp_
     bundle = shutil.copytree(builds[48][0], tmp_path / "bundle")
     with flux_on_a_gpu(38), pytest.MonkeyPatch.context() as patch:
         assert command("compile", bundle, "--weight-streaming") == 0
-        patch.setattr("trtcmp._compare.compare.fit_together", lambda *_: True)
+        patch.setattr("trtcmp._compare.measuring.fit_together", lambda *_: True)
         report = trtcmp.compare(bundle, tmp_path / "run", offload=True, **QUICK)
     assert not report.reference.performance.alternated
 

@@ -8,7 +8,10 @@ from trtcmp._compare.provenance import provenance
 from trtcmp._compare.request import Comparison
 from trtcmp._compare.run_folder import MEASUREMENT
 from trtcmp._config.sampling import Sample
+from trtcmp._core.loaders.identity import reads_files
+from trtcmp._core.loaders.lora_files import verified_file
 from trtcmp._core.metrics.schema import EndToEnd, GoldenCallCheck, VariantRun
+from trtcmp._util.errors import InputError
 from trtcmp._util.files import digest, write_text
 from trtcmp._util.records import Record
 from trtcmp._util.version import __version__
@@ -51,7 +54,11 @@ def earlier_measurement(comparison: Comparison) -> Measurement | None:
     """
     if comparison.config.layers:
         return None
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError, InputError):
+        for variant in comparison.variants:
+            if reads_files(variant.bundle, variant.model, eager=False):
+                for lora in variant.bundle.manifest.source.loras:
+                    verified_file(lora)  # if one has changed, loading the model says so
         stored = _Stored.model_validate_json((comparison.run / MEASUREMENT).read_bytes())
         varies = any(variant.on_gpu or variant.ranks > 1 for variant in comparison.variants)
         if stored.work == _work_key(comparison) and not (varies and stored.gate == _gate_key(comparison)):
