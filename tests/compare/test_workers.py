@@ -90,7 +90,7 @@ def test_workers_match_one_process_though_one_is_killed(alone, spread, monkeypat
                 seen.update(hosts(process))
                 commands.append(" ".join(process.cmdline()))
                 # Not one that is still starting, whose death would test little.
-                if commands[-1].strip() in ("ray::Worker", "ray::Worker.make") and not killed:
+                if commands[-1].strip() in ("ray::SampleWorker", "ray::SampleWorker.make") and not killed:
                     process.kill()
                     killed.append(process)
 

@@ -21,7 +21,7 @@ import tensorrt_rtx as trt
 from polygraphy.backend import trt as loaders
 from trtcmp._core.compiler.compiler import compile_plan
 from trtcmp._core.compiler.targets import Toolchain
-from trtcmp._bundle.store import open_bundle
+from trtcmp._bundle.bundle import open_bundle
 sys.modules["tensorrt"] = trt
 bundle = open_bundle(sys.argv[1])
 unet = bundle.manifest.variants["fp8"].components["unet"]

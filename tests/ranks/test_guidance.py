@@ -107,7 +107,7 @@ def test_one_branch_is_sent_and_one_prediction_comes_back(on_two_ranks):
 @pytest.mark.parametrize(
     ("case", "message"),
     [
-        ("whole batch", "whole --cfg-parallel --precision none"),
+        ("whole batch", "--cfg-parallel gives each rank half"),
         ("distilled", "needs two guidance branches"),
         ("unguided", "needs two guidance branches"),
         ("fused", "--loop fused cannot be had on several ranks"),

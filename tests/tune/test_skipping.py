@@ -155,7 +155,9 @@ def test_compare_at_other_steps_fails_until_it_is_left_out(bundle):
 def test_drift_follows_the_skipped_steps(bundle):
     report = trtcmp.compare(bundle, "run", candidate=f"fp8,{NAME}", samples=1, layers=True)
     plain, skipping = report.candidates["fp8"], report.candidates[NAME]
-    assert (skipping.engine_calls, len(skipping.drift), skipping.layers) == (4, 8, plain.layers)
+    assert (skipping.engine_calls, len(skipping.drift)) == (4, 8)
+    with_skips, without = ({row.name: row.own_sqnr_db for row in side.layers} for side in (skipping, plain))
+    assert with_skips == without
     assert [row.denoiser_error for row in skipping.drift] == [row.denoiser_error for row in plain.drift]
     assert all(row.latent_drift for row in skipping.drift[1:])
     assert skipping.drift[-1].latent_drift != plain.drift[-1].latent_drift

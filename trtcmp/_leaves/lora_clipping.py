@@ -5,6 +5,7 @@ PyTorch, with and without that clipping. Each weight is read from the disk as it
 memory of one layer.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -25,10 +26,10 @@ from trtcmp._runtime.engine import Tensors, relative_l2
 from trtcmp._runtime.steps import EngineCall, Hook, Proceed, Step
 from trtcmp._util.errors import InputError
 
-# Clipping may change a call's output by this share of the engine's whole error, at which it has cost 3 dB.
-_ERROR_SHARE = 0.5**0.5
+# The adapters' clipping may cause this share of the engine's whole error, at which it has cost 4.4 dB.
+_ERROR_SHARE = 0.8
 _LEAST_LIMIT, _MOST_LIMIT = 0.01, 0.04  # bounds on that limit, as relative L2 errors
-_GROWTH = 2  # some recipes clip by design, so the adapters must also have multiplied its error by this
+_GROWTH = 2  # engines clip a little without adapters, so these must also have multiplied that error by this
 _REMEMBERED = 1024  # checks that have passed
 
 _ReadWeight = Callable[[str], torch.Tensor]
@@ -66,11 +67,12 @@ class ClippingCheck(Hook):
             return
         exact, _ = replay.run(adapted, clip=False)
         error = relative_l2(clipped, exact)
-        limit = _ERROR_SHARE * relative_l2(call.engine.run(call.inputs), exact)
-        if error <= min(max(limit, _LEAST_LIMIT), _MOST_LIMIT):
+        whole_error = relative_l2(call.engine.run(call.inputs), exact)
+        limit = min(max(_ERROR_SHARE * whole_error, _LEAST_LIMIT), _MOST_LIMIT)
+        if error <= limit:
             return
         base_error = relative_l2(*(replay.run(weights.base, clip=clip)[0] for clip in (True, False)))
-        if error > _GROWTH * base_error:
+        if error > max(_GROWTH * base_error, math.hypot(limit, base_error)):
             precision = weights.component.quantized[layer].upper()
             raise InputError(
                 f"The LoRA is too strong for these engines: in {call.component}'s {layer}, activations reach "

@@ -70,6 +70,8 @@ def check_output_size(pipeline: Pipeline, sampling: Sampling, shape: tuple[int, 
     accepted = [] if has_own_sampler(pipeline) else parameters(pipeline)
     for name, made in zip(("width", "height", "num_frames"), shape[-2::-1], strict=False):
         if name in accepted and (requested := getattr(sampling, name)) not in (None, made):
+            if name != "num_frames" and "max_area" not in accepted and requested % made == 0:
+                continue  # no rounding: the VAE enlarges by less than the pipeline assumes, whatever the size
             cause = f"is {requested}, but this model changes that to {made}."
             by_area = ", or add --pipeline-arg max_area=N with the area in pixels" * ("max_area" in accepted)
             raise InputError(

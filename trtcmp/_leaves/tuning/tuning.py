@@ -22,6 +22,7 @@ from trtcmp._leaves.tuning.search import Point, Search
 from trtcmp._leaves.tuning.step_recording import CannotSkipError
 from trtcmp._leaves.tuning.step_search import ScheduleFitter
 from trtcmp._leaves.tuning.trials import Trials, setting_of
+from trtcmp._runtime.host_pipeline import host_pipeline
 from trtcmp._util.console import say
 from trtcmp._util.errors import InputError, some
 from trtcmp._util.files import write_text
@@ -32,6 +33,8 @@ _MISSED = "It missed the target of its tuning."
 def run_tuning(request: TuneRequest, bases: list[Base]) -> Tuning:
     """Search from these bases and the missing precisions, add the winner, and write the report."""
     with request.updating() as update:
+        if request.reference.on_gpu:  # loading the pipeline refuses any of these that cannot fit
+            host_pipeline(request.reference, [request.reference, *(base.run_config for base in bases)])
         fitter, builder = _fitter(request), TrialBuilder(request, update)
         steps = _step_counts(request, fitter)
         bases = [*bases, *new_bases(request, bases, builder)]
