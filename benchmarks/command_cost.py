@@ -75,7 +75,6 @@ def busy(folder):
 
 def commands(folder, rounds, samples):
     compare = [*TRTCMP, "compare", "demo", "--candidate", "fp8", "--samples", str(samples), "--out", "run"]
-    timed(compare, folder)
     copy_and_hash = "cp -r pack copy && find copy -type f -exec openssl sha256 {} +"
     hash_bundle = "find demo -type f -exec openssl sha256 {} +"
     load, sample = ([sys.executable, "-c", DIFFUSERS, str(count)] for count in (0, 1))
@@ -98,7 +97,7 @@ def commands(folder, rounds, samples):
             "The same in diffusers",
             sample,
         ),
-        "`serve`, until it listens": (
+        "`serve`, until it is healthy": (
             lambda _: [*TRTCMP, "serve", "demo", "--port", "0"],
             "Loading it in diffusers",
             load,
@@ -113,10 +112,9 @@ def commands(folder, rounds, samples):
     for turn in range(rounds):
         for stale in ("pack", "copy", "images"):
             shutil.rmtree(folder / stale, ignore_errors=True)
+        timed(compare, folder)  # A run is only judged again if its bundle has not changed since.
         for name, (command, _, least) in rows.items():
-            times[name].append(
-                (timed(command(turn), folder, until="Listening on")[1], timed(least, folder)[1])
-            )
+            times[name].append((timed(command(turn), folder, until="Serving ")[1], timed(least, folder)[1]))
     print("| Command | CPU s | The least that it needs | CPU s | Ratio |\n|---|--:|---|--:|--:|")
     for name, (_, least_name, _) in rows.items():
         ours_s, least_s = map(median, zip(*times[name], strict=True))
