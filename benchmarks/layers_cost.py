@@ -15,8 +15,6 @@ from unittest import mock
 import trtcmp
 from trtcmp._util.console import quiet_libraries
 
-TARGET_SAMPLES = 16
-
 
 def clocks_s() -> tuple[float, float]:
     return time.perf_counter(), sum(os.times()[:4])
@@ -53,7 +51,8 @@ def one_call(folder: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle")
-    parser.add_argument("--samples", type=int, default=TARGET_SAMPLES)
+    parser.add_argument("--samples", type=int, default=16)
+    parser.add_argument("--candidate", default="fp8")
     parser.add_argument("--one-call", action="store_true")
     asked = parser.parse_args()
     quiet_libraries()
@@ -62,11 +61,9 @@ def main() -> None:
 
     start = clocks_s()
     from trtcmp._compare import compare
-    from trtcmp._runtime.runner import Runner
 
     added: list[float] = []
-    sampling = [0.0, 0.0]
-    diagnose_layers, generate = compare.diagnose_layers, Runner.generate
+    diagnose_layers = compare.diagnose_layers
 
     def timed_diagnosis(*arguments):
         begun = clocks_s()
@@ -74,18 +71,13 @@ def main() -> None:
         added.extend(since(begun))
         return diagnosis
 
-    def timed_sampling(*arguments):
-        begun = clocks_s()
-        outputs = generate(*arguments)
-        sampling[:] = [before + more for before, more in zip(sampling, since(begun), strict=True)]
-        return outputs
-
     with (
         tempfile.TemporaryDirectory() as run,
         mock.patch.object(compare, "diagnose_layers", timed_diagnosis),
-        mock.patch.object(Runner, "generate", timed_sampling),
     ):
-        report = trtcmp.compare(asked.bundle, run, samples=asked.samples, layers=True)
+        report = trtcmp.compare(
+            asked.bundle, run, candidate=asked.candidate, samples=asked.samples, layers=True
+        )
         whole = since(start)
     rest = [total - part for total, part in zip(whole, added, strict=True)]
 
@@ -94,11 +86,10 @@ def main() -> None:
         f"{asked.samples} samples of reference, {', '.join(report.candidates)}; {report.runtime} on {where}"
     )
     print(f"{'':24}{'wall':>8}{'CPU':>8}")
-    rows = {"the rest, s": rest, "  of which sampling, s": sampling, "--layers adds, s": added}
+    rows = {"the rest, s": rest, "--layers adds, s": added}
     for label, (wall, cpu) in rows.items():
         print(f"{label:24}{wall:8.1f}{cpu:8.1f}")
     print(f"{'with over without':24}{whole[0] / rest[0]:8.2f}{whole[1] / rest[1]:8.2f}")
-    print(f"The target is at most 2, with {TARGET_SAMPLES} samples.")
 
 
 if __name__ == "__main__":
