@@ -1,6 +1,5 @@
 """One comparison at several sizes and with several adapters."""
 
-import secrets
 import shutil
 from xml.etree import ElementTree
 
@@ -12,6 +11,7 @@ from skimage.metrics import peak_signal_noise_ratio
 import trtcmp
 from miniatures import image_transformers, unets
 from miniatures.adapters import random_lora
+from tests.support.ray_token import TOKEN
 from tests.support.stock import PROMPT, command, stock_image
 from trtcmp import InputError
 from trtcmp._compare.run_folder import read_report
@@ -68,7 +68,7 @@ def test_each_row_holds_what_diffusers_makes_at_its_size_and_with_its_adapter(ru
 @pytest.mark.slow
 def test_workers_make_the_same_rows(bundle, run, loras, tmp_path, monkeypatch):
     pytest.importorskip("ray")
-    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray would write one to ~/.ray
+    monkeypatch.setenv("RAY_AUTH_TOKEN", TOKEN)  # or Ray would write one to ~/.ray
     monkeypatch.setenv("TRTCMP_REFERENCE_CACHE_GIB", "0")
     monkeypatch.setattr("trtcmp._compare.outputs.make_batch", lambda *_: pytest.fail("the driver made one"))
     report = trtcmp.compare(bundle, tmp_path, sizes="24x16,16x16", lora_dir=loras, workers=2, **QUICK)

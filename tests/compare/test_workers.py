@@ -1,6 +1,5 @@
 import ipaddress
 import os
-import secrets
 import signal
 import socket
 import subprocess
@@ -14,6 +13,7 @@ import pytest
 
 import trtcmp
 from miniatures import unets
+from tests.support.ray_token import TOKEN
 from tests.support.scaling import images, smallest
 from trtcmp import InputError, StageError
 from trtcmp._compare.outputs import Outputs
@@ -23,7 +23,6 @@ from trtcmp._leaves.cluster import workers
 ray = pytest.importorskip("ray")
 
 OPTIONS = {"samples": 21, "batch_size": 2}
-TOKEN = secrets.token_hex(32)
 HOST_A_CLUSTER = """
 import signal, sys
 from trtcmp._leaves.cluster.connection import connected
