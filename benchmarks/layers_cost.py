@@ -15,6 +15,8 @@ from unittest import mock
 import trtcmp
 from trtcmp._util.console import quiet_libraries
 
+TARGET_SAMPLES = 16
+
 
 def clocks_s() -> tuple[float, float]:
     return time.perf_counter(), sum(os.times()[:4])
@@ -51,7 +53,7 @@ def one_call(folder: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle")
-    parser.add_argument("--samples", type=int, default=16)
+    parser.add_argument("--samples", type=int, default=TARGET_SAMPLES)
     parser.add_argument("--candidate", default="fp8")
     parser.add_argument("--one-call", action="store_true")
     asked = parser.parse_args()
@@ -90,6 +92,7 @@ def main() -> None:
     for label, (wall, cpu) in rows.items():
         print(f"{label:24}{wall:8.1f}{cpu:8.1f}")
     print(f"{'with over without':24}{whole[0] / rest[0]:8.2f}{whole[1] / rest[1]:8.2f}")
+    print(f"The target is at most 2, with {TARGET_SAMPLES} samples.")
 
 
 if __name__ == "__main__":
