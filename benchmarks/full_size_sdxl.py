@@ -18,7 +18,7 @@ _UNET = {
     "addition_time_embed_dim": 256,
     "projection_class_embeddings_input_dim": 2816,
 }
-_VAE = {
+VAE = {
     "sample_size": 1024,
     "block_out_channels": (128, 256, 512, 512),
     "down_block_types": ("DownEncoderBlock2D",) * 4,
@@ -48,7 +48,7 @@ def make_pipeline(dtype=torch.float16):
     try:
         models = {
             "unet": diffusers.UNet2DConditionModel(**_UNET),
-            "vae": diffusers.AutoencoderKL(**_VAE),
+            "vae": diffusers.AutoencoderKL(**VAE),
             "text_encoder": clip(transformers.CLIPTextModel, 768, 12, "quick_gelu"),
             "text_encoder_2": clip(transformers.CLIPTextModelWithProjection, 1280, 32, "gelu"),
         }

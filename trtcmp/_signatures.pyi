@@ -35,6 +35,7 @@ def build(
     batch_range: str | tuple[int, int] | None = None,
     height_range: str | tuple[int, int] | None = None,
     width_range: str | tuple[int, int] | None = None,
+    frames_range: str | tuple[int, int] | None = None,
     context_parallel: int | None = None,
     cfg_parallel: bool | None = None,
     pipeline_config: str | Path | None = None,

@@ -14,8 +14,9 @@ from trtcmp._core.graph.weight_inputs import lift
 _FLOATS = {"FLOAT", "FLOAT16", "BFLOAT16"}
 _NUMBERS = _FLOATS | {"INT32", "INT64"}
 _GROUPS = {
-    "Clip Conv Cos CumSum Einsum Erf Exp Gelu Gemm InstanceNormalization IsInf LayerNormalization Log "
-    "MatMul QuantizeLinear Reciprocal Resize Sigmoid Sin Softmax Sqrt Tanh TRT_FP4DynamicQuantize": _FLOATS,
+    "Clip Conv ConvTranspose Cos CumSum Einsum Erf Exp Gelu Gemm InstanceNormalization IsInf "
+    "LayerNormalization Log MatMul QuantizeLinear Reciprocal Resize Sigmoid Sin Softmax Sqrt Tanh "
+    "TRT_FP4DynamicQuantize": _FLOATS,
     "Abs Add ArgMax Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Neg Pad Pow Range "
     "ReduceL2 ReduceMax ReduceMin ReduceMean ReduceSum Relu ScatterND Sub": _NUMBERS,
     "Cast Concat Constant ConstantOfShape Expand Flatten Gather Identity Reshape Shape Slice Split Squeeze "

@@ -1,6 +1,7 @@
 """Checks each exported graph against PyTorch's outputs, before any more work is built on it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +10,9 @@ import torch
 from pydantic import JsonValue
 from safetensors.numpy import load_file
 
-from trtcmp._bundle.calls import EXPECTED
-from trtcmp._bundle.manifest import RANK, Signature
-from trtcmp._config.precisions import TOLERANCES
+from trtcmp._bundle.calls import EXPECTED, load_group
+from trtcmp._bundle.manifest import RANK, Component, Signature
+from trtcmp._config.precisions import NAMES, TOLERANCES
 from trtcmp._core.device.memory import on_best_device
 from trtcmp._core.graph.editing import DTYPES, operand, producer, subgraph
 from trtcmp._core.graph.evaluation import Evaluator
@@ -19,6 +20,8 @@ from trtcmp._core.graph.files import load_graph
 from trtcmp._core.graph.layers import BLOCK, QUANTIZING_OPS, quantized_nodes, spans_of
 from trtcmp._core.graph.session import SplitSession, open_session
 from trtcmp._core.pipelines.calls import first_difference
+from trtcmp._runtime.engine import Tensors
+from trtcmp._runtime.piecewise_decoder import decode_in_pieces
 from trtcmp._util.console import counted
 from trtcmp._util.errors import StageError
 
@@ -26,6 +29,8 @@ from trtcmp._util.errors import StageError
 # unquantized, or has a wrong scale, differs by about as much as quantization itself changes it.
 _SHARE_OF_QUANTIZATION_ERROR = 0.3
 _FP32_NOISE = 1e-4
+# A decoder's errors, such as banding, are the same in every picture. At this PSNR they are 2.5 levels of 255.
+_HARMLESS_DECODER_DB = 40
 # What messages call each of the calls that an export leaves for its check.
 _CALLS = {
     "small": "small call",
@@ -34,12 +39,72 @@ _CALLS = {
     "most": "largest call of its ranges",
 }
 
+_Run = Callable[[Tensors, torch.device], Tensors]  # answers a component's call on a device
 
-def check_reference(onnx: Path, signature: Signature, dtype: str, ranks: int = 1) -> dict[str, JsonValue]:
-    """Check an unquantized graph against PyTorch on calls that it was not traced on. Return the errors."""
+
+def check_graphs(
+    component: Component, paths: Mapping[str, Path], load_vae: Callable[[], torch.nn.Module]
+) -> dict[str, JsonValue]:
+    """Check a component's graphs, which are now at `paths`, and return the errors that were measured."""
+    onnx, signature = paths[component.onnx], component.call_signature
+    if component.precision:
+        return check_quantized(onnx, component.quantized, component.dtype)
+    run = _in_pieces(component, paths, load_vae()) if component.pieces else None
+    return check_reference(onnx, signature, component.dtype, component.ranks, run)
+
+
+def try_quantized_decoder(
+    component: Component,
+    paths: Mapping[str, Path],
+    load_vae: Callable[[], torch.nn.Module],
+    golden_calls: Path,
+) -> dict[str, JsonValue]:
+    """Decode a real sample's latents with a quantized decoder, and refuse one that visibly changes it."""
+    run = _in_pieces(component, paths, load_vae()) if component.pieces else _evaluated(paths[component.onnx])
+    decoded = on_best_device("the decoder's trial", partial(run, load_group(golden_calls, "0/input")))
+    name, expected = next(iter(load_group(golden_calls, "0/output").items()))
+    error = (decoded[name].float().cpu().clamp(-1, 1) - expected.float().clamp(-1, 1)) / 2
+    psnr_db = -10 * error.square().mean().clamp(min=1e-10).log10().item()
+    if not psnr_db >= _HARMLESS_DECODER_DB:
+        raise StageError(
+            f"In {component.precision}, the VAE's decoder alone takes a sample to {psnr_db:.1f} dB of "
+            f"PyTorch's, and a harmless one keeps {_HARMLESS_DECODER_DB} dB. Leave it in 16 bits, with "
+            f"--component-precision vae_decoder={NAMES[component.dtype]}."
+        )
+    return {"decoded_psnr_db": psnr_db}
+
+
+def _evaluated(onnx: Path, ranks: int = 1) -> _Run:
+    """Return a function that runs a graph in FP32, on all of its ranks."""
+    model = load_graph(onnx)
+    return lambda feeds, device: Evaluator(model, device).run(
+        *({**feeds, RANK: torch.tensor([rank])} for rank in range(ranks))
+    )
+
+
+def _in_pieces(component: Component, paths: Mapping[str, Path], vae: torch.nn.Module) -> _Run:
+    """Return a function that runs the VAE's whole `decode` on a component's graphs."""
+    runs = {path: _evaluated(file) for path, file in paths.items()}
+
+    def run(feeds: Tensors, device: torch.device) -> Tensors:
+        def run_graph(graph: Component, piece: Tensors) -> Tensors:
+            return runs[graph.onnx]({name: tensor.float() for name, tensor in piece.items()}, device)
+
+        return decode_in_pieces(vae, component, run_graph, feeds)
+
+    return run
+
+
+def check_reference(
+    onnx: Path, signature: Signature, dtype: str, ranks: int = 1, run: _Run | None = None
+) -> dict[str, JsonValue]:
+    """Check an unquantized graph against PyTorch on calls that it was not traced on. Return the errors.
+
+    `run` answers those calls, if the graph does not do so by itself.
+    """
     session_class = SplitSession if ranks > 1 else open_session
     session_class(load_graph(onnx), onnx.parent, optimize=False)  # refuses a graph that is not valid ONNX
-    model, tensors = load_graph(onnx), load_file(onnx.with_name(EXPECTED))
+    run, tensors = run or _evaluated(onnx, ranks), load_file(onnx.with_name(EXPECTED))
     labels = {key.split("/")[0] for key in tensors}
 
     def error(label: str) -> float:
@@ -48,10 +113,8 @@ def check_reference(onnx: Path, signature: Signature, dtype: str, ranks: int = 1
         }
 
         def answer(device: torch.device) -> list[np.ndarray]:
-            values = Evaluator(model, device).run(
-                *(feeds | {RANK: torch.tensor([rank])} for rank in range(ranks))
-            )
-            return [values[spec.name].cpu().numpy() for spec in signature.outputs]
+            values = run(feeds, device)
+            return [values[spec.name].float().cpu().numpy() for spec in signature.outputs]
 
         try:
             outputs = on_best_device(f"the {_CALLS[label]}", answer)

@@ -5,19 +5,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from pathlib import Path
+from typing import Any
 
+import onnx_ir as ir
 import torch
 
 from trtcmp._build.stages import GraphInfo
 from trtcmp._bundle.calls import EXPECTED, Tensors, save_groups
-from trtcmp._bundle.manifest import Signature, Split, TensorSpec
+from trtcmp._bundle.manifest import FIRST_FRAME, Pieces, Signature, Split, TensorSpec
 from trtcmp._core.exporter.tracing import trace
+from trtcmp._core.graph.decoder_rewrites import rewrite_decoder
 from trtcmp._core.graph.files import save_graph
+from trtcmp._core.graph.layers import FRAME_AXIS
 from trtcmp._core.pipelines.calls import AS_REAL, TIMESTEP
 from trtcmp._core.pipelines.components import PipelineComponent, run_call
 from trtcmp._core.pipelines.family import family_of, run_module
 from trtcmp._core.pipelines.offload import kept_on_host
 from trtcmp._core.pipelines.patching import replaced
+from trtcmp._core.pipelines.pieces import PieceProbes, cutting_settings, probe_pieces, with_caches
 from trtcmp._core.pipelines.probing import Probe, counted_layers, shapes_only
 from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._leaves.context_parallel import Forward, OneRank, survey, with_rank
@@ -38,7 +43,27 @@ class Export:
 
     def unsharded(self) -> GraphInfo:
         """Export the graph that one process runs."""
-        return GraphInfo(signature=self._write(self._method))
+        self._save_expected()
+        if self.component.role == "vae_decoder" and (in_pieces := self._in_pieces()):
+            return in_pieces
+        return self._write(self._method)
+
+    def _in_pieces(self) -> GraphInfo | None:
+        """Export a VAE's `decoder` alone, if `decode` calls it on several frames or tiles."""
+        vae: Any = self.component.module(self.pipeline)
+        with kept_on_host(self.pipeline, vae):
+            forms = probe_pieces(vae, self.traced.call, {label: p.call for label, p in self.others.items()})
+        if not forms:
+            return None
+        forward = partial(with_caches, partial(type(vae.decoder).forward, vae.decoder))
+
+        def write(probes: PieceProbes, ending: str) -> GraphInfo:
+            piece = replace(self, traced=probes.traced, others=probes.others)
+            pieces = Pieces(whole=self._signature, settings=cutting_settings(vae), calls=probes.calls)
+            return piece._write(forward, ending).with_(pieces=pieces)
+
+        parts = {FIRST_FRAME: write(forms[1], f".{FIRST_FRAME}")} if forms[1:] else {}
+        return write(forms[0], "").with_(parts=parts)
 
     def split(self, ranks: int) -> GraphInfo:
         """Export the graph that each of several ranks runs on its share of the tokens."""
@@ -51,16 +76,17 @@ class Export:
             run_call(pipeline, component, traced.call, counted)
         others = {label: with_rank(other) for label, other in self.others.items()}
         rank_export = replace(self, traced=replace(traced, shapes=shapes), others=others)
-        signature = rank_export._write(OneRank(module, self._method, split_points, ranks))
+        rank_export._save_expected()
+        signature = rank_export._write(OneRank(module, self._method, split_points, ranks)).signature
         figures = Split(
             ranks=ranks,
             exchanged_bytes=ranks * counted.sent_values * getattr(torch, self.dtype).itemsize,
             input_bytes=sum(
                 prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in signature.inputs
             ),
-            macs={name: layer.macs for name, layer in layers.items()},
         )
-        return GraphInfo(signature=signature, split=figures)
+        macs = {name: layer.macs for name, layer in layers.items()}
+        return GraphInfo(signature=signature, split=figures, macs=macs)
 
     @property
     def _ends(self) -> list[Probe]:
@@ -73,50 +99,64 @@ class Export:
         module = self.component.module(self.pipeline)
         return partial(getattr(type(module), self.component.method), module)
 
-    def _write(self, forward: Forward) -> Signature:
-        """Trace `forward`, write the graph and PyTorch's outputs, and return the graph's signature."""
-        pipeline, component, dtype, traced, ends = (
-            self.pipeline,
-            self.component,
-            self.dtype,
-            self.traced,
-            self._ends,
-        )
+    @property
+    def _matching(self) -> dict[str, Probe]:
+        """The other probes that the same graph can serve. Both ends of the ranges must be among them."""
         matching = {
-            label: other for label, other in self.others.items() if _same_but_for_shapes(traced, other)
+            label: other for label, other in self.others.items() if _same_but_for_shapes(self.traced, other)
         }
-        if ends and len(matching) < len(self.others):
+        if self._ends and not {"least", "most"} <= matching.keys():
             raise InputError(
-                f"{component.name} takes arguments that are fixed for one size, so it cannot have these "
+                f"{self.component.name} takes arguments that are fixed for one size, so it cannot have these "
                 "ranges. Leave the shape ranges out, and build a bundle for each size."
             )
-        family, module = family_of(pipeline), component.module(pipeline)
-        signature = Signature(
-            inputs=_specs(traced.call.tensors, [end.call.tensors for end in ends], dtype, family.fp32_inputs),
-            outputs=_specs(traced.outputs, [end.outputs for end in ends], dtype),
-            constants=traced.call.frozen(),
-            scalars=traced.call.scalars,
-            result=traced.nesting,
+        return matching
+
+    @property
+    def _signature(self) -> Signature:
+        call, ends, fp32_inputs = self.traced.call, self._ends, family_of(self.pipeline).fp32_inputs
+        return Signature(
+            inputs=_specs(call.tensors, [end.call.tensors for end in ends], self.dtype, fp32_inputs),
+            outputs=_specs(self.traced.outputs, [end.outputs for end in ends], self.dtype),
+            constants=call.frozen(),
+            scalars=call.scalars,
+            result=self.traced.nesting,
         )
-        calls = [probe.call.shapes() for probe in (traced, *matching.values())]
+
+    def _write(self, forward: Forward, ending: str = "") -> GraphInfo:
+        """Trace `forward`, write the graph with `ending` after its name, and describe it."""
+        pipeline, component, module = self.pipeline, self.component, self.component.module(self.pipeline)
+        calls = [probe.call.shapes() for probe in (self.traced, *self._matching.values())]
         sizes = {name: zip(*(shapes[name] for shapes in calls), strict=True) for name in calls[0]}
         free_axes = {
             name: [i for i, seen in enumerate(axes) if len({*seen}) > 1] for name, axes in sizes.items()
         }
-        unwrapped = partial(run_module, module, forward)
         with (
             kept_on_host(pipeline, module),
-            replaced(module, component.method, unwrapped),
-            family.exporting(module),
+            replaced(module, component.method, partial(run_module, module, forward)),
+            family_of(pipeline).exporting(module),
         ):
-            model = trace(module, component, traced, signature, dtype, free_axes)
-        save_graph(model, self.folder / f"{component.name}.onnx")
+            model = trace(module, component, self.traced, self._signature, self.dtype, free_axes)
+        macs = self._rewrite_decoder(model) if component.role == "vae_decoder" else {}
+        save_graph(model, self.folder / f"{component.name}{ending}.onnx")
+        return GraphInfo(signature=self._signature, macs=macs)
 
+    def _rewrite_decoder(self, model: ir.Model) -> dict[str, int]:
+        """Make a decoder's graph faster, and return the multiply-adds that are left in each layer."""
+        probes = [self.traced, *self._matching.values()]
+        inputs = [tensor.shape for probe in probes for tensor in probe.call.tensors.values()]
+        one_frame = all(len(shape) != 5 or shape[FRAME_AXIS] == 1 for shape in inputs)
+        shapes = self.traced.shapes
+        on_one_frame = {name for name in shapes if one_frame and shapes[name][FRAME_AXIS:][:1] == (1,)}
+        shares = rewrite_decoder(model, shapes, on_one_frame)
+        return {name: int(layer.macs * shares.get(name, 1)) for name, layer in self.traced.layers.items()}
+
+    def _save_expected(self) -> None:
+        """Write PyTorch's outputs, which the graph is checked against."""
         expected = {"own": self.golden_call}
-        for label, other in matching.items():
+        for label, other in self._matching.items():
             expected |= {f"{label}/input": other.call.tensors, f"{label}/output": other.outputs}
         save_groups(self.folder / EXPECTED, expected)
-        return signature
 
 
 def check_split(pipeline: Pipeline, component: PipelineComponent, probe: Probe, ranks: int) -> None:

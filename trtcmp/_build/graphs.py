@@ -265,7 +265,10 @@ class GraphBuilder:
 
         def quantize(title: str, folder: Path) -> GraphInfo:
             calibration = self._calibrate().folder  # the bundle may have outlived the cache
-            onnx, info = self._update.locate(reference.onnx), GraphInfo(signature=reference.signature)
+            onnx, info = (
+                self._update.locate(reference.onnx),
+                GraphInfo(signature=reference.signature, pieces=reference.pieces, macs=reference.macs),
+            )
             if split:
                 entry = self._update.store.run(EXPORT, split, partial(self._trace_split, split))
                 onnx, info = entry.folder / f"{name}.onnx", entry.result
@@ -281,7 +284,9 @@ class GraphBuilder:
             layers=layers,
             variant=variant,
         )
-        return self._graph(f"{variant}/{name}", QUANTIZE, args, quantize, reference.dtype, precision)
+        return self._graph(
+            f"{variant}/{name}", QUANTIZE, args, quantize, reference.dtype, precision, reference.parts
+        )
 
     def _trace_split(self, args: ExportInput, folder: Path) -> GraphInfo:
         """Export and check the graph that a split variant is quantized from. The bundle does not keep it."""
@@ -298,46 +303,61 @@ class GraphBuilder:
         compute: Callable[[str, Path], GraphInfo],
         dtype: str,
         precision: str | None,
+        shared_parts: dict[str, Component] | None = None,
     ) -> Component:
-        """Make and check the graph at `stem`, VARIANT/COMPONENT, unless the bundle's is current."""
+        """Make and check the graph at `stem`, VARIANT/COMPONENT, unless the bundle's is current.
+
+        `shared_parts` are the reference's other graphs of that component, which stay as they are.
+        """
         (variant, name), update, onnx = stem.split("/"), self._update, f"{stem}.onnx"
         old_variant = self._previous.variants.get(variant) if self._previous else None
         old = old_variant.components.get(name) if old_variant else None
         if old and old.key == stage.key(args) and not update.force and update.intact(*old.graph_paths()):
             say(f"Reusing {onnx}")
-            return old
+            return old.with_(parts=shared_parts) if shared_parts else old
 
         def announced_compute(folder: Path) -> GraphInfo:
             with announced(title := f"Exporting {onnx}"):
                 return compute(title, folder)
 
         entry = update.store.run(stage, args, announced_compute)
-        component = Component(
-            onnx=onnx,
-            data=f"{onnx}.data",
-            scales=f"{stem}.scales.safetensors" if precision else None,
-            key=stage.key(args),
-            dtype=dtype,
-            precision=precision,
-            **dict(entry.result),
-        )
+        component = _component(stem, entry.result, stage.key(args), dtype, precision)
         for relative in component.graph_paths():
             update.add(relative, entry.folder / Path(relative).name)
+        component = component.with_(parts=shared_parts or component.parts)
         if self._config.layout.cfg_parallel and component.unshared and name in MAIN_DENOISERS:
             signature = component.signature.tuned_for_one_branch(self._config.sampling.batch_size)
             component = component.with_(signature=signature)
         if swapping.swappable(self._config, name):
             component = swapping.with_weight_inputs(component, update.locate(onnx))
         return component.with_(
-            checks=update.store.run(CHECK, component.key, partial(self._check, component)).result
+            checks=update.store.run(CHECK, component.key, partial(self._check, name, component)).result
         )
 
-    def _check(self, component: Component, folder: Path) -> dict[str, JsonValue]:
-        """Check a graph against PyTorch, and return the errors that were measured."""
-        onnx, dtype = self._update.locate(component.onnx), component.dtype
+    def _check(self, name: str, component: Component, folder: Path) -> dict[str, JsonValue]:
+        """Check a component's graphs against PyTorch, and return the errors that were measured."""
+        paths = {graph.onnx: self._update.locate(graph.onnx) for graph in component.graphs}
+        info, args = self.recording.recorded[name], (component, paths, self._model.vae)
         with announced(title := f"Checking {component.onnx}"):
-            if component.precision:
-                return self.worker.call(title, checks.check_quantized, onnx, component.quantized, dtype)
-            return self.worker.call(
-                title, checks.check_reference, onnx, component.signature, dtype, component.ranks
-            )
+            errors = self.worker.call(title, checks.check_graphs, *args)
+            if component.precision and info.role == "vae_decoder":
+                golden_calls = self._update.locate(info.controls)
+                errors |= self.worker.call(title, checks.try_quantized_decoder, *args, golden_calls)
+        return errors
+
+
+def _component(stem: str, info: GraphInfo, key: str, dtype: str, precision: str | None) -> Component:
+    """Describe the graph at `stem`, and its parts beside it."""
+    parts = {
+        name: _component(f"{stem}.{name}", part, f"{key}.{name}", dtype, precision)
+        for name, part in info.parts.items()
+    }
+    return Component(
+        onnx=f"{stem}.onnx",
+        data=f"{stem}.onnx.data",
+        scales=f"{stem}.scales.safetensors" if precision else None,
+        key=key,
+        dtype=dtype,
+        precision=precision,
+        **dict(info.with_(parts=parts)),
+    )

@@ -9,7 +9,7 @@ from pathlib import Path
 from trtcmp._bundle.bundle import Bundle
 from trtcmp._bundle.manifest import WITHHELD, ExportConfig, Manifest
 from trtcmp._bundle.model_ref import ModelRef
-from trtcmp._config.commands import RESET_ALL, BuildConfig
+from trtcmp._config.commands import RANGE_OPTIONS, RESET_ALL, BuildConfig
 from trtcmp._config.options import flag
 from trtcmp._config.sampling import Sampling
 from trtcmp._core.loaders.hub import local_path
@@ -17,8 +17,6 @@ from trtcmp._core.loaders.lora_files import as_argument
 from trtcmp._util.console import say
 from trtcmp._util.errors import InputError, choose
 
-# The option that sets each size's shape range.
-RANGE_OPTIONS = {"batch_size": "batch_range", "height": "height_range", "width": "width_range"}
 # These say how one build runs, and not what it makes.
 _NEVER_KEPT = (
     "model",

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Self
 
 from trtcmp._build.kept import (
-    RANGE_OPTIONS,
     announce,
     is_named,
     keeps,
@@ -31,7 +30,7 @@ from trtcmp._bundle.manifest import (
     Variant,
 )
 from trtcmp._bundle.model_ref import ModelRef
-from trtcmp._config.commands import RUNTIME_VARIABLE, BuildConfig
+from trtcmp._config.commands import RANGE_OPTIONS, RUNTIME_VARIABLE, BuildConfig
 from trtcmp._config.precisions import FLOAT_DTYPES, PRECISIONS
 from trtcmp._config.sampling import CALIBRATION_SEED, MAX_SEED, Sampling, flag, warn_of_large_seeds
 from trtcmp._core.compiler.targets import Toolchain

@@ -40,7 +40,13 @@ from trtcmp._core.pipelines.components import (
     widen_components,
 )
 from trtcmp._core.pipelines.family import family_of, small_call
-from trtcmp._core.pipelines.generation import check_options, check_vae_options, default_size, guided
+from trtcmp._core.pipelines.generation import (
+    check_options,
+    check_vae_options,
+    configured,
+    default_size,
+    guided,
+)
 from trtcmp._core.pipelines.model import Model
 from trtcmp._core.pipelines.modifications import refuse_altering_hooks, refuse_modifications
 from trtcmp._core.pipelines.offload import enable_offload, place
@@ -141,7 +147,7 @@ class SourceModel:
         self._components = {
             component.name: component for component in find_components(pipeline, config.layout.components)
         }
-        check_vae_options(pipeline, config.sampling, config.layout.ranges, self._components)
+        check_vae_options(pipeline, config.sampling, config.layout.ranges)
         check_options(pipeline, config.sampling)
         self._samples = prepare_prompts(
             pipeline,
@@ -225,7 +231,11 @@ class SourceModel:
         graph = Export(
             self._pipeline, self._components[name], args.dtype, traced, others, golden_call, folder
         )
-        return graph.split(args.ranks) if args.ranks > 1 else graph.unsharded()
+        with configured(self._pipeline, self._config.sampling):  # which may have the VAE work in tiles
+            return graph.split(args.ranks) if args.ranks > 1 else graph.unsharded()
+
+    def vae(self) -> torch.nn.Module:
+        return self._pipeline.vae
 
     def quantize(
         self, name: str, args: QuantizeArgs, unquantized: GraphInfo, calibration: Path, folder: Path

@@ -15,6 +15,7 @@ from trtcmp._bundle.manifest import (
     ComponentInfo,
     EagerSample,
     ExportConfig,
+    Pieces,
     Signature,
     Split,
     Trial,
@@ -114,6 +115,9 @@ class GraphInfo(Record):
 
     signature: Signature
     split: Split | None = None
+    pieces: Pieces | None = None
+    macs: dict[str, int] = Field(default_factory=dict)
+    parts: dict[str, "GraphInfo"] = Field(default_factory=dict)
     quantized: dict[str, str] = Field(default_factory=dict)
     corrections: dict[str, Trial] = Field(default_factory=dict)
     speedups: dict[str, Trial] = Field(default_factory=dict)
@@ -125,7 +129,7 @@ CALIBRATE: Stage[str, CalibrationResult] = Stage(
 )
 # The others are kept in the bundle's own store, which is emptied when the build is committed. Raise a
 # revision when a rewrite of the graph or a correction changes, so that the next build makes the graph again.
-EXPORT: Stage[ExportInput, GraphInfo] = Stage("export", GraphInfo, revision=4, max_bytes=math.inf)
+EXPORT: Stage[ExportInput, GraphInfo] = Stage("export", GraphInfo, revision=5, max_bytes=math.inf)
 QUANTIZE: Stage[QuantizeInput, GraphInfo] = Stage("quantize", GraphInfo, revision=2, max_bytes=math.inf)
 CHECK: Stage[str, dict[str, JsonValue]] = Stage("check", dict[str, JsonValue])  # from a graph's key
 

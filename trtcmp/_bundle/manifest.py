@@ -1,7 +1,7 @@
 """Defines manifest.json. Paths are relative to the bundle, and dtypes have torch's names, such as float16."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
@@ -17,6 +17,7 @@ VARIANT_NAME = r"[a-z0-9][a-z0-9_.+-]{0,63}"
 PIPELINE_FOLDER = "source"
 WITHHELD = "(withheld)"  # in a pack, in place of one of the builder's paths or file names
 MAIN_DENOISERS = ("unet", "transformer", "transformer_2", "denoiser")  # a ControlNet is the other kind
+FIRST_FRAME = "first"  # the part of a video decoder that takes one frame, with none before it
 RANK = "context_rank"  # the input that tells a split graph which share of the tokens to take
 
 _Pixels = Annotated[int, Field(ge=1, le=MAX_SIDE)]
@@ -111,7 +112,14 @@ class Split(Record):
     ranks: int
     exchanged_bytes: int  # what all ranks together send in the graph's collectives
     input_bytes: int  # the size of each rank's inputs
-    macs: dict[str, int]  # of each layer and attention, on one rank
+
+
+class Pieces(Record):
+    """How the graph of a VAE's decoder is used if it takes one frame or tile at a time."""
+
+    whole: Signature  # the call of the VAE's `decode`, which runs the graph on each piece
+    settings: dict[str, JsonValue]  # the VAE's attributes that decide how it cuts its input
+    calls: float  # in one `decode` at the bundle's own sampling. A smaller tile counts for less than one.
 
 
 class Component(Record):
@@ -131,6 +139,24 @@ class Component(Record):
     speedups: dict[str, Trial] = Field(default_factory=dict)
     checks: dict[str, JsonValue] = Field(default_factory=dict)  # what the export checks measured
     split: Split | None = None
+    pieces: Pieces | None = None
+    # The multiply-adds of each layer in one call of this graph, if they are not those that were recorded.
+    macs: dict[str, int] = Field(default_factory=dict)
+    # The component's other graphs, such as a video decoder's for the first frame, in COMPONENT.PART.onnx.
+    parts: dict[str, "Component"] = Field(default_factory=dict)
+
+    @property
+    def graphs(self) -> list["Component"]:
+        return [self, *self.parts.values()]
+
+    def map_graphs(self, change: Callable[["Component"], "Component"]) -> "Component":
+        """Apply a change to this graph and to each of its parts."""
+        return change(self).with_(parts={name: change(part) for name, part in self.parts.items()})
+
+    @property
+    def call_signature(self) -> Signature:
+        """The call that the pipeline makes, which is the graph's own unless that takes it in pieces."""
+        return self.pieces.whole if self.pieces else self.signature
 
     @property
     def ranks(self) -> int:
@@ -149,14 +175,14 @@ class Component(Record):
         return [*self.graph_paths(), *self.plan_paths()]
 
     def graph_paths(self) -> list[str]:
-        return [self.onnx, self.data, *filter(None, [self.scales])]
+        return [path for graph in self.graphs for path in (graph.onnx, graph.data, graph.scales) if path]
 
     def weight_paths(self) -> list[str]:
         """Return the files that a plan needs beside itself, because it takes its weights as inputs."""
         return [self.onnx, self.data] if self.signature.weights else []
 
     def plan_paths(self) -> list[str]:
-        return [path for plan in self.plans for path in plan.paths()]
+        return [path for graph in self.graphs for plan in graph.plans for path in plan.paths()]
 
 
 class PromptFile(Record):
@@ -244,6 +270,14 @@ class Variant(Record):
         return variant_key({name: component.key for name, component in self.components.items()})
 
     @property
+    def graphs(self) -> list[Component]:
+        """Its components, each followed by its parts."""
+        return [graph for component in self.components.values() for graph in component.graphs]
+
+    def map_graphs(self, change: Callable[[Component], Component]) -> Self:
+        return self.with_(components={name: c.map_graphs(change) for name, c in self.components.items()})
+
+    @property
     def has_stale_schedule(self) -> bool:
         """Whether its skip schedule was fitted to other engines than those that it now runs."""
         return self.skipping is not None and (self.skipping.engines_key or self.parent_key) != self.key
@@ -319,9 +353,9 @@ class ComponentInfo(Record):
         return max(self.control_calls, default=0) + 1  # the last call is always a golden one
 
     def layers_of(self, component: Component) -> dict[str, Layer]:
-        """Return the layers with the multiply-adds that one rank spends on each in this graph."""
-        macs = component.split.macs if component.split else {}
-        return {name: layer.with_(macs=macs.get(name, layer.macs)) for name, layer in self.layers.items()}
+        """Return the layers with the multiply-adds that one call of this graph, on one rank, spends."""
+        macs = component.macs or {name: layer.macs for name, layer in self.layers.items()}
+        return {name: layer.with_(macs=macs[name]) for name, layer in self.layers.items() if name in macs}
 
 
 class EagerSample(Record):

@@ -28,6 +28,10 @@ def _to_format_2(manifest: dict[str, Any]) -> None:
     for name, variant in variants.items():
         for component in variant["components"].values():
             del component["basis"]
+            if "rope_interpolation_scale" in (constants := component["signature"]["constants"]):
+                constants.pop("num_frames", None)  # LTX-Video's calls no longer have it
+            if split := component.get("split"):
+                component["macs"] = split.pop("macs")
         if skipping := variant.get("skipping"):
             variant |= {"parent": skipping.pop("source"), "parent_key": key_of(name)}
             skipping["tuned_with"] = {"computed_steps": skipping["computed_steps"]}

@@ -97,7 +97,7 @@ def _sample(
     variant, files, outputs = run_config.variant, run_config.files(), stored[run_config.label]
     gpu = hardware.find_gpu() if run_config.on_gpu else None
     schedule = variant.skipping and variant.skipping.path
-    latest_plans = [component.plan for component in variant.components.values()]
+    latest_plans = [graph.plan for graph in variant.graphs]
     plans = [path for path in files if path != schedule] if gpu else latest_plans
     listed = run_config.bundle.manifest.files
     performance = Performance(

@@ -37,7 +37,7 @@ def provenance(comparison: Comparison, run_config: RunConfig, *, eager: bool = F
         "offload": run_config.offload,
         "engine files": files_to_run(run_config.bundle, run_config.name, comparison.runtime),
         "signatures": {
-            name: digest(component.signature, reference[name].dtype)
+            name: digest(component.call_signature, reference[name].dtype)
             for name, component in run_config.variant.components.items()
         },
         "sampling": run_config.sampling.model_dump(exclude=set(FILE_FIELDS)),

@@ -24,6 +24,13 @@ from trtcmp._config.sampling import MAX_SIDE
 MAX_SAMPLES = 1_000_000
 WORST_LAYERS_SHOWN = 5
 RESET_ALL = "all"
+# The option that sets each size's shape range.
+RANGE_OPTIONS = {
+    "batch_size": "batch_range",
+    "height": "height_range",
+    "width": "width_range",
+    "num_frames": "frames_range",
+}
 RUNTIME_VARIABLE, API_KEY_VARIABLE = "TRTCMP_RUNTIME", "TRTCMP_API_KEY"
 PROJECT_FILE = Option("config", Text.PATH, "A TOML file of options. Flags override it.", metavar="FILE")
 
@@ -229,6 +236,7 @@ class BuildConfig(CompilerOptions, HubOptions):
     batch_range: Range | None = option("The batch sizes that the engines must accept, such as 1:4.")
     height_range: Range | None = option("The heights that the engines must accept, such as 512:1024.")
     width_range: Range | None = option("The widths that the engines must accept, such as 512:1024.")
+    frames_range: Range | None = option("The video lengths that the engines must accept, such as 17:81.")
     context_parallel: int | None = option(
         "Split each sample's tokens over N GPUs.", least=1, most=64, metavar="N"
     )

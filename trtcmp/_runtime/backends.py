@@ -65,7 +65,7 @@ def files_to_run(bundle: Bundle, variant: str, runtime: str) -> dict[str, str]:
     """Check each file that the runtime would run, and return their hashes by path."""
     record = bundle.manifest.variants[variant]
     paths = [record.skipping.path] if record.skipping else []
-    for component in record.components.values():
+    for component in record.graphs:
         paths += (
             [plan_for_this_machine(bundle, component).path, *component.weight_paths()]
             if runtime == TENSORRT
@@ -115,10 +115,18 @@ def _bare_engine(
 
 @contextmanager
 def open_engines(
-    bundle: Bundle, variant: str, runtime: str, open_denoiser: Callable[..., "Engine"] | None = None
+    bundle: Bundle,
+    variant: str,
+    runtime: str,
+    open_denoiser: Callable[..., "Engine"] | None = None,
+    vae: "torch.nn.Module | None" = None,
 ) -> Iterator[dict[str, "Engine"]]:
-    """Open all of a variant's engines. `open_denoiser` replaces `open_engine` for the main denoisers."""
+    """Open all of a variant's engines. `open_denoiser` replaces `open_engine` for the main denoisers.
+
+    A decoder that works in pieces needs the pipeline's `vae`, to cut and join them.
+    """
     from trtcmp._core.device.memory import sharing_the_gpu
+    from trtcmp._runtime.piecewise_decoder import PiecewiseDecoder
 
     with ExitStack() as stack:
         components = bundle.manifest.variants[variant].components
@@ -128,7 +136,13 @@ def open_engines(
         engines = {}
         for name, leave_bytes in order:
             opener = open_denoiser if open_denoiser and name in MAIN_DENOISERS else open_engine
-            engines[name] = stack.enter_context(
-                closing(opener(bundle, components[name], runtime, leave_bytes))
-            )
+            component = components[name]
+            opened = {
+                graph.onnx: stack.enter_context(closing(opener(bundle, graph, runtime, leave_bytes)))
+                for graph in (component.graphs if component.pieces else [component])
+            }
+            engines[name] = opened[component.onnx]
+            if component.pieces:
+                assert vae is not None
+                engines[name] = PiecewiseDecoder(vae, component, opened)
         yield {name: engines[name] for name in components}

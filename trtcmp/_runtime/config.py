@@ -11,7 +11,14 @@ from trtcmp._bundle.bundle import Bundle, open_bundle
 from trtcmp._bundle.manifest import REFERENCE, Component, Variant
 from trtcmp._bundle.model_ref import Lora
 from trtcmp._bundle.schedule import FORMAT_VERSION, MAX_BYTES, SkipSchedule
-from trtcmp._config.commands import LoadConfig, LoopOptions, RankOptions, SampleOptions, TuneConfig
+from trtcmp._config.commands import (
+    RANGE_OPTIONS,
+    LoadConfig,
+    LoopOptions,
+    RankOptions,
+    SampleOptions,
+    TuneConfig,
+)
 from trtcmp._config.sampling import Sampling, flag
 from trtcmp._core.inputs.media import read_image
 from trtcmp._core.loaders.lora_files import find_loras
@@ -197,7 +204,7 @@ def _check_served(bundle: Bundle, sampling: Sampling, model: object) -> None:
         if least == most:
             changes[name] = value
         else:
-            changes[f"{name.removesuffix('_size')}_range"] = f"{min(least, value)}:{max(most, value)}"
+            changes[RANGE_OPTIONS[name]] = f"{min(least, value)}:{max(most, value)}"
     if problems:
         advice = rebuild_advice(bundle, model, **changes)
         raise InputError(f"{' '.join(problems.values())} To serve it: {advice}", option=next(iter(problems)))

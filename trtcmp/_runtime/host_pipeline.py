@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from trtcmp._bundle.manifest import MAIN_DENOISERS, REFERENCE, Signature, TensorSpec
-from trtcmp._config.sampling import Sample
+from trtcmp._config.sampling import Sample, flag
 from trtcmp._core.device import cuda, memory
 from trtcmp._core.loaders.loading import load_pipeline
 from trtcmp._core.loaders.modelopt_state import without_quantizers
-from trtcmp._core.loaders.source import source_for
+from trtcmp._core.loaders.source import rebuild_advice, source_for
 from trtcmp._core.pipelines.components import DENOISERS, PipelineComponent
-from trtcmp._core.pipelines.generation import check_options, check_vae_options
+from trtcmp._core.pipelines.generation import VAE_SWITCHES, check_options, check_vae_options
 from trtcmp._core.pipelines.offload import place
 from trtcmp._core.pipelines.own_sampler import as_pipeline
 from trtcmp._core.pipelines.probing import Stop, try_out
@@ -37,7 +37,7 @@ def check_requests(pipeline: Pipeline, run_config: RunConfig, sample: Sample) ->
     """
     last = MAIN_DENOISERS if run_config.cfg_parallel else DENOISERS
     engines: Any = {
-        name: _BlankEngine(component.signature, denoises=name in DENOISERS, stops=name in last)
+        name: _BlankEngine(component.call_signature, denoises=name in DENOISERS, stops=name in last)
         for name, component in run_config.variant.components.items()
     }
     runner = Runner(pipeline, engines, run_config.sampling, branches=guidance_branches(run_config))
@@ -127,7 +127,10 @@ def host_pipeline(run_config: RunConfig, later: Sequence[RunConfig] = ()) -> Pip
             memory.check_room(to_move, working_bytes, eager=any_eager, bundle=bundle, variants=variants)
 
     def for_sampling(pipeline: Pipeline) -> Pipeline:
-        check_vae_options(pipeline, run_config.sampling, bundle.manifest.served, components)
+        if "vae_decoder" in components:
+            _check_vae_as_built(run_config)
+        else:
+            check_vae_options(pipeline, run_config.sampling, bundle.manifest.served)
         pipeline = for_task(pipeline, run_config.sampling)
         check_options(pipeline, run_config.sampling, bundle.sampling)
         return pipeline
@@ -151,3 +154,15 @@ def host_pipeline(run_config: RunConfig, later: Sequence[RunConfig] = ()) -> Pip
     check_room({} if run_config.offload else modules_of(pipeline))
     place(pipeline, device, working_bytes, offload=run_config.offload)
     return pipeline
+
+
+def _check_vae_as_built(run_config: RunConfig) -> None:
+    """Refuse another choice of tiling or slicing than the one that the decoder's engine was built for."""
+    for option in VAE_SWITCHES:
+        if (wanted := getattr(run_config.sampling, option)) != getattr(run_config.bundle.sampling, option):
+            raise InputError(
+                f"The VAE's decoder is an engine, which was built {'without' if wanted else 'with'} "
+                f"{flag(option)}. To change that: "
+                f"{rebuild_advice(run_config.bundle, run_config.model, **{option: wanted})}",
+                option=option,
+            )

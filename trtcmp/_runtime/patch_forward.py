@@ -99,8 +99,8 @@ def _shape_refusal(
     if is_size and spec.name == noisy_input([other.name for other in specs]) and spec.dtype[:3] != "int":
         reason = "The engines were not built for an output of this size."
         return InputError(
-            f"{reason} {shapes} Use the size that they were built for, or build with --height-range and "
-            "--width-range.",
+            f"{reason} {shapes} Use the size that they were built for, or build with --height-range, "
+            "--width-range or --frames-range.",
             option="num_frames" if len(shape) == 5 and axes == [2] else "height",
             reason=reason,
         )

@@ -145,7 +145,9 @@ def open_runner(
             assert driver is not None
             open_denoiser = partial(driver.open_engine, teams=2 if run_config.cfg_parallel else 1)
         engines = stack.enter_context(
-            open_engines(bundle, run_config.name, run_config.runtime, open_denoiser)
+            open_engines(
+                bundle, run_config.name, run_config.runtime, open_denoiser, getattr(pipeline, "vae", None)
+            )
         )
         loops = FusedLoops(run_config.loop, run_config.schedule)
         stack.callback(loops.clear)

@@ -80,7 +80,7 @@ def compile_bundle(
         variants = bundle.manifest.variants
         selected = {REFERENCE, *(bundle.variant(name)[0] for name in names or variants)}
         for name in sorted(selected):
-            for component in variants[name].components.values():
+            for component in variants[name].graphs:
                 if component.precision and not toolchain.supports(component.precision):
                     raise InputError(
                         f"{toolchain.target} has no {component.precision.upper()}, which {name} needs. "
@@ -106,16 +106,11 @@ def with_plans(
     """
     compiled: dict[str, Component] = {}
     for name in filter(toolchains.get, variants):
-        for component in variants[name].components.values():
+        for component in variants[name].graphs:
             if component.onnx not in compiled:
                 compiled[component.onnx] = _with_plan(update, component, toolchains[name], timing_cache)
     return {
-        name: variant.with_(
-            components={
-                component_name: compiled.get(component.onnx, component)
-                for component_name, component in variant.components.items()
-            }
-        )
+        name: variant.map_graphs(lambda graph: compiled.get(graph.onnx, graph))
         for name, variant in variants.items()
     }
 

@@ -115,7 +115,7 @@ class _StageWeights:
 def _variant_weights(bundle: Bundle, variant: str, module_bytes: Mapping[str, int]) -> _StageWeights:
     """Add up a variant's plans, and the modules that it has no engine for."""
     components = bundle.manifest.variants[variant].components
-    plans = [plan_for_this_machine(bundle, component) for component in components.values()]
+    plans = [plan_for_this_machine(bundle, graph) for graph in bundle.manifest.variants[variant].graphs]
     swappable = [weight for component in components.values() for weight in component.signature.weights]
     return _StageWeights(
         pytorch=sum(size for name, size in module_bytes.items() if name not in components),

@@ -61,6 +61,13 @@ def produced_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
     return node if node is not None and node.op_type in ops else None
 
 
+def before(value: ir.Value, *ops: str) -> ir.Value:
+    """Step back over any chain of these operators."""
+    while node := produced_by(value, *ops):
+        value = operand(node)
+    return value
+
+
 def readers(value: ir.Value) -> list[ir.Node]:
     """Return the nodes that use the value's data, and not only its shape."""
     return [node for node in value.consumers() if node.op_type != "Shape"]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtcmp._config.precisions import NAMES
-from trtcmp._core.graph.editing import dtype_of, operand, produced_by, trace_back
+from trtcmp._core.graph.editing import before, dtype_of, operand, produced_by, trace_back
 
 # Tags: the metadata keys under which the export leaves a module's name.
 LAYER = "trtcmp.layer"  # on a layer's Conv, MatMul or Gemm
@@ -31,6 +31,7 @@ RESTORE = "/restore"  # the Reshape that gives the product the input's leading a
 AFTER = "/output/"  # the other nodes that follow the product
 _PREPARES_INPUT = re.compile(rf"({CENTRE}|{SMOOTH}|({TOKENS}|{ROWS})/[A-Za-z]+_\d+)$")
 
+FRAME_AXIS = 2  # of a video, its latents, and a causal decoder's caches
 COMPUTE_OPS = ("Conv", "MatMul", "Gemm")
 QUANTIZING_OPS = ("QuantizeLinear", "DequantizeLinear", "TRT_FP4DynamicQuantize")
 
@@ -106,7 +107,7 @@ def attention_span(last: ir.Node) -> Span:
 
 def direct_projections(last: ir.Node) -> list[ir.Node]:
     """Return the layers whose products reach this attention with only a change of layout and its scaling."""
-    sources = (_before(value, "Transpose", "Reshape").producer() for value in attention_operands(last))
+    sources = (before(value, "Transpose", "Reshape").producer() for value in attention_operands(last))
     return [node for node in sources if node and LAYER in node.metadata_props]
 
 
@@ -156,15 +157,8 @@ def quantized_nodes(graph: ir.Graph) -> dict[str, str]:
     }
 
 
-def _before(value: ir.Value, *ops: str) -> ir.Value:
-    """Step back over any chain of these operators."""
-    while node := produced_by(value, *ops):
-        value = operand(node)
-    return value
-
-
 def _dequantizer(value: ir.Value) -> ir.Node | None:
-    return produced_by(_before(value, "Transpose", "Cast"), "DequantizeLinear")
+    return produced_by(before(value, "Transpose", "Cast"), "DequantizeLinear")
 
 
 def _precision(value: ir.Value) -> str | None:

@@ -194,6 +194,22 @@ def _split(
     return x.chunk(num_outputs, axis) if sizes is None else x.split(sizes.tolist(), axis)
 
 
+def _conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    strides: list[int],
+    dilations: list[int],
+    group: int,
+    pads: list[int],
+) -> Tensor:
+    if x.ndim != 4 or pads[:2] != pads[2:]:
+        raise _NotCovered
+    return functional.conv_transpose2d(x, weight, bias, strides, pads[:2], 0, group, dilations)
+
+
 def _constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
     return (torch.zeros(()) if value is None else value.reshape(())).expand(shape.tolist())
 
@@ -205,6 +221,7 @@ _OPERATORS: dict[str, _Operator] = {
     "DequantizeLinear": _dequantize,
     "TRT_FP4DynamicQuantize": _quantize_fp4,
     "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
     "Gemm": _gemm,
     "Softmax": lambda x, *, axis=-1: x.softmax(axis),
     "LayerNormalization": _layer_norm,

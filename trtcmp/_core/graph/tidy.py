@@ -117,9 +117,9 @@ def _declared_shape(spec: TensorSpec) -> ir.Shape:
 
 def _separate_rms_statistics(graph: ir.Graph) -> None:
     """Make each RMSNorm square a Cast of its own. An Abs keeps TensorRT from merging the two Casts again."""
-    for square in [node for node in graph if _is_square(node)]:
+    for square in [node for node in graph if _sums_squares(node)]:
         cast = produced_by(operand(square), "Cast")
-        if cast and operand(cast).dtype != ir.DataType.FLOAT and sole_reader(square.outputs[0], "ReduceMean"):
+        if cast and operand(cast).dtype != ir.DataType.FLOAT:
             write = writer(square, str(square.name))
             magnitude = write("Cast", write("Abs", operand(cast)), **cast.attributes)
             for index, value in enumerate(square.inputs):
@@ -127,10 +127,12 @@ def _separate_rms_statistics(graph: ir.Graph) -> None:
                     square.replace_input_with(index, magnitude)
 
 
-def _is_square(node: ir.Node) -> bool:
-    if node.op_type == "Pow":
-        return literal(node.inputs[1]) == 2
-    return node.op_type == "Mul" and node.inputs[0] is node.inputs[1]
+def _sums_squares(node: ir.Node) -> bool:
+    """Return whether the node squares its input for a reduction, which may be its own."""
+    by_power = node.op_type == "Pow" and literal(node.inputs[1]) == 2
+    by_product = node.op_type == "Mul" and node.inputs[0] is node.inputs[1]
+    averaged = (by_power or by_product) and sole_reader(node.outputs[0], "ReduceMean")
+    return bool(averaged) or node.op_type == "ReduceL2"
 
 
 @dataclass(frozen=True)

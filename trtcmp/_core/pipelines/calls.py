@@ -142,6 +142,13 @@ def first_difference(left: Mapping[str, object], right: Mapping[str, object]) ->
     return min((name for name in {*left, *right} if left.get(name) != right.get(name)), default=None)
 
 
+def bound_arguments(
+    function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[str, Any]:
+    """Return all the arguments of a call by name."""
+    return dict(inspect.signature(function).bind_partial(*args).arguments) | dict(kwargs)
+
+
 def with_defaults(function: Callable[..., object], arguments: Mapping[str, object]) -> dict[str, Any]:
     """Return `arguments`, completed with the function's default values."""
     parameters = inspect.signature(function).parameters.values()

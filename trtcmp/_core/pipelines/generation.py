@@ -1,6 +1,6 @@
 """Generating a batch of samples with a pipeline, and turning the sampling options into its call."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ from trtcmp._util.errors import InputError, suggest
 # The sampling options that a pipeline takes under the same name.
 _DIRECT_OPTIONS = ("height", "width", "num_frames", "fps", "num_inference_steps", "guidance_scale")
 # The sampling options that are attributes of the VAE, and the names of those attributes.
-_VAE_SWITCHES = {"vae_tiling": "use_tiling", "vae_slicing": "use_slicing"}
+VAE_SWITCHES = {"vae_tiling": "use_tiling", "vae_slicing": "use_slicing"}
 # The arguments that --pipeline-arg may never set.
 _RESERVED_ARGUMENTS = ("prompt", "generator", "output_type", "return_dict")
 # The arguments that hold a list with an item for each sample.
@@ -154,7 +154,7 @@ def configured(pipeline: Pipeline, sampling: Sampling) -> Iterator[None]:
         if sampling.scheduler is not None or sampling.scheduler_args:
             scheduler = make_scheduler(pipeline, sampling.scheduler, sampling.scheduler_args)
             stack.enter_context(replaced(pipeline, "scheduler", scheduler))
-        for option, switch in _VAE_SWITCHES.items():
+        for option, switch in VAE_SWITCHES.items():
             if getattr(sampling, option):
                 stack.enter_context(replaced(pipeline.vae, switch, True))
         yield
@@ -228,27 +228,22 @@ def _watched_guardrail(pipeline: Pipeline) -> Iterator[list[bool]]:
 
 
 def check_vae_options(
-    pipeline: Pipeline,
-    sampling: Sampling,
-    shape_ranges: Mapping[str, tuple[int, int]],
-    engines: Collection[str],
+    pipeline: Pipeline, sampling: Sampling, shape_ranges: Mapping[str, tuple[int, int]]
 ) -> None:
     """Refuse VAE tiling or slicing if it would do nothing, even at the largest size of the shape ranges."""
     largest = sampling.with_(**{name: most for name, (_, most) in shape_ranges.items()})
-    for option in _VAE_SWITCHES:
-        if getattr(sampling, option) and (reason := _why_useless(option, pipeline, largest, engines)):
+    for option in VAE_SWITCHES:
+        if getattr(sampling, option) and (reason := _why_useless(option, pipeline, largest)):
             raise InputError(
                 f"{flag(option)} would have no effect: {reason}. Pass {flag('no_' + option)}.", option=option
             )
 
 
-def _why_useless(option: str, pipeline: Pipeline, sampling: Sampling, engines: Collection[str]) -> str | None:
+def _why_useless(option: str, pipeline: Pipeline, sampling: Sampling) -> str | None:
     """Say why one of the VAE's options would do nothing, or return None if it may have an effect."""
     vae = getattr(pipeline, "vae", None)
-    if not hasattr(vae, _VAE_SWITCHES[option]):
+    if not hasattr(vae, VAE_SWITCHES[option]):
         return f"{type(pipeline).__name__} has no VAE that supports it"
-    if "vae_decoder" in engines:
-        return "the VAE's decoder is an engine, which takes the whole batch at full size"
     if option == "vae_slicing":
         return (
             "it decodes a batch sample by sample, and --batch-size is 1" if sampling.batch_size == 1 else None

@@ -130,7 +130,7 @@ def _kept_variants(
             raise InputError(
                 f"{name}'s skipped steps were fitted to earlier engines. To fit them again: {command}"
             )
-    shipped = {component.onnx for name in selected for component in variants[name].components.values()}
+    shipped = {component.onnx for name in selected for component in variants[name].graphs}
 
     def kept(component: Component) -> Component:
         if component.onnx not in shipped:
@@ -141,11 +141,7 @@ def _kept_variants(
         return component.with_(plan=plans[0].path, plans=tuple(plans))
 
     return {
-        name: variant.with_(
-            components={
-                component_name: kept(component) for component_name, component in variant.components.items()
-            }
-        )
+        name: variant.map_graphs(kept)
         for name, variant in variants.items()
         if name in selected or name == REFERENCE
     }

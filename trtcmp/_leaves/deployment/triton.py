@@ -54,8 +54,8 @@ def export_repository(
             f"{variant} is split over {ranks} ranks, and a Triton model has one. Use `trtcmp serve`."
         )
     models = [
-        _describe_model(bundle, component, target, repository, f"{name or variant}_{component_name}")
-        for component_name, component in bundle.manifest.variants[variant].components.items()
+        _describe_model(bundle, graph, target, repository, f"{name or variant}_{Path(graph.onnx).stem}")
+        for graph in bundle.manifest.variants[variant].graphs
     ]
     if skipping := bundle.manifest.variants[variant].skipping:
         models = [replace(model, schedule=bundle.file(skipping.path)) for model in models]

@@ -198,7 +198,7 @@ def _check_variant(
         if item.result.schedule == schedule and {*item.result.files.values()} <= hashes
     ]
     findings = []
-    for component in variant.components.values():
+    for component in variant.graphs:
         # The plan that this machine would load. If it would load none, any of them may be deployed.
         plans = [runnable] if (runnable := fitting_plan(component)) else component.plans
         files = [component.onnx, component.data] if graphs else [plan.path for plan in plans]
