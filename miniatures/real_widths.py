@@ -7,6 +7,7 @@ import diffusers
 import torch
 
 from miniatures import unets
+from miniatures import video_transformers as videos
 from miniatures.image_transformers import t5_encoder, t5_tokenizer
 from miniatures.magnitudes import uneven
 from miniatures.unets import TEXT_WIDTH, clip_encoder, clip_tokenizer
@@ -62,3 +63,14 @@ def two_widths(**options):
 def sd15_like():
     """The same with SD 1.5's eight heads, and its convolutions around each transformer."""
     return two_widths(attention_head_dim=8, use_linear_projection=False)
+
+
+def wan_like():
+    """One block of Wan 2.1's 1.3B model: 12 heads of 128. Its VAE shrinks a video as the real one does."""
+    vae = {"base_dim": 4, "z_dim": 16, "num_res_blocks": 1}
+    widths = {"num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960, "text_dim": TEXT_WIDTH}
+    transformer = diffusers.WanTransformer3DModel(num_layers=1, **widths)
+    return diffusers.WanPipeline(
+        **videos.wan().components
+        | {"transformer": uneven(transformer), "vae": diffusers.AutoencoderKLWan(**vae).eval()}
+    )

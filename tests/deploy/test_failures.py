@@ -19,7 +19,7 @@ from trtcmp._config.commands import ServeConfig
 from trtcmp._config.sampling import Sample
 from trtcmp._leaves.deployment.choices import serving_config
 from trtcmp._leaves.lora_swap import EngineWeights
-from trtcmp._leaves.server.queue import ImageRequest
+from trtcmp._leaves.server.queue import SampleRequest
 from trtcmp._leaves.server.requests import Settings
 from trtcmp._leaves.server.worker import BatchWorker
 from trtcmp._runtime.onnx_engine import OnnxEngine
@@ -68,7 +68,7 @@ def test_a_loaded_pipeline(sdxl, stage):
 def test_a_server(sdxl, stage):
     pipeline = unets.sdxl().to(torch.float16)
     spec = serving_config(ServeConfig.read(bundle=sdxl, model=pipeline))
-    requests = [ImageRequest(Settings(spec.sampling, None, False), Sample(0, 0, PROMPT)) for _ in range(3)]
+    requests = [SampleRequest(Settings(spec.sampling, None, False), Sample(0, 0, PROMPT)) for _ in range(3)]
     with open_runner(spec, pipeline) as runner:
         worker = BatchWorker(runner, spec, Sample(0, 0, PROMPT))
         worker.answer(requests[:1])

@@ -15,7 +15,7 @@ from tests.support.stock import PROMPT, picture, same, stock_image
 from trtcmp._config.sampling import Sample, Sampling
 from trtcmp._core.pipelines.generation import Generated
 from trtcmp._leaves.fused_loop.serving import MAX_LOOPS
-from trtcmp._leaves.server.queue import ImageRequest, LoraCheck, RequestQueue, batch_sizes
+from trtcmp._leaves.server.queue import LoraCheck, RequestQueue, SampleRequest, batch_sizes
 from trtcmp._leaves.server.refusals import Notice
 from trtcmp._leaves.server.requests import Settings
 from trtcmp._leaves.server.worker import BatchWorker
@@ -23,7 +23,7 @@ from trtcmp._util.errors import InputError
 
 
 def image_request(seed, loras=(), **sampling):
-    return ImageRequest(Settings(Sampling(**sampling), None, False, loras), Sample(0, seed))
+    return SampleRequest(Settings(Sampling(**sampling), None, False, loras), Sample(0, seed))
 
 
 class Unprompted:
@@ -39,7 +39,10 @@ def worker_of(generate):
     runner = SimpleNamespace(
         generate=generate, sampling=Sampling(), batch_range=(1, 8), pipeline=Unprompted()
     )
-    return BatchWorker(runner, runner, Sample(0, 0))
+    bundle = SimpleNamespace(manifest=SimpleNamespace(served={}))
+    return BatchWorker(
+        runner, SimpleNamespace(sampling=Sampling(), on_gpu=False, bundle=bundle), Sample(0, 0)
+    )
 
 
 @pytest.mark.slow
@@ -100,7 +103,7 @@ def test_checks_of_adapters_take_turns_with_batches():
 
 
 def test_an_image_that_fails_harms_no_other_in_its_batch(capsys):
-    def generate(samples, sampling):
+    def generate(samples, sampling, eight_bit):
         seeds = [sample.seed for sample in samples]
         if 1 in seeds:
             raise RuntimeError("out of memory in /private")
@@ -153,7 +156,7 @@ TWO_FIELDS = {"guidance_scale": 1, "num_inference_steps": 4}
 def test_a_client_learns_which_field_was_rejected_and_only_the_log_has_the_error(
     capsys, error, sampling, param, named
 ):
-    def generate(*_):
+    def generate(*_, eight_bit):
         raise error
 
     worker_of(generate).answer([request := image_request(0, **sampling)])

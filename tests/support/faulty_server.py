@@ -13,12 +13,12 @@ def stuck(*_):
     raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
 
-def faulty(runner, samples, sampling):
+def faulty(runner, samples, sampling, **options):
     if samples[0].prompt == "run out of memory":
         raise torch.OutOfMemoryError("CUDA out of memory")
     if samples[0].prompt == "break the GPU":
         OnnxEngine.run = stuck
-    return generate(runner, samples, sampling)
+    return generate(runner, samples, sampling, **options)
 
 
 if __name__ == "__main__":

@@ -105,9 +105,11 @@ def _estimates(run_configs: Sequence[RunConfig], plans: Sequence[Plan | None]) -
         ) as reason:  # a file that the run did not need must not cost the report
             results.append(str(reason))
             continue
-        reference, speedup = results[0] if results else result, None
+        reference, speedup, request_speedup = results[0] if results else result, None, None
         if isinstance(reference, Estimate):
             reference_ms = reference.call_ms * computed_share(run_configs[0].variant)
             speedup = reference_ms / (result.call_ms * computed_share(run_config.variant))
-        results.append(result.with_(speedup=speedup))
+            if reference.stages_ms and result.stages_ms:
+                request_speedup = sum(reference.stages_ms.values()) / sum(result.stages_ms.values())
+        results.append(result.with_(speedup=speedup, request_speedup=request_speedup))
     return results

@@ -1,8 +1,9 @@
 """Each variant's samples, which are reused where they can be and otherwise written as they finish."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from trtcmp._compare.run_folder import Slot, clear_other_slots, writing_run
 from trtcmp._compare.sample_files import Encoded, Outcome, ReferenceSamples, encode
 from trtcmp._config.sampling import Sample, batches
 from trtcmp._core.metrics.schema import Output
+from trtcmp._util.background import in_background
 from trtcmp._util.console import progress, say
 from trtcmp._util.errors import InputError
 from trtcmp._util.files import digest
@@ -94,11 +96,18 @@ class Outputs:
 
     def complete(self, runner: "Runner") -> None:
         """Make the missing samples."""
+
+        def store(batch: Batch, encode_all: Callable[[], list[Encoded]]) -> None:
+            self.add(batch, encode_all())
+
         self._loop_reason = runner.loops.reason
         if missing := self.missing():
-            with progress(f"Sampling {self.label}", sum(map(len, missing))) as advance:
+            with (
+                progress(f"Sampling {self.label}", sum(map(len, missing))) as advance,
+                in_background() as start,
+            ):
                 for batch in missing:
-                    self.add(batch, make_batch(self._comparison, runner, batch))
+                    start(partial(store, batch, make_batch(self._comparison, runner, batch)))
                     advance(len(batch))
 
     def described(self) -> list[Output]:
@@ -163,17 +172,20 @@ def open_outputs(
         yield folder, by_label
 
 
-def make_batch(comparison: Comparison, runner: "Runner", batch: Batch) -> list[Encoded]:
-    """Generate and encode one batch. One of --sizes that the pipeline rounds to another size is refused."""
+def make_batch(comparison: Comparison, runner: "Runner", batch: Batch) -> Callable[[], list[Encoded]]:
+    """Generate one batch, and return a function that encodes it.
+
+    One of --sizes that the pipeline rounds to another size is refused.
+    """
     from trtcmp._core.pipelines.call_checks import check_output_size
 
-    sampling, outputs = runner.sampling, runner.generate(batch)
+    sampling, outputs = runner.sampling, runner.generate(batch, eight_bit=True)
     if comparison.config.sizes:
         try:
             check_output_size(runner.pipeline, sampling.with_(num_frames=None), outputs[0].frames.shape)
         except InputError as error:
             raise InputError(f"--sizes has {sampling.width}x{sampling.height}. {error.reason}") from None
-    return [encode(generated, sampling.fps) for generated in outputs]
+    return lambda: [encode(generated, sampling.fps) for generated in outputs]
 
 
 def refused_batch(batch: Batch, error: InputError) -> list[Encoded]:

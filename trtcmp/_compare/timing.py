@@ -121,7 +121,9 @@ def time_variants(
 
     def timed(runner: Runner) -> Stages:
         with runner.serving():  # not `generate`, whose watch for NaN would be timed too
-            return time_stages(runner.pipeline, lambda: generate(runner.pipeline, runner.sampling, batch))[1]
+            return time_stages(
+                runner.pipeline, lambda: generate(runner.pipeline, runner.sampling, batch, eight_bit=True)
+            )[1]
 
     def time_group(variants: Sequence[RunConfig]) -> dict[str, Performance]:
         with ExitStack() as stack:

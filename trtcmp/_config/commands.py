@@ -383,6 +383,12 @@ class ServeConfig(RankOptions, LoadConfig):
     max_queue: int = option(
         "How many requests may be running or waiting. Any more get HTTP 429.", 64, least=1, most=10_000
     )
+    video_expiry: float = option(
+        "How long a finished video is kept.", 3600.0, above=0, most=30 * 86_400, metavar="SECONDS"
+    )
+    video_storage: float = option(
+        "GiB of disk for finished videos. The oldest make room for new ones.", 4.0, above=0
+    )
 
 
 class PackConfig(SourceOptions):

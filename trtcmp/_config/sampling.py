@@ -14,6 +14,7 @@ from trtcmp._util.records import Record
 
 MAX_SIDE = 16384
 MAX_FRAMES = 4096
+MAX_FPS = 1000
 MAX_BATCH = 1024
 MAX_SEED = 2**32 - 1  # torch's CPU generator ignores the bits above
 CALIBRATION_SEED = 1_000_000_000  # the first; far from any that evaluation takes by default
@@ -35,7 +36,7 @@ class Sampling(Record):
     height: int | None = option("The output's height, in pixels.", least=1, most=MAX_SIDE)
     width: int | None = option("The output's width, in pixels.", least=1, most=MAX_SIDE)
     num_frames: int | None = option("The number of frames in a video.", least=1, most=MAX_FRAMES)
-    fps: int | None = option("A video's frames per second.", least=1, most=1000)
+    fps: int | None = option("A video's frames per second.", least=1, most=MAX_FPS)
     num_inference_steps: int | None = option("The number of denoising steps.", least=1, most=10000)
     guidance_scale: float | None = option(
         "The strength of guidance, whatever the pipeline calls that argument.", least=0

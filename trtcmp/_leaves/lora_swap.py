@@ -168,6 +168,7 @@ class Adapters:
         self.key: Hashable = None  # equal whenever the same files are merged at the same strengths
         self._written: set[_WeightName] = set()  # the weights that may differ from the base
         self._torn = False  # whether they hold part of one set of adapters and part of another
+        self.on_change: Callable[[str], None] = lambda component: None  # before its weights are written
 
     def read(self, loras: Iterable[Lora]) -> list[Weighted]:
         """Read the layers of these LoRAs into memory, and refuse one that does not match the model."""
@@ -250,6 +251,8 @@ class Adapters:
         self._forget_replaced_modules()
         changing = self._changing(layers)
         self._torn = True
+        for component in {component for component, _ in (*self._written, *changing)}:
+            self.on_change(component)
         for component, name in self._written - changing.keys():
             self._weights[component].restore(name)
         self._written = set(changing)

@@ -9,6 +9,7 @@ from trtcmp._config.sampling import MAX_BATCH, Sample, Sampling
 from trtcmp._core.device import cuda
 from trtcmp._core.pipelines.calls import with_defaults
 from trtcmp._core.pipelines.conditioning import starting_latents
+from trtcmp._core.pipelines.embeddings import EmbeddingCache
 from trtcmp._core.pipelines.family import Arguments
 from trtcmp._core.pipelines.generation import Generated, bare_if_single, generate
 from trtcmp._core.pipelines.offload import encoded_first
@@ -45,16 +46,21 @@ class Runner:
     branches: Branches | None = None  # with --cfg-parallel
     rank_usage: RankUsage | None = None  # on several ranks
     fallback: EveryStepFallback = field(default_factory=EveryStepFallback)
+    embeddings: EmbeddingCache | None = None  # never in a comparison, which times one batch again and again
 
     @property
     def streamed_bytes(self) -> int:
         return sum(engine.streamed_bytes for engine in self.engines.values())
 
-    def generate(self, samples: Sequence[Sample], sampling: Sampling | None = None) -> list[Generated]:
-        """Generate one batch, by default with the runner's own sampling."""
+    def generate(
+        self, samples: Sequence[Sample], sampling: Sampling | None = None, *, eight_bit: bool = False
+    ) -> list[Generated]:
+        """Generate a batch, by default with the runner's sampling. `eight_bit` allows uint8 frames."""
         runner, watch = replace(self, sampling=sampling or self.sampling), FaultWatch()
         with runner.serving(samples), hooked(self.pipeline, watch):
-            outputs = generate(self.pipeline, runner.sampling.with_(latents=None), samples)
+            outputs = generate(
+                self.pipeline, runner.sampling.with_(latents=None), samples, eight_bit=eight_bit
+            )
         fault, calls, reason = watch.fault(), watch.denoiser_calls, self.fallback.reason
         return [
             replace(output, fault=fault, engine_calls=calls, unskipped_reason=reason) for output in outputs
@@ -110,6 +116,8 @@ class Runner:
             hooks += [*outer_hooks, *filter(None, [self.clipping])]
             loop = stack.enter_context(hooked(self.pipeline, *hooks))
             stack.enter_context(patch_forward(self.pipeline, self.engines, loop.call))
+            if self.embeddings:
+                stack.enter_context(self.embeddings.answering(self.pipeline))
             yield
 
 
@@ -151,10 +159,11 @@ def open_runner(
         )
         loops = FusedLoops(run_config.loop, run_config.schedule)
         stack.callback(loops.clear)
-        clipping = None
+        clipping, embeddings = None, EmbeddingCache() if run_config.deployed else None
         if adapters:
             adapters.attach(engines)
-            if run_config.deployed:
+            if embeddings:
+                adapters.on_change = embeddings.drop
                 clipping = ClippingCheck(pipeline, adapters, first_call_only=run_config.loop == "fused")
         yield Runner(
             pipeline,
@@ -168,4 +177,5 @@ def open_runner(
             clipping=clipping,
             branches=guidance_branches(run_config),
             rank_usage=RankUsage(run_config, engines) if open_denoiser else None,
+            embeddings=embeddings,
         )

@@ -7,10 +7,13 @@ The result is never a measurement.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod, sqrt
 from statistics import geometric_mean
 from typing import NamedTuple
+
+from pydantic import Field
 
 from trtcmp._bundle.bundle import Bundle
 from trtcmp._bundle.manifest import REFERENCE, Component, ComponentInfo, Layer, Manifest, Plan, Variant
@@ -63,6 +66,7 @@ CARDS = (
     Card("B200", 100, 2250, 8000, Link("NVLink 5", 900)),
     Card("RTX 5090", 120, 419, 1792, _PCIE_5, geforce=True),
 )
+_STAGES = {"text_encoder": "text_encoding", "denoiser": "loop", "vae_decoder": "decoding"}  # by role
 _FILLER = re.compile(r"nvidia|geforce|rtx|generation|[\W_]")
 
 
@@ -101,6 +105,9 @@ class Estimate(Record):
     speedup: float | None  # over the reference
     basis: str
     scaling: Scaling | None = None  # of a split variant
+    # These two are of a whole request, and are known only if the text encoders and the decoder are engines.
+    stages_ms: dict[str, float] = Field(default_factory=dict)  # text_encoding, loop and decoding
+    request_speedup: float | None = None
 
 
 class NoEstimate(Exception):
@@ -203,9 +210,17 @@ class _Call:
     pixel_ratio: float  # the same for the pixels of all frames
 
     @classmethod
-    def of(cls, bundle: Bundle, variant: str, name: str, card: Card, sampling: Sampling | None) -> "_Call":
+    def of(
+        cls,
+        bundle: Bundle,
+        variant: str,
+        name: str,
+        card: Card,
+        sampling: Sampling | None,
+        part: Component | None = None,
+    ) -> "_Call":
         manifest = bundle.manifest
-        component, recorded = manifest.variants[variant].components[name], manifest.recorded[name]
+        component, recorded = part or manifest.variants[variant].components[name], manifest.recorded[name]
         pixel_sizes = () if recorded.role == "text_encoder" else ("height", "width", "num_frames")
         ratios = (size_ratio(manifest, sampling, sizes) for sizes in (("batch_size",), pixel_sizes))
         return cls(*listing_for(bundle, component, card), card, component, recorded, *ratios)
@@ -229,7 +244,8 @@ class _Call:
     def unsharded_by_module_ms(self, case: Efficiency) -> dict[str, float]:
         """Time the kernels as if one card ran them on all the tokens, with no collectives."""
         kernels = [kernel for kernel in self.listing.kernels if OPERATOR not in kernel.name]
-        return self._times_ms(kernels, self.recorded.layers, self.component.ranks, case)
+        layers = self.recorded.layers if self.component.split else self.recorded.layers_of(self.component)
+        return self._times_ms(kernels, layers, self.component.ranks, case)
 
     def _times_ms(
         self, kernels: Iterable[Kernel], layers: Mapping[str, Layer], shards: int, case: Efficiency
@@ -287,6 +303,13 @@ def estimate(bundle: Bundle, variant: str, card: Card, sampling: Sampling | None
         speedup = bounds(REFERENCE).middle_ms / (call.middle_ms * computed_share(variants[variant]))
     except NoEstimate:
         speedup = None
+    stages, request_speedup = {}, None
+    if _is_all_engines(bundle.manifest):
+        with suppress(NoEstimate):
+            stages = stages_ms(bundle, variant, card, sampling)
+            request_speedup = sum(stages_ms(bundle, REFERENCE, card, sampling).values()) / sum(
+                stages.values()
+            )
     return Estimate(
         gpu=card.name,
         call_ms=call.middle_ms,
@@ -297,7 +320,46 @@ def estimate(bundle: Bundle, variant: str, card: Card, sampling: Sampling | None
             f"An estimate, not a measurement: from the card's peaks and the kernels listed for {call.target}."
         ),
         scaling=scaling,
+        stages_ms=stages,
+        request_speedup=request_speedup,
     )
+
+
+def _is_all_engines(manifest: Manifest) -> bool:
+    """Return whether the model has a decoder, and that and all of its text encoders are engines."""
+    encoders = {name for name in manifest.source.files if name.startswith("text_encoder")}
+    known = bool(manifest.source.files) or "all" in manifest.layout.components
+    return known and {"vae_decoder", *encoders} <= manifest.recorded.keys()
+
+
+def stages_ms(
+    bundle: Bundle,
+    variant: str,
+    card: Card,
+    sampling: Sampling | None = None,
+    step_share: float | None = None,
+) -> dict[str, float]:
+    """Estimate the time of the engine calls in each stage of one batch. No embedding is taken as cached.
+
+    `step_share` is the share of the steps that are computed, by default the variant's own.
+    """
+    manifest, times_ms = bundle.manifest, dict.fromkeys(_STAGES.values(), 0.0)
+    for name, info in manifest.recorded.items():
+        for graph in (component := manifest.variants[variant].components[name]).graphs:
+            if graph is component or graph.pieces:
+                call = _Call.of(bundle, variant, name, card, sampling, graph)
+                calls = _calls_per_batch(manifest, info) * (graph.pieces.calls if graph.pieces else 1)
+                times_ms[_STAGES[info.role]] += geometric_mean(map(call.total_ms, (BEST, WORST))) * calls
+    times_ms["loop"] *= computed_share(manifest.variants[variant]) if step_share is None else step_share
+    return times_ms
+
+
+def _calls_per_batch(manifest: Manifest, info: ComponentInfo) -> float:
+    """Count a component's calls with every step computed. Calibration may have recorded fewer steps."""
+    steps = manifest.sampling.num_inference_steps
+    recorded_steps = manifest.calibration and manifest.calibration.sampling.num_inference_steps
+    more_steps = steps / recorded_steps if steps and recorded_steps and info.role == "denoiser" else 1
+    return info.calls_per_sample * more_steps
 
 
 def saved_ms(
@@ -316,7 +378,7 @@ def saved_ms(
             list(map(_Call.of(bundle, plan_of, name, card, sampling).unsharded_by_module_ms, cases))
             for plan_of in (REFERENCE, variant)
         )
-        calls = bundle.manifest.recorded[name].calls_per_sample
+        calls = _calls_per_batch(bundle.manifest, bundle.manifest.recorded[name])
         for layer in component.quantized:
             if layer in before[0] and layer in after[0]:
                 reference_ms, quantized_ms = (
@@ -342,13 +404,11 @@ def sample_ms(
     """
     manifest, kept = bundle.manifest, set(kept)
     share = computed_share(manifest.variants[variant]) if step_share is None else step_share
-    saved, total_ms = saved_ms(bundle, variant, card, sampling) if kept else {}, 0.0
-    for name, info in manifest.recorded.items():
-        call = _Call.of(bundle, variant, name, card, sampling)
-        time_ms = geometric_mean(map(call.total_ms, (BEST, WORST))) * info.calls_per_sample
-        time_ms += sum(saved.get(layer, 0) for layer in kept if layer[0] == name)
-        total_ms += time_ms * (share if info.role == "denoiser" else 1)
-    return total_ms
+    saved = saved_ms(bundle, variant, card, sampling) if kept else {}
+    return sum(stages_ms(bundle, variant, card, sampling, share).values()) + sum(
+        saved.get(layer, 0) * (share if manifest.recorded[layer[0]].role == "denoiser" else 1)
+        for layer in kept
+    )
 
 
 def computed_share(variant: Variant) -> float:

@@ -109,7 +109,7 @@ def list_folder(folder: Path, hidden: bool = False) -> list[Path]:
 
 
 def save_output(frames: np.ndarray, stem: Path, fps: int | None = None) -> Path:
-    """Save an image (HxWxC) or a video (FxHxWxC) with values in [0, 1], and return the path to score.
+    """Save an image (HxWxC) or a video (FxHxWxC) as `to_uint8` reads it, and return the path to score.
 
     An image becomes `stem.png`. A video becomes the folder `stem` of PNG frames, with an MP4 and a strip of
     key frames beside it for viewing.
@@ -126,7 +126,7 @@ def save_output(frames: np.ndarray, stem: Path, fps: int | None = None) -> Path:
         raise InputError(f"{stem} holds something other than a video's frames. Choose another folder.")
     strip = np.hstack([pixels[0], pixels[len(pixels) // 2], pixels[-1]])
     _save_png(strip, stem.with_name(stem.name + KEY_FRAMES_SUFFIX))
-    _save_mp4(pixels, stem.with_name(f"{stem.name}.mp4"), fps or DEFAULT_FPS)
+    save_mp4(pixels, stem.with_name(f"{stem.name}.mp4"), fps)
     with atomic_folder(stem, replace=True) as folder:  # last, so that it implies that the rest exists
         for index, frame in enumerate(pixels):
             _save_png(frame, folder / f"{index:04d}.png")
@@ -266,11 +266,12 @@ def _decode_video(path: Path) -> Iterator[np.ndarray]:
 
 
 def to_uint8(frame: np.ndarray) -> np.ndarray:
-    """Convert HxWxC values in [0, 1] to 8-bit RGB, clipping those outside."""
-    if not np.isfinite(frame).all():  # a cast would turn them into black
-        raise StageError("The output holds NaN or infinity, so it cannot be saved as an image.")
-    pixels = np.rint(frame.astype(np.float32).clip(0, 1) * 255).astype(np.uint8)
-    return pixels.repeat(3, axis=-1) if pixels.shape[-1] == 1 else pixels
+    """Convert HxWxC values in [0, 1] to 8-bit RGB, clipping those outside. uint8 keeps its values."""
+    if frame.dtype != np.uint8:
+        if not np.isfinite(frame).all():  # a cast would turn them into black
+            raise StageError("The output holds NaN or infinity, so it cannot be saved as an image.")
+        frame = np.rint(frame.astype(np.float32).clip(0, 1) * 255).astype(np.uint8)
+    return frame.repeat(3, axis=-1) if frame.shape[-1] == 1 else frame
 
 
 def _save_png(pixels: np.ndarray, path: Path) -> None:
@@ -278,7 +279,7 @@ def _save_png(pixels: np.ndarray, path: Path) -> None:
         Image.fromarray(pixels).save(partial, compress_level=3)
 
 
-def _save_mp4(pixels: list[np.ndarray], path: Path, fps: int) -> None:
+def save_mp4(pixels: list[np.ndarray], path: Path, fps: int | None) -> None:
     """Write an H.264 video. It is only for viewing, so a missing ffmpeg gives a warning and no error."""
     if importlib.util.find_spec("imageio_ffmpeg") is None:
         warn(f"{path.name} was not written; the PNG frames were. Run {install_command('video')}.")
@@ -290,7 +291,12 @@ def _save_mp4(pixels: list[np.ndarray], path: Path, fps: int) -> None:
     size = (width + width % 2, height + height % 2)
     with atomic(path) as partial:
         writer = imageio_ffmpeg.write_frames(
-            str(partial.resolve()), size, fps=fps, codec="libx264", quality=7, macro_block_size=2
+            str(partial.resolve()),
+            size,
+            fps=fps or DEFAULT_FPS,
+            codec="libx264",
+            quality=7,
+            macro_block_size=2,
         )
         with closing(writer):
             writer.send(None)

@@ -121,6 +121,7 @@ class Ratios(Record):
     latency_p95: float | None = None
     speedup: float | None = None  # reference over candidate
     speedup_ci95: tuple[float, float] | None = None
+    request_speedup: float | None = None  # the same for a whole request, from the prompt to 8-bit pictures
     engine_memory: float | None = None
     peak_device: float | None = None
     plan_size: float | None = None

@@ -71,6 +71,9 @@ def ratios(reference: Performance, candidate: Performance) -> Ratios:
             engine_memory=_ratio(candidate.engine_memory_bytes, reference.engine_memory_bytes),
             peak_device=_ratio(candidate.peak_device_bytes, reference.peak_device_bytes),
         )
+    if "total" in reference.stages and "total" in candidate.stages:
+        totals = (side.stages["total"].mean_ms for side in (reference, candidate))
+        result = result.with_(request_speedup=_ratio(*totals))
     before, after = reference.latency, candidate.latency
     if before is None or after is None:
         return result

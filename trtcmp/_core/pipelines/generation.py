@@ -1,7 +1,7 @@
 """Generating a batch of samples with a pipeline, and turning the sampling options into its call."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,7 @@ from trtcmp._core.pipelines.call_checks import checked_call, no_effect
 from trtcmp._core.pipelines.calls import with_defaults
 from trtcmp._core.pipelines.components import main_denoiser
 from trtcmp._core.pipelines.conditioning import starting_latents, with_images
+from trtcmp._core.pipelines.eight_bit import frames_of, picture_processors, rounding_on_device
 from trtcmp._core.pipelines.family import Arguments, has_own_sampler
 from trtcmp._core.pipelines.ip_adapter import processors
 from trtcmp._core.pipelines.patching import replaced, wrapped
@@ -33,7 +34,7 @@ _PER_SAMPLE_ARGUMENTS = ("prompt", "negative_prompt", "generator")
 class Generated:
     """One generated image or video."""
 
-    frames: np.ndarray  # HxWxC, or FxHxWxC for a video; in [0, 1]
+    frames: np.ndarray  # HxWxC, or FxHxWxC for a video; floats in [0, 1], or uint8
     blanked: bool  # whether the pipeline's safety checker replaced it with black
     fault: str | None = None  # where an engine first gave NaN or infinity
     engine_calls: int | None = None  # how often the denoisers' engines ran for its batch
@@ -41,7 +42,7 @@ class Generated:
 
     @property
     def finite(self) -> bool:
-        return bool(np.isfinite(self.frames).all())
+        return self.frames.dtype == np.uint8 or bool(np.isfinite(self.frames).all())
 
     @property
     def failure(self) -> str | None:
@@ -49,11 +50,15 @@ class Generated:
         return self.fault or (None if self.finite else "NaN or infinity in the decoded output")
 
 
-def generate(pipeline: Pipeline, sampling: Sampling, samples: Sequence[Sample]) -> list[Generated]:
+def generate(
+    pipeline: Pipeline, sampling: Sampling, samples: Sequence[Sample], *, eight_bit: bool = False
+) -> list[Generated]:
     """Generate one output for each sample, in one call of the pipeline.
 
-    Engines have a fixed batch size, so a short batch is filled up with copies of its last sample.
+    Engines have a fixed batch size, so a short batch is filled up with copies of its last sample. With
+    `eight_bit`, the frames may be rounded to uint8 before they leave the GPU.
     """
+    as_pil = eight_bit and bool(picture_processors(pipeline))
     batch = [*samples, *[samples[-1]] * (sampling.batch_size - len(samples))]
     generators = [torch.Generator().manual_seed(sample.seed) for sample in batch]
     with (
@@ -66,13 +71,15 @@ def generate(pipeline: Pipeline, sampling: Sampling, samples: Sequence[Sample]) 
             fp32_noise(),
             dtypes_restored_on_failure(pipeline),
             torch.no_grad(),
+            rounding_on_device(pipeline) if as_pil else nullcontext(),
             _watched_guardrail(pipeline) as withheld,
             starting_latents(pipeline, sampling, [sample.index for sample in batch]) as latents,
         ):
             arguments = arguments | latents | {"generator": generators}
-            result = pipeline(**bare_if_single(pipeline, arguments), output_type="np")
+            result = pipeline(**bare_if_single(pipeline, arguments), output_type="pil" if as_pil else "np")
     blanked = getattr(result, "nsfw_content_detected", None) or withheld or [False] * len(batch)
-    return [Generated(np.asarray(result[0][row]), bool(blanked[row])) for row in range(len(samples))]
+    as_array = frames_of if as_pil else np.asarray
+    return [Generated(as_array(result[0][row]), bool(blanked[row])) for row in range(len(samples))]
 
 
 def check_options(pipeline: Pipeline, sampling: Sampling, stored: Sampling | None = None) -> None:

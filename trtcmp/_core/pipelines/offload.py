@@ -5,29 +5,27 @@ an engine replaces that method, a probe stops before it, and a CUDA graph's repl
 a component that is larger than the GPU.
 """
 
+import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
 from accelerate.utils import send_to_device
-from pydantic import JsonValue
-from torch.utils._pytree import tree_leaves
 
 from trtcmp._bundle.manifest import MAIN_DENOISERS
 from trtcmp._config.sampling import Sample, Sampling, batches
 from trtcmp._core.device import cuda
 from trtcmp._core.device.memory import is_weightless, weight_bytes
-from trtcmp._core.pipelines.calls import Call, join_result, split_result
 from trtcmp._core.pipelines.components import DENOISERS
+from trtcmp._core.pipelines.embeddings import EmbeddingCache, is_text_encoder, text_encoders
 from trtcmp._core.pipelines.generation import generate
-from trtcmp._core.pipelines.patching import replaced, wrapped
+from trtcmp._core.pipelines.patching import replaced
 from trtcmp._core.pipelines.probing import LAYER_TYPES, Stop
 from trtcmp._core.pipelines.protocol import Pipeline, modules_of
 from trtcmp._util.errors import InputError
-from trtcmp._util.files import digest
 
 _ENCODINGS_BYTES = 2 << 30  # the host memory that `encoded_first` may fill
 _LEAST_SPARE_SHARE = 0.25  # `spare_bytes` always offers this much of the free GPU memory
@@ -135,10 +133,6 @@ def _offloader_of(pipeline: Pipeline) -> _Offloader | None:
     return getattr(pipeline, "_trtcmp_offloader", None)
 
 
-def _is_text_encoder(name: str) -> bool:
-    return name.startswith("text_encoder")
-
-
 def _run_together(name: str, other: str) -> bool:
     """Return whether two components alternate so often that both should stay on the GPU.
 
@@ -146,7 +140,7 @@ def _run_together(name: str, other: str) -> bool:
     """
     if "vae" in (name, other) or {name, other} <= set(MAIN_DENOISERS):
         return name == other
-    return _is_text_encoder(name) == _is_text_encoder(other)
+    return is_text_encoder(name) == is_text_encoder(other)
 
 
 def _layers_to_stream(module: torch.nn.Module, excess_bytes: int) -> list[_WeightedLayer]:
@@ -219,48 +213,19 @@ def encoded_first(
     encoder. Nothing is cached without offloading, or if an encoder is among the `built` components.
     """
     offloader = _offloader_of(pipeline)
-    modules = modules_of(pipeline) if offloader else {}
-    encoders = {name: module for name, module in modules.items() if _is_text_encoder(name)}
+    encoders = text_encoders(pipeline) if offloader else {}
     if offloader is None or not encoders or encoders.keys() & set(built):
         yield
         return
-    cache: dict[str, tuple[dict[str, torch.Tensor], JsonValue]] = {}
-    room_bytes = _ENCODINGS_BYTES
-
-    def encode(name: str, original: Callable[..., object], *args: object, **kwargs: object) -> object:
-        nonlocal room_bytes
-        key = _cache_key(name, {"args": args, **kwargs})
-        if key in cache:
-            tensors, nesting = cache[key]
-            return join_result({field: t.to(cuda.device()) for field, t in tensors.items()}, nesting)
-        result = original(*args, **kwargs)
-        if key and offloader.encoding_only:
-            tensors, nesting = split_result(result)
-            cache[key] = {field: t.cpu() for field, t in tensors.items()}, nesting
-            room_bytes -= sum(t.nbytes for t in tensors.values())
-        return result
-
-    with ExitStack() as stack:
-        for name, module in encoders.items():
-            stack.enter_context(wrapped(module, "forward", partial(encode, name)))
+    cache = EmbeddingCache(math.inf, on_host=True)
+    with cache.answering(pipeline):
         with replaced(offloader, "encoding_only", True):
             for batch in batches(samples, sampling.batch_size):
-                if room_bytes <= 0:
+                if cache.bytes >= _ENCODINGS_BYTES:
                     break
                 with suppress(Stop):
                     generate(pipeline, sampling, batch)
+        cache.read_only = True
         offloader.evict()
         cuda.release()
         yield
-
-
-def _cache_key(name: str, arguments: Mapping[str, object]) -> str | None:
-    """Hash a text encoder's call, or return None if it holds more than tokens and plain values.
-
-    That is so, for example, when a language model is writing a prompt.
-    """
-    call = Call.of(arguments)
-    plain = all(isinstance(leaf, int | float | str | None) for leaf in tree_leaves(call.constants))
-    if not plain or any(tensor.is_floating_point() for tensor in call.tensors.values()):
-        return None
-    return digest(name, call.frozen(), {field: tensor.tolist() for field, tensor in call.tensors.items()})

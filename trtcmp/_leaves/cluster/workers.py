@@ -75,7 +75,7 @@ class SampleWorker:
                 self._closing.close()
                 runner = open_runner(variant, self._pipelines.of(variant))
                 self._open[label] = self._closing.enter_context(runner)
-            return make_batch(self._comparison, self._open[label], batch)
+            return make_batch(self._comparison, self._open[label], batch)()
         except InputError as error:
             if variant.loras == self._comparison.variants[0].loras:
                 raise

@@ -5,7 +5,8 @@ compares the module with what it was when it was loaded. That reads no tensor's 
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from itertools import chain
 from operator import is_
 from types import MethodType
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 
 from trtcmp._core.pipelines.components import PipelineComponent
+from trtcmp._core.pipelines.embeddings import EmbeddingCache, text_encoders
 from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._util.errors import InputError
 
@@ -38,6 +40,7 @@ _HARMLESS = {
 _SAME_RESULT = re.compile("Fused|Sliced|XFormers|2_0")
 _FUSED_PROJECTIONS = {"to_qkv", "to_kv", "to_added_qkv", "to_added_kv"}  # copies of other layers' weights
 _VAE_ENCODER = {"encoder", "quant_conv"}  # these run in PyTorch even if the decoder is an engine
+_STATELESS_PACKAGES = ("torch", "transformers", "accelerate", "trtcmp")
 _FREEU_SETTINGS = {"s1", "s2", "b1", "b2"}
 
 # What a module computes with: a value for each submodule's path, kind of thing, and name.
@@ -205,6 +208,44 @@ class ComponentWatch:
         for tensor in self._tensors.values():
             if type(tensor) is old:
                 tensor.__class__ = new
+
+
+class EncoderWatch:
+    """Keeps the cached embeddings true to the text encoders that run in PyTorch, which a user may change."""
+
+    def __init__(self, pipeline: Pipeline, cache: EmbeddingCache, engines: Collection[str]) -> None:
+        self._pipeline, self._cache, self._engines = pipeline, cache, engines
+        self._watches: dict[str, ComponentWatch] = {}
+
+    def update(self) -> None:
+        """Drop the results of each encoder that has changed since the last call."""
+        for name, module in text_encoders(self._pipeline).items():
+            if name not in self._engines and not self._is_unchanged(name):
+                self._cache.drop(name)
+                self._watches[name] = ComponentWatch(self._pipeline, name)
+                (self._cache.bypassed.add if _has_hidden_state(module) else self._cache.bypassed.discard)(
+                    name
+                )
+
+    def close(self) -> None:
+        for watch in self._watches.values():
+            watch.close()
+
+    def _is_unchanged(self, name: str) -> bool:
+        if watch := self._watches.get(name):
+            with suppress(InputError):
+                watch.check_in(self._pipeline)
+                return True
+            watch.close()
+        return False
+
+
+def _has_hidden_state(module: torch.nn.Module) -> bool:
+    """Tell whether a module's result can change unseen, through PEFT's scales or a user's own code."""
+    parts = list(module.modules())
+    hooks = [hook for part in parts[1:] for hook in (part._forward_pre_hooks | part._forward_hooks).values()]
+    code = [*hooks, *(vars(part).get("forward", type(part)) for part in parts)]
+    return any(str(getattr(item, "__module__", "")).split(".")[0] not in _STATELESS_PACKAGES for item in code)
 
 
 def _settings(owner: object) -> dict[str, object]:

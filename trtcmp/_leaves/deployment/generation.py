@@ -1,5 +1,6 @@
 """`trtcmp generate`: making images or video with one variant, and timing each stage."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from trtcmp._core.metrics.schema import Output
 from trtcmp._leaves.deployment.choices import serving_config
 from trtcmp._leaves.deployment.output_folder import OutputFolder
 from trtcmp._util import hardware
+from trtcmp._util.background import in_background
 from trtcmp._util.console import progress
 from trtcmp._util.errors import StageError
 from trtcmp._util.records import Record
@@ -58,6 +60,10 @@ def generate_files(config: GenerateConfig) -> Generation:
     times: list[dict[str, float]] = []
     outputs: list[Output] = []
     unskipped_reason = None
+
+    def save(batch: Sequence[Sample], generated: "list[Generated]") -> None:
+        outputs.extend(_saved(*pair, sampling, folder) for pair in zip(batch, generated, strict=True))
+
     # Only the sizes that this command changes are checked. The bundle's own are a matter for `build`.
     new_sizes = sampling.with_(
         **{name: None for name, value in run_config.bundle.sampling if getattr(sampling, name) == value}
@@ -65,17 +71,18 @@ def generate_files(config: GenerateConfig) -> Generation:
     with (
         open_runner(run_config, pipelines.of(run_config), samples) as runner,
         progress(f"Sampling {run_config.name}", len(samples)) as advance,
+        in_background() as start,
     ):
         for batch in batches(samples, sampling.batch_size):
             generated, stages_ms = time_stages(
-                runner.pipeline, partial(runner.generate, batch), run_config.on_gpu
+                runner.pipeline, partial(runner.generate, batch, eight_bit=True), run_config.on_gpu
             )
-            if not outputs:  # only now, so that a refused command leaves the earlier outputs alone
+            if not times:  # only now, so that a refused command leaves the earlier outputs alone
                 check_output_size(runner.pipeline, new_sizes, generated[0].frames.shape)
                 folder.start()
             times.append(stages_ms)
             unskipped_reason = unskipped_reason or generated[0].unskipped_reason
-            outputs += [_saved(*pair, sampling, folder) for pair in zip(batch, generated, strict=True)]
+            start(partial(save, batch, generated))
             advance(len(batch))
     generation = Generation(
         bundle=str(run_config.bundle.root),

@@ -14,6 +14,7 @@ import torch
 from trtcmp._config.sampling import PER_PROMPT, Sampling, overridden_steps
 from trtcmp._core.pipelines.call_checks import checked_call
 from trtcmp._core.pipelines.calls import split_result
+from trtcmp._core.pipelines.eight_bit import rounding_on_device
 from trtcmp._core.pipelines.family import Arguments, family_of
 from trtcmp._core.pipelines.generation import (
     check_accepted,
@@ -27,7 +28,7 @@ from trtcmp._core.pipelines.model import Model
 from trtcmp._core.pipelines.patching import intercepted_calls, replaced, wrapped
 from trtcmp._core.pipelines.protocol import Pipeline, modules_of
 from trtcmp._core.pipelines.truncation import call_truncations, warn_of_truncations
-from trtcmp._leaves.deployment.changes import NO_EMBEDDINGS, NO_FREEU, ComponentWatch
+from trtcmp._leaves.deployment.changes import NO_EMBEDDINGS, NO_FREEU, ComponentWatch, EncoderWatch
 from trtcmp._leaves.deployment.lora_methods import METHODS, LoraMethods
 from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.engine import Tensors
@@ -67,6 +68,10 @@ class Loaded:
             self._watches = {
                 name: stack.enter_context(closing(ComponentWatch(pipeline, name))) for name in runner.engines
             }
+            assert runner.embeddings is not None
+            self._encoders = stack.enter_context(
+                closing(EncoderWatch(pipeline, runner.embeddings, runner.engines))
+            )
             stack.enter_context(intercepted_calls(pipeline, self._call))
             stack.enter_context(wrapped(pipeline, "to", self._to))
             remedies = dict(_REMEDIES)
@@ -103,9 +108,11 @@ class Loaded:
         completed = _completed(self._defaults, self._overruled, passed)
         with _turn:
             self._check_unchanged()
+            self._encoders.update()
             with (
                 checked_call(pipeline, completed, self._defaults) as arguments,
                 fp32_noise(),
+                rounding_on_device(pipeline),
                 dtypes_restored_on_failure(pipeline),
                 hooked(pipeline, faults),
                 self._watching_vae(faults),

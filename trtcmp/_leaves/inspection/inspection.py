@@ -129,6 +129,7 @@ class InspectedComponent(Record):
     kernels: KernelSummary | None
     kernels_reason: str | None
     kernels_by_module: dict[str, ModuleKernels]
+    parts: dict[str, "InspectedComponent"] = Field(default_factory=dict)  # the component's other graphs
 
 
 class InspectedVariant(Record):
@@ -188,11 +189,11 @@ def inspect_bundle(bundle: Bundle, names: Sequence[str] = (), card_name: str | N
 
 
 def inspect_component(
-    bundle: Bundle, variant: str, component_name: str, *, on_gpu: bool
+    bundle: Bundle, variant: str, component_name: str, *, on_gpu: bool, part: Component | None = None
 ) -> InspectedComponent:
-    """Describe one graph of a variant. With `on_gpu`, profile its plan too."""
+    """Describe a variant's component, or one `part` of it. With `on_gpu`, profile its plan too."""
     manifest = bundle.manifest
-    component = manifest.variants[variant].components[component_name]
+    component = part or manifest.variants[variant].components[component_name]
     layers = manifest.recorded[component_name].layers_of(component)
     scales = read_scales(bundle, component)
     profile, reason = None, None if on_gpu else "there is no GPU"
@@ -202,7 +203,7 @@ def inspect_component(
         say(f"Profiling the plan of {component.onnx}")
         try:
             plan = plan_for_this_machine(bundle, component)
-            profile, ran, listing = profile_component(bundle, variant, component_name)
+            profile, ran, listing = profile_component(bundle, variant, component_name, part)
         except TrtcmpError as error:  # a plan for another GPU can still be described
             reason = str(error)
     if listing is None or manifest.packed.slim:  # a slim pack has no graph to name the modules
@@ -234,4 +235,8 @@ def inspect_component(
         kernels=summarize(listing, layers, component.quantized) if listing else None,
         kernels_reason=None if listing else why_no_listing(plan),
         kernels_by_module=module_kernels(listing) if listing else {},
+        parts={
+            name: inspect_component(bundle, variant, component_name, on_gpu=on_gpu, part=part)
+            for name, part in component.parts.items()
+        },
     )

@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING
 
 from trtcmp._bundle.bundle import Bundle
-from trtcmp._bundle.manifest import Signature
+from trtcmp._bundle.manifest import Component, Signature
 from trtcmp._core.compiler.compatibility import plan_for_this_machine
 from trtcmp._core.compiler.kernels import Listing, precisions
 from trtcmp._core.compiler.tensorrt_layers import EngineProfile
@@ -24,21 +24,21 @@ class Ran(Record):
 
 
 def profile_component(
-    bundle: Bundle, variant: str, component_name: str
+    bundle: Bundle, variant: str, component_name: str, part: Component | None = None
 ) -> tuple[EngineProfile, dict[str, Ran], Listing]:
-    """Run a variant's plan on a golden call. Return its times by kernel and by module, and its listing."""
+    """Run a graph's plan on a golden call. Return its times by kernel and by module, and its listing."""
     from trtcmp._bundle.calls import golden_calls
     from trtcmp._core.compiler.compiler import listing_of
     from trtcmp._core.graph.files import load_graph
     from trtcmp._runtime.tensorrt_engine import TensorRTEngine
     from trtcmp._runtime.tensorrt_profile import profile
 
-    component = bundle.manifest.variants[variant].components[component_name]
+    component = part or bundle.manifest.variants[variant].components[component_name]
     if component.split:
         raise InputError("a split plan cannot be timed in one process")
     plan = plan_for_this_machine(bundle, component)
     graph = None if bundle.manifest.packed.slim else load_graph(bundle.file(component.onnx)).graph
-    calls = golden_calls(bundle, component_name)
+    calls = [] if component.pieces else golden_calls(bundle, component_name)
     with closing(TensorRTEngine(bundle.file(plan.path), plan, component.signature)) as engine:
         engine_profile = profile(engine, calls[0].inputs if calls else _zeros(component.signature))
     listing, times_ms = (
@@ -56,7 +56,7 @@ def profile_component(
 
 
 def _zeros(signature: Signature) -> "dict[str, torch.Tensor]":
-    """Make inputs for a pack that has no golden calls."""
+    """Make inputs for a graph that has no golden calls: one in a pack, or one for a piece of a decode."""
     import torch
 
     return {

@@ -16,7 +16,8 @@ Graphs = Mapping[str, InspectedComponent]  # by path, since variants share the g
 
 
 def render(inspection: Inspection) -> str:
-    graphs = {c.onnx: c for variant in inspection.variants.values() for c in variant.components.values()}
+    components = (c for variant in inspection.variants.values() for c in variant.components.values())
+    graphs = {graph.onnx: graph for c in components for graph in (c, *c.parts.values())}
     sections = [
         _variants(inspection),
         _estimates(inspection),
@@ -32,7 +33,9 @@ def render(inspection: Inspection) -> str:
 def _variants(inspection: Inspection) -> Iterator[str]:
     rows = [["variant", "precision", "quantized share", "plan size"]]
     for name, variant in inspection.variants.items():
-        plan_bytes = sum(component.plan_bytes or 0 for component in variant.components.values())
+        plan_bytes = sum(
+            g.plan_bytes or 0 for c in variant.components.values() for g in (c, *c.parts.values())
+        )
         rows.append([name, variant.precision, f"{variant.quantized_share:.1%}", size(plan_bytes or None)])
     yield f"{inspection.bundle} ({inspection.model}):" if inspection.model else f"{inspection.bundle}:"
     yield from _columns(rows)
@@ -54,6 +57,12 @@ def _estimates(inspection: Inspection) -> Iterator[str]:
         rows.append([name, f"{estimate.call_ms:.3g} ms", ends, speedup])
     if first := next(iter(estimates.values()), None):
         yield from [f"On one {first.gpu}:", *_columns(rows), first.basis]
+    if whole := {name: estimate for name, estimate in estimates.items() if estimate.stages_ms}:
+        rows = [["variant", "text encoding", "loop", "decoding", "estimated speed-up"]]
+        for name, estimate in whole.items():
+            speedup = f"{estimate.request_speedup:.2f}x" if estimate.request_speedup else MISSING
+            rows.append([name, *map(duration, estimate.stages_ms.values()), speedup])
+        yield from ["A whole request, estimated in the same way:", *_columns(rows)]
     for name, variant in inspection.variants.items():
         if scaling := variant.estimate and variant.estimate.scaling:
             yield (

@@ -52,6 +52,11 @@ HELP = {
     "latency": Help(
         "The measured time of the denoising loop for one batch, and its ratio to the reference's.", "lower"
     ),
+    "request speed-up": Help(
+        "The reference's measured time over this variant's, for a whole request: text encoding, the loop and "
+        "decoding. No embedding is cached while it is timed.",
+        "higher",
+    ),
     "engine memory": Help("The GPU memory that the engines hold, and its ratio to the reference's.", "lower"),
     "device peak": Help("The most GPU memory in use at any time, and its ratio to the reference's.", "lower"),
     "estimated call": Help(
@@ -63,6 +68,10 @@ HELP = {
         "The reference's estimated time over this variant's, skipped steps included. Nothing was timed.",
         "higher",
         "Above 1x is faster than the reference. Treat a difference of under 10% as none.",
+    ),
+    "estimated request speed-up": Help(
+        "The estimated speed-up with the text encoders and the decoder counted too. Nothing was timed.",
+        "higher",
     ),
     "plan size": Help("The size of the compiled plans on disk, and its ratio to the reference's.", "lower"),
     "engine calls": Help("How often the denoiser runs for one sample.", "lower"),

@@ -105,16 +105,18 @@ def difference_rows(report: Report) -> Rows:
 
 def cost_rows(report: Report) -> Rows:
     """Tabulate speed and size, with ratios to the reference. Only a GPU's times are shown as measured."""
-    titles = ["latency", "engine memory", "device peak", "estimated call", "estimated speed-up", "plan size"]
+    titles = ["latency", "request speed-up", "engine memory", "device peak"]
+    titles += ["estimated call", "estimated speed-up", "estimated request speed-up", "plan size"]
     rows = [["variant", *titles]]
     for name, variant in report.variants:
         performance, estimate = variant.performance, variant.estimate
         ratios = variant.ratios if isinstance(variant, Candidate) else Ratios()
-        measured, estimated = [MISSING] * 3, [MISSING] * 2
+        measured, estimated = [MISSING] * 4, [MISSING] * 3
         if performance.gpu:
             latency = duration(performance.latency.mean_ms if performance.latency else None)
             measured = [
                 _with_ratio(latency, ratios.latency),
+                _times(ratios.request_speedup),
                 _with_ratio(size(performance.engine_memory_bytes), ratios.engine_memory),
                 _with_ratio(size(performance.peak_device_bytes), ratios.peak_device),
             ]
@@ -123,6 +125,7 @@ def cost_rows(report: Report) -> Rows:
             estimated = [
                 f"{estimate.low_ms:{digits}} to {estimate.high_ms:{digits}} ms",
                 _times(estimate.speedup),
+                _times(estimate.request_speedup),
             ]
         rows.append(
             [name, *measured, *estimated, _with_ratio(size(performance.plan_bytes), ratios.plan_size)]

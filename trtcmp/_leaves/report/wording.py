@@ -166,7 +166,10 @@ def findings(candidate: Candidate, reference: VariantRun) -> Iterator[str]:
     if (speedup := candidate.ratios.speedup) is not None:
         ends = candidate.ratios.speedup_ci95
         spread = f"95% interval {ends[0]:.2f} to {ends[1]:.2f}" if ends else "too few runs for an interval"
-        yield f"speed-up {speedup:.2f}x ({spread})"
+        whole = candidate.ratios.request_speedup
+        yield f"speed-up {speedup:.2f}x ({spread})" + (
+            f", and {whole:.2f}x for a whole request" if whole else ""
+        )
     if candidate.control and not candidate.control.beaten:
         yield f"skipping does NOT beat plain sampling with {candidate.control.steps} steps"
     yield from (f"why it may be slow: {cause}" for cause in candidate.slow_causes)

@@ -1,1 +1,1 @@
-"""`trtcmp serve`: one variant behind OpenAI's image API."""
+"""`trtcmp serve`: one variant behind OpenAI's image or video API."""

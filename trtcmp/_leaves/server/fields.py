@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, JsonValue, ValidationError
 
 from trtcmp._config.options import MAX_PROMPT_CHARACTERS
-from trtcmp._config.sampling import MAX_SEED
+from trtcmp._config.sampling import MAX_FPS, MAX_FRAMES, MAX_SEED, MAX_SIDE
 from trtcmp._leaves.server.refusals import Refusal
 from trtcmp._util.records import Record
 
@@ -17,39 +17,20 @@ MAX_LORAS = 8
 _MAY_BE_EMPTY = ("negative_prompt", "lora")  # in any other field, empty text is the same as null
 
 
+_Rule = tuple[str, object, str]  # a field, whether its value breaks the rule, and the rule in words
+
+
 class Fields(Record):
-    """A request's fields: OpenAI's, with the values that can be honoured, and then trtcmp's own."""
+    """The fields that requests for images and for videos have in common."""
 
     prompt: str | None = Field(default=None, max_length=MAX_PROMPT_CHARACTERS)
-    n: int = Field(default=1, ge=1, le=MAX_IMAGES)
     size: str | None = None
-    response_format: Literal["b64_json", "url"] = "b64_json"
-    output_format: Literal["png", "jpeg", "webp"] = "png"
-    output_compression: int = Field(default=100, ge=0, le=100)
-    background: Literal["auto", "opaque"] = "auto"
-
-    # These are hints, which change nothing here. OpenAI adds values to them, so any text is accepted.
-    model: str | None = None
-    quality: str | None = None
-    style: str | None = None
-    complexity: str | None = None
-    input_fidelity: str | None = None
-    moderation: str | None = None
+    model: str | None = None  # this and the next are hints, which change nothing here
     user: str | None = None
-    safety_identifier: str | None = None
-
-    # These ask for features that the server lacks, unless they are at their defaults.
-    stream: bool = False
-    partial_images: int = 0
-    store: bool = False
-    frame_count: int = 9
-    frame_duration_ms: int = 200
-
     seed: int | None = Field(default=None, ge=0, le=MAX_SEED - MAX_IMAGES)
     num_inference_steps: int | None = Field(default=None, ge=1, le=MAX_STEPS)
     guidance_scale: float | None = Field(default=None, ge=0, le=100)
     negative_prompt: str | None = Field(default=None, max_length=MAX_PROMPT_CHARACTERS)
-    strength: float | None = Field(default=None, gt=0, le=1)
     lora: list[str] = Field(default=[], max_length=MAX_LORAS)
     lora_scale: list[Annotated[float, Field(ge=-10, le=10)]] = Field(default=[])  # one for each adapter
 
@@ -70,29 +51,81 @@ class Fields(Record):
             if problem["type"] == "extra_forbidden":
                 message = f"Unknown field {name!r}. The fields are {', '.join(cls.model_fields)}."
             raise Refusal(400, message, name) from None
-        fields._check_combination()
+        for name, is_wrong, rule in fields._rules():
+            if is_wrong:
+                raise Refusal(400, f"{name} {rule}.", name)
         return fields
 
-    def _check_combination(self) -> None:
-        """Refuse a value that is valid in itself, but cannot be honoured or does not go with the others."""
+    def _rules(self) -> list[_Rule]:
+        """List the rules against values that cannot be honoured, or that do not go together."""
+        count = len(self.lora)
+        return [
+            ("lora_scale", not count and set(self.lora_scale) - {1}, "needs lora"),
+            (
+                "lora_scale",
+                count and len(self.lora_scale) != count,
+                f"must be one number, or a list with one for each of the {count} in lora",
+            ),
+        ]
+
+
+class ImageFields(Fields):
+    """The fields of a request for images: OpenAI's, with the values that can be honoured."""
+
+    n: int = Field(default=1, ge=1, le=MAX_IMAGES)
+    response_format: Literal["b64_json", "url"] = "b64_json"
+    output_format: Literal["png", "jpeg", "webp"] = "png"
+    output_compression: int = Field(default=100, ge=0, le=100)
+    background: Literal["auto", "opaque"] = "auto"
+
+    # These are hints, which change nothing here. OpenAI adds values to them, so any text is accepted.
+    quality: str | None = None
+    style: str | None = None
+    complexity: str | None = None
+    input_fidelity: str | None = None
+    moderation: str | None = None
+    safety_identifier: str | None = None
+
+    # These ask for features that the server lacks, unless they are at their defaults.
+    stream: bool = False
+    partial_images: int = 0
+    store: bool = False
+    frame_count: int = 9
+    frame_duration_ms: int = 200
+
+    strength: float | None = Field(default=None, gt=0, le=1)  # trtcmp's own
+
+    def _rules(self) -> list[_Rule]:
         no_stream, no_gif = "the server does not stream", "the server makes no GIF"
         compresses_png = self.output_compression != 100 and self.output_format == "png"
-        for name, is_wrong, rule in (
+        return [
             ("stream", self.stream, f"must be false, since {no_stream}"),
             ("partial_images", self.partial_images, f"must be 0, since {no_stream}"),
             ("store", self.store, "must be false, since the server stores no edits"),
             ("frame_count", self.frame_count != 9, f"must be left out, since {no_gif}"),
             ("frame_duration_ms", self.frame_duration_ms != 200, f"must be left out, since {no_gif}"),
             ("output_compression", compresses_png, "is only for jpeg and webp"),
-            ("lora_scale", not self.lora and set(self.lora_scale) - {1}, "needs lora"),
-            (
-                "lora_scale",
-                self.lora and len(self.lora_scale) != len(self.lora),
-                f"must be one number, or a list with one for each of the {len(self.lora)} in lora",
-            ),
-        ):
-            if is_wrong:
-                raise Refusal(400, f"{name} {rule}.", name)
+            *super()._rules(),
+        ]
+
+
+class VideoFields(Fields):
+    """The fields of a request for a video: OpenAI's `seconds`, and those that vLLM-Omni adds."""
+
+    seconds: float | None = Field(default=None, gt=0, le=MAX_FRAMES, strict=False)  # OpenAI sends it as text
+    width: int | None = Field(default=None, ge=1, le=MAX_SIDE)
+    height: int | None = Field(default=None, ge=1, le=MAX_SIDE)
+    num_frames: int | None = Field(default=None, ge=1, le=MAX_FRAMES)
+    fps: int | None = Field(default=None, ge=1, le=MAX_FPS)
+    guidance_scale_2: float | None = Field(default=None, ge=0, le=100)
+    true_cfg_scale: float | None = Field(default=None, ge=0, le=100)
+
+    def _rules(self) -> list[_Rule]:
+        return [
+            ("size", self.size and (self.width or self.height), "cannot be given with width or height"),
+            ("seconds", self.seconds and self.num_frames, "cannot be given with num_frames"),
+            *super()._rules(),
+        ]
 
 
 def _lora_lists(values: Mapping[str, JsonValue]) -> dict[str, JsonValue]:

@@ -1,4 +1,4 @@
-"""An edit's image and mask, checked and saved as the files that `generate` would take."""
+"""The pictures that a request brings, checked and saved as the files that `generate` would take."""
 
 import shutil
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ from trtcmp._util.errors import InputError
 
 MAX_PIXELS = 4096 * 4096
 
+REFERENCE = "input_reference"  # the field of the image that a video starts from
 _FORMATS = ("PNG", "JPEG", "WEBP")
 
 
@@ -45,6 +46,12 @@ def save_edit(uploads: Mapping[str, BinaryIO], folder: Path) -> Edit:
     if hole:
         hole.save(mask, "PNG", compress_level=1)
     return Edit(str(image), str(mask) if mask.exists() else None, size, bool(hole) and "mask" not in uploads)
+
+
+def save_reference(upload: BinaryIO, folder: Path) -> Edit:
+    """Save the image that a video starts from in `folder`."""
+    size, _ = _save(upload, folder / REFERENCE)
+    return Edit(str(folder / REFERENCE), None, size)
 
 
 def _save(upload: BinaryIO, path: Path) -> tuple[Size, Image.Image | None]:

@@ -1,6 +1,7 @@
-"""The images that wait for the engines, and which of them share the next batch."""
+"""The images or videos that wait for the engines, and which of them share the next batch."""
 
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -15,14 +16,18 @@ from trtcmp._leaves.server.requests import Settings
 MAX_OVERTAKING = 4  # batches in a row that may pass the oldest image, to save swapping adapters
 
 
-@dataclass(frozen=True, eq=False)
-class ImageRequest:
-    """One image to make. Cancelling `pixels` withdraws it, unless its batch has started."""
+@dataclass(eq=False)
+class SampleRequest:
+    """One image or video to make. Cancelling `pixels` withdraws it, unless its batch has started."""
 
     settings: Settings
     sample: Sample
     pixels: Future[np.ndarray] = field(default_factory=Future)
     notices: list[Notice] = field(default_factory=list)  # complete once `pixels` is
+    queued_at: float = field(default_factory=time.monotonic)
+    # These two are for a video, which takes long enough for its client to watch it, or to give up.
+    progress: float = 0  # the share of its steps that are done
+    abandoned: bool = False  # if all in a batch are, it stops after the current step
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +48,7 @@ class RequestQueue:
 
     def __init__(self, sizes: Sequence[int]) -> None:
         self.sizes = sizes
-        self._images: list[ImageRequest] = []  # the oldest first
+        self._images: list[SampleRequest] = []  # the oldest first
         self._checks: list[LoraCheck] = []
         self._checked_last = (
             False  # checks and batches take turns, so that neither waits for all of the other
@@ -53,7 +58,7 @@ class RequestQueue:
         self._last_loras: LoraMix = ()
         self._overtaking = 0  # batches in a row that have passed the oldest image
 
-    def add(self, images: Sequence[ImageRequest]) -> None:
+    def add(self, images: Sequence[SampleRequest]) -> None:
         with self._changed:
             self._images = [image for image in (*self._images, *images) if not image.pixels.cancelled()]
             self._changed.notify()
@@ -68,7 +73,7 @@ class RequestQueue:
             self._closed = True
             self._changed.notify()
 
-    def take(self) -> list[ImageRequest] | LoraCheck:
+    def take(self) -> list[SampleRequest] | LoraCheck:
         """Wait for a check, or for an image and those that can share its batch. Return [] once closed."""
         with self._changed:
             while not self._closed:
@@ -82,7 +87,7 @@ class RequestQueue:
                     return batch
             return []
 
-    def _start_batch(self) -> list[ImageRequest]:
+    def _start_batch(self) -> list[SampleRequest]:
         """Take the next batch off the queue. It is empty if all of its images were cancelled just now."""
         oldest = self._images[0]
         without_swap = (image for image in self._images if image.settings.loras == self._last_loras)

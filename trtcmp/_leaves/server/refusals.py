@@ -8,8 +8,6 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pydantic import JsonValue
-
 from trtcmp._util.errors import InputError
 
 ENGINES_BROKEN = "The engines no longer work, so the server is about to exit. Its log has the cause."
@@ -24,6 +22,11 @@ _ADVICE = {
     "strength": "Some models take no strength, and a variant that skips steps takes only one value.",
     "image": "Some models cannot edit, nor can a variant whose skipped steps were fitted to text-to-image.",
     "mask": "Some models take no mask, and some need one.",
+    "input_reference": "The model may take only images of some sizes.",
+    "num_frames": "Some models take only some lengths.",
+    "fps": "Some engines have their frame rate built in.",
+    "guidance_scale_2": "Only a model with two denoisers takes guidance_scale_2.",
+    "true_cfg_scale": "Some models take no true_cfg_scale.",
     "lora": "An adapter may be too strong for the engines. Lower its lora_scale.",
 }
 # The request's field for each sampling option or pipeline argument. The others keep their names.
@@ -46,7 +49,7 @@ class Refusal(Exception):
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
 
-    def body(self) -> JsonValue:
+    def body(self) -> dict[str, dict[str, str | None]]:
         """Return the response's body, in the shape of OpenAI's errors."""
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = "rate_limit_error" if self.status == 429 else kind
@@ -69,7 +72,7 @@ def explain_rejection(error: Exception, changed: Sequence[str]) -> Refusal:
     request differs from the server's defaults, which worked when it warmed up.
     """
     option = (error.option or "") if isinstance(error, InputError) else ""
-    named = _FIELD_OF_OPTION.get(option, option)
+    named = option if option in changed else _FIELD_OF_OPTION.get(option, option)
     suspects = [named] if named in _ADVICE else changed or ["prompt"]
     reason = _reason(error) or f"{' '.join(_ADVICE[name] for name in suspects)} The server's log has more."
     message = f"The model cannot run with this {' or '.join(suspects)}. {reason}"

@@ -19,28 +19,24 @@ from fastapi.responses import JSONResponse
 from PIL import Image
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    ProcessCollector,
     generate_latest,
 )
 from pydantic import JsonValue
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from trtcmp._leaves.server.fields import Fields
+from trtcmp._leaves.server.fields import ImageFields
 from trtcmp._leaves.server.loras import LoraFile, LoraFolder
-from trtcmp._leaves.server.pictures import Edit
-from trtcmp._leaves.server.queue import ImageRequest, LoraCheck, RequestQueue
+from trtcmp._leaves.server.metrics import Metrics
+from trtcmp._leaves.server.pictures import REFERENCE, Edit
+from trtcmp._leaves.server.queue import LoraCheck, RequestQueue, SampleRequest
 from trtcmp._leaves.server.refusals import ENGINES_BROKEN, Refusal
-from trtcmp._leaves.server.requests import plan_request
+from trtcmp._leaves.server.requests import plan_images, plan_video
 from trtcmp._leaves.server.sizes import ServedSizes
-from trtcmp._leaves.server.uploads import read_edit, read_generation
+from trtcmp._leaves.server.uploads import read_edit, read_generation, read_video
+from trtcmp._leaves.server.videos import VideoJobs
 from trtcmp._runtime.config import RunConfig
 
-_BUCKETS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _LISTING_S = 60  # how long a listing waits for adapters to be checked
 
 _CLIENT_CLOSED = 499  # nginx's status for a client that closed its connection
@@ -50,30 +46,6 @@ _HOLE_REFUSED = (
     "image has a transparent part, which marks what to repaint, but this model cannot repaint that part "
     "alone. Send an opaque image."
 )
-
-
-class Metrics:
-    """What /metrics reports to Prometheus."""
-
-    def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        self.requests = Counter(
-            "trtcmp_requests", "Requests for images.", ["route", "status"], registry=registry
-        )
-        self.request_s = Histogram(
-            "trtcmp_request_seconds",
-            "From arrival to images, with the wait.",
-            buckets=_BUCKETS_S,
-            registry=registry,
-        )
-        self.queued = Gauge("trtcmp_queued_requests", "Accepted, and not yet answered.", registry=registry)
-        self.batch_images = Histogram(
-            "trtcmp_batch_images", "Images in a batch.", buckets=(1, 2, 4, 8, 16, 32), registry=registry
-        )
-        self.batch_s = Histogram(
-            "trtcmp_batch_seconds", "To make a batch.", buckets=_BUCKETS_S, registry=registry
-        )
 
 
 @dataclass
@@ -91,6 +63,7 @@ class Service:
     status: Literal["starting", "ok", "failed"] = "starting"
     accepted: int = 0  # requests that are accepted and not yet answered
     metrics: Metrics = field(default_factory=Metrics)
+    videos: VideoJobs | None = None  # for a model that makes video
 
     def app(self) -> FastAPI:
         """Build the ASGI app. The API key guards the /v1 routes, and not /health or /metrics."""
@@ -101,11 +74,17 @@ class Service:
         app.get("/metrics")(self._metrics)
         guarded.get("/models")(self._models)
         guarded.get("/models/{name:path}")(self._one_model)
-        guarded.post("/images/generations")(self._generations)
-        guarded.post("/images/edits")(self._edits)
+        if self.videos:
+            guarded.post("/videos")(self._create_video)
+            self.videos.add_routes(guarded)
+            guarded.post("/images/{rest}")(_refusing("This model makes video. Use /v1/videos."))
+        else:
+            guarded.post("/images/generations")(self._generations)
+            guarded.post("/images/edits")(self._edits)
+            guarded.post("/videos")(_refusing("This model makes images. Use /v1/images/generations."))
         app.include_router(guarded, prefix="/v1")
-        self.metrics.queued.set_function(lambda: self.accepted)
-        self._model = {
+        self.metrics.queued.set_function(lambda: self._unanswered)
+        self._model: dict[str, object] = {
             "id": self.name,
             "object": "model",
             "created": int(time.time()),
@@ -115,7 +94,14 @@ class Service:
             "sizes": str(self.sizes),
             "files": self.run_config.files(),
         }
+        if self.sizes.frames:
+            self._model["frames"] = self.sizes.frames
         return app
+
+    @property
+    def _unanswered(self) -> int:
+        """Count the requests that hold a place in the queue, which a video does until its file is written."""
+        return self.accepted + (self.videos.unfinished if self.videos else 0)
 
     def check_loras(self, files: Sequence[LoraFile]) -> list[Future[bool]]:
         """Queue a check of each adapter that is new or has been replaced, and return those not done."""
@@ -175,6 +161,22 @@ class Service:
 
         return await self._admit("edits", answer)
 
+    async def _create_video(self, request: Request) -> Response:
+        async def answer() -> Response:
+            assert self.videos is not None
+            with self.videos.new_folder() as folder:
+                fields, start = await read_video(request, folder)
+                if self.edits_only and not start:
+                    raise Refusal(
+                        400, f"This model starts from an image. Send one as {REFERENCE}.", REFERENCE
+                    )
+                plan = await asyncio.to_thread(
+                    plan_video, self.run_config, self.sizes, self.loras, fields, start
+                )
+                return JSONResponse(self.videos.start(folder, plan))
+
+        return await self._admit("videos", answer)
+
     async def _admit(self, route: str, answer: Callable[[], Awaitable[Response]]) -> Response:
         """Run `answer` if the server is ready and has room, and count the outcome.
 
@@ -187,11 +189,12 @@ class Service:
                 raise Refusal(503, "The server is still starting. Wait for /health.")
             if self.status == "failed":
                 raise Refusal(503, ENGINES_BROKEN)
-            if self.accepted > self.max_queue:
+            if self._unanswered > self.max_queue:
                 full = f"The queue is at its limit of {self.max_queue} requests. Try again later."
                 raise Refusal(429, full, code="rate_limit_exceeded")
             response, status = await answer(), 200
-            self.metrics.request_s.observe(time.monotonic() - start)
+            if not self.videos:  # a video is timed when its file is written
+                self.metrics.request_s.observe(time.monotonic() - start)
             return response
         except ClientDisconnect:
             return Response(status_code=(status := _CLIENT_CLOSED))
@@ -202,13 +205,14 @@ class Service:
             self.accepted -= 1
             self.metrics.requests.labels(route, status).inc()
 
-    async def _images(self, request: Request, fields: Fields, edit: Edit | None) -> Response:
+    async def _images(self, request: Request, fields: ImageFields, edit: Edit | None) -> Response:
         """Queue a request's images, wait for them, and return them in the shape of OpenAI's response."""
-        plan = await asyncio.to_thread(plan_request, self.run_config, self.sizes, self.loras, fields, edit)
-        images = [ImageRequest(plan.settings, sample) for sample in plan.samples]
+        plan = await asyncio.to_thread(plan_images, self.run_config, self.sizes, self.loras, fields, edit)
+        images = [SampleRequest(plan.settings, sample) for sample in plan.samples]
         self.queue.add(images)
         results = await _await_images(request, images)
-        encoded = await asyncio.to_thread(lambda: [_encode(pixels, fields) for pixels in results])
+        with self.metrics.stage_s.labels("file_encoding").time():
+            encoded = await asyncio.to_thread(lambda: [_encode(pixels, fields) for pixels in results])
         height, width, _ = results[0].shape
         notices = dict.fromkeys([*plan.notices, *(notice for image in images for notice in image.notices)])
         body = {
@@ -223,7 +227,16 @@ class Service:
         return JSONResponse(body | ({"warnings": list(map(asdict, notices))} if notices else {}))
 
 
-async def _await_images(request: Request, images: Sequence[ImageRequest]) -> list[np.ndarray]:
+def _refusing(message: str) -> Callable[[], Awaitable[Response]]:
+    """Return a route for the kind of output that this model does not make."""
+
+    async def route() -> Response:
+        raise Refusal(400, message, "model")
+
+    return route
+
+
+async def _await_images(request: Request, images: Sequence[SampleRequest]) -> list[np.ndarray]:
     """Wait for the images. Those not yet started are withdrawn if one fails or the client disconnects."""
     futures = [asyncio.wrap_future(image.pixels) for image in images]
     results = asyncio.gather(*futures)
@@ -240,7 +253,7 @@ async def _await_images(request: Request, images: Sequence[ImageRequest]) -> lis
             future.cancel()
 
 
-def _encode(pixels: np.ndarray, fields: Fields) -> dict[str, JsonValue]:
+def _encode(pixels: np.ndarray, fields: ImageFields) -> dict[str, JsonValue]:
     """Encode an image as the request asks: in base64, or as a data URL."""
     kind, file = fields.output_format, io.BytesIO()
     Image.fromarray(pixels).save(file, kind, compress_level=3, quality=fields.output_compression)

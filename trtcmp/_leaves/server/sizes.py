@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trtcmp._leaves.server.refusals import Refusal
@@ -22,11 +23,16 @@ def same_proportions(one: Size, other: Size) -> bool:
 
 @dataclass(frozen=True)
 class ServedSizes:
-    """The engines' shape ranges. The model takes sides that are multiples of `step`."""
+    """The engines' shape ranges. The model takes sides that are multiples of `step`.
+
+    A video's length is one frame and then any number of `frame_step`.
+    """
 
     widths: tuple[int, int]
     heights: tuple[int, int]
     step: int = 1
+    frames: tuple[int, int] | None = None  # None for images
+    frame_step: int = 1
 
     def __str__(self) -> str:
         least, most = (spelt((self.widths[end], self.heights[end])) for end in (0, 1))
@@ -39,6 +45,12 @@ class ServedSizes:
             if self.widths[0] <= width <= self.widths[1] and self.heights[0] <= height <= self.heights[1]:
                 return width, height
         raise Refusal(400, f"size is {text!r:.80}, but the engines serve {self}.", "size")
+
+    def lengths(self) -> Sequence[int]:
+        """Return the numbers of frames that a video can have."""
+        assert self.frames is not None
+        least, most = self.frames
+        return range(least + (1 - least) % self.frame_step, most + 1, self.frame_step) or [least]
 
     def nearest(self, picture: Size) -> Size | None:
         """Return the served size that is nearest to a picture's, or None if all would stretch it."""

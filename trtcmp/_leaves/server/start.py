@@ -7,7 +7,9 @@ import re
 import signal
 import socket
 import sys
+import tempfile
 import threading
+import time
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType
@@ -24,6 +26,7 @@ from trtcmp._leaves.server.sizes import ServedSizes
 from trtcmp._runtime.config import RunConfig, require_swapping
 from trtcmp._util.console import announced, say, warn
 from trtcmp._util.errors import InputError, StageError, install_command
+from trtcmp._util.store import GIB
 
 if TYPE_CHECKING:
     from trtcmp._leaves.server.routes import Service
@@ -41,10 +44,7 @@ def serve(config: ServeConfig) -> None:
         raise InputError(f"--served-model-name is {name!r}, but must be printable text, and not empty.")
     os.environ["HF_HUB_OFFLINE"] = "1"  # read when the Hub's library is first imported
     run_config = serving_config(config)
-    if "num_frames" in run_config.bundle.manifest.served:
-        raise InputError(
-            f"{run_config.bundle.root} makes video, and the API has only images. Use `trtcmp generate`."
-        )
+    _check_video_options(config, run_config)
     if lora_dir := None if config.lora_dir is None else Path(config.lora_dir).expanduser().resolve():
         require_swapping(run_config.bundle, "--lora-dir")
         if not config.lora_dir or not lora_dir.is_dir():
@@ -59,6 +59,7 @@ def serve(config: ServeConfig) -> None:
     import uvicorn
 
     from trtcmp._leaves.server.routes import Service
+    from trtcmp._leaves.server.videos import VideoJobs
 
     served = run_config.bundle.manifest.served
     queue = RequestQueue(batch_sizes(*served["batch_size"]))
@@ -68,11 +69,17 @@ def serve(config: ServeConfig) -> None:
         queue,
         config.api_key,
         config.max_queue,
-        ServedSizes(served["width"], served["height"]),
+        ServedSizes(served["width"], served["height"], frames=served.get("num_frames")),
         LoraFolder(lora_dir),
         edits_only="image" in build_inputs or "mask_image" in build_inputs,
     )
     service.check_loras(service.loras.files())
+    storage = tempfile.TemporaryDirectory(prefix="trtcmp-videos-", ignore_cleanup_errors=True)
+    if service.sizes.frames:
+        limits = config.video_expiry, config.video_storage * GIB
+        service.videos = VideoJobs(
+            run_config, service.name, queue, service.metrics, Path(storage.name), *limits
+        )
     server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning", ws="none", lifespan="off"))
 
     def answer_http(listener: socket.socket) -> None:
@@ -86,7 +93,7 @@ def serve(config: ServeConfig) -> None:
             sys.exit(0)
         server.handle_exit(number, frame)
 
-    with _listen(config.host, config.port, guarded=bool(config.api_key)) as listener:
+    with storage, _listen(config.host, config.port, guarded=bool(config.api_key)) as listener:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, stop)
         threading.Thread(target=answer_http, args=[listener], daemon=True).start()
@@ -101,6 +108,15 @@ def _check_api_key(key: str | None) -> None:
         raise InputError(f"{API_KEY_VARIABLE} is empty. Set it to the key, or unset it to serve without one.")
     if key is not None and not re.fullmatch("[!-~]+", key):
         raise InputError("--api-key must be printable ASCII with no spaces, and cannot be empty.")
+
+
+def _check_video_options(config: ServeConfig, run_config: RunConfig) -> None:
+    """Refuse a video model if no MP4 can be written, and the options for videos with any other."""
+    if "num_frames" not in run_config.bundle.manifest.served:
+        for name in sorted({"video_expiry", "video_storage"} & config.model_fields_set):
+            raise InputError(f"{flag(name)} would have no effect: this model makes images. Leave it out.")
+    elif importlib.util.find_spec("imageio_ffmpeg") is None:
+        raise InputError(f"Serving video needs ffmpeg. Install it with {install_command('video')}.")
 
 
 def _without_build_inputs(run_config: RunConfig, inputs: list[str]) -> RunConfig:
@@ -141,15 +157,17 @@ def _listen(host: str, port: int, *, guarded: bool) -> socket.socket:
 
 def _run_engines(service: "Service", shutdown: threading.Timer) -> None:
     """Make images until the HTTP server has stopped. `shutdown` is started if the engines stop working."""
-    from trtcmp._leaves.server.worker import BatchWorker, size_step
+    from trtcmp._leaves.server.worker import BatchWorker, frame_step, size_step
     from trtcmp._runtime.host_pipeline import Pipelines
     from trtcmp._runtime.runner import open_runner
 
     run_config, metrics, pipelines = service.run_config, service.metrics, Pipelines([service.run_config])
     (sample,) = pipelines.checked([Sample(0, 0, builtin_prompts("evaluation")[0].text)], prompts_given=False)
     with open_runner(run_config, pipelines.of(run_config)) as runner:
-        worker = BatchWorker(runner, run_config, sample)
-        service.sizes = replace(service.sizes, step=size_step(runner.pipeline))
+        worker = BatchWorker(runner, run_config, sample, metrics.observe_stages)
+        service.sizes = replace(
+            service.sizes, step=size_step(runner.pipeline), frame_step=frame_step(runner.pipeline)
+        )
         with announced("Warming up"):
             for size in service.queue.sizes:
                 worker.self_test(size)
@@ -159,6 +177,8 @@ def _run_engines(service: "Service", shutdown: threading.Timer) -> None:
             if isinstance(work, LoraCheck):
                 work.passed.set_result(worker.can_serve(work.file))
             else:
+                for request in work:
+                    metrics.stage_s.labels("queue").observe(time.monotonic() - request.queued_at)
                 metrics.batch_images.observe(len(work))
                 with metrics.batch_s.time():
                     worker.answer(work)

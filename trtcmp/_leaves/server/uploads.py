@@ -4,8 +4,8 @@ import asyncio
 import base64
 import io
 import re
-from collections.abc import AsyncGenerator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,15 +15,15 @@ from pydantic_core import from_json
 from starlette.datastructures import FormData
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from trtcmp._leaves.server.fields import Fields
-from trtcmp._leaves.server.pictures import Edit, save_edit
+from trtcmp._leaves.server.fields import ImageFields, VideoFields
+from trtcmp._leaves.server.pictures import REFERENCE, Edit, save_edit, save_reference
 from trtcmp._leaves.server.refusals import Refusal
 
 MAX_JSON_BYTES = 2**20
 MAX_EDIT_BYTES = 32 * 2**20
 UPLOAD_S = 60  # a body that stalls holds a place in the queue, and would hold up a shutdown
 
-_FILE_FIELDS = ("image", "mask")
+_REFERENCE_URL = "image_reference"  # vLLM-Omni's name for a video's first frame as a URL
 _LIST_FIELDS = ("lora", "lora_scale")
 # OpenAI's clients put a list in a form as repeats of NAME[], and an object's keys in brackets.
 _FORM_KEYS = {
@@ -31,29 +31,60 @@ _FORM_KEYS = {
     "lora[scale]": "lora_scale",
     "lora[][name]": "lora[]",
     "lora[][scale]": "lora_scale[]",
+    f"{REFERENCE}[image_url]": _REFERENCE_URL,
 }
 
 _Values = dict[str, JsonValue]
 _Files = dict[str, BinaryIO]
 
 
-async def read_generation(request: Request) -> Fields:
+async def read_generation(request: Request) -> ImageFields:
     """Read and validate the fields of a generation."""
-    return Fields.read(await _read_json(request, MAX_JSON_BYTES))
+    return ImageFields.read(await _read_json(request, MAX_JSON_BYTES))
 
 
-async def read_edit(request: Request, folder: Path) -> tuple[Fields, Edit]:
+async def read_edit(request: Request, folder: Path) -> tuple[ImageFields, Edit]:
     """Read and validate the fields of an edit, and save its pictures in `folder`."""
-    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        values, files = _split_json(await _read_json(request, MAX_EDIT_BYTES))
-        return Fields.read(values), await asyncio.to_thread(save_edit, files, folder)
+    async with _read_body(request, ("image", "mask")) as (values, files):
+        if not _is_form(request):
+            values, files = _split_json(values)
+        fields = ImageFields.read(values, from_form=_is_form(request))
+        return fields, await asyncio.to_thread(save_edit, files, folder)
+
+
+async def read_video(request: Request, folder: Path) -> tuple[VideoFields, Edit | None]:
+    """Read and validate the fields of a video. If it is to start from an image, save that in `folder`."""
+    async with _read_body(request, (REFERENCE,)) as (values, files):
+        images = list(files.values())
+        for name in (REFERENCE, _REFERENCE_URL):
+            if (url := values.pop(name, None)) is not None:
+                url = _list_or_text(url) if isinstance(url, str) else url
+                images.append(_decoded({"image_url": url} if isinstance(url, str) else url, name))
+        if len(images) > 1:
+            raise Refusal(400, f"Give only one of {REFERENCE} and {_REFERENCE_URL}.", REFERENCE)
+        fields = VideoFields.read(values, from_form=_is_form(request))
+        return fields, await asyncio.to_thread(save_reference, images[0], folder) if images else None
+
+
+def _is_form(request: Request) -> bool:
+    return request.headers.get("content-type", "").lower().startswith("multipart/form-data")
+
+
+@asynccontextmanager
+async def _read_body(request: Request, file_fields: Sequence[str]) -> AsyncIterator[tuple[_Values, _Files]]:
+    """Yield the values of a body that may hold pictures. A form's files are open for the block."""
+    if not _is_form(request):
+        yield await _read_json(request, MAX_EDIT_BYTES), {}
+        return
     try:
-        form = await MultiPartParser(request.headers, _chunks(request, MAX_EDIT_BYTES), max_files=17).parse()
+        chunks = _chunks(request, MAX_EDIT_BYTES)
+        form = await MultiPartParser(
+            request.headers, chunks, max_files=17, max_part_size=MAX_EDIT_BYTES
+        ).parse()
     except (MultiPartException, ValueError) as error:
         raise Refusal(400, f"The form cannot be read: {error}") from None
     try:
-        values, files = _split_form(form)
-        return Fields.read(values, from_form=True), await asyncio.to_thread(save_edit, files, folder)
+        yield _split_form(form, file_fields)
     finally:
         await form.close()
 
@@ -68,7 +99,7 @@ async def _read_json(request: Request, max_bytes: int) -> _Values:
     return values
 
 
-def _split_form(form: FormData) -> tuple[_Values, _Files]:
+def _split_form(form: FormData, file_fields: Sequence[str]) -> tuple[_Values, _Files]:
     """Separate a form's text from its files."""
     values: _Values = {}
     files: _Files = {}
@@ -77,8 +108,9 @@ def _split_form(form: FormData) -> tuple[_Values, _Files]:
         name = key.removesuffix("[]")[:80]
         if value == "" and name != "negative_prompt":  # a form has no other way to write null
             continue
-        if isinstance(value, str) == (name in _FILE_FIELDS):
-            raise Refusal(400, f"image and mask must be files, and no other field. Check {name}.", name)
+        if isinstance(value, str) == (name in file_fields):
+            rule = f"{' and '.join(file_fields)} must be {'files' if file_fields[1:] else 'a file'}"
+            raise Refusal(400, f"{rule}, and no other field. Check {name}.", name)
         if name in (*values, *files) and name not in _LIST_FIELDS:
             raise Refusal(400, f"{name} is given more than once. Give one.", name)
         if not isinstance(value, str):

@@ -1,14 +1,17 @@
-"""Making the waiting images, a batch at a time, on the one thread that touches the engines."""
+"""Making the waiting images or videos, a batch at a time, on the one thread that touches the engines."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 
+from trtcmp._compare.timing import Stages, time_stages
 from trtcmp._config.sampling import Sample
+from trtcmp._core.device import cuda
 from trtcmp._core.device.memory import release_memory
 from trtcmp._core.inputs.media import to_uint8
 from trtcmp._core.loaders.lora import Change
@@ -18,11 +21,12 @@ from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._core.pipelines.tasks import for_task
 from trtcmp._core.pipelines.truncation import truncations
 from trtcmp._leaves.server.loras import LoraFile, LoraMix
-from trtcmp._leaves.server.queue import ImageRequest
+from trtcmp._leaves.server.queue import SampleRequest
 from trtcmp._leaves.server.refusals import ENGINES_BROKEN, Notice, Refusal, explain_rejection
 from trtcmp._leaves.server.requests import Settings
 from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.runner import Runner
+from trtcmp._runtime.steps import Hook, Step, hooked
 from trtcmp._util.console import warn
 from trtcmp._util.errors import InputError, StageError
 
@@ -31,10 +35,37 @@ _REJECTIONS = (InputError, ValueError, IndexError)
 _CACHED_ADAPTERS = 16  # in the host's memory
 
 
+class _Progress(Hook):
+    """Tells a batch's requests how far their loop has come, and stops it once all are abandoned."""
+
+    def __init__(self, batch: Sequence[SampleRequest], on_gpu: bool) -> None:
+        self._batch, self._on_gpu, self._steps = batch, on_gpu, 1
+
+    def loop_started(self, steps: int) -> None:
+        self._steps = max(steps, 1)
+
+    def around_step(self, step: Step, proceed: Callable[[], object]) -> object:
+        if self._on_gpu:
+            cuda.synchronize()  # or the host could be many steps ahead of the GPU
+        if all(request.abandoned for request in self._batch):
+            raise Refusal(400, "The video was deleted.")
+        for request in self._batch:
+            request.progress = min((step.index + 1) / self._steps, 1)
+        return proceed()
+
+
 class BatchWorker:
     """Answers batches of requests with one runner. `probe` is the sample with which it tests the engines."""
 
-    def __init__(self, runner: Runner, run_config: RunConfig, probe: Sample) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        run_config: RunConfig,
+        probe: Sample,
+        on_timed: Callable[[Stages], None] = lambda stages: None,
+    ) -> None:
+        """`on_timed` gets the time of each stage of every batch that a request asked for."""
+        self._on_timed, self._is_video = on_timed, "num_frames" in run_config.bundle.manifest.served
         self._runner, self._run_config, self._probe = runner, run_config, probe
         self.broken = False  # whether a failure has left the engines unusable
         self._merged_loras: LoraMix = ()
@@ -43,17 +74,17 @@ class BatchWorker:
     def self_test(self, batch_size: int) -> None:
         """Make a batch with the server's default settings, and discard it. This also warms up that size."""
         settings = Settings(self._run_config.sampling, None, False)
-        if failure := self._generate(settings, [self._probe] * batch_size)[0].failure:
+        if failure := self._generate([SampleRequest(settings, self._probe)] * batch_size)[0].failure:
             raise StageError(f"{self._run_config.name} gave {failure}. See `trtcmp compare --layers`.")
 
-    def answer(self, batch: Sequence[ImageRequest]) -> None:
+    def answer(self, batch: Sequence[SampleRequest]) -> None:
         """Give each request its pixels or a refusal.
 
         If the batch fails, each of its images is tried alone, so that only the one at fault is refused.
         """
         if refusal := self._attempt(batch):
             for request in batch:
-                if len(batch) > 1 and not self.broken:
+                if len(batch) > 1 and not (self.broken or request.abandoned):
                     self.answer([request])
                 else:
                     request.pixels.set_exception(refusal)
@@ -61,25 +92,27 @@ class BatchWorker:
     def can_serve(self, file: LoraFile) -> bool:
         """Try an adapter as a request would use it, since only a call shows whether the engines clip it."""
         settings = Settings(self._run_config.sampling, None, False, ((file, 1.0),))
-        refusal = self._attempt([ImageRequest(settings, self._probe)])
+        refusal = self._attempt([SampleRequest(settings, self._probe)])
         if is_refused := refusal is not None and refusal.code != "content_policy_violation":
             warn(f"/v1/models will not list the adapter {file.name!r}. {refusal}")
         return not is_refused
 
-    def _attempt(self, batch: Sequence[ImageRequest]) -> Refusal | None:
+    def _attempt(self, batch: Sequence[SampleRequest]) -> Refusal | None:
         """Give each request its pixels, or return why none got any."""
         if self.broken:
             return Refusal(503, ENGINES_BROKEN)
         settings = batch[0].settings
         try:
-            outputs = self._generate(settings, [request.sample for request in batch])
+            outputs = self._generate(batch)
             images = [_checked_pixels(output, settings) for output in outputs]
             notices = [self._notices(*pair) for pair in zip(batch, outputs, strict=True)]
         except Refusal as refusal:  # copied, since its traceback would keep the call's tensors alive
             return Refusal(refusal.status, str(refusal), refusal.param, refusal.code)
         except _REJECTIONS as error:
-            warn(f"An image was refused: {error!s:.1000}")
-            return explain_rejection(error, settings.changed_fields(self._run_config.sampling))
+            warn(f"A request was refused: {error!s:.1000}")
+            return explain_rejection(
+                error, settings.changed_fields(self._run_config.sampling, self._is_video)
+            )
         except Exception:
             warn(f"A batch failed.\n{traceback.format_exc()}")
         else:
@@ -88,16 +121,24 @@ class BatchWorker:
                 request.pixels.set_result(pixels)
             return None
         self._check_engines()  # after the except block, so that the failed call's memory can be released
-        return Refusal(500, "The image could not be made. The server's log has the cause.")
+        kind = "video" if self._is_video else "image"
+        return Refusal(500, f"The {kind} could not be made. The server's log has the cause.")
 
-    def _generate(self, settings: Settings, samples: Sequence[Sample]) -> list[Generated]:
-        runner, sampling = self._runner, settings.sampling
+    def _generate(self, batch: Sequence[SampleRequest]) -> list[Generated]:
+        runner, settings, samples = self._runner, batch[0].settings, [request.sample for request in batch]
+        sampling, on_gpu = settings.sampling, self._run_config.on_gpu
         self._swap_loras(settings.loras)
         if sampling.image != runner.sampling.image:
             runner = replace(runner, pipeline=for_task(runner.pipeline, sampling))
-        return runner.generate(samples, sampling.with_(batch_size=max(len(samples), runner.batch_range[0])))
+        sampling = sampling.with_(batch_size=max(len(samples), runner.batch_range[0]))
+        with hooked(runner.pipeline, _Progress(batch, on_gpu)) if self._is_video else nullcontext():
+            make = partial(runner.generate, samples, sampling, eight_bit=True)
+            outputs, stages_ms = time_stages(runner.pipeline, make, on_gpu)
+        if samples[0] is not self._probe:
+            self._on_timed(stages_ms)
+        return outputs
 
-    def _notices(self, request: ImageRequest, output: Generated) -> list[Notice]:
+    def _notices(self, request: SampleRequest, output: Generated) -> list[Notice]:
         """Return what the client should know about how its image was made."""
         truncated = truncations(self._runner.pipeline, request.settings.sampling, request.sample)
         notices = [Notice("prompt_truncated", f"The {cut}.", cut.option) for cut in truncated]
@@ -150,6 +191,12 @@ def size_step(pipeline: Pipeline) -> int:
     return max(latent, processor.get("vae_scale_factor", 1))
 
 
+def frame_step(pipeline: Pipeline) -> int:
+    """Return how many frames each of a video's latents stands for, after the first."""
+    names = ("vae_scale_factor_temporal", "vae_temporal_compression_ratio")
+    return next(filter(None, (getattr(pipeline, name, None) for name in names)), 1)
+
+
 def _refuse_lora(names: str, error: InputError, likely_reason: str) -> Refusal:
     """Log why adapters cannot be used, and return a refusal that names them without their folder."""
     warn(f"The adapter {names} was refused: {error}")
@@ -157,12 +204,12 @@ def _refuse_lora(names: str, error: InputError, likely_reason: str) -> Refusal:
 
 
 def _checked_pixels(output: Generated, settings: Settings) -> np.ndarray:
-    """Return the image in 8 bits, unless it is broken, withheld, or not of the requested size."""
+    """Return the image or video in 8 bits, unless it is broken, withheld, or not of the requested size."""
     if output.failure:
         raise Refusal(500, f"The model gave {output.failure}.")
     if output.blanked:
-        raise Refusal(400, "The model's safety checker withheld the image.", code="content_policy_violation")
-    height, width, _ = output.frames.shape
+        raise Refusal(400, "The model's safety checker withheld the output.", code="content_policy_violation")
+    *_, height, width, _ = output.frames.shape
     if settings.size not in (None, (width, height)):
         raise Refusal(400, f"The model rounds this size to {width}x{height}. Ask for that.", "size")
     return to_uint8(output.frames)
