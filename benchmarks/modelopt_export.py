@@ -17,6 +17,7 @@ from trtcmp._bundle.calls import golden_calls
 from trtcmp._core.exporter.workarounds import rms_norm
 from trtcmp._core.graph.editing import retype
 from trtcmp._core.graph.files import save_graph
+from trtcmp._core.graph.layers import ATTENTION, COMPUTE_OPS, LAYER
 from trtcmp._core.pipelines.calls import Call
 from trtcmp._core.pipelines.patching import replaced
 
@@ -26,7 +27,7 @@ _TRACED_LATENT = 8  # 16-bit convolutions are slow on a CPU, so a UNet is traced
 def export(model, bundle, variant, onnx):
     """Quantize the layers that one of the bundle's variants does, which for the reference is none."""
     bundle, onnx = open_bundle(bundle), Path(onnx)
-    ((part, stock),) = bundle.manifest.variants[variant].components.items()
+    part, stock = next(iter(bundle.manifest.variants[variant].components.items()))
     signature, dtype = stock.signature, getattr(torch, stock.dtype)
     module = diffusers.AutoModel.from_pretrained(model, subfolder=part, torch_dtype=dtype)
     golden_inputs = golden_calls(bundle, part)[0].inputs
@@ -81,4 +82,21 @@ def export(model, bundle, variant, onnx):
         shapes = {spec.name: spec.shape for spec in signature.inputs}
         for value in exported.graph.inputs:
             value.shape = ir.Shape(shapes[value.name])
+        _tag_products(exported.graph, bundle.manifest.recorded[part].layers)
         save_graph(exported, onnx)
+
+
+def _tag_products(graph, layers):
+    """Say which module each product belongs to, from the node's name, so that its time can be estimated."""
+    for node in graph:
+        if node.op_type in COMPUTE_OPS and (module := module_of(node.name, layers)):
+            if layers[module].kind != "attention":
+                node.metadata_props[LAYER] = module
+            elif node.name.endswith("MatMul_1"):
+                node.metadata_props[ATTENTION] = module
+
+
+def module_of(node_name, layers):
+    """A node is named like /module/down_blocks.0/resnets.1/conv1/Conv."""
+    path = ".".join(node_name.split("/")[2:-1])
+    return path if path in layers else None

@@ -2,7 +2,7 @@
 
     python -m benchmarks.ranged_plans FOLDER [--models sdxl-like,flux-like,wan-like]
 
-`wan-like` is one block of Wan 2.1 at 480p and 81 frames, which is 32,760 tokens, and takes about ten minutes.
+`wan-like` is one block of Wan 2.1 at 480p and 81 frames, which is 32,760 tokens, and takes about 15 minutes.
 FOLDER keeps the bundles, so a second call does only what is new. It needs no GPU: nothing is timed.
 """
 

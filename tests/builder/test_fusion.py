@@ -67,3 +67,11 @@ def test_weights_that_are_inputs_are_multiplied_in_fp8(built, make):
 def test_weights_that_are_inputs_do_not_count_as_activations(built):
     plain, swapping = (kernels_of(built, real_widths.two_widths, "fp8", **more) for more in BOTH)
     assert swapping.activation_bytes == pytest.approx(plain.activation_bytes, rel=0.05)
+
+
+@pytest.mark.parametrize("ranges", [{"batch_range": "1:2"}, {"height_range": "64:96"}])
+def test_a_ranged_plan_has_the_static_plans_kernels_and_nearly_its_bytes(built, ranges):
+    static = kernels_of(built, real_widths.two_widths, "reference")
+    ranged = kernels_of(built, real_widths.two_widths, "reference", precision="none", **ranges)
+    assert ranged.count <= 1.05 * static.count
+    assert ranged.activation_bytes == pytest.approx(static.activation_bytes, rel=0.08)

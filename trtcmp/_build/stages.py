@@ -130,7 +130,7 @@ CALIBRATE: Stage[str, CalibrationResult] = Stage(
 # The others are kept in the bundle's own store, which is emptied when the build is committed. Raise a
 # revision when a rewrite of the graph or a correction changes, so that the next build makes the graph again.
 EXPORT: Stage[ExportInput, GraphInfo] = Stage("export", GraphInfo, revision=5, max_bytes=math.inf)
-QUANTIZE: Stage[QuantizeInput, GraphInfo] = Stage("quantize", GraphInfo, revision=2, max_bytes=math.inf)
+QUANTIZE: Stage[QuantizeInput, GraphInfo] = Stage("quantize", GraphInfo, revision=3, max_bytes=math.inf)
 CHECK: Stage[str, dict[str, JsonValue]] = Stage("check", dict[str, JsonValue])  # from a graph's key
 
 

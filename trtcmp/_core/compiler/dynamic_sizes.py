@@ -24,11 +24,18 @@ class ListedTensor(NamedTuple):
         return prod(size for size in self.shape if size >= 0)
 
 
+class NodeValue(NamedTuple):
+    """A dynamic value that an ONNX node reads or writes."""
+
+    shape: Shape  # at the bundle's own shapes
+    fixed_values: int  # the product of its dimensions that are not dynamic
+
+
 class ListedKernel(NamedTuple):
-    """A kernel's dynamic tensors, and the real shapes of the dynamic values of its ONNX nodes."""
+    """A kernel's dynamic tensors, and the dynamic values of its ONNX nodes."""
 
     tensors: Sequence[ListedTensor]
-    node_shapes: set[Shape]
+    node_values: set[NodeValue]
 
 
 def count_values(kernels: Sequence[ListedKernel], inputs: Mapping[str, Shape]) -> dict[ListedTensor, int]:
@@ -37,8 +44,11 @@ def count_values(kernels: Sequence[ListedKernel], inputs: Mapping[str, Shape]) -
     opinions = defaultdict(list)
     for kernel in kernels:
         for tensor in kernel.tensors:
-            shapes = {inputs[tensor.name]} if tensor.name in inputs else kernel.node_shapes
-            if fitting := {shape for shape in shapes if _fits(tensor, shape)}:
+            # A value with the same fixed part is the most likely, unless the tensor is a matrix of any rows.
+            exact = {value.shape for value in kernel.node_values if value.fixed_values == tensor.fixed_values}
+            exact = exact if len(tensor.shape) > 2 else set()
+            shapes = {inputs[tensor.name]} if tensor.name in inputs else {v.shape for v in kernel.node_values}
+            if fitting := (shapes & exact) or {shape for shape in shapes if _fits(tensor, shape)}:
                 opinions[tensor.name, tensor.fixed_values].append((tensor, fitting))
 
     by_view = {view: _most_likely(views) for view, views in opinions.items()}

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, Required, TypedDict, cast
 
 from trtcmp._bundle.manifest import TensorSpec, WeightInput
 from trtcmp._config.precisions import FORMATS, UNKNOWN
-from trtcmp._core.compiler.dynamic_sizes import ListedKernel, ListedTensor, Shape, count_values
+from trtcmp._core.compiler.dynamic_sizes import ListedKernel, ListedTensor, NodeValue, count_values
 from trtcmp._util.records import Record
 
 if TYPE_CHECKING:
@@ -152,6 +152,13 @@ def _is_weight(tensor: _Tensor) -> bool:
     return str(tensor.get("Name")).endswith(WeightInput.ENDING)
 
 
+def _passes_a_size(layer: _Layer) -> bool:
+    """Tell whether a layer only hands one dynamic size or stride to a kernel, and has no kernel itself."""
+    tensors = [*layer.get("Inputs", []), *layer.get("Outputs", [])]
+    is_scalar = all(t.get("Dimensions") == [1] and _datatype(t) == "Int64" for t in tensors)
+    return layer.get("LayerType") in ("reshape", "cast") and not layer.get("TacticName") and is_scalar
+
+
 def _layer(entry: _Layer, time_ms: float | None) -> EngineLayer:
     name, kind = entry["Name"], entry.get("LayerType", UNKNOWN)
     nodes = tuple(dict.fromkeys(_ONNX_NODE.findall(entry.get("Metadata", ""))))
@@ -182,15 +189,15 @@ def _layer(entry: _Layer, time_ms: float | None) -> EngineLayer:
 
 def dynamic_shapes(
     network: "tensorrt.INetworkDefinition", inputs: Sequence[TensorSpec]
-) -> dict[str, set[Shape]]:
-    """Return the shapes of each ONNX node's dynamic values, when the inputs have the bundle's own shapes.
+) -> dict[str, set[NodeValue]]:
+    """Return each ONNX node's dynamic values, as they are when the inputs have the bundle's own shapes.
 
     This fixes the network's input shapes, so it must have been compiled already.
     """
     if not (ranged := {spec.name: spec.shape for spec in inputs if spec.min_shape}):
         return {}
     dynamic = [
-        (node, tensor)
+        (node, tensor, prod(size for size in tuple(tensor.shape) if size >= 0))
         for layer in map(network.get_layer, range(network.num_layers))
         for node in _ONNX_NODE.findall(layer.metadata)
         for tensor in (
@@ -203,14 +210,14 @@ def dynamic_shapes(
         if tensor.name in ranged:
             tensor.shape = ranged[tensor.name]
     shapes = defaultdict(set)
-    for node, tensor in dynamic:
+    for node, tensor, fixed_values in dynamic:
         if -1 not in (shape := tuple(tensor.shape)):
-            shapes[node].add(shape)
+            shapes[node].add(NodeValue(shape, fixed_values))
     return shapes
 
 
 def _fill_in_sizes(
-    entries: Sequence[_Layer], node_shapes: Mapping[str, set[Shape]], inputs: Sequence[TensorSpec]
+    entries: Sequence[_Layer], node_shapes: Mapping[str, set[NodeValue]], inputs: Sequence[TensorSpec]
 ) -> None:
     """Replace the dimensions of each dynamic tensor with its number of values."""
 
@@ -220,6 +227,9 @@ def _fill_in_sizes(
     def listed(tensor: _Tensor) -> ListedTensor:
         return ListedTensor(tensor["Name"], tuple(tensor["Dimensions"]))
 
+    for tensor in (tensor for entry in entries for tensor in dynamic_tensors(entry)):
+        if tensor["Dimensions"] == [-1] and _datatype(tensor) == "Int32":
+            tensor["Dimensions"] = [1]  # a GroupNorm's few counters, which are no value of any node
     kernels = [
         ListedKernel(
             list(map(listed, dynamic_tensors(entry))),
@@ -235,7 +245,7 @@ def _fill_in_sizes(
 
 def read_log(
     messages: Iterable[str],
-    node_shapes: Mapping[str, set[Shape]] | None = None,
+    node_shapes: Mapping[str, set[NodeValue]] | None = None,
     inputs: Sequence[TensorSpec] = (),
 ) -> EngineProfile:
     """Parse TensorRT-RTX's build log, which has the inspector's fields and needs no GPU.
@@ -283,6 +293,7 @@ def read_profile(
     # Without detailed verbosity, a layer is only its name.
     entries: list[_Layer] = [{"Name": entry} if isinstance(entry, str) else entry for entry in listed]
     known = {entry["Name"] for entry in entries}
+    entries = [entry for entry in entries if not _passes_a_size(entry)]
     entries += [_Layer(Name=name) for name in times_ms if name not in known]
     unclaimed = dict(times_ms)  # layers that share a name share one time, which counts once
     layers = tuple(_layer(entry, unclaimed.pop(entry["Name"], None)) for entry in entries)

@@ -26,13 +26,20 @@ from trtcmp._core.graph.editing import (
     writer,
 )
 from trtcmp._core.graph.evaluation import Evaluator, Walk
-from trtcmp._core.graph.layers import ATTENTION, FRAME_AXIS, LAYER, Shapes, attention_of, tagged
+from trtcmp._core.graph.layers import (
+    ATTENTION,
+    FRAME_AXIS,
+    LAYER,
+    WIDEST_FUSED_HEAD,
+    Shapes,
+    attention_of,
+    tagged,
+)
 
 # After a 2x nearest upsample, two of a 3x3 convolution's taps along an axis read copies of one pixel. So each
 # output pixel needs two taps, which are these sums of the three. Even and odd pixels have different ones.
 _TAP_SUMS = np.array([[[1, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]], np.float32)
 _PLAIN_3X3 = {"kernel_shape": [3, 3], "pads": [1] * 4, "strides": [1, 1], "dilations": [1, 1], "group": 1}
-_WIDEST_FUSED_HEAD = 256
 
 
 def rewrite_decoder(model: ir.Model, shapes: Shapes, on_one_frame: Container[str]) -> dict[str, Fraction]:
@@ -49,7 +56,7 @@ def rewrite_decoder(model: ir.Model, shapes: Shapes, on_one_frame: Container[str
         elif share := _fold_upsample(model, conv) or (layer in on_one_frame and _skip_padding(model, conv)):
             shares[layer] = share
     for name, runs in tagged(graph, ATTENTION).items():
-        for last in runs if shapes[name][-1] > _WIDEST_FUSED_HEAD else ():
+        for last in runs if shapes[name][-1] > WIDEST_FUSED_HEAD else ():
             _widen_softmax(last)
     for output in graph.outputs:
         _cut_cache_from_joined_frames(model, output)

@@ -32,6 +32,7 @@ AFTER = "/output/"  # the other nodes that follow the product
 _PREPARES_INPUT = re.compile(rf"({CENTRE}|{SMOOTH}|({TOKENS}|{ROWS})/[A-Za-z]+_\d+)$")
 
 FRAME_AXIS = 2  # of a video, its latents, and a causal decoder's caches
+WIDEST_FUSED_HEAD = 256  # TensorRT has no fused attention for a larger head size
 COMPUTE_OPS = ("Conv", "MatMul", "Gemm")
 QUANTIZING_OPS = ("QuantizeLinear", "DequantizeLinear", "TRT_FP4DynamicQuantize")
 

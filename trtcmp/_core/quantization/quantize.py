@@ -217,7 +217,9 @@ class _GraphQuantizer:
         """Choose FP8 scales for the selected attentions."""
         names = [name for name in self.args.selected if name in self.attention_runs]
         if only_long:
-            names = speedups.long_attentions(names, self.denoiser.shapes)
+            names = speedups.long_attentions(
+                {name: self.attention_runs[name] for name in names}, self.denoiser.shapes
+            )
         return {name: self._scales_of_attention(name) for name in names}
 
     def _scales_of_attention(self, name: str) -> Tensors:

@@ -34,8 +34,10 @@ from trtcmp._core.graph.epilogue import Offsets
 from trtcmp._core.graph.layers import (
     ATTENTION,
     LAYER,
+    WIDEST_FUSED_HEAD,
     Shapes,
     all_direct_projections,
+    direct_projections,
     layer_span,
     tagged,
     weight_dtype,
@@ -59,7 +61,7 @@ from trtcmp._util.console import say
 LayerCandidates = dict[str, Candidates]
 
 _SHORT_TOKENS = 1024  # At this length, FP8 attention's copies of Q, K and V move as many bytes as it saves.
-_WIDEST_FUSED_HEAD = 256
+_FEW_KEYS = 512
 _LARGE_OUTPUT = 1 << 20  # values. A pass over fewer takes about as long as its launch.
 _ACTIVATION_OPS = ("Gelu", "Erf", "Tanh", "Sigmoid", "Relu")
 _LAYOUT_OPS = ("Transpose", "Reshape", "Cast", "Slice", "Split")
@@ -144,14 +146,17 @@ def with_common_step(scales: Mapping[str, Tensor], sqrt_scale: Tensor) -> dict[s
     return {**scales, "query": step * sqrt_scale, "key": step * sqrt_scale, "value": step}
 
 
-def long_attentions(names: Iterable[str], shapes: Shapes) -> list[str]:
-    """Return the attentions that TensorRT fuses in FP8, and that are long enough to gain by it."""
-    sizes = {name: shapes[name][-3:] for name in names}
-    return [
-        name
-        for name, (queries, keys, head_size) in sizes.items()
-        if min(queries, keys) > _SHORT_TOKENS and head_size <= _WIDEST_FUSED_HEAD
-    ]
+def long_attentions(runs: Mapping[str, Sequence[ir.Node]], shapes: Shapes) -> list[str]:
+    """Return the attentions that TensorRT fuses in FP8, and that are long enough to gain by it.
+
+    Fewer keys will do if the operands are copied in 16 bits too, as they are after a norm.
+    """
+
+    def gains(last: ir.Node, queries: int, keys: int, head_size: int) -> bool:
+        enough_keys = keys > _SHORT_TOKENS or (keys >= _FEW_KEYS and not direct_projections(last))
+        return queries > _SHORT_TOKENS and enough_keys and head_size <= WIDEST_FUSED_HEAD
+
+    return [name for name, (last, *_) in runs.items() if gains(last, *shapes[name][-3:])]
 
 
 def with_rounded_outputs(graph: ir.Graph, layers: Layers, denoiser: Denoiser, statistics: Tensors) -> Layers:
