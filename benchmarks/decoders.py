@@ -40,7 +40,7 @@ WAN_17_FRAMES = (1, 16, 5, 60, 104)
 
 
 def export(name, folder, *, plain=False, latents=None):
-    """Export a decoder as `build` does, but with no sample made. Return its layers, and its graphs by file."""
+    """Export a decoder as `build` does, but with no sample made. Return its layers and its graphs."""
     make, own_latents, dtype = DECODERS[name]
     torch.manual_seed(0)
     vae, call = make().eval(), Call.of({"z": torch.zeros(latents or own_latents), "return_dict": False})

@@ -2,7 +2,7 @@
 
     python -m benchmarks.whole_request FOLDER [--calls 8]
 
-The baseline is ModelOpt's FP16 export of the UNet, with a plain export of the decoder and no cached embedding.
+The baseline is ModelOpt's FP16 export of the UNet, a plain export of the decoder, and no cached embedding.
 Weights are random, so this says nothing of quality. It needs no GPU, 40 GiB of disk and 16 GiB of memory.
 Every time is an estimate from the compiler's kernels and a card's peak rates. Nothing is timed, and the
 scheduler's arithmetic and the host's work are left out.

@@ -159,8 +159,12 @@ def test_short_attention_and_wide_heads_stay_in_16_bits(monkeypatch):
         "short": (1024, 1024, 64),
         "cross": (4096, 77, 64),
         "wide": (4096, 4096, 512),
+        "long cross": (4096, 512, 64),
+        "long cross after a norm": (4096, 512, 64),
     }
-    assert speedups.long_attentions(sizes, {name: (1, 8, *size) for name, size in sizes.items()}) == ["long"]
+    monkeypatch.setattr(speedups, "direct_projections", lambda last: [] if "norm" in last else [last])
+    runs, shapes = {name: [name] for name in sizes}, {name: (1, 8, *size) for name, size in sizes.items()}
+    assert speedups.long_attentions(runs, shapes) == ["long", "long cross after a norm"]
 
 
 @pytest.mark.parametrize("mask", [None, "added", "boolean", "causal"])
