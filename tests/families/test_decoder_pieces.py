@@ -1,5 +1,7 @@
 """A VAE that decodes by frames or tiles gets graphs for one piece. Stock diffusers is the judge."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -165,3 +167,17 @@ def test_a_rewritten_decoder_computes_what_pytorch_does(make, dtype, folded, bui
     recorded = open_bundle(folder).manifest.recorded["vae_decoder"].layers
     upsampler = next(name for name in recorded if "upsamplers" in name)
     assert decoder.macs[upsampler] * 9 == recorded[upsampler].macs * 4
+
+
+def test_a_request_leaves_no_tensor_to_the_garbage_collector(built):
+    pipeline = trtcmp.load(built(videos.wan, **WAN), variant="reference")
+    pipeline("a boat")
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        pipeline("a kite")
+        gc.collect()
+        assert not [item for item in gc.garbage if type(item) is torch.Tensor]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()

@@ -7,6 +7,7 @@ containers, with Python values among the tensors.
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -110,19 +111,23 @@ def split_result(result: object) -> tuple[dict[str, torch.Tensor], JsonValue]:
     """Return a result's tensors by name, and the description that `join_result` needs to nest them again."""
     count = sum(isinstance(leaf, torch.Tensor) for _, leaf in _leaves(result, "output"))
     tensors: dict[str, torch.Tensor] = {}
+    return tensors, _describe(result, "output", tensors, None if count > 1 else "output")
 
-    def describe(value: object, name: str) -> JsonValue:
-        if isinstance(value, torch.Tensor):
-            name = name if count > 1 else "output"
-            tensors[name] = value
-            return {"tensor": name}
-        if isinstance(value, dict):
-            return {"fields": [[key, describe(item, f"{name}.{key}")] for key, item in value.items()]}
-        if isinstance(value, list | tuple):
-            return {"items": [describe(item, f"{name}.{index}") for index, item in enumerate(value)]}
-        return {"value": value if isinstance(value, int | float | str) else None}
 
-    return tensors, describe(result, "output")
+def _describe(value: object, name: str, tensors: dict[str, torch.Tensor], only_name: str | None) -> JsonValue:
+    """Describe how a value is nested, and add its tensors to `tensors`.
+
+    A recursive closure would be a reference cycle, and keep them in memory until the next garbage collection.
+    """
+    inner = partial(_describe, tensors=tensors, only_name=only_name)
+    if isinstance(value, torch.Tensor):
+        tensors[only_name or name] = value
+        return {"tensor": only_name or name}
+    if isinstance(value, dict):
+        return {"fields": [[key, inner(item, f"{name}.{key}")] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        return {"items": [inner(item, f"{name}.{index}") for index, item in enumerate(value)]}
+    return {"value": value if isinstance(value, int | float | str) else None}
 
 
 def join_result(tensors: Mapping[str, torch.Tensor], nesting: Any) -> Any:
