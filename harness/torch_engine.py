@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trtcmp._bundle.manifest import Signature, TensorSpec
+from trtcmp._bundle.signature import Signature, TensorSpec
 from trtcmp._config.sampling import Sample, Sampling
 from trtcmp._core.pipelines.calls import Call, split_result
 from trtcmp._core.pipelines.components import PipelineComponent, find_components

@@ -177,7 +177,6 @@ def score(reference: "str | Path", candidate: "str | Path", **options: object) -
 def inspect(bundle: "str | Path", **options: object) -> "Inspection":
     """Describe what each variant quantizes and how it compiled, and return what `inspect --json` prints."""
     config = InspectConfig.read(bundle=bundle, **options)
-    from trtcmp._bundle.bundle import open_bundle
-    from trtcmp._leaves.inspection.inspection import inspect_bundle
+    from trtcmp._leaves.inspection.start import start_inspection
 
-    return inspect_bundle(open_bundle(config.bundle), config.variant, config.gpu)
+    return start_inspection(config)

@@ -11,7 +11,8 @@ from miniatures import unets
 from tests.support.fake_tensorrt import FakePlan, fake_tensorrt
 from tests.support.stock import command
 from trtcmp._bundle.bundle import open_bundle
-from trtcmp._bundle.manifest import Layer, Signature, TensorSpec
+from trtcmp._bundle.manifest import Layer
+from trtcmp._bundle.signature import Signature, TensorSpec
 from trtcmp._core.compiler import compiler
 from trtcmp._core.compiler import estimate as estimates
 from trtcmp._core.compiler.estimate import (

@@ -1,4 +1,4 @@
-"""The walk-through's commands as a user types them, on the trained model, with real plans."""
+"""The manual's commands as a user types them, on the trained model, with real plans."""
 
 import json
 import os
@@ -8,10 +8,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import diffusers
 import numpy as np
 import pytest
 from PIL import Image
 
+from harness import modelopt_alone
 from harness.serving import serving
 
 pytestmark = pytest.mark.slow
@@ -20,9 +22,9 @@ PAGE = Path(__file__).parents[2] / "docs/walkthrough.md"
 NUMBER = re.compile(r"(?<![\w.-])-?\d+(\.\d+)?")
 
 
-def steps():
+def steps(page=PAGE):
     """Each command of the page, with the output that it shows."""
-    text = PAGE.read_text(encoding="utf-8").replace("\\\n", "")
+    text = page.read_text(encoding="utf-8").replace("\\\n", "")
     session = "".join(re.findall(r"```console\n(.*?)```", text, re.DOTALL))
     return [step.split("\n", 1) for step in re.split(r"^\$ ", session, flags=re.MULTILINE)[1:]]
 
@@ -44,8 +46,8 @@ def test_shown_output_fits_other_figures_but_not_other_words():
         assert not fits(shown, output)
 
 
-@pytest.mark.trained
-def test_the_walkthrough(tmp_path):
+@pytest.fixture
+def run(tmp_path):
     def run(line):
         command = [sys.executable, "-m", *shlex.split(line)]
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRTCMP_RUNTIME": "", "TRTCMP_REQUIRE": ""}
@@ -54,6 +56,21 @@ def test_the_walkthrough(tmp_path):
         assert done.returncode == 0, done.stderr
         return done
 
+    return run
+
+
+@pytest.mark.trained
+def test_the_guide_to_other_tools(run, tmp_path):
+    pipeline = diffusers.DiffusionPipeline.from_pretrained("google/ddpm-cifar10-32")
+    modelopt_alone.export(pipeline, tmp_path / "onnx/model.onnx", steps=10, samples=2)
+    commands = steps(PAGE.parent / "guides/other-tools.md")
+    assert [line for line, shown in commands if not fits(shown, run(line).stdout)] == []
+    candidates = json.loads((tmp_path / "runs/both/report.json").read_text())["candidates"]
+    assert all(30 < candidates[name]["metrics"]["psnr_db"]["mean"] < 55 for name in ("fp8", "theirs"))
+
+
+@pytest.mark.trained
+def test_the_walkthrough(run, tmp_path):
     assert [line for line, shown in steps() if not fits(shown, run(line).stdout)] == []
 
     again = run(steps()[0][0])

@@ -6,7 +6,7 @@ import torch
 from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.resnet import ResnetBlock2D
 
-from trtcmp._bundle.manifest import Signature, TensorSpec
+from trtcmp._bundle.signature import Signature, TensorSpec
 from trtcmp._core.exporter.tracing import trace
 from trtcmp._core.graph.editing import readers
 from trtcmp._core.graph.files import load_graph, save_graph

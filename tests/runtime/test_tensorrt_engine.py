@@ -10,7 +10,8 @@ from onnx import parser
 from tests.support.fake_cuda import fake_cuda
 from tests.support.fake_tensorrt import FakePlan, fake_tensorrt
 from tests.support.fake_tensorrt_api import SCRATCH_BYTES
-from trtcmp._bundle.manifest import Plan, Signature, TensorSpec
+from trtcmp._bundle.manifest import Plan
+from trtcmp._bundle.signature import Signature, TensorSpec
 from trtcmp._core.device import cuda
 from trtcmp._runtime.tensorrt_engine import MAX_SHAPES, TensorRTEngine
 from trtcmp._runtime.tensorrt_profile import profile

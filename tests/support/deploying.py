@@ -11,10 +11,10 @@ from trtcmp._runtime.onnx_engine import OnnxEngine
 
 
 @contextmanager
-def gpu_for(bundle, **options):
+def gpu_for(bundle, other_plans=None, **options):
     """A stand-in GPU on which the bundle's plans compute what its ONNX graphs do."""
     plans = bundle_plans(bundle, lambda c: partial(_as_a_plan, OnnxEngine(bundle / c.onnx, c.signature)))
-    with fake_tensorrt(plans, **options) as gpu:
+    with fake_tensorrt(plans | (other_plans or {}), **options) as gpu:
         try:
             yield gpu
         finally:

@@ -22,7 +22,8 @@ from unittest import mock
 
 from tests.support import fake_tensorrt_api as api
 from tests.support.fake_cuda import fake_cuda
-from trtcmp._bundle.manifest import Manifest, Signature
+from trtcmp._bundle.manifest import Manifest
+from trtcmp._bundle.signature import Signature
 from trtcmp._util import hardware
 
 

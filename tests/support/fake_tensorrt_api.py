@@ -153,9 +153,12 @@ class ICudaEngine(_Native):
         return _DTYPES[self._specs[name].dtype]
 
     def get_tensor_shape(self, name):
+        return [least if least == most else -1 for least, most in self._specs[name].limits]
+
+    def get_tensor_profile_shape(self, name, profile_index):
         spec = self._specs[name]
-        bounds = zip(spec.min_shape or spec.shape, spec.max_shape or spec.shape, strict=True)
-        return [least if least == most else -1 for least, most in bounds]
+        assert profile_index == 0 and spec in self._plan.signature.inputs
+        return [spec.min_shape or spec.shape, spec.shape, spec.max_shape or spec.shape]
 
     def get_tensor_location(self, name):
         return TensorLocation.HOST if self._state.refuses("get_tensor_location") else TensorLocation.DEVICE

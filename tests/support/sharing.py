@@ -52,12 +52,13 @@ def shared_sessions():
     initialize = OnnxEngine.__init__
     state_of = lru_cache(_KEPT_SESSIONS)(lambda key: {})
 
-    def initialize_once(engine, path, signature, exchange=None):
+    def initialize_once(engine, path, signature, exchange=None, *, optimize=True):
         files = (path, path.with_name(f"{path.name}.data"))
         small = all(file.is_file() and file.stat().st_size < _SMALL_BYTES for file in files)
-        state = state_of(digest(*map(sha256, files))) if small and not (signature.weights or exchange) else {}
+        is_shared = small and optimize and not (signature.weights or exchange)
+        state = state_of(digest(*map(sha256, files))) if is_shared else {}
         if not state:
-            initialize(engine, path, signature, exchange)
+            initialize(engine, path, signature, exchange, optimize=optimize)
             state.update(vars(engine))
         vars(engine).update(state, _path=path, signature=signature)
 

@@ -1,17 +1,19 @@
 """Runs a build from start to finish: the reference, the requested variants, their descendants, and plans."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from trtcmp._build import prequantized, swapping
 from trtcmp._build.graphs import GraphBuilder
+from trtcmp._build.kept import FOREIGN_OPTIONS
 from trtcmp._build.request import (
     UNQUANTIZED,
     VariantConfig,
     calibration_for,
     configure_calibration,
     requested_calibration,
+    variant_name,
 )
 from trtcmp._build.resources import streaming_only_if_needed
 from trtcmp._build.stages import GRAPH_PACKAGES, CalibrationConfig, Prequantized
@@ -26,7 +28,10 @@ from trtcmp._config.precisions import FLOAT_DTYPES
 from trtcmp._core.compiler.plans import with_plans
 from trtcmp._core.compiler.targets import Toolchain
 from trtcmp._core.loaders.identity import identified
+from trtcmp._leaves.foreign.building import ForeignVariants
+from trtcmp._leaves.foreign.files import ForeignFile
 from trtcmp._util.console import say
+from trtcmp._util.errors import InputError
 from trtcmp._util.files import versions
 
 
@@ -35,14 +40,21 @@ def build_bundle(
     source: ModelRef,
     update: Update,
     requested: dict[str, VariantConfig],
+    given: Mapping[str, Mapping[str, ForeignFile]],
     toolchain: Toolchain,
     timing_cache: Path | None,
     quantizers: Prequantized | None,
 ) -> Bundle:
-    """Create or update a bundle. `quantizers` are those that ModelOpt left in the model."""
+    """Create or update a bundle.
+
+    `given` has the files of other tools, by variant and component. `quantizers` are those that ModelOpt
+    left in the model.
+    """
     pipeline = config.model if source.kind == "object" else None
     previous = update.previous.manifest if update.previous else None
-    old_variants = previous.variants if previous else {}
+    old_variants = _kept_variants(config, previous.variants) if previous else {}
+    removed = previous.variants.keys() - old_variants.keys() if previous else set()
+    foreign = ForeignVariants(update, given, replaced={*requested, *removed})
     calibration = configure_calibration(config, source, previous, toolchain, quantizers)
     requested = {
         name: variant
@@ -53,11 +65,12 @@ def build_bundle(
     calibration = _first_calibration(calibration, requested.values(), previous)
     prequantized.refuse_mixing(previous, calibration, requested)
     swapping.refuse_fixed_weights(calibration, requested, previous)
+    foreign.check_layout(calibration.layout)
     precisions = (FLOAT_DTYPES.get(name, name) for name in calibration.layout.precisions.values())
     toolchain.require(filter(None, [calibration.layout.dtype, *precisions]))
     # The variants that --force and the compiler's options apply to.
-    selected = {*requested, *(old_variants if covers_every_variant(config) else ())}
-    toolchains = dict.fromkeys(requested, toolchain) | {
+    selected = {*requested, *given, *(old_variants if covers_every_variant(config) else ())}
+    toolchains = dict.fromkeys([*requested, *given], toolchain) | {
         name: variant_toolchain(config, variant, toolchain)
         for name, variant in old_variants.items()
         if name in selected and name != REFERENCE and not variant.borrows_engines(name)
@@ -68,15 +81,23 @@ def build_bundle(
         known_splits = {1, *(variant.ranks for variant in old_variants.values())}
         for ranks in {variant.ranks for variant in requested.values()} - known_splits:
             builder.check_split(ranks)
-        recording = builder.record(requested.values())
-        variants, built = _make_variants(builder, calibration, update, requested, selected)
+        recording = builder.record(requested.values(), foreign.check_calls if foreign.files else None)
+        reference = builder.reference()
+        made = {name: foreign.variant(name, builder, reference, toolchain) for name in foreign.files}
+        for name in (name for name in made if name in old_variants and name not in given):
+            made[name] = made[name].with_(skipping=old_variants[name].skipping)
+        variants, built = _make_variants(
+            builder, calibration, update, old_variants, {REFERENCE: reference} | made, requested, selected
+        )
 
     for name, chosen in toolchains.items():
-        weights = [update.locate(component.data) for component in variants[name].components.values()]
+        weights = [
+            update.locate(component.data) for component in variants[name].graphs if component.has_graph
+        ]
         toolchains[name] = streaming_only_if_needed(chosen, name, weights, recording.served)
     # A variant that only follows its parent keeps all of its compiler's settings.
     target_only = BuildConfig.read(model=config.model, target=config.target)
-    for name in built.keys() - toolchains.keys():
+    for name in {*built, *made} - toolchains.keys():
         toolchains[name] = variant_toolchain(target_only, old_variants.get(name), toolchain)
     toolchains[REFERENCE] = toolchain
     for name in filter(toolchains.get, old_variants):
@@ -99,6 +120,21 @@ def build_bundle(
     return update.commit(manifest.with_outcomes_of(previous) if previous else manifest)
 
 
+def _kept_variants(config: BuildConfig, old_variants: dict[str, Variant]) -> dict[str, Variant]:
+    """Leave out the variants of other tools that --reset removes, and those that run their files."""
+    kinds = {option == "plan" for option in FOREIGN_OPTIONS if option in config.reset}
+    name = config.name and variant_name(config.name)
+    removed = [
+        other
+        for other, variant in old_variants.items()
+        if name in (None, other, variant.parent)
+        and any(graph.foreign and graph.foreign.is_plan in kinds for graph in variant.graphs)
+    ]
+    if removed:
+        say(f"Removing {', '.join(removed)}, whose files another tool built")
+    return {other: variant for other, variant in old_variants.items() if other not in removed}
+
+
 def _first_calibration(
     build: CalibrationConfig, requested: Iterable[VariantConfig], previous: Manifest | None
 ) -> CalibrationConfig:
@@ -112,18 +148,18 @@ def _make_variants(
     builder: GraphBuilder,
     calibration: CalibrationConfig,
     update: Update,
+    old_variants: dict[str, Variant],
+    variants: dict[str, Variant],
     requested: dict[str, VariantConfig],
     selected: Collection[str],
 ) -> tuple[dict[str, Variant], dict[str, VariantConfig]]:
     """Return all of the bundle's variants, and the configs of those that this build has made.
 
-    A variant that was not requested is kept as it is, unless its parent has changed or its graphs are
-    damaged. --force applies to those that are `selected`.
+    `variants` has those that are ready, which include the reference. A variant that was not requested is kept
+    as it is, unless its parent has changed or its graphs are damaged. --force applies to those `selected`.
     """
     previous = update.previous.manifest if update.previous else None
-    old_variants = previous.variants if previous else {}
-    reference = builder.reference()
-    variants: dict[str, Variant] = {REFERENCE: reference}
+    reference = variants[REFERENCE]
     built: dict[str, VariantConfig] = {}
 
     def get(name: str) -> Variant:
@@ -147,6 +183,10 @@ def _make_variants(
         parent = get(parent_name)
         if old.borrows_engines(name) and not orphan:
             return _with_schedule_of(old, parent)
+        if old.is_foreign:  # a pack has left out the variant whose files it runs
+            raise InputError(
+                f"{name} cannot be kept without {old.parent}. Use the bundle that it was packed from."
+            )
         parent_key = old_variants[REFERENCE].key if orphan else old.parent_key
         if parent_key != parent.key or previous.layout.precisions != calibration.layout.precisions:
             say(

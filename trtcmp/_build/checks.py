@@ -11,7 +11,8 @@ from pydantic import JsonValue
 from safetensors.numpy import load_file
 
 from trtcmp._bundle.calls import EXPECTED, load_group
-from trtcmp._bundle.manifest import RANK, Component, Signature
+from trtcmp._bundle.manifest import Component
+from trtcmp._bundle.signature import RANK, Signature
 from trtcmp._config.precisions import NAMES, TOLERANCES
 from trtcmp._core.device.memory import on_best_device
 from trtcmp._core.graph.editing import DTYPES, operand, producer, subgraph

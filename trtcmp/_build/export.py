@@ -12,7 +12,8 @@ import torch
 
 from trtcmp._build.stages import GraphInfo
 from trtcmp._bundle.calls import EXPECTED, Tensors, save_groups
-from trtcmp._bundle.manifest import FIRST_FRAME, Pieces, Signature, Split, TensorSpec
+from trtcmp._bundle.manifest import FIRST_FRAME, Pieces, Split
+from trtcmp._bundle.signature import Signature, TensorSpec
 from trtcmp._core.exporter.tracing import trace
 from trtcmp._core.graph.decoder_rewrites import rewrite_decoder
 from trtcmp._core.graph.files import save_graph
@@ -59,7 +60,7 @@ class Export:
 
         def write(probes: PieceProbes, ending: str) -> GraphInfo:
             piece = replace(self, traced=probes.traced, others=probes.others)
-            pieces = Pieces(whole=self._signature, settings=cutting_settings(vae), calls=probes.calls)
+            pieces = Pieces(whole=self.signature, settings=cutting_settings(vae), calls=probes.calls)
             return piece._write(forward, ending).with_(pieces=pieces)
 
         parts = {FIRST_FRAME: write(forms[1], f".{FIRST_FRAME}")} if forms[1:] else {}
@@ -113,7 +114,7 @@ class Export:
         return matching
 
     @property
-    def _signature(self) -> Signature:
+    def signature(self) -> Signature:
         call, ends, fp32_inputs = self.traced.call, self._ends, family_of(self.pipeline).fp32_inputs
         return Signature(
             inputs=_specs(call.tensors, [end.call.tensors for end in ends], self.dtype, fp32_inputs),
@@ -136,10 +137,10 @@ class Export:
             replaced(module, component.method, partial(run_module, module, forward)),
             family_of(pipeline).exporting(module),
         ):
-            model = trace(module, component, self.traced, self._signature, self.dtype, free_axes)
+            model = trace(module, component, self.traced, self.signature, self.dtype, free_axes)
         macs = self._rewrite_decoder(model) if component.role == "vae_decoder" else {}
         save_graph(model, self.folder / f"{component.name}{ending}.onnx")
-        return GraphInfo(signature=self._signature, macs=macs)
+        return GraphInfo(signature=self.signature, macs=macs)
 
     def _rewrite_decoder(self, model: ir.Model) -> dict[str, int]:
         """Make a decoder's graph faster, and return the multiply-adds that are left in each layer."""

@@ -34,6 +34,7 @@ from trtcmp._bundle.manifest import (
     Manifest,
     Variant,
 )
+from trtcmp._bundle.signature import Signature
 from trtcmp._bundle.update import Update
 from trtcmp._config.precisions import FLOAT_DTYPES, FP16_MAX, NAMES, PRECISIONS
 from trtcmp._core.compiler.targets import Toolchain
@@ -83,8 +84,15 @@ class GraphBuilder:
         with announced(title := f"Checking that the model splits in {ranks}"):
             self.worker.call(title, self._model.check_split, ranks)
 
-    def record(self, variants: Iterable[VariantConfig]) -> CalibrationResult:
-        """Calibrate, unless that has been done. Mistakes in `variants` are refused before it starts."""
+    def record(
+        self,
+        variants: Iterable[VariantConfig],
+        check_calls: Callable[[dict[str, Signature]], None] | None = None,
+    ) -> CalibrationResult:
+        """Calibrate, unless that has been done.
+
+        Before it starts, mistakes in `variants` are refused, and `check_calls` gets each component's call.
+        """
         config, previous, update, variants = self._config, self._previous, self._update, list(variants)
 
         def is_current(info: ComponentInfo) -> bool:
@@ -99,6 +107,8 @@ class GraphBuilder:
                 with announced(title := f"Loading {config.source.model or config.source.pipeline_class}"):
                     surveyed = self.worker.call(title, self._model.survey)
                 self._refuse_mistakes(surveyed, variants)
+                if check_calls:
+                    check_calls(self.worker.call(title, self._model.calls))
                 announce_needs(
                     surveyed, variants, self.worker.call(title, self._model.pace), config, update.root
                 )

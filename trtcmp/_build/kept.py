@@ -28,7 +28,10 @@ _NEVER_KEPT = (
     "allow_pickle",
     "offload",
     "timing_cache",
+    "io",
 )
+# --reset removes the variants that these options made, but only if it names them.
+FOREIGN_OPTIONS = ("onnx", "plan")
 _FLAGS = {option.name: option.flag for option in BuildConfig.options()}
 
 
@@ -44,7 +47,9 @@ def with_checked_reset(config: BuildConfig) -> BuildConfig:
         spelling = choose("option for --reset:", text.lstrip("-").replace("_", "-"), [RESET_ALL, *names])
         if names.get(spelling) in _NEVER_KEPT:
             raise InputError(f"--reset {spelling} would have no effect: a bundle never keeps --{spelling}.")
-        reset |= _FLAGS.keys() - _NEVER_KEPT if spelling == RESET_ALL else {names[spelling]}
+        reset |= (
+            _FLAGS.keys() - {*_NEVER_KEPT, *FOREIGN_OPTIONS} if spelling == RESET_ALL else {names[spelling]}
+        )
     return config.with_(reset=tuple(sorted(reset)))
 
 

@@ -25,6 +25,7 @@ from trtcmp._build.stages import (
 )
 from trtcmp._bundle.calls import load_group
 from trtcmp._bundle.manifest import MAIN_DENOISERS, ComponentInfo
+from trtcmp._bundle.signature import Signature
 from trtcmp._config.sampling import Sample, Sampling
 from trtcmp._core.device import cuda, memory
 from trtcmp._core.loaders.loading import check_files, load_pipeline, natural_dtype
@@ -177,6 +178,21 @@ class SourceModel:
         _ = self._range_probes  # refuses a shape range whose end the model cannot take
         self._check_calibration_steps()
         return recorded
+
+    def calls(self) -> dict[str, Signature]:
+        """Return the signature that each component's graph will have, without exporting any."""
+        return {
+            name: Export(
+                self._pipeline,
+                component,
+                self._dtype,
+                self._probes[name],
+                {label: probes[name] for label, probes in self._range_probes.items()},
+                {},
+                Path(),
+            ).signature
+            for name, component in self._components.items()
+        }
 
     def pace(self) -> Pace:
         """Guess how fast calibration and the corrections will go."""

@@ -16,11 +16,11 @@ from trtcmp._bundle.manifest import (
     EagerSample,
     ExportConfig,
     Pieces,
-    Signature,
     Split,
     Trial,
 )
 from trtcmp._bundle.model_ref import LoraMatch, ModelRef
+from trtcmp._bundle.signature import Signature
 from trtcmp._config.sampling import Sample, Sampling
 from trtcmp._core.inputs.prompt_fields import Prompt
 from trtcmp._core.inputs.prompts import builtin_prompts

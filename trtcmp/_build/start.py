@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from trtcmp._build.build import build_bundle
 from trtcmp._build.kept import keeps, refuse_pack, with_checked_reset, with_model_options
 from trtcmp._build.prequantized import adopt
-from trtcmp._build.request import check_gpu
+from trtcmp._build.request import check_gpu, variant_name
 from trtcmp._build.stages import CALIBRATE
 from trtcmp._build.toolchains import kept_toolchain, plans_of
 from trtcmp._build.variants import variant_configs
@@ -21,6 +21,7 @@ from trtcmp._core.loaders.model_files import INDEX
 from trtcmp._core.loaders.modelopt_files import may_be_quantized, with_checkpoint
 from trtcmp._core.loaders.source import resolve
 from trtcmp._core.loaders.trust import remember_permissions
+from trtcmp._leaves.foreign.files import open_files
 from trtcmp._util.console import announced
 from trtcmp._util.files import cache_dir, remembered_sha256
 from trtcmp._util.worker import Worker, in_worker
@@ -70,6 +71,7 @@ def _build(config: BuildConfig, update: Update) -> Bundle:
     deferred = may_be_quantized(config.model, config.modelopt_checkpoint)
     variants = None if deferred else variant_configs(config, toolchain, previous)
     check_gpu()
+    given = {variant_name(str(config.name)): files} if (files := open_files(config, toolchain)) else {}
     cache_dir(CALIBRATE.name, to_write=True)
     source, quantizers = _find_model(config), None
     if variants is None:
@@ -80,7 +82,7 @@ def _build(config: BuildConfig, update: Update) -> Bundle:
         config = adopted.with_(precision=None) if same_model and keeps(config, "precision") else adopted
         toolchain, timing_cache = kept_toolchain(config, plans)
         variants = variant_configs(config, toolchain, previous, prequantized=bool(quantizers))
-    bundle = build_bundle(config, source, update, variants, toolchain, timing_cache, quantizers)
+    bundle = build_bundle(config, source, update, variants, given, toolchain, timing_cache, quantizers)
     remember_permissions(source)
     return bundle
 

@@ -55,7 +55,7 @@ def variant_toolchain(config: BuildConfig, old: Variant | None, reference: Toolc
 
 def plans_of(variant: Variant) -> list[Plan]:
     """Return the plans of a variant's first graph of its own. The current one comes last."""
-    component = next(iter(_own_graphs(variant).values()), None)
+    component = next((graph for graph in _own_graphs(variant).values() if graph.has_graph), None)
     return sorted(component.plans, key=lambda plan: plan.path == component.plan) if component else []
 
 

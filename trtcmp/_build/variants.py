@@ -34,6 +34,15 @@ def variant_configs(
     existing = bundle.manifest.variants if bundle else {}
     name = None if config.name is None else variant_name(config.name)
     old = existing.get(name or "")
+    if config.onnx or config.plan or config.io:
+        _check_foreign_options(config)
+        return {}
+    if old and old.is_foreign and not old.skipping and config.precision is None and config.parent is None:
+        if named := [flag(option) for option in _VARIANT_OPTIONS if is_named(config, option)]:
+            raise InputError(f"{named[0]} would have no effect: another tool built {name}. Leave it out.")
+        return {}
+    existing = {other: variant for other, variant in existing.items() if not variant.is_foreign}
+    old = existing.get(name or "") or (old if old and old.skipping else None)
     if old and old.skipping and config.precision is None and config.parent is None:
         raise InputError(
             f"{name} skips steps, so only `tune` makes it. A build with no --name brings it up to date."
@@ -62,6 +71,27 @@ def variant_configs(
         name: _variant_config(config, name, precision, existing.get(name), toolchain, prequantized)
         for name, precision in names.items()
     }
+
+
+def _check_foreign_options(config: BuildConfig) -> None:
+    """Refuse the options that do not go with a graph or a plan that another tool built."""
+    if not (config.onnx or config.plan):
+        raise InputError("--io would have no effect without --onnx or --plan.")
+    given = "--onnx" if config.onnx else "--plan"
+    if config.name is None:
+        raise InputError(f"{given} needs the new variant's --name, such as --name theirs.")
+    for option in (
+        "precision",
+        "recipe",
+        "ignored_layers",
+        "parent",
+        "context_parallel",
+        "modelopt_checkpoint",
+    ):
+        if is_named(config, option) and getattr(config, option) is not None:
+            raise InputError(
+                f"{flag(option)} would have no effect with {given}, whose file is used as it is."
+            )
 
 
 def _precisions(

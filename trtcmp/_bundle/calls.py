@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from trtcmp._bundle.bundle import Bundle
+from trtcmp._bundle.manifest import ComponentInfo
 
 Tensors = dict[str, torch.Tensor]
 
@@ -62,8 +63,11 @@ def golden_calls(bundle: Bundle, component: str) -> list[GoldenCall]:
     if bundle.manifest.packed.withheld_calls:
         return []
     recorded = bundle.manifest.recorded[component]
-    path, calls = bundle.file(recorded.controls), enumerate(recorded.control_calls)
+    return read_golden_calls(bundle.file(recorded.controls), recorded)
+
+
+def read_golden_calls(path: Path, recorded: ComponentInfo) -> list[GoldenCall]:
     return [
         GoldenCall(index, load_group(path, f"{number}/input"), load_group(path, f"{number}/output"))
-        for number, index in calls
+        for number, index in enumerate(recorded.control_calls)
     ]

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from trtcmp._bundle.model_ref import ModelRef
+from trtcmp._bundle.signature import Foreign, Signature
 from trtcmp._config.sampling import LOOP_ARGUMENTS, MAX_SIDE, Sample, Sampling
 from trtcmp._util.files import digest
 from trtcmp._util.records import Record
@@ -18,57 +19,8 @@ PIPELINE_FOLDER = "source"
 WITHHELD = "(withheld)"  # in a pack, in place of one of the builder's paths or file names
 MAIN_DENOISERS = ("unet", "transformer", "transformer_2", "denoiser")  # a ControlNet is the other kind
 FIRST_FRAME = "first"  # the part of a video decoder that takes one frame, with none before it
-RANK = "context_rank"  # the input that tells a split graph which share of the tokens to take
 
 _Pixels = Annotated[int, Field(ge=1, le=MAX_SIDE)]
-
-
-class TensorSpec(Record):
-    """One of a graph's inputs or outputs."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]  # at the bundle's own sampling
-    # Both None for a static tensor; otherwise the smallest and largest shape that is served.
-    min_shape: tuple[int, ...] | None = None
-    max_shape: tuple[int, ...] | None = None
-    opt_shape: tuple[int, ...] | None = None  # the one that kernels are chosen for, if it is not `shape`
-
-
-class WeightInput(TensorSpec):
-    """Weights that a plan reads from a buffer. It holds the graph's weights until a LoRA changes them."""
-
-    ENDING: ClassVar[str] = ".input"  # ends its name, so that a kernel listing tells it from an activation
-
-    parts: dict[str, int]  # the graph's initializers that it stacks, and the rows of each
-    layout: Literal["LINEAR", "HWC8", "HWC16"] = "LINEAR"  # TensorRT's format. The others are channels-last.
-    transposed: bool = False  # a matrix whose `shape` has the rows last
-
-
-class Signature(Record):
-    """A graph's tensors, and where they stand in the call that the pipeline makes."""
-
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    constants: dict[str, JsonValue]  # the arguments that are not tensors, which the graph has frozen
-    scalars: tuple[str, ...] = ()  # the inputs that have no axis in that call, and one in the graph
-    result: JsonValue  # how the outputs are nested in what the call returns
-    weights: tuple[WeightInput, ...] = ()  # with --swap-lora
-
-    @property
-    def arguments(self) -> list[TensorSpec]:
-        """The inputs that come from the pipeline's call."""
-        return [spec for spec in self.inputs if spec.name != RANK]
-
-    def tuned_for_one_branch(self, batch_size: int) -> Self:
-        """Have kernels chosen for one guidance branch, which is what a rank runs with --cfg-parallel."""
-
-        def tuned(spec: TensorSpec) -> TensorSpec:
-            batched = spec.shape[0] in (2 * batch_size, 3 * batch_size)
-            serves_one = spec.min_shape is not None and spec.min_shape[0] <= batch_size
-            return spec.with_(opt_shape=(batch_size, *spec.shape[1:])) if batched and serves_one else spec
-
-        return self.with_(inputs=tuple(map(tuned, self.inputs)))
 
 
 class CompiledWith(Record):
@@ -144,6 +96,12 @@ class Component(Record):
     macs: dict[str, int] = Field(default_factory=dict)
     # The component's other graphs, such as a video decoder's for the first frame, in COMPONENT.PART.onnx.
     parts: dict[str, "Component"] = Field(default_factory=dict)
+    foreign: Foreign | None = None
+
+    @property
+    def has_graph(self) -> bool:
+        """Whether the files `onnx` and `data` exist, as they do unless another tool's plan was given."""
+        return not (self.foreign and self.foreign.is_plan)
 
     @property
     def graphs(self) -> list["Component"]:
@@ -155,7 +113,9 @@ class Component(Record):
 
     @property
     def call_signature(self) -> Signature:
-        """The call that the pipeline makes, which is the graph's own unless that takes it in pieces."""
+        """The call that the pipeline makes, where that is not the graph's or the plan's own signature."""
+        if self.foreign and self.foreign.is_plan:
+            return self.foreign.call
         return self.pieces.whole if self.pieces else self.signature
 
     @property
@@ -165,7 +125,7 @@ class Component(Record):
     @property
     def unshared(self) -> bool:
         """Whether this graph is the variant's alone, and not shared with the reference."""
-        return bool(self.precision or self.split)
+        return bool(self.precision or self.split or self.foreign)
 
     @property
     def current_plan(self) -> Plan | None:
@@ -175,7 +135,8 @@ class Component(Record):
         return [*self.graph_paths(), *self.plan_paths()]
 
     def graph_paths(self) -> list[str]:
-        return [path for graph in self.graphs for path in (graph.onnx, graph.data, graph.scales) if path]
+        graphs = self.graphs if self.has_graph else []
+        return [path for graph in graphs for path in (graph.onnx, graph.data, graph.scales) if path]
 
     def weight_paths(self) -> list[str]:
         """Return the files that a plan needs beside itself, because it takes its weights as inputs."""
@@ -276,6 +237,11 @@ class Variant(Record):
 
     def map_graphs(self, change: Callable[[Component], Component]) -> Self:
         return self.with_(components={name: c.map_graphs(change) for name, c in self.components.items()})
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it runs a graph or a plan that another tool built."""
+        return any(component.foreign for component in self.components.values())
 
     @property
     def has_stale_schedule(self) -> bool:

@@ -217,11 +217,10 @@ def weights(config: "configs.WeightsConfig") -> None:
 
 def inspect(config: "configs.InspectConfig") -> None:
     """Show what each variant quantizes, its scales, I/O and kernels, and what will not run fast."""
-    from trtcmp._bundle.bundle import open_bundle
-    from trtcmp._leaves.inspection.inspection import inspect_bundle
+    from trtcmp._leaves.inspection.start import start_inspection
     from trtcmp._leaves.inspection.terminal import render
 
-    inspection = inspect_bundle(open_bundle(config.bundle), config.variant, config.gpu)
+    inspection = start_inspection(config)
     show(inspection.model_dump_json(indent=1) if config.as_json else render(inspection))
 
 

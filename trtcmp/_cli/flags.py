@@ -14,7 +14,13 @@ from trtcmp._config.options import Option, Text
 from trtcmp._util.errors import InputError
 
 _UNDECODED = re.compile("[\ud800-\udfff]")  # how Python hands over bytes that are not text
-_NAMING_FILES = (Text.PATH, Text.SOURCE, Text.LORA, Text.VARIANT)  # a file's name may be any bytes
+_NAMING_FILES = (
+    Text.PATH,
+    Text.SOURCE,
+    Text.LORA,
+    Text.VARIANT,
+    Text.FILE_PAIR,
+)  # a file's name may be any bytes
 
 
 def parameters_of(config: type[Config]) -> list[Any]:

@@ -134,6 +134,8 @@ def _as_flagged(place: str, option: Option, value: object, folder: Path) -> obje
             return [f"{key}={_json(place, item)}" for key, item in value.items()]
         case Text.PAIR, dict():
             return [f"{key}={item}" for key, item in value.items()]
+        case Text.FILE_PAIR, dict():
+            return [_anchored(option.kind, f"{key}={item}", folder) for key, item in value.items()]
         case Text.RANGE, list():
             return ":".join(str(_typed(place, int, item)) for item in value)
     items = value if option.many and isinstance(value, list) else [value]
@@ -175,6 +177,9 @@ def _anchored(kind: type | Text, value: object, folder: Path) -> object:
             for variant in value.split(",")
         )
         return ",".join(map(str, variants))
+    if kind is Text.FILE_PAIR:
+        component, equals, path = value.partition("=")
+        return f"{component}{equals}{_anchored(Text.PATH, path, folder)}"
     if kind is Text.RECIPE:
         is_path = not value.lstrip().startswith("{") and bool(Path(value).suffix or "/" in value)
     elif kind is Text.SOURCE:

@@ -58,6 +58,7 @@ def _build_facts(run_config: RunConfig, plan: Plan | None) -> BuildFacts:
         recipe=recipe,
         recipe_changes=changes,
         calibration=_calibration_facts(variant.calibration) if variant.calibration else None,
+        foreign=variant.is_foreign,
         parent=variant.parent,
         target=plan.target if plan else None,
         compiler=f"{plan.compiler} {plan.compiler_version}" if plan else None,

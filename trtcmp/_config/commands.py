@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar
 from trtcmp._config.base import SAMPLING, Config
 from trtcmp._config.options import (
     File,
+    FilePairs,
     Files,
     Location,
     Locations,
@@ -256,6 +257,12 @@ class BuildConfig(CompilerOptions, HubOptions):
     modelopt_checkpoint: File | None = option(
         "A denoiser that ModelOpt quantized and saved with mto.save. Nothing is calibrated."
     )
+    onnx: FilePairs | None = option("Make the variant --name of this graph, which another tool exported.")
+    plan: FilePairs | None = option("Make the variant --name of this finished plan. It needs the plan's GPU.")
+    io: Pairs | None = option(
+        "Which of the pipeline's tensors one of that file's is, such as x=sample or sigma=timestep*1000.",
+        metavar="THEIRS=OURS",
+    )
     trust_remote_code: bool = option("Run the Python code that the model brings.", False, runs_code=True)
     allow_pickle: bool = option("Load pickled weights, which can run code.", False, runs_code=True)
     offload: bool = option("Keep each component on the GPU only while it runs.", False)
@@ -459,6 +466,8 @@ class WeightsConfig(HubOptions):
 
 class InspectConfig(BundleOptions):
     command = "inspect"
+
+    bundle: File = option("A bundle, or an ONNX file of any tool's.", ..., positional=True)
     variant: Names = option(
         "The variants to show. Default: all. Name one to list its layers.", (), metavar="A,B"
     )

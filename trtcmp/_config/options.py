@@ -24,6 +24,7 @@ class Text(Enum):
     VARIANT = "[BUNDLE:]V"
     RANGE = "LEAST:MOST"
     PAIR = "KEY=VALUE"
+    FILE_PAIR = "COMPONENT=FILE"
     JSON_PAIR = "KEY=JSON"
 
 
@@ -61,8 +62,18 @@ def _pairs(value: object) -> object:
         return value
     pairs = [str(name).partition("=") for name in names]
     if not all(equals for _, equals, _ in pairs):
-        raise ValueError("must be like vae_decoder=fp32")
+        raise ValueError("must be like KEY=VALUE")
     return {key.strip(): text.strip() for key, _, text in pairs}
+
+
+def _file_pairs(value: object) -> object:
+    """Parse COMPONENT=FILE items into a dict. A file's name may have commas in it."""
+    if not isinstance(items := _several(value), list | tuple):
+        return value
+    pairs = [str(item).partition("=") for item in items]
+    if not all(name and path for name, _, path in pairs) or len({name for name, _, _ in pairs}) < len(pairs):
+        raise ValueError("must be like unet=model.onnx, with one file for each component")
+    return {name.strip(): path for name, _, path in pairs}
 
 
 def _prompt(text: str) -> str:
@@ -85,6 +96,7 @@ Loras = Annotated[tuple[GivenLora, ...], Text.LORA, BeforeValidator(_loras)]
 RecipeOrName = Annotated[str | Path | Mapping[str, object], Text.RECIPE]
 Range = Annotated[tuple[int, int], Text.RANGE, BeforeValidator(_range)]
 Pairs = Annotated[dict[str, str], Text.PAIR, BeforeValidator(_pairs)]
+FilePairs = Annotated[dict[str, str | Path], Text.FILE_PAIR, BeforeValidator(_file_pairs)]
 
 
 def option(
@@ -159,7 +171,7 @@ class Option:
         if self.positional or (value == self.default and self.from_environment in (None, value)):
             return []
         if isinstance(value, Mapping):
-            spell = str if self.kind is Text.PAIR else json.dumps
+            spell = json.dumps if self.kind is Text.JSON_PAIR else str
             return [word for key in value for word in (self.flag, f"{key}={spell(value[key])}")]
         if self.kind is Text.RANGE and isinstance(value, list | tuple):
             return [self.flag, ":".join(map(str, value))]
@@ -185,7 +197,7 @@ def options_of(model: type[BaseModel]) -> Iterator[Option]:
             kind,
             str(field.description),
             ... if field.is_required() else field.default,
-            ... in parts or kind in (Text.PAIR, Text.JSON_PAIR),
+            ... in parts or kind in (Text.PAIR, Text.FILE_PAIR, Text.JSON_PAIR),
             **extra,  # type: ignore[arg-type]
         )
 

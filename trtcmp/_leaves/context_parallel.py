@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, functional
 
-from trtcmp._bundle.manifest import RANK
+from trtcmp._bundle.signature import RANK
 from trtcmp._core.exporter.workarounds import additive_mask
 from trtcmp._core.graph.collectives import ALL_GATHER, ALL_TO_ALL, DOMAIN, OPERATOR, attributes
 from trtcmp._core.pipelines.calls import Call

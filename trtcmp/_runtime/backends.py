@@ -46,6 +46,8 @@ def runtime_device(runtime: str) -> "torch.device":
 
 def why_unrunnable(variant: Variant, runtime: str) -> str | None:
     """Say why no plan of this variant could run here, however it was compiled, or return None."""
+    if runtime != TENSORRT and not all(graph.has_graph for graph in variant.graphs):
+        return "it is a finished plan with no graph, so it runs only with TensorRT on a GPU."
     if runtime == TENSORRT and (gpu := hardware.find_gpu()) and (lacking := lacking_precision(variant, gpu)):
         return (
             f"this GPU ({gpu.target}) has no {lacking.name.upper()}, which needs sm{lacking.oldest_gpu} "
@@ -88,6 +90,10 @@ def open_engine(
     A plan that streams its weights leaves `leave_bytes` of the GPU free. A split graph needs its `team`.
     """
     engine = _bare_engine(bundle, component, runtime, leave_bytes, team)
+    if component.foreign and not component.has_graph:
+        from trtcmp._runtime.bound_engine import BoundEngine
+
+        return BoundEngine(engine, component.foreign)
     if component.signature.weights:
         from trtcmp._runtime.engine_weights import stored_weights
 

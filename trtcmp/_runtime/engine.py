@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from trtcmp._bundle.manifest import Signature, TensorSpec
+from trtcmp._bundle.signature import Signature, TensorSpec
 
 Tensors = Mapping[str, torch.Tensor]
 

@@ -10,7 +10,8 @@ import torch
 from onnx_ir.tensor_adapters import to_torch_dtype
 
 from trtcmp._bundle.bundle import Bundle
-from trtcmp._bundle.manifest import Component, WeightInput
+from trtcmp._bundle.manifest import Component
+from trtcmp._bundle.signature import WeightInput
 from trtcmp._core.graph.files import load_graph, stored_bytes
 
 

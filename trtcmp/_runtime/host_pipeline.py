@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from trtcmp._bundle.manifest import MAIN_DENOISERS, REFERENCE, Signature, TensorSpec
+from trtcmp._bundle.manifest import MAIN_DENOISERS, REFERENCE
+from trtcmp._bundle.signature import Signature, TensorSpec
 from trtcmp._config.sampling import Sample, flag
 from trtcmp._core.device import cuda, memory
 from trtcmp._core.loaders.loading import load_pipeline
@@ -68,7 +69,7 @@ class _BlankEngine:
         if self._denoises:
             return prediction_shape(self.signature, output, self._inputs)
         tokens = next(iter(self._inputs.values()))
-        limits = zip(output.min_shape or output.shape, output.max_shape or output.shape, strict=True)
+        limits = output.limits
         return [
             tokens.shape[min(axis, 1)] if least < most else least for axis, (least, most) in enumerate(limits)
         ]

@@ -8,7 +8,7 @@ import torch
 from onnx_ir.tensor_adapters import from_torch_dtype
 from onnxruntime import OrtValue
 
-from trtcmp._bundle.manifest import Signature
+from trtcmp._bundle.signature import Signature
 from trtcmp._core.graph.files import load_graph
 from trtcmp._core.graph.session import Exchange, SplitSession, open_session
 from trtcmp._core.graph.weight_inputs import lift
@@ -25,8 +25,13 @@ class OnnxEngine:
     streamed_bytes = 0
     uncapturable: str | None = None
 
-    def __init__(self, path: Path, signature: Signature, exchange: Exchange | None = None) -> None:
-        """Open the graph. A split one needs `exchange`, to run its collectives."""
+    def __init__(
+        self, path: Path, signature: Signature, exchange: Exchange | None = None, *, optimize: bool = True
+    ) -> None:
+        """Open the graph. A split one needs `exchange`, to run its collectives.
+
+        Without `optimize` it opens sooner and takes less memory, but runs more slowly.
+        """
         self._path, self.signature = path, signature
         lift(model := load_graph(path), signature.weights)
         with torch.inference_mode(False):  # or their writes would not be counted, which other ranks rely on
@@ -35,7 +40,7 @@ class OnnxEngine:
         self._fed = {name: _ort_view(buffer) for name, buffer in buffers.items()}
         try:
             make_session = partial(SplitSession, exchange=exchange) if exchange else open_session
-            self._session: Any = make_session(model, path.parent, optimize=True)
+            self._session: Any = make_session(model, path.parent, optimize=optimize)
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise InputError(f"ONNX Runtime cannot open {path}: {error}") from None
 

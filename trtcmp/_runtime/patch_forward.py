@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from trtcmp._bundle.manifest import Signature, TensorSpec
-from trtcmp._core.pipelines.calls import Call, first_difference, join_result, noisy_input
+from trtcmp._bundle.signature import Signature, TensorSpec, noisy_input
+from trtcmp._core.pipelines.calls import Call, first_difference, join_result
 from trtcmp._core.pipelines.components import PipelineComponent, all_intercepted
 from trtcmp._core.pipelines.protocol import Pipeline, parameters
 from trtcmp._runtime.engine import Engines, Tensors, unserved
@@ -62,6 +62,13 @@ def _check_call(pipeline: Pipeline, component: str, call: Call, signature: Signa
     for spec in specs:
         if unserved(spec, shape := tuple(call.tensors[spec.name].shape)):
             raise _shape_refusal(pipeline, component, spec, shape, specs)
+        tensor = call.tensors[spec.name]
+        if spec.dtype.startswith("int") and tensor.is_floating_point() and tensor.frac().any():
+            raise InputError(
+                f"The {component} engine takes {spec.name} as a whole number, and this call's is not one. "
+                "Use the scheduler and the number of steps that it was built with.",
+                option="num_inference_steps",
+            )
     constants = call.frozen()
     if name := first_difference(constants, signature.constants):
         built, actual = signature.constants.get(name), constants.get(name)

@@ -8,7 +8,8 @@ import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from trtcmp._bundle.manifest import FIRST_FRAME, Component, Signature
+from trtcmp._bundle.manifest import FIRST_FRAME, Component
+from trtcmp._bundle.signature import Signature
 from trtcmp._core.graph.layers import FRAME_AXIS
 from trtcmp._core.pipelines.calls import Call, join_result, split_result
 from trtcmp._core.pipelines.patching import replaced

@@ -8,7 +8,8 @@ from weakref import WeakSet
 
 import torch
 
-from trtcmp._bundle.manifest import Plan, Signature, WeightInput
+from trtcmp._bundle.manifest import Plan
+from trtcmp._bundle.signature import Signature, WeightInput
 from trtcmp._core.device import cuda
 from trtcmp._runtime.engine import Tensors, unserved
 from trtcmp._runtime.engine_weights import by_initializer

@@ -8,7 +8,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from trtcmp._bundle.manifest import Plan, Signature
+from trtcmp._bundle.manifest import Plan
+from trtcmp._bundle.signature import Signature
 from trtcmp._config.precisions import FP8
 from trtcmp._core.compiler.compatibility import COMPILER_NAMES, plan_mismatch, require_trust
 from trtcmp._core.compiler.plan_file import deserialize
@@ -70,8 +71,13 @@ def _import_compiler(name: str) -> ModuleType:
 class LoadedPlan:
     """The weights of one plan. Contexts point into it, so whoever holds one must hold this too."""
 
-    def __init__(self, path: Path, plan: Plan, signature: Signature, leave_bytes: int | None = None) -> None:
-        """A plan that can stream leaves `leave_bytes` free, or else a quarter of the free memory."""
+    def __init__(
+        self, path: Path, plan: Plan, signature: Signature | None, leave_bytes: int | None = None
+    ) -> None:
+        """A plan that can stream leaves `leave_bytes` free, or else a quarter of the free memory.
+
+        Without a `signature` the plan is only to be described, and cannot make contexts.
+        """
         gpu = _gpu_for(path, plan)
         self.path = path
         self.is_rtx = plan.compiler == RTX
@@ -90,6 +96,8 @@ class LoadedPlan:
         if plan.version_compatible:
             runtime.engine_host_code_allowed = True
         self.engine = self.check(deserialize(trt, runtime, path, plan.weight_streaming), "load the plan")
+        if signature is None:
+            return
         self._check_tensors(signature)
         self.streamed_bytes = self._budget_weights(leave_bytes) if plan.weight_streaming else 0
 
@@ -117,6 +125,10 @@ class LoadedPlan:
         """The size of the weights that stay on the GPU, if TensorRT reports it."""
         total = self.engine.get_engine_stat(self.trt.EngineStat.TOTAL_WEIGHTS_SIZE)
         return total - self.streamed_bytes if total >= self.streamed_bytes else None
+
+    def dtype_of(self, tensor: str) -> str:
+        kind = self.engine.get_tensor_dtype(tensor).name
+        return _FLOAT_NAMES.get(kind, kind.lower())
 
     def new_context(self) -> Any:
         """Create an execution context with no scratch memory of its own."""
@@ -185,8 +197,8 @@ class LoadedPlan:
         problems = []
         layouts = {spec.name: spec.layout for spec in signature.weights}
         for spec in (*signature.inputs, *signature.weights, *signature.outputs):
-            kind, shape = engine.get_tensor_dtype(spec.name).name, tuple(engine.get_tensor_shape(spec.name))
-            if (dtype := _FLOAT_NAMES.get(kind, kind.lower())) != spec.dtype:
+            shape = tuple(engine.get_tensor_shape(spec.name))
+            if (dtype := self.dtype_of(spec.name)) != spec.dtype:
                 problems.append(f"{spec.name} is {dtype}, not {spec.dtype}")
             if len(shape) != len(spec.shape) or any(
                 size not in (-1, expected_size) for size, expected_size in zip(shape, spec.shape, strict=True)

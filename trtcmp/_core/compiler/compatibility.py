@@ -109,6 +109,8 @@ def plan_for_this_machine(bundle: Bundle, component: Component) -> Plan:
         if plans
         else f"{component.onnx} has no plan"
     )
+    if not component.has_graph:
+        raise InputError(f"{problem}. It was given with no graph, so build with a --plan for this machine.")
     options = f"--target {gpu.target}"
     variants = bundle.manifest.variants
     if len(usable := [name for name in variants if not lacking_precision(variants[name], gpu)]) < len(

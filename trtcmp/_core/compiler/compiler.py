@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
-from trtcmp._bundle.manifest import Signature, WeightInput
+from trtcmp._bundle.signature import Signature, WeightInput
 from trtcmp._core.compiler.kernels import INPUTS, Kernel, Listing
 from trtcmp._core.compiler.plan_file import deserialize
 from trtcmp._core.compiler.targets import Toolchain

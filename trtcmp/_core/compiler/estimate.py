@@ -67,6 +67,7 @@ CARDS = (
     Card("RTX 5090", 120, 419, 1792, _PCIE_5, geforce=True),
 )
 _STAGES = {"text_encoder": "text_encoding", "denoiser": "loop", "vae_decoder": "decoding"}  # by role
+_LEAST_TRACED_SHARE = 0.95  # of the multiply-adds. Any that are not traced would seem to take no time.
 _FILLER = re.compile(r"nvidia|geforce|rtx|generation|[\W_]")
 
 
@@ -189,6 +190,8 @@ def listing_for(bundle: Bundle, component: Component, card: Card) -> tuple[Listi
     """Return the listing to estimate from, which is for the card's target if possible, and its target."""
     if component.precision and card.capability < PRECISIONS[component.precision].oldest_gpu:
         raise NoEstimate(f"the {card.name} has no {component.precision.upper()}")
+    if component.foreign and component.foreign.traced_share < _LEAST_TRACED_SHARE:
+        raise NoEstimate("the kernels of another tool's file could not be traced to the model's layers")
     for_card = (plan for plan in component.plans if plan.target == card.target and plan.listing)
     plan = next(for_card, component.current_plan)
     if plan is None or (listing := stored_listing(bundle, plan)) is None:

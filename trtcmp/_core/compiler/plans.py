@@ -7,7 +7,8 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from trtcmp._bundle.bundle import Bundle, open_bundle
-from trtcmp._bundle.manifest import REFERENCE, Component, Plan, Signature, Variant
+from trtcmp._bundle.manifest import REFERENCE, Component, Plan, Variant
+from trtcmp._bundle.signature import Signature
 from trtcmp._bundle.update import Update, updating
 from trtcmp._core.compiler.kernels import Listing, fallbacks
 from trtcmp._core.compiler.targets import Toolchain
@@ -81,6 +82,9 @@ def compile_bundle(
         selected = {REFERENCE, *(bundle.variant(name)[0] for name in names or variants)}
         for name in sorted(selected):
             for component in variants[name].graphs:
+                if not component.has_graph:
+                    say(f"Leaving {component.plan} as it is, since it was given with no graph")
+                    continue
                 if component.precision and not toolchain.supports(component.precision):
                     raise InputError(
                         f"{toolchain.target} has no {component.precision.upper()}, which {name} needs. "
@@ -107,7 +111,7 @@ def with_plans(
     compiled: dict[str, Component] = {}
     for name in filter(toolchains.get, variants):
         for component in variants[name].graphs:
-            if component.onnx not in compiled:
+            if component.has_graph and component.onnx not in compiled:
                 compiled[component.onnx] = _with_plan(update, component, toolchains[name], timing_cache)
     return {
         name: variant.map_graphs(lambda graph: compiled.get(graph.onnx, graph))

@@ -12,7 +12,7 @@ from math import ceil, prod
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, Required, TypedDict, cast
 
-from trtcmp._bundle.manifest import TensorSpec, WeightInput
+from trtcmp._bundle.signature import TensorSpec, WeightInput
 from trtcmp._config.precisions import FORMATS, UNKNOWN
 from trtcmp._core.compiler.dynamic_sizes import ListedKernel, ListedTensor, NodeValue, count_values
 from trtcmp._util.records import Record

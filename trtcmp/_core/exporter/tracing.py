@@ -38,7 +38,7 @@ from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
-from trtcmp._bundle.manifest import Signature
+from trtcmp._bundle.signature import Signature
 from trtcmp._core.exporter.complex_numbers import RealPairs
 from trtcmp._core.exporter.selections import Selections
 from trtcmp._core.exporter.workarounds import mark, workarounds

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from trtcmp._core.graph.collectives import collectives, operation_of, simulate_collective
-from trtcmp._core.graph.editing import between, operand, subgraph, values_read
+from trtcmp._core.graph.editing import between, dtype_of, operand, subgraph, values_read
 from trtcmp._core.graph.layers import Attention, attentions
-from trtcmp._core.graph.operators import compute, load
+from trtcmp._core.graph.operators import compute, computed_as, load
 from trtcmp._core.graph.session import PIECE_BYTES, open_session
 
 Values = Mapping[ir.Value, Tensor]
@@ -31,8 +31,11 @@ class Evaluator:
         self._inner_nodes = {node for attention in self._attentions.values() for node in attention.nodes[:-1]}
 
     def bind_inputs(self, feeds: Mapping[str, Tensor]) -> dict[ir.Value, Tensor]:
-        """Bind tensors to the graph's inputs by name, and move them to the device."""
-        return {value: feeds[str(value.name)].to(self.device) for value in self.model.graph.inputs}
+        """Bind tensors to the graph's inputs by name, on the device and in the types that it computes in."""
+        return {
+            value: feeds[str(value.name)].to(self.device, computed_as(dtype_of(value)))
+            for value in self.model.graph.inputs
+        }
 
     def run(self, *rank_feeds: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Run the graph on each rank's feeds, and return the first rank's outputs.

@@ -23,16 +23,26 @@ def load_graph(path: Path) -> ir.Model:
         model = ir.load(path)
     except DecodeError as error:
         raise InputError(f"{path} is damaged: {error}") from None
-    tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
-    nodes = chain(model.graph.all_nodes(), *(function.all_nodes() for function in model.functions.values()))
-    for attribute in (attribute for node in nodes for attribute in node.attributes.values()):
-        tensors += attribute.value if attribute.type == ir.AttributeType.TENSORS else [attribute.value]
-    for tensor in tensors:
+    for tensor in tensors_of(model):
         if isinstance(tensor, ir.ExternalTensor) and str(tensor.location) != f"{path.name}.data":
             raise InputError(
                 f"{path} looks for {tensor.name} in {tensor.location}, outside its own data file."
             )
     return model
+
+
+def tensors_of(model: ir.Model) -> list[ir.TensorProtocol]:
+    """Return every tensor that a model holds: in initializers and attributes, in subgraphs and functions."""
+    bodies: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
+    graphs = [model.graph, *(graph for body in bodies for graph in body.subgraphs())]
+    tensors = [tensor_of(value) for graph in graphs for value in graph.initializers.values()]
+    for node in chain.from_iterable(body.all_nodes() for body in bodies):
+        for attribute in (attribute for attribute in node.attributes.values() if not attribute.is_ref()):
+            if attribute.type in (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS):
+                tensors += (
+                    attribute.value if attribute.type == ir.AttributeType.TENSORS else [attribute.value]
+                )
+    return tensors
 
 
 def save_graph(model: ir.Model, path: Path) -> None:

@@ -158,6 +158,12 @@ def quantized_nodes(graph: ir.Graph) -> dict[str, str]:
     }
 
 
+def is_stored(value: ir.Value) -> bool:
+    """Tell whether a value is a weight or a constant, perhaps in another layout or type."""
+    source = before(value, "Transpose", "Cast", "Identity")
+    return source.is_initializer() or produced_by(source, "Constant") is not None
+
+
 def _dequantizer(value: ir.Value) -> ir.Node | None:
     return produced_by(before(value, "Transpose", "Cast"), "DequantizeLinear")
 

@@ -54,14 +54,15 @@ def load(stored: ir.TensorProtocol, device: torch.device) -> Tensor:
     """Load a stored tensor. A 16-bit one is widened to FP32 only once it is on the device."""
     shape = stored.shape.numpy()
     if not prod(shape):
-        return torch.empty(shape, dtype=_wide(stored.dtype), device=device)
+        return torch.empty(shape, dtype=computed_as(stored.dtype), device=device)
     if stored.dtype == ir.DataType.FLOAT4E2M1:  # which PyTorch cannot convert
         return torch.from_numpy(stored.numpy().astype(np.float32)).to(device)
     raw = torch.from_numpy(np.require(stored_bytes(stored), requirements="W")).to(device)
-    return raw.view(to_torch_dtype(stored.dtype)).reshape(shape).to(_wide(stored.dtype))
+    return raw.view(to_torch_dtype(stored.dtype)).reshape(shape).to(computed_as(stored.dtype))
 
 
-def _wide(dtype: ir.DataType) -> torch.dtype:
+def computed_as(dtype: ir.DataType) -> torch.dtype:
+    """Return the type that values of an ONNX type are held in. 16-bit ones are widened."""
     return torch.float32 if dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) else to_torch_dtype(dtype)
 
 
@@ -235,7 +236,7 @@ _OPERATORS: dict[str, _Operator] = {
     "Max": lambda *tensors: reduce(torch.maximum, tensors),
     "Equal": torch.eq,
     "Gelu": lambda x, *, approximate="none": functional.gelu(x, approximate=approximate),
-    "Cast": lambda x, *, to: x.to(_wide(ir.DataType(to))),
+    "Cast": lambda x, *, to: x.to(computed_as(ir.DataType(to))),
     "Identity": lambda x: x,
     "Constant": lambda *, value: value,
     "ConstantOfShape": _constant_of_shape,

@@ -15,7 +15,7 @@ from onnx_ir.passes.common import (
     ShapeInferencePass,
 )
 
-from trtcmp._bundle.manifest import Signature, TensorSpec
+from trtcmp._bundle.signature import Signature, TensorSpec
 from trtcmp._core.graph.attention_layout import put_tokens_first, tag_projections
 from trtcmp._core.graph.editing import (
     DTYPES,
@@ -73,6 +73,11 @@ def tidy(
     if any(len(shape) == 4 and shape[0] > 1 for shape in shapes.values()):
         _expand_shifted_group_norms(graph)
     RemoveUnusedNodesPass()(model)
+    declare_signature(graph, signature)
+
+
+def declare_signature(graph: ir.Graph, signature: Signature) -> None:
+    """Give the graph's inputs and outputs their types and shapes, and take the shapes off the rest."""
     for node in graph.all_nodes():
         for value in node.outputs:
             value.shape = None  # traced sizes would bind the graph to them
@@ -111,7 +116,7 @@ def _tag_layers(graph: ir.Graph, layers: Iterable[str]) -> None:
 
 def _declared_shape(spec: TensorSpec) -> ir.Shape:
     """Return the shape of an input or output, with a symbol for each axis whose size varies."""
-    bounds = enumerate(zip(spec.min_shape or spec.shape, spec.max_shape or spec.shape, strict=True))
+    bounds = enumerate(spec.limits)
     return ir.Shape([least if least == most else f"{spec.name}.{axis}" for axis, (least, most) in bounds])
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from trtcmp._bundle.manifest import WeightInput
+from trtcmp._bundle.signature import WeightInput
 from trtcmp._core.graph.attention_layout import flatten_norms, join_heads, stacks_in_place
 from trtcmp._core.graph.editing import (
     add_before,

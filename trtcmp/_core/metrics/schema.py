@@ -174,6 +174,7 @@ class BuildFacts(Record):
     recipe: str | None = None  # the nearest built-in recipe; None where trtcmp chose no scales
     recipe_changes: dict[str, JsonValue] = Field(default_factory=dict)  # the fields that differ from it
     calibration: CalibrationFacts | None = None
+    foreign: bool = False  # whether another tool built its graph or its plan
     parent: str | None = None
     target: str | None = None  # of the denoiser's plan; None without one
     compiler: str | None = None  # its name and version

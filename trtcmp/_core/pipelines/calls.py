@@ -15,6 +15,8 @@ from pydantic import JsonValue
 from pydantic_core import to_jsonable_python
 from torch.utils._pytree import tree_map_only
 
+from trtcmp._bundle.signature import noisy_input
+
 TIMESTEP = "timestep"
 AS_REAL = "as_real"  # ends the name of a complex tensor, whose real and imaginary parts are on a last axis
 # A ControlNet's strength, or a list of them. It may change at any step, so it must be an input of the graph.
@@ -158,11 +160,6 @@ def with_defaults(function: Callable[..., object], arguments: Mapping[str, objec
     """Return `arguments`, completed with the function's default values."""
     parameters = inspect.signature(function).parameters.values()
     return {p.name: p.default for p in parameters if p.default is not p.empty} | dict(arguments)
-
-
-def noisy_input(names: Sequence[str]) -> str:
-    """Pick the denoiser's input for the latents: the usual name in a UNet or transformer, or the first."""
-    return next((name for name in ("sample", "hidden_states") if name in names), names[0])
 
 
 def batched_branches(inputs: Mapping[str, torch.Tensor], samples: int) -> int:

@@ -20,8 +20,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from trtcmp._bundle.calls import Tensors, load_group, storable
+from trtcmp._bundle.signature import noisy_input
 from trtcmp._config.precisions import FP16_MAX
-from trtcmp._core.pipelines.calls import TIMESTEP, noisy_input
+from trtcmp._core.pipelines.calls import TIMESTEP
 from trtcmp._core.pipelines.patching import intercepted_attention
 from trtcmp._core.quantization.modules import Convolution, LayerModule
 from trtcmp._util.errors import StageError

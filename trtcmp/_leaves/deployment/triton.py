@@ -8,8 +8,9 @@ from itertools import combinations
 from pathlib import Path
 
 from trtcmp._bundle.bundle import Bundle, open_bundle
-from trtcmp._bundle.manifest import Component, Plan, TensorSpec
+from trtcmp._bundle.manifest import Component, Plan
 from trtcmp._bundle.schedule import SCHEDULE
+from trtcmp._bundle.signature import TensorSpec
 from trtcmp._config.commands import CompileConfig
 from trtcmp._config.precisions import NAMES
 from trtcmp._core.compiler.compatibility import plans_for
@@ -145,7 +146,7 @@ def _tensor_lines(direction: str, specs: Iterable[TensorSpec]) -> list[str]:
     for spec in specs:
         if spec.dtype not in _TYPES:
             raise InputError(f"The {direction} {spec.name} is {spec.dtype}, for which Triton has no type.")
-        ends = zip(spec.min_shape or spec.shape, spec.max_shape or spec.shape, strict=True)
+        ends = spec.limits
         dims = [least if least == most else -1 for least, most in ends]
         lines.append(
             f"{direction} {{ name: {json.dumps(spec.name)} data_type: {_TYPES[spec.dtype]} dims: {dims} }}"

@@ -201,7 +201,8 @@ def _check_variant(
     for component in variant.graphs:
         # The plan that this machine would load. If it would load none, any of them may be deployed.
         plans = [runnable] if (runnable := fitting_plan(component)) else component.plans
-        files = [component.onnx, component.data] if graphs else [plan.path for plan in plans]
+        as_graph = graphs and component.has_graph
+        files = [component.onnx, component.data] if as_graph else [plan.path for plan in plans]
         if not files:
             findings.append(Finding(file=component.onnx, ok=False, detail="has no plan"))
         for path in dict.fromkeys(path for path in (*files, *component.weight_paths()) if path not in faults):

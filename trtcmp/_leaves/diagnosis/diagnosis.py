@@ -233,11 +233,12 @@ class _Case:
     def _diff(self, component: str, pair: GraphPair, calls: Sequence[Traced]) -> Findings:
         """Find each layer's own error, and the error that accumulates before it.
 
-        On a GPU the latter comes from probe engines. Those of a split graph would need all of its ranks, so
-        it is evaluated as on a CPU.
+        On a GPU the latter comes from probe engines. Those of a split graph would need all of its ranks, and
+        another tool's graph has no marked blocks to probe, so both are evaluated as on a CPU.
         """
         ranks = pair.reference.component.ranks, pair.candidate.component.ranks
-        by_probes = self.candidate.on_gpu and ranks == (1, 1)
+        is_foreign = pair.reference.component.foreign or pair.candidate.component.foreign
+        by_probes = self.candidate.on_gpu and ranks == (1, 1) and not is_foreign
         findings = self.worker.call(
             f"Comparing the layers of {pair.candidate.component.onnx}",
             layer_diffs.diff_layers,

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 from trtcmp._bundle.calls import load_group, save_groups
+from trtcmp._bundle.signature import noisy_input
 from trtcmp._config.sampling import Sample
 from trtcmp._core.metrics.schema import DriftStep
-from trtcmp._core.pipelines.calls import noisy_input
 from trtcmp._runtime.engine import Tensors, relative_l2
 from trtcmp._runtime.runner import Runner
 from trtcmp._runtime.steps import EngineCall, Hook, Proceed, Step, hooked

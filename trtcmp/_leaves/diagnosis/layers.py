@@ -14,14 +14,15 @@ from polygraphy.logger import G_LOGGER
 from safetensors import safe_open
 
 from trtcmp._bundle.calls import load_group
-from trtcmp._bundle.manifest import RANK, Component
+from trtcmp._bundle.manifest import Component
+from trtcmp._bundle.signature import RANK
 from trtcmp._config.precisions import FP8, FP16_MAX, PRECISIONS
 from trtcmp._core.device.memory import on_best_device
 from trtcmp._core.graph.collectives import collectives, operation_of, simulate_collective
 from trtcmp._core.graph.editing import DTYPES, operand
 from trtcmp._core.graph.evaluation import Evaluator, Walk
 from trtcmp._core.graph.files import load_graph
-from trtcmp._core.graph.layers import AFTER, ATTENTION, BLOCK, TOKENS, SpanKey
+from trtcmp._core.graph.layers import AFTER, ATTENTION, BLOCK, TOKENS, SpanKey, is_stored
 from trtcmp._leaves.diagnosis.findings import Error, Findings, GraphFile, GraphPair, Tally
 from trtcmp._leaves.diagnosis.spans import SpannedGraph
 from trtcmp._runtime.engine import Tensors
@@ -149,7 +150,10 @@ class _Graph:
         quantizers = {
             n: [operand(n, 0), operand(n, 1)]
             for n in nodes
-            if n.op_type in _QUANTIZERS and AFTER not in str(n.name)
+            if key[1] in self.component.quantized
+            and n.op_type in _QUANTIZERS
+            and AFTER not in str(n.name)
+            and not is_stored(operand(n))
         }
         walk = Walk(self._evaluator, known, [*(v for read in quantizers.values() for v in read), span.output])
 
@@ -182,6 +186,8 @@ class _Diff:
 
     def _matches(self, key: SpanKey) -> bool:
         other = self.candidate.spans.get(key)
+        if key[0] == ATTENTION and (self.reference.component.foreign or self.candidate.component.foreign):
+            return False  # another tool may apply its scale or its mask at another place
         return (
             other is not None
             and len(other.inputs) == len(self.reference.spans[key].inputs)

@@ -11,6 +11,8 @@ def is_denoiser(variant: RunConfig, component: str) -> bool:
 def diffed_components(reference: RunConfig, candidate: RunConfig) -> list[str]:
     """List the denoisers, and any other component that differs. Refuse a pair with no layer in common."""
     expected, actual = reference.variant.components, candidate.variant.components
+    for variant in (reference, candidate):
+        _check_traced(variant)
     comparable = [
         name
         for name in expected
@@ -35,6 +37,18 @@ def diffed_components(reference: RunConfig, candidate: RunConfig) -> list[str]:
             variant.bundle.file(variant.variant.components[name].onnx)
             variant.bundle.file(variant.variant.components[name].data)
     return names
+
+
+def _check_traced(variant: RunConfig) -> None:
+    """Refuse another tool's file if its layers cannot be told apart."""
+    for graph in variant.variant.graphs:
+        if graph.foreign and not graph.foreign.traced_share:
+            unnamed = "the names of its nodes and weights do not say which modules they came from"
+            cause = unnamed if graph.has_graph else "it is a finished plan, with no graph"
+            raise InputError(
+                f"--layers cannot find the layers of {variant.name}: {cause}. Leave --layers out, or "
+                "give the graph as PyTorch exported it."
+            )
 
 
 def _tensor_names(variant: RunConfig, component: str) -> list[set[str]]:

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from trtcmp._bundle.manifest import Plan, Signature, TensorSpec
+from trtcmp._bundle.manifest import Plan
 from trtcmp._bundle.model_ref import Lora
+from trtcmp._bundle.signature import Signature, TensorSpec
 from trtcmp._core.compiler.compatibility import plan_for_this_machine
 from trtcmp._core.compiler.plans import compile_in_worker, timing_cache_for
 from trtcmp._core.compiler.targets import Toolchain

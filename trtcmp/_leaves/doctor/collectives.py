@@ -9,7 +9,8 @@ from pathlib import Path
 import onnx_ir as ir
 import torch
 
-from trtcmp._bundle.manifest import Plan, Signature, TensorSpec
+from trtcmp._bundle.manifest import Plan
+from trtcmp._bundle.signature import Signature, TensorSpec
 from trtcmp._core.compiler.plans import compile_in_worker
 from trtcmp._core.compiler.targets import choose_toolchain
 from trtcmp._core.device import cuda

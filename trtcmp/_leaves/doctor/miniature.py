@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from trtcmp._bundle.manifest import Plan, Signature, TensorSpec
+from trtcmp._bundle.manifest import Plan
+from trtcmp._bundle.signature import Signature, TensorSpec
 from trtcmp._config.precisions import PRECISIONS
 from trtcmp._core.graph.editing import add_constant
 from trtcmp._core.graph.files import save_graph

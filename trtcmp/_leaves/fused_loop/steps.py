@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from trtcmp._core.pipelines.calls import TIMESTEP, noisy_input
+from trtcmp._bundle.signature import noisy_input
+from trtcmp._core.pipelines.calls import TIMESTEP
 from trtcmp._core.pipelines.patching import wrapped
 from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._runtime.engine import Engine, Tensors

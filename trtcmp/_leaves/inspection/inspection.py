@@ -7,7 +7,8 @@ from pydantic import Field
 from safetensors import safe_open
 
 from trtcmp._bundle.bundle import Bundle
-from trtcmp._bundle.manifest import Component, Layer, Plan, Skipping, TensorSpec
+from trtcmp._bundle.manifest import Component, Layer, Plan, Skipping
+from trtcmp._bundle.signature import TensorSpec
 from trtcmp._config.precisions import NAMES
 from trtcmp._core.compiler.compatibility import plan_for_this_machine
 from trtcmp._core.compiler.estimate import Estimate, NoEstimate, estimate, find_card
@@ -134,7 +135,7 @@ class InspectedComponent(Record):
 
 class InspectedVariant(Record):
     precision: str
-    quantized_share: float = Field(exclude=True)  # the JSON has each component's `shares`
+    quantized_share: float | None = Field(exclude=True)  # the JSON has each component's `shares`
     components: dict[str, InspectedComponent]
     parent: str | None = None
     skipping: Skipping | None = None

@@ -5,7 +5,8 @@ from contextlib import closing
 from typing import TYPE_CHECKING
 
 from trtcmp._bundle.bundle import Bundle
-from trtcmp._bundle.manifest import Component, Signature
+from trtcmp._bundle.manifest import Component
+from trtcmp._bundle.signature import Signature
 from trtcmp._core.compiler.compatibility import plan_for_this_machine
 from trtcmp._core.compiler.kernels import Listing, precisions
 from trtcmp._core.compiler.tensorrt_layers import EngineProfile

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from trtcmp._bundle.manifest import REFERENCE, TensorSpec
+from trtcmp._bundle.manifest import REFERENCE
+from trtcmp._bundle.signature import TensorSpec
 from trtcmp._config.commands import InspectConfig
 from trtcmp._config.precisions import PRECISIONS
 from trtcmp._core.compiler.kernels import INPUTS
@@ -36,7 +37,9 @@ def _variants(inspection: Inspection) -> Iterator[str]:
         plan_bytes = sum(
             g.plan_bytes or 0 for c in variant.components.values() for g in (c, *c.parts.values())
         )
-        rows.append([name, variant.precision, f"{variant.quantized_share:.1%}", size(plan_bytes or None)])
+        rows.append(
+            [name, variant.precision, number(variant.quantized_share, ".1%"), size(plan_bytes or None)]
+        )
     yield f"{inspection.bundle} ({inspection.model}):" if inspection.model else f"{inspection.bundle}:"
     yield from _columns(rows)
     yield "The quantized share is of the multiply-adds in Conv and Linear layers, and in quantized attention."
@@ -110,9 +113,10 @@ def _graph(graph: InspectedComponent) -> Iterator[str]:
     for direction, tensors in (("input ", graph.inputs), ("output", graph.outputs)):
         yield from (f"  {direction} {_tensor(tensor)}" for tensor in tensors)
     if graph.precision:
+        work = "" if shares.quantized_macs is None else f", and do {shares.quantized_macs:.1%} of their work"
         yield (
             f"  Its quantized Conv and Linear layers hold {number(shares.quantized_weights, '.1%')} of such "
-            f"layers' weights, and do {number(shares.quantized_macs, '.1%')} of their work."
+            f"layers' weights{work}."
         )
     if shares.attention_macs:
         quantized = shares.quantized_attention_macs

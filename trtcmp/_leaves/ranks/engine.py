@@ -14,10 +14,10 @@ from typing import Any, Self
 import torch
 
 from trtcmp._bundle.bundle import Bundle
-from trtcmp._bundle.manifest import RANK, Component
+from trtcmp._bundle.manifest import Component
+from trtcmp._bundle.signature import RANK, noisy_input
 from trtcmp._core.device import cuda
 from trtcmp._core.metrics.schema import RankMemory, Ranks
-from trtcmp._core.pipelines.calls import noisy_input
 from trtcmp._leaves.ranks.process_group import ProcessGroup
 from trtcmp._runtime.backends import TENSORRT, open_engine
 from trtcmp._runtime.config import RunConfig

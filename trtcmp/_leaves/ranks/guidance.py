@@ -14,9 +14,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trtcmp._bundle.bundle import Bundle
-from trtcmp._bundle.manifest import MAIN_DENOISERS, Signature
+from trtcmp._bundle.manifest import MAIN_DENOISERS
+from trtcmp._bundle.signature import Signature, noisy_input
 from trtcmp._core.loaders.source import rebuild_advice
-from trtcmp._core.pipelines.calls import batched_branches, noisy_input, rows_of
+from trtcmp._core.pipelines.calls import batched_branches, rows_of
 from trtcmp._runtime.engine import Tensors, unserved
 from trtcmp._runtime.steps import EngineCall, Hook, Proceed, Step
 from trtcmp._util.errors import InputError, StageError

@@ -255,6 +255,8 @@ def build_facts(variant: VariantRun) -> dict[str, str]:
     if build.recipe:
         changes = "; ".join(f"{name} = {_setting(value)}" for name, value in build.recipe_changes.items())
         facts["recipe"] = f"{build.recipe}, but with {changes}" if changes else build.recipe
+    elif build.foreign:
+        facts["recipe"] = "none: another tool built it"
     elif build.quantized_share:
         facts["recipe"] = "none: its scales were imported"
     if calibration := build.calibration:

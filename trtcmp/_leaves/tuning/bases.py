@@ -174,11 +174,15 @@ def _untuned_variants(request: TuneRequest) -> dict[str, Variant]:
 def new_bases(request: TuneRequest, existing: Sequence[Base], builder: TrialBuilder) -> list[Base]:
     """Build each precision that the bundle lacks, with the options of its first quantized variant."""
     manifest = request.bundle.manifest
-    quantized = {name: v for name, v in _untuned_variants(request).items() if v.precision in PRECISIONS}
+    quantized = {
+        name: v
+        for name, v in _untuned_variants(request).items()
+        if v.precision in PRECISIONS and not v.is_foreign
+    }
     wanted = [
         name
         for name in _wanted_precisions(request)
-        if name not in {base.variant.precision for base in existing}
+        if name not in {base.variant.precision for base in existing if not base.variant.is_foreign}
     ]
     if request.point:
         wanted = [name for name in wanted if name == request.point.base.removesuffix(_NEW) and not existing]
