@@ -1,11 +1,13 @@
 """One sample on several ranks, beside the same variant in one process.
 
     python -m benchmarks.ranks FOLDER kernels
+    python -m benchmarks.ranks FOLDER weights
     python -m benchmarks.ranks FOLDER cores
     python -m benchmarks.ranks FOLDER gpus --model black-forest-labs/FLUX.1-dev [--ranks 2 4] [-- BUILD FLAGS]
 
-`kernels` lists split FP8 plans at real widths, and `cores` times the denoising loop on two cores with one
-thread each. Neither needs a GPU. `gpus` times FP8 plans, whose targets are 1.7x on two and 3x on four.
+`kernels` lists FP8 plans at real widths that split the tokens, `weights` those that split the weights, and
+`cores` times the denoising loop on two cores with one thread each. None of those needs a GPU.
+`gpus` times FP8 plans, whose targets are 1.7x on two and 3x on four.
 """
 
 import argparse
@@ -22,7 +24,7 @@ from harness import torchrun
 from harness.building import build
 from miniatures import real_widths, split_models
 from trtcmp._bundle.bundle import open_bundle
-from trtcmp._leaves.inspection.inspection import inspect_component
+from trtcmp._leaves.inspection.inspection import inspect_bundle, inspect_component
 from trtcmp._util.console import quiet_libraries
 
 ROUNDS = 5
@@ -58,6 +60,38 @@ def kernels(folder):
             figures = f"{share:.3f} | {one.kernels.count} | {one.kernels.quantized_share:.1%} | {attention}"
             sent_mib = split.exchanged_bytes / 2**20 if split else 0
             print(f"| {make.__name__} | {ranks} | {figures} | {sent_mib:.1f} |")
+
+
+def weights(folder):
+    columns = "Most weights | Largest plan | Kernels | Fallbacks | Attention | Sent, MiB | H100, estimated"
+    print(f"| Model | Ranks | {columns} |")
+    for make, sampling in split_models.WIDE.items():
+        for ranks in (1, 2, 4):
+            options = (
+                QUICKLY | sampling | {"precision": "fp8", "name": f"on{ranks}", "tensor_parallel": ranks}
+            )
+            out = folder / f"{make.__name__}.weights"
+            bundle = open_bundle(build(saved(folder, make), out, real_plans=True, **options))
+            files, variants = bundle.manifest.files, bundle.manifest.variants
+            whole, split = (variants[name].components["transformer"] for name in ("on1", f"on{ranks}"))
+            shares = (
+                max(files[getattr(graph, file)].bytes for graph in split.graphs)
+                / files[getattr(whole, file)].bytes
+                for file in ("data", "plan")
+            )
+            described = inspect_bundle(bundle, [f"on{ranks}"], "H100").variants[f"on{ranks}"]
+            first = described.components["transformer"]
+            listings = [graph.kernels for graph in (first, *first.parts.values())]
+            runs = {(run.fused, run.precision) for one in listings for run in one.attention.values()}
+            cells = [
+                *(f"{share:.3f}" for share in shares),
+                max(one.count for one in listings),
+                sum(len(one.fallbacks) for one in listings),
+                ", ".join(f"{'' if fused else 'not '}fused in {kind}" for fused, kind in runs),
+                f"{split.split.exchanged_bytes / 2**20 if split.split else 0:.1f}",
+                f"{described.estimate.scaling.speedup if split.split else 1:.2f}x",
+            ]
+            print("|", " | ".join(map(str, [make.__name__, ranks, *cells])), "|", flush=True)
 
 
 def loop_ms(bundle, ranks, *flags, out="out"):
@@ -122,7 +156,7 @@ def gpus(folder, model, counts, flags):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=lambda text: Path(text).absolute())
-    parser.add_argument("what", choices=["kernels", "cores", "gpus"])
+    parser.add_argument("what", choices=["kernels", "weights", "cores", "gpus"])
     parser.add_argument("--model", default="black-forest-labs/FLUX.1-dev")
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
     cut = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
@@ -130,8 +164,8 @@ def main():
     quiet_libraries()
     asked.folder.mkdir(exist_ok=True)
     os.environ["TRTCMP_CACHE"] = str(asked.folder / "cache")
-    if asked.what == "kernels":
-        return kernels(asked.folder)
+    if asked.what in ("kernels", "weights"):
+        return (kernels if asked.what == "kernels" else weights)(asked.folder)
     print("| Model | Ranks | Device | Loop in one process, ms | Speed-up | Ceiling |")
     if asked.what == "cores":
         return cores(asked.folder)

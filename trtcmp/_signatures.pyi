@@ -37,6 +37,7 @@ def build(
     width_range: str | tuple[int, int] | None = None,
     frames_range: str | tuple[int, int] | None = None,
     context_parallel: int | None = None,
+    tensor_parallel: int | None = None,
     cfg_parallel: bool | None = None,
     pipeline_config: str | Path | None = None,
     lora: GivenLora | Sequence[GivenLora] | None = None,

@@ -36,6 +36,7 @@ def test_collectives_move_blocks_as_nccl_does():
     operands = [torch.tensor([0, 1]), torch.tensor([10, 11])]
     assert [part.tolist() for part in simulate_collective("all_to_all", operands)] == [[0, 10], [1, 11]]
     assert [part.tolist() for part in simulate_collective("all_gather", operands)] == [[0, 1, 10, 11]] * 2
+    assert [part.tolist() for part in simulate_collective("all_reduce", operands)] == [[10, 12]] * 2
 
 
 @pytest.mark.parametrize(
@@ -82,24 +83,15 @@ def test_the_export_check_finds_a_wrong_split(saved, tmp_path, fault):
         )
 
 
-@pytest.mark.parametrize(
-    ("make", "ranks", "message"),
-    [
-        (unets.sd15, 2, "the unet, a UNet2DConditionModel, has none"),
-        (split_models.flux, 3, "does not divide the transformer's 4 attention heads. These do: 2, 4"),
-    ],
-)
-def test_a_model_that_cannot_be_split_is_refused_before_calibrating(
-    saved, tmp_path, capsys, make, ranks, message
-):
-    with pytest.raises(InputError, match=message):
-        build(saved(make), tmp_path / "bundle", context_parallel=ranks, **images.SIZE)
+def test_a_model_that_cannot_be_split_is_refused_before_calibrating(saved, tmp_path, capsys):
+    with pytest.raises(InputError, match="the unet, a UNet2DConditionModel, has none"):
+        build(saved(unets.sd15), tmp_path / "bundle", context_parallel=2, **images.SIZE)
     assert "Calibrating" not in capsys.readouterr().err and not (tmp_path / "bundle").exists()
 
 
 def test_a_compiler_with_no_all_to_all_is_refused(tmp_path):
     old = Toolchain(target="sm90", compiler="tensorrt", compiler_version="10.16.1.11", optimization_level=3)
-    with pytest.raises(InputError, match=r"needs the all-to-all of tensorrt 11\.0"):
+    with pytest.raises(InputError, match=r"needs the collectives of tensorrt 11\.0"):
         old.require_ranks(2)
     old.with_(compiler_version="11.0.0.1").require_ranks(2)
     with pytest.raises(InputError, match="needs sm80 or later"):  # before the model is looked for
@@ -196,7 +188,7 @@ def test_at_real_widths_attention_is_fused_and_each_rank_has_its_share(tmp_path)
     assert json.loads(described.model_dump_json())["variants"]["reference"]["estimate"]["scaling"] is None
 
 
-@pytest.mark.parametrize("operation", ["all_to_all", "all_gather"])
+@pytest.mark.parametrize("operation", ["all_to_all", "all_gather", "all_reduce"])
 def test_the_doctors_plans_compile(tmp_path, operation):
     with stages_in_process():
         path, _, signature = collectives.compiled(tmp_path, operation, 4, "bfloat16")

@@ -41,6 +41,27 @@ def swapped_blocks():
     return mock.patch.object(Subgroup, "collective", collective)
 
 
+def wrong_shard():
+    """Every rank opens the first one's graph."""
+    from trtcmp._bundle.manifest import Component
+
+    return mock.patch.object(Component, "on_rank", lambda component, rank: component)
+
+
+def counted_tiles(path):
+    """Writes a character for each tile that this rank decodes."""
+    from trtcmp._leaves.ranks import engine
+
+    real = engine.decode_tile
+
+    def decode_tile(*arguments):
+        with Path(path).open("a") as file:
+            file.write(".")
+        return real(*arguments)
+
+    return mock.patch.object(engine, "decode_tile", decode_tile)
+
+
 def guardrail():
     from miniatures.video_transformers import stand_in_guardrail
 

@@ -78,9 +78,9 @@ def build_bundle(
 
     builder = GraphBuilder(update, calibration, pipeline, toolchain)
     with builder.worker:
-        known_splits = {1, *(variant.ranks for variant in old_variants.values())}
-        for ranks in {variant.ranks for variant in requested.values()} - known_splits:
-            builder.check_split(ranks)
+        known_splits = {(1, 1), *((old.context_ranks, old.tensor_ranks) for old in old_variants.values())}
+        for split in {(variant.ranks, variant.tensor_ranks) for variant in requested.values()} - known_splits:
+            builder.check_split(*split)
         recording = builder.record(requested.values(), foreign.check_calls if foreign.files else None)
         reference = builder.reference()
         made = {name: foreign.variant(name, builder, reference, toolchain) for name in foreign.files}
@@ -92,7 +92,7 @@ def build_bundle(
 
     for name, chosen in toolchains.items():
         weights = [
-            update.locate(component.data) for component in variants[name].graphs if component.has_graph
+            update.locate(graph.data) for graph in variants[name].graphs_of_one_rank if graph.has_graph
         ]
         toolchains[name] = streaming_only_if_needed(chosen, name, weights, recording.served)
     # A variant that only follows its parent keeps all of its compiler's settings.

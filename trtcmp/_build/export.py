@@ -27,6 +27,7 @@ from trtcmp._core.pipelines.pieces import PieceProbes, cutting_settings, probe_p
 from trtcmp._core.pipelines.probing import Probe, counted_layers, shapes_only
 from trtcmp._core.pipelines.protocol import Pipeline
 from trtcmp._leaves.context_parallel import Forward, OneRank, survey, with_rank
+from trtcmp._util.console import say
 from trtcmp._util.errors import InputError
 
 
@@ -66,26 +67,28 @@ class Export:
         parts = {FIRST_FRAME: write(forms[1], f".{FIRST_FRAME}")} if forms[1:] else {}
         return write(forms[0], "").with_(parts=parts)
 
-    def split(self, ranks: int) -> GraphInfo:
+    def split(self, ranks: int, tensor_ranks: int) -> GraphInfo:
         """Export the graph that each of several ranks runs on its share of the tokens."""
         pipeline, component, module = self.pipeline, self.component, self.component.module(self.pipeline)
-        split_points = survey(
-            pipeline, component, [probe.call for probe in (self.traced, *self._ends)], ranks
-        )
-        traced, counted = with_rank(self.traced), OneRank(module, module, split_points, ranks)
+        split_points = survey(pipeline, component, [probe.call for probe in (self.traced, *self._ends)])
+        traced, counted = with_rank(self.traced), OneRank(module, module, split_points, ranks, tensor_ranks)
         with shapes_only(), counted_layers(module) as (layers, shapes):
             run_call(pipeline, component, traced.call, counted)
         others = {label: with_rank(other) for label, other in self.others.items()}
         rank_export = replace(self, traced=replace(traced, shapes=shapes), others=others)
         rank_export._save_expected()
-        signature = rank_export._write(OneRank(module, self._method, split_points, ranks)).signature
+        signature = rank_export._write(
+            OneRank(module, self._method, split_points, ranks, tensor_ranks)
+        ).signature
         figures = Split(
             ranks=ranks,
+            attention_exchange=" or ".join(sorted(counted.exchanges)) or None,
             exchanged_bytes=ranks * counted.sent_values * getattr(torch, self.dtype).itemsize,
             input_bytes=sum(
                 prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in signature.inputs
             ),
         )
+        say(f"For each attention of the {component.name}, the ranks exchange {figures.attention_exchange}")
         macs = {name: layer.macs for name, layer in layers.items()}
         return GraphInfo(signature=signature, split=figures, macs=macs)
 
@@ -160,9 +163,19 @@ class Export:
         save_groups(self.folder / EXPECTED, expected)
 
 
-def check_split(pipeline: Pipeline, component: PipelineComponent, probe: Probe, ranks: int) -> None:
-    """Refuse a denoiser whose tokens cannot be split over this many ranks."""
-    survey(pipeline, component, [probe.call], ranks)
+def check_split(
+    pipeline: Pipeline, component: PipelineComponent, probe: Probe, ranks: int, tensor_ranks: int
+) -> None:
+    """Refuse a denoiser whose tokens cannot be split over `ranks`, or its weights over `tensor_ranks`."""
+    if ranks > 1:
+        survey(pipeline, component, [probe.call])
+    heads = [probe.shapes[name][1] for name, layer in probe.layers.items() if layer.kind == "attention"]
+    if heads and max(heads) < tensor_ranks:
+        raise InputError(
+            f"--tensor-parallel {tensor_ranks} gives each rank some attention heads, and the "
+            f"{component.name} has only {max(heads)}. Give at most that, and use --context-parallel or "
+            "--cfg-parallel for more GPUs."
+        )
 
 
 def _same_but_for_shapes(traced: Probe, other: Probe) -> bool:

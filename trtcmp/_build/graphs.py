@@ -18,6 +18,7 @@ from trtcmp._build.stages import (
     EXPORT,
     GRAPH_PACKAGES,
     QUANTIZE,
+    SHARD,
     CalibrationConfig,
     CalibrationResult,
     ExportInput,
@@ -47,7 +48,9 @@ from trtcmp._util.worker import Worker, in_worker
 
 if TYPE_CHECKING:
     from trtcmp._build import checks, source_model
+    from trtcmp._leaves.tensor_parallel import splitting
 else:
+    splitting = in_worker(import_module, "trtcmp._leaves.tensor_parallel.splitting")
     checks = in_worker(import_module, "trtcmp._build.checks")
     source_model = in_worker(import_module, "trtcmp._build.source_model")
 
@@ -79,10 +82,10 @@ class GraphBuilder:
         self._build_config = config  # `_config` differs from it while a variant has its own calibration
         self._load(config)
 
-    def check_split(self, ranks: int) -> None:
-        """Refuse a model that cannot be split over this many ranks, before any long work."""
-        with announced(title := f"Checking that the model splits in {ranks}"):
-            self.worker.call(title, self._model.check_split, ranks)
+    def check_split(self, ranks: int, tensor_ranks: int) -> None:
+        """Refuse a model whose tokens or weights cannot be split over so many ranks, before any long work."""
+        with announced(title := f"Checking that the model splits in {ranks * tensor_ranks}"):
+            self.worker.call(title, self._model.check_split, ranks, tensor_ranks)
 
     def record(
         self,
@@ -139,7 +142,7 @@ class GraphBuilder:
     def reference(self) -> Variant:
         """Export each component in 16 bits, or in the dtype that the user chose for it."""
         components = {
-            name: self._export(REFERENCE, name, self._dtype(name, info), ranks=1)
+            name: self._export(REFERENCE, name, self._dtype(name, info))
             for name, info in self.recording.recorded.items()
         }
         return Variant(precision=NAMES[next(iter(components.values())).dtype], components=components)
@@ -159,14 +162,17 @@ class GraphBuilder:
             derivation=config.derivation,
         )
         if config.precision == UNQUANTIZED:
-            for denoiser in filter(components.get, MAIN_DENOISERS):
-                components[denoiser] = self._export(name, denoiser, components[denoiser].dtype, config.ranks)
-            return variant.with_(precision=reference.precision, components=components)
+            for denoiser in filter(components.get, MAIN_DENOISERS) if config.ranks > 1 else ():
+                components[denoiser] = self._export(name, denoiser, components[denoiser].dtype, config)
         for component, (precision, layers) in self._selection(config, self.recording.recorded).items():
             components[component] = self._quantize(
                 name, component, components[component], config, precision, layers
             )
+        for denoiser in filter(components.get, MAIN_DENOISERS) if config.tensor_ranks > 1 else ():
+            components[denoiser] = self._shard(name, denoiser, components[denoiser], config.tensor_ranks)
         variant = variant.with_(components=components)
+        if config.precision == UNQUANTIZED:
+            return variant.with_(precision=reference.precision)
         if self._config.prequantized:  # neither a recipe nor a calibration of trtcmp's is behind it
             prequantized.warn_of_unused_quantizers(self._config.prequantized, self.recording.recorded)
             return variant
@@ -237,14 +243,15 @@ class GraphBuilder:
         self._toolchain.require([dtype])
         return dtype
 
-    def _export_input(self, variant: str, name: str, dtype: str, ranks: int) -> ExportInput:
+    def _export_input(self, variant: str, name: str, dtype: str, split: VariantConfig | None) -> ExportInput:
         return ExportInput(
             model_digest=self._config.source.digest,
             component=name,
             shapes=self.recording.recorded[name].shapes,
             ranges=self._config.layout.ranges,
             dtype=dtype,
-            ranks=ranks,
+            ranks=split.ranks if split else 1,
+            tensor_ranks=split.tensor_ranks if split else 1,
             swappable=swapping.swappable(self._config, name),
             cfg_parallel=self._config.layout.cfg_parallel,
             variant=variant,
@@ -255,8 +262,8 @@ class GraphBuilder:
         golden_calls = self._update.locate(self.recording.recorded[args.component].controls)
         return self.worker.call(title, self._model.export, args, golden_calls, self.recording.served, folder)
 
-    def _export(self, variant: str, name: str, dtype: str, ranks: int) -> Component:
-        args = self._export_input(variant, name, dtype, ranks)
+    def _export(self, variant: str, name: str, dtype: str, split: VariantConfig | None = None) -> Component:
+        args = self._export_input(variant, name, dtype, split)
         return self._graph(f"{variant}/{name}", EXPORT, args, partial(self._trace, args), dtype, None)
 
     def _quantize(
@@ -271,7 +278,7 @@ class GraphBuilder:
         """Quantize a component's reference graph, or its split graph if the variant has several ranks."""
         split = None
         if name in MAIN_DENOISERS and config.ranks > 1:
-            split = self._export_input("", name, reference.dtype, config.ranks)
+            split = self._export_input("", name, reference.dtype, config)
 
         def quantize(title: str, folder: Path) -> GraphInfo:
             calibration = self._calibrate().folder  # the bundle may have outlived the cache
@@ -298,6 +305,38 @@ class GraphBuilder:
             f"{variant}/{name}", QUANTIZE, args, quantize, reference.dtype, precision, reference.parts
         )
 
+    def _shard(self, variant: str, name: str, whole: Component, ranks: int) -> Component:
+        """Give each rank a graph with its share of a finished graph's weights."""
+        update, info, stem = self._update, self.recording.recorded[name], f"{variant}/{name}"
+        whole, key = whole.with_(plan=None, plans=()), SHARD.key(args := (whole.key, ranks, stem))
+        old = self._old(variant, name)
+        if old and old.key.startswith(key) and not update.force and update.intact(*old.graph_paths()):
+            say(f"Reusing {old.onnx} and the other ranks' graphs")
+            return old
+        macs = {layer_name: layer.macs for layer_name, layer in info.layers_of(whole).items()}
+        source = (self._tuned(whole), update.locate(whole.onnx), macs, update.locate(info.controls))
+
+        def split(folder: Path) -> Component:
+            with announced(title := f"Splitting the weights of {stem} in {ranks}"):
+                return self.worker.call(title, splitting.split_weights, *source, ranks, stem, key, folder)
+
+        entry = update.store.run(SHARD, args, split)
+        for relative in (path for graph in entry.result.graphs for path in (graph.onnx, graph.data)):
+            update.add(relative, entry.folder / Path(relative).name)
+        return entry.result.with_(whole=whole)
+
+    def _old(self, variant: str, name: str) -> Component | None:
+        old_variant = self._previous.variants.get(variant) if self._previous else None
+        return old_variant.components.get(name) if old_variant else None
+
+    def _tuned(self, denoiser: Component) -> Component:
+        """With --cfg-parallel, have a variant's own denoiser compiled for one guidance branch."""
+        if not self._config.layout.cfg_parallel:
+            return denoiser
+        return denoiser.with_(
+            signature=denoiser.signature.tuned_for_one_branch(self._config.sampling.batch_size)
+        )
+
     def _trace_split(self, args: ExportInput, folder: Path) -> GraphInfo:
         """Export and check the graph that a split variant is quantized from. The bundle does not keep it."""
         with announced(title := f"Splitting {args.component} in {args.ranks}"):
@@ -320,8 +359,7 @@ class GraphBuilder:
         `shared_parts` are the reference's other graphs of that component, which stay as they are.
         """
         (variant, name), update, onnx = stem.split("/"), self._update, f"{stem}.onnx"
-        old_variant = self._previous.variants.get(variant) if self._previous else None
-        old = old_variant.components.get(name) if old_variant else None
+        old = (stored := self._old(variant, name)) and stored.with_all_weights
         if old and old.key == stage.key(args) and not update.force and update.intact(*old.graph_paths()):
             say(f"Reusing {onnx}")
             return old.with_(parts=shared_parts) if shared_parts else old
@@ -335,9 +373,8 @@ class GraphBuilder:
         for relative in component.graph_paths():
             update.add(relative, entry.folder / Path(relative).name)
         component = component.with_(parts=shared_parts or component.parts)
-        if self._config.layout.cfg_parallel and component.unshared and name in MAIN_DENOISERS:
-            signature = component.signature.tuned_for_one_branch(self._config.sampling.batch_size)
-            component = component.with_(signature=signature)
+        if component.unshared and name in MAIN_DENOISERS:
+            component = self._tuned(component)
         if swapping.swappable(self._config, name):
             component = swapping.with_weight_inputs(component, update.locate(onnx))
         return component.with_(

@@ -62,6 +62,7 @@ class VariantConfig:
     recipe: Recipe
     calibration: Calibration | None = None  # its sampling holds only what differs from the bundle's
     ranks: int = 1  # how many processes share a sample's tokens
+    tensor_ranks: int = 1  # how many share the weights
     parent: str = REFERENCE
     derivation: Derivation | None = None  # what it changes in a parent other than the reference
     parent_key: str | None = None  # of that parent, once the derivation has been applied to it
@@ -79,7 +80,7 @@ class VariantConfig:
             calibration = calibration.with_(sampling=_own_sampling(_stored_options(calibration, sampling)))
         recipe = Recipe.parse(variant.recipe or {}, "The bundle's recipe")
         precision = variant.precision if variant.precision in PRECISIONS else UNQUANTIZED
-        return cls(precision, recipe, calibration, ranks=variant.ranks)
+        return cls(precision, recipe, calibration, variant.context_ranks, variant.tensor_ranks)
 
     @classmethod
     def child_of(cls, manifest: Manifest, parent: str, derivation: Derivation) -> Self:
@@ -97,6 +98,7 @@ class VariantConfig:
             recipe=_derived_recipe(base.recipe, parent, self.derivation, recorded),
             calibration=base.calibration,
             ranks=self.derivation.ranks or base.ranks,
+            tensor_ranks=self.derivation.tensor_ranks or base.tensor_ranks,
             parent_key=parent.key,
         )
 

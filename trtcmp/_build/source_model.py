@@ -233,10 +233,10 @@ class SourceModel:
                 if name not in needed:
                     drop_weights(module, torch.float32)
 
-    def check_split(self, ranks: int) -> None:
-        """Refuse a denoiser whose tokens cannot be split over this many ranks."""
+    def check_split(self, ranks: int, tensor_ranks: int) -> None:
+        """Refuse a denoiser whose tokens or weights cannot be split over so many ranks."""
         for name in filter(self._components.get, MAIN_DENOISERS):
-            check_split(self._pipeline, self._components[name], self._probes[name], ranks)
+            check_split(self._pipeline, self._components[name], self._probes[name], ranks, tensor_ranks)
 
     def export(self, args: ExportInput, golden_calls: Path, served: ShapeRanges, folder: Path) -> GraphInfo:
         """Write a component's unquantized graph in `folder`."""
@@ -248,7 +248,7 @@ class SourceModel:
             self._pipeline, self._components[name], args.dtype, traced, others, golden_call, folder
         )
         with configured(self._pipeline, self._config.sampling):  # which may have the VAE work in tiles
-            return graph.split(args.ranks) if args.ranks > 1 else graph.unsharded()
+            return graph.split(args.ranks, args.tensor_ranks) if args.ranks > 1 else graph.unsharded()
 
     def vae(self) -> torch.nn.Module:
         return self._pipeline.vae

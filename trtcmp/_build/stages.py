@@ -12,6 +12,7 @@ from pydantic import Field, JsonValue
 
 from trtcmp._bundle.manifest import (
     Calibration,
+    Component,
     ComponentInfo,
     EagerSample,
     ExportConfig,
@@ -91,7 +92,8 @@ class ExportInput(Record):
     shapes: str  # a digest of the recorded call
     ranges: ShapeRanges
     dtype: str
-    ranks: int
+    ranks: int  # that share the tokens
+    tensor_ranks: int  # that will share the weights, if the tokens are split too
     swappable: bool
     cfg_parallel: bool
     variant: str  # each variant has files of its own, since a commit moves them out of the store
@@ -129,8 +131,10 @@ CALIBRATE: Stage[str, CalibrationResult] = Stage(
 )
 # The others are kept in the bundle's own store, which is emptied when the build is committed. Raise a
 # revision when a rewrite of the graph or a correction changes, so that the next build makes the graph again.
-EXPORT: Stage[ExportInput, GraphInfo] = Stage("export", GraphInfo, revision=5, max_bytes=math.inf)
+EXPORT: Stage[ExportInput, GraphInfo] = Stage("export", GraphInfo, revision=6, max_bytes=math.inf)
 QUANTIZE: Stage[QuantizeInput, GraphInfo] = Stage("quantize", GraphInfo, revision=3, max_bytes=math.inf)
+# From the key of a finished graph, the number of ranks that share its weights, and VARIANT/COMPONENT.
+SHARD: Stage[tuple[str, int, str], Component] = Stage("shard", Component, max_bytes=math.inf)
 CHECK: Stage[str, dict[str, JsonValue]] = Stage("check", dict[str, JsonValue])  # from a graph's key
 
 

@@ -1,6 +1,7 @@
 """Decides which variants a build makes, and with what recipe, split and parent."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from trtcmp._build.kept import completed, is_named, keeps
 from trtcmp._build.request import CALIBRATION_OPTIONS, UNQUANTIZED, VariantConfig, variant_name
@@ -16,7 +17,7 @@ from trtcmp._util.errors import InputError, choose
 
 _SPLIT = "split"  # the default name of a variant that is split but not quantized
 _INHERITED = ("recipe", *CALIBRATION_OPTIONS)  # a child takes these from its parent, with the precision
-_VARIANT_OPTIONS = (*_INHERITED, "ignored_layers", "context_parallel")
+_VARIANT_OPTIONS = (*_INHERITED, "ignored_layers", "context_parallel", "tensor_parallel")
 
 
 def covers_every_variant(config: BuildConfig) -> bool:
@@ -61,7 +62,8 @@ def variant_configs(
     names = {precision: precision for precision in precisions}
     split = old or existing.get(_SPLIT)
     was_split = split is not None and split.precision not in PRECISIONS and not split.skipping
-    if not names and ((was_split and "precision" not in config.reset) or (config.context_parallel or 1) > 1):
+    is_split = max(config.context_parallel or 1, config.tensor_parallel or 1) > 1
+    if not names and ((was_split and "precision" not in config.reset) or is_split):
         names = {_SPLIT: UNQUANTIZED}
     if name is not None:
         if len(names) != 1:
@@ -86,6 +88,7 @@ def _check_foreign_options(config: BuildConfig) -> None:
         "ignored_layers",
         "parent",
         "context_parallel",
+        "tensor_parallel",
         "modelopt_checkpoint",
     ):
         if is_named(config, option) and getattr(config, option) is not None:
@@ -141,15 +144,19 @@ def _variant_config(
 ) -> VariantConfig:
     """Return the config of a child of the reference. Its calibration is chosen once the model is known."""
     stored = RecipeOptions() if old is None or prequantized else old.stored_recipe_options()
-    ranks = old.ranks if old and old.ranks > 1 else None
+    splits = {"context_parallel": old.context_ranks, "tensor_parallel": old.tensor_ranks} if old else {}
     recipe_is_kept = stored.recipe is not None and keeps(config, "recipe")
-    config = completed(config, dict(stored) | {"context_parallel": ranks}, name)
-    ranks = config.context_parallel or 1
-    toolchain.require_ranks(ranks)
-    if precision == UNQUANTIZED and ranks == 1:
-        raise InputError(f"{name} would be the reference over again. Give --context-parallel 2 or more.")
+    config = completed(config, dict(stored) | {option: n for option, n in splits.items() if n > 1}, name)
+    split = VariantConfig(
+        precision, Recipe(), None, config.context_parallel or 1, config.tensor_parallel or 1
+    )
+    toolchain.require_ranks(split.ranks * split.tensor_ranks)
+    if precision == UNQUANTIZED and split.ranks * split.tensor_ranks == 1:
+        raise InputError(
+            f"{name} would be the reference over again. Give --context-parallel or --tensor-parallel."
+        )
     if precision == UNQUANTIZED or prequantized:
-        return VariantConfig(precision, Recipe(), ranks=ranks)
+        return split
     if recipe_is_kept:
         recipe = Recipe.parse(stored.recipe, f"The recipe of {name}")
     else:
@@ -160,7 +167,7 @@ def _variant_config(
     )
     recipe = recipe.with_(ignored_layers=tuple(dict.fromkeys(recipe.ignored_layers + options.ignored_layers)))
     check_recipe(recipe, precision)
-    return VariantConfig(precision, adapt_recipe(recipe, precision), ranks=ranks, recipe_options=options)
+    return replace(split, recipe=adapt_recipe(recipe, precision), recipe_options=options)
 
 
 def _kept_parent(config: BuildConfig, name: str, old: Variant) -> str | None:
@@ -199,12 +206,20 @@ def _child_config(
         raise InputError(f"{name} cannot be derived from itself. Give --name another name.")
     old = bundle.manifest.variants.get(name)
     derivation = (old and old.derivation) or Derivation()
-    stored = {"ignored_layers": derivation.ignored_layers, "context_parallel": derivation.ranks}
+    stored = {
+        "ignored_layers": derivation.ignored_layers,
+        "context_parallel": derivation.ranks,
+        "tensor_parallel": derivation.tensor_ranks,
+    }
     config = completed(config, stored, name)
     if old is None or old.parent != parent or "recipe" in config.reset:
         derivation = Derivation()  # the layers that `tune` chose were chosen for the old parent
-    derivation = derivation.with_(ignored_layers=config.ignored_layers or (), ranks=config.context_parallel)
+    derivation = derivation.with_(
+        ignored_layers=config.ignored_layers or (),
+        ranks=config.context_parallel,
+        tensor_ranks=config.tensor_parallel,
+    )
     child = VariantConfig.child_of(bundle.manifest, parent, derivation)
     toolchain.require([child.precision])
-    toolchain.require_ranks(child.ranks)
+    toolchain.require_ranks(child.ranks * child.tensor_ranks)
     return {name: child}

@@ -61,9 +61,25 @@ class Trial(Record):
 class Split(Record):
     """A graph that several ranks run together. Its figures are for one call at the bundle's own sampling."""
 
-    ranks: int
+    ranks: int  # in all
+    tensor_ranks: int = (
+        1  # how many neighbouring ranks share the weights. The tokens are split among such sets.
+    )
+    attention_exchange: str | None = None  # if the tokens are split: what the ranks trade for an attention
     exchanged_bytes: int  # what all ranks together send in the graph's collectives
     input_bytes: int  # the size of each rank's inputs
+
+
+class WeightSlice(Record):
+    """The part of a weight that one rank holds."""
+
+    axis: int
+    ranges: tuple[tuple[int, int], ...]
+
+
+def rank_name(rank: int) -> str:
+    """Name the part of a component that holds one rank's share of the weights."""
+    return f"rank{rank}"
 
 
 class Pieces(Record):
@@ -97,6 +113,22 @@ class Component(Record):
     # The component's other graphs, such as a video decoder's for the first frame, in COMPONENT.PART.onnx.
     parts: dict[str, "Component"] = Field(default_factory=dict)
     foreign: Foreign | None = None
+    # With --tensor-parallel this graph is the first rank's, and its parts are the other ranks'. They were cut
+    # from `whole`, which has no plan. `slices` are kept for --swap-lora, by initializer.
+    whole: "Component | None" = None
+    slices: dict[str, WeightSlice] = Field(default_factory=dict)
+
+    @property
+    def with_all_weights(self) -> "Component":
+        return self.whole or self
+
+    def on_rank(self, rank: int) -> "Component":
+        """Return the graph that a rank of its team runs."""
+        return self.parts.get(rank_name(rank), self)
+
+    @property
+    def graphs_of_one_rank(self) -> list["Component"]:
+        return self.graphs if self.pieces else [self]
 
     @property
     def has_graph(self) -> bool:
@@ -123,6 +155,10 @@ class Component(Record):
         return self.split.ranks if self.split else 1
 
     @property
+    def tensor_ranks(self) -> int:
+        return self.split.tensor_ranks if self.split else 1
+
+    @property
     def unshared(self) -> bool:
         """Whether this graph is the variant's alone, and not shared with the reference."""
         return bool(self.precision or self.split or self.foreign)
@@ -135,12 +171,14 @@ class Component(Record):
         return [*self.graph_paths(), *self.plan_paths()]
 
     def graph_paths(self) -> list[str]:
-        graphs = self.graphs if self.has_graph else []
-        return [path for graph in graphs for path in (graph.onnx, graph.data, graph.scales) if path]
+        graphs = [*self.graphs, self.with_all_weights] if self.has_graph else []
+        paths = (path for graph in graphs for path in (graph.onnx, graph.data, graph.scales) if path)
+        return list(dict.fromkeys(paths))
 
     def weight_paths(self) -> list[str]:
         """Return the files that a plan needs beside itself, because it takes its weights as inputs."""
-        return [self.onnx, self.data] if self.signature.weights else []
+        graphs = filter(None, [self, self.whole]) if self.signature.weights else ()
+        return [path for graph in graphs for path in (graph.onnx, graph.data)]
 
     def plan_paths(self) -> list[str]:
         return [path for graph in self.graphs for plan in graph.plans for path in plan.paths()]
@@ -209,7 +247,8 @@ class Derivation(Record):
     ignored_layers: tuple[str, ...] = ()  # these three add to the recipe's fields of the same names
     unquantized_layers: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     fp8_layers: dict[str, tuple[str, ...]] = Field(default_factory=dict)
-    ranks: int | None = None  # None keeps the parent's
+    ranks: int | None = None  # of --context-parallel. None keeps the parent's, here and in the next.
+    tensor_ranks: int | None = None
 
 
 class Variant(Record):
@@ -235,6 +274,11 @@ class Variant(Record):
         """Its components, each followed by its parts."""
         return [graph for component in self.components.values() for graph in component.graphs]
 
+    @property
+    def graphs_of_one_rank(self) -> list[Component]:
+        """Those that are on the first rank's GPU together."""
+        return [graph for component in self.components.values() for graph in component.graphs_of_one_rank]
+
     def map_graphs(self, change: Callable[[Component], Component]) -> Self:
         return self.with_(components={name: c.map_graphs(change) for name, c in self.components.items()})
 
@@ -255,8 +299,18 @@ class Variant(Record):
 
     @property
     def ranks(self) -> int:
-        """How many processes share each sample's tokens."""
+        """How many processes run each call of its denoiser."""
         return max(component.ranks for component in self.components.values())
+
+    @property
+    def tensor_ranks(self) -> int:
+        """Over how many of those its weights are split."""
+        return max(component.tensor_ranks for component in self.components.values())
+
+    @property
+    def context_ranks(self) -> int:
+        """Over how many of those a sample's tokens are split."""
+        return self.ranks // self.tensor_ranks
 
     def stored_recipe_options(self) -> RecipeOptions:
         """Return the options that gave this variant its recipe, or else ones that give the same recipe."""

@@ -1,6 +1,7 @@
 """The tensors that a graph takes and returns, and how they stand in the pipeline's call."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import ClassVar, Literal, Self
 
 from pydantic import JsonValue
@@ -56,6 +57,13 @@ class Signature(Record):
     def arguments(self) -> list[TensorSpec]:
         """The inputs that come from the pipeline's call."""
         return [spec for spec in self.inputs if spec.name != RANK]
+
+    @property
+    def swappable_bytes(self) -> int:
+        """The size of the buffers for `weights`."""
+        import torch
+
+        return sum(prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in self.weights)
 
     def tuned_for_one_branch(self, batch_size: int) -> Self:
         """Have kernels chosen for one guidance branch, which is what a rank runs with --cfg-parallel."""

@@ -241,6 +241,9 @@ class BuildConfig(CompilerOptions, HubOptions):
     context_parallel: int | None = option(
         "Split each sample's tokens over N GPUs.", least=1, most=64, metavar="N"
     )
+    tensor_parallel: int | None = option(
+        "Split the denoiser's weights over N GPUs.", least=1, most=64, metavar="N"
+    )
     cfg_parallel: bool | None = option(
         "Let the engines take one guidance branch at a time too, as runs with --cfg-parallel need."
     )

@@ -2,7 +2,8 @@
 
 Every rank gets the unsharded inputs and its own rank number, so one graph serves them all. Before an
 attention, an all-to-all trades a rank's tokens of every head for every token of its heads. A second one
-trades them back.
+trades them back. Where the ranks do not divide the heads, those are padded, or else each rank keeps its
+queries and gathers all keys and values, whichever moves fewer bytes.
 
 diffusers' `_cp_plan` says where tokens are split and gathered, and `_with_plan` applies it. `survey` runs
 the denoiser to learn what that plan leaves out. `OneRank` is then the forward function to trace.
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 Site = tuple[str, str | int]
 SiteHook = Callable[[Site, Tensor, int], Tensor]  # takes the site, its tensor and the axis of the tokens
 Forward = Callable[..., object]
+_HEADS, _PADDED_HEADS, _KEYS = "heads", "padded heads", "keys and values"
 
 
 def _plan(module: Module) -> "ContextParallelModelPlan":
@@ -107,7 +109,7 @@ class Survey:
     keys: list[tuple[Site, ...]] = field(default_factory=list)
 
 
-def survey(pipeline: Pipeline, component: PipelineComponent, calls: Sequence[Call], ranks: int) -> Survey:
+def survey(pipeline: Pipeline, component: PipelineComponent, calls: Sequence[Call]) -> Survey:
     """Run the denoiser on shapes only to see where its tokens go, and refuse it if they cannot be split.
 
     `calls` holds the call at the bundle's shape, and then any at the two ends of its shape range.
@@ -125,7 +127,7 @@ def survey(pipeline: Pipeline, component: PipelineComponent, calls: Sequence[Cal
         # Sites that have the same length in every call are taken to hold the same sequence.
         first_sites = {counts: site for site, counts in reversed(lengths.items())}
         result = Survey(lengths, {site: first_sites[counts] for site, counts in lengths.items()})
-        _follow_tokens(name, module, runs[0], ranks, result)
+        _follow_tokens(name, module, runs[0], result)
     except (RuntimeError, ValueError, LookupError) as error:
         raise InputError(
             f"--context-parallel cannot split the {name} with these options, because its _cp_plan leaves out "
@@ -147,9 +149,7 @@ def _measure_lengths(module: Module, run: Callable[[Forward], object]) -> dict[S
     return lengths
 
 
-def _follow_tokens(
-    name: str, module: Module, run: Callable[[Forward], object], ranks: int, result: Survey
-) -> None:
+def _follow_tokens(name: str, module: Module, run: Callable[[Forward], object], result: Survey) -> None:
     """Add to `result` which sequences reach each attention and each site that gathers.
 
     Each sequence is resized to a length that nothing else has, and is then recognized by that length.
@@ -188,12 +188,6 @@ def _follow_tokens(
     ) -> Tensor:
         result.keys.append(by_length.get(key.shape[-2], ()))
         if result.keys[-1]:
-            if heads := next((x.shape[1] for x in (query, key) if x.shape[1] % ranks), None):
-                divisors = [str(n) for n in range(2, heads + 1) if heads % n == 0]
-                raise InputError(
-                    f"--context-parallel {ranks} does not divide the {name}'s {heads} attention heads. "
-                    f"These do: {', '.join(divisors) or 'none'}."
-                )
             masked_by_query = options.get("is_causal") or (attn_mask is not None and attn_mask.shape[-2] > 1)
             if masked_by_query or query.shape[-2] not in by_length:
                 raise InputError(
@@ -239,8 +233,11 @@ class OneRank:
     It is for tracing and counting only: its collectives exchange nothing, so only its shapes are right.
     """
 
-    def __init__(self, module: Module, forward: Forward, survey: Survey, ranks: int) -> None:
-        self._survey, self._ranks = survey, ranks
+    def __init__(
+        self, module: Module, forward: Forward, survey: Survey, ranks: int, tensor_ranks: int
+    ) -> None:
+        self._survey, self._ranks, self._tensor_ranks = survey, ranks, tensor_ranks
+        self.exchanges: set[str] = set()  # what its attentions have exchanged, in words
         self._forward = _with_plan(module, forward, self._split, self._gather)
         self.sent_values = 0  # the number of elements that the last call sent to other ranks
 
@@ -280,30 +277,55 @@ class OneRank:
         attn_mask: Tensor | None = None,
         **options: object,
     ) -> Tensor:
-        """Attend to the keys of all ranks, with this rank's share of the heads."""
+        """Attend to the keys of all ranks."""
         if not (sequences := next(self._keys)):  # every rank already has all the keys
             return original(query, key, value, attn_mask, **options)
+        heads = int(query.shape[1])
+        exchange = self._cheapest_exchange(heads, int(key.shape[1]))
+        self.exchanges.add(exchange)
+        with_all_tokens = self._every_ranks_tokens if exchange == _KEYS else self._own_heads
         if attn_mask is not None:  # it has an entry for each key, so it is exchanged as the keys are
             by_head = additive_mask(attn_mask, query.dtype).expand(*query.shape[:2], 1, key.shape[2])
-            attn_mask = self._own_heads(by_head.transpose(2, 3)).transpose(2, 3)
+            attn_mask = with_all_tokens(by_head.transpose(2, 3)).transpose(2, 3)
         surveyed = (self._survey.lengths[sequence] for sequence in sequences)
         if any(len({*lengths}) > 1 or lengths[0] % self._ranks for lengths in surveyed):  # it may be padded
             padding = additive_mask(~self._padding(sequences, query.device), query.dtype)
             attn_mask = padding if attn_mask is None else torch.minimum(attn_mask, padding)
-        return self._own_tokens(original(*map(self._own_heads, (query, key, value)), attn_mask, **options))
+        if exchange == _KEYS:
+            return original(query, with_all_tokens(key), with_all_tokens(value), attn_mask, **options)
+        result = self._own_tokens(original(*map(self._own_heads, (query, key, value)), attn_mask, **options))
+        return result[:, :heads] if exchange == _PADDED_HEADS else result
+
+    def _cheapest_exchange(self, heads: int, key_heads: int) -> str:
+        """Compare the heads that a rank sends to each other rank, for its own tokens.
+
+        --tensor-parallel later divides the heads that a rank gets, so it needs enough, and no padding.
+        """
+        traded, gathered, is_padded = 4 * self._shard_length(heads), 2 * key_heads, heads % self._ranks
+        is_too_few = self._tensor_ranks > 1 and (is_padded or heads < self._ranks * self._tensor_ranks)
+        if is_too_few or heads != key_heads or traded > gathered or (traded == gathered and is_padded):
+            return _KEYS
+        return _PADDED_HEADS if is_padded else _HEADS
+
+    def _every_ranks_tokens(self, x: Tensor) -> Tensor:
+        """Exchange (batch, heads, tokens / ranks, size) for (batch, heads, tokens, size)."""
+        return self._collective(x.permute(2, 0, 1, 3), ALL_GATHER).permute(1, 2, 0, 3)
 
     def _own_heads(self, x: Tensor) -> Tensor:
         """Exchange (batch, heads, tokens / ranks, size) for (batch, heads / ranks, tokens, size).
 
-        The tokens are moved to the front for the exchange, so that they arrive already joined.
+        The tokens are moved to the front for the exchange, so that they arrive already joined. The heads are
+        dealt out in turn, so that --tensor-parallel can give each of its ranks a run of them.
         """
-        blocks = x.transpose(1, 2).unflatten(2, (self._ranks, -1)).permute(2, 1, 0, 3, 4)
+        if missing := -(heads := int(x.shape[1])) % self._ranks:
+            x = x.index_select(1, torch.arange(heads + missing, device=x.device) % heads)
+        blocks = x.transpose(1, 2).unflatten(2, (-1, self._ranks)).permute(3, 1, 0, 2, 4)
         return self._collective(blocks, ALL_TO_ALL).flatten(0, 1).permute(1, 2, 0, 3)
 
     def _own_tokens(self, x: Tensor) -> Tensor:
         """Exchange (batch, heads / ranks, tokens, size) for (batch, heads, tokens / ranks, size)."""
         blocks = self._collective(x.permute(2, 0, 1, 3).unflatten(0, (self._ranks, -1)), ALL_TO_ALL)
-        return blocks.permute(2, 1, 0, 3, 4).flatten(2, 3).transpose(1, 2)
+        return blocks.permute(2, 1, 3, 0, 4).flatten(2, 3).transpose(1, 2)
 
     def _padding(self, sequences: Sequence[Site], device: torch.device) -> Tensor:
         """Flag the exchanged keys that are padding. They come rank by rank, each with all its sequences."""

@@ -85,8 +85,8 @@ class EngineWeights:
     def __init__(self, bundle: Bundle, name: str, component: Component, engine: Engine) -> None:
         self.component, self._engine = component, engine
         reference = bundle.manifest.variants[REFERENCE].components[name]
-        self._stored = stored_weights(bundle, component)
-        self._reference = self._stored if component == reference else stored_weights(bundle, reference)
+        self._stored = stored_weights(bundle, whole := component.with_all_weights)
+        self._reference = self._stored if whole.onnx == reference.onnx else stored_weights(bundle, reference)
         self.scales = load_file(bundle.file(component.scales)) if component.scales else {}
 
     def reads(self, name: str) -> bool:

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
 from trtcmp._bundle.bundle import Bundle
-from trtcmp._bundle.manifest import MAIN_DENOISERS, Component, Variant
+from trtcmp._bundle.manifest import Component, Variant
 from trtcmp._config.precisions import NVFP4
 from trtcmp._core.compiler.compatibility import lacking_precision, plan_for_this_machine
 from trtcmp._util import hardware
@@ -124,10 +124,10 @@ def open_engines(
     bundle: Bundle,
     variant: str,
     runtime: str,
-    open_denoiser: Callable[..., "Engine"] | None = None,
+    open_shared: Callable[..., "Engine | None"] | None = None,
     vae: "torch.nn.Module | None" = None,
 ) -> Iterator[dict[str, "Engine"]]:
-    """Open all of a variant's engines. `open_denoiser` replaces `open_engine` for the main denoisers.
+    """Open all of a variant's engines. `open_shared` opens a component on several ranks, if it can be.
 
     A decoder that works in pieces needs the pipeline's `vae`, to cut and join them.
     """
@@ -141,11 +141,13 @@ def open_engines(
         )
         engines = {}
         for name, leave_bytes in order:
-            opener = open_denoiser if open_denoiser and name in MAIN_DENOISERS else open_engine
             component = components[name]
+            if open_shared and (shared := open_shared(name, leave_bytes, vae)):
+                engines[name] = stack.enter_context(closing(shared))
+                continue
             opened = {
-                graph.onnx: stack.enter_context(closing(opener(bundle, graph, runtime, leave_bytes)))
-                for graph in (component.graphs if component.pieces else [component])
+                graph.onnx: stack.enter_context(closing(open_engine(bundle, graph, runtime, leave_bytes)))
+                for graph in component.graphs_of_one_rank
             }
             engines[name] = opened[component.onnx]
             if component.pieces:

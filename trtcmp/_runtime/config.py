@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from trtcmp._bundle.bundle import Bundle, open_bundle
-from trtcmp._bundle.manifest import REFERENCE, Component, Variant
+from trtcmp._bundle.manifest import REFERENCE, Variant
 from trtcmp._bundle.model_ref import Lora
 from trtcmp._bundle.schedule import FORMAT_VERSION, MAX_BYTES, SkipSchedule
 from trtcmp._config.commands import (
@@ -34,11 +34,12 @@ if TYPE_CHECKING:
 
 
 class RankDriver(Protocol):
-    """Opens a denoiser's engine on the ranks that torchrun started."""
+    """Opens engines on the ranks that torchrun started."""
 
     def open_engine(
-        self, bundle: Bundle, component: Component, runtime: str, leave_bytes: int | None, teams: int
-    ) -> "Engine": ...
+        self, run_config: "RunConfig", name: str, leave_bytes: int | None, vae: object
+    ) -> "Engine | None":
+        """Open one of a variant's components, or return None if rank 0 is to run that one alone."""
 
 
 # Set on rank 0 for as long as the other ranks follow its command.

@@ -29,7 +29,7 @@ def decode_in_pieces(
 
     def answer(piece: Call) -> Mapping[str, object]:
         graph = first if first and form_of(piece.shapes()) == first_form else component
-        outputs = run_graph(graph, _with_full_caches(graph.signature, piece.tensors))
+        outputs = run_graph(graph, with_full_caches(graph.signature, piece.tensors))
         answered = join_result(outputs, graph.signature.result)
         # The caches go straight into the next call, but that call overwrites the frames, which the VAE keeps.
         latents = next(iter(piece.tensors.values()))
@@ -44,7 +44,7 @@ def decode_in_pieces(
         return split_result(decode_with(vae, Call(tensors, whole.constants, whole.scalars), answer))[0]
 
 
-def _with_full_caches(signature: Signature, tensors: Tensors) -> Tensors:
+def with_full_caches(signature: Signature, tensors: Tensors) -> Tensors:
     """Put frames of zeros before each cache that is too short, or in the place of one that is missing."""
     latents_spec, *other_specs = signature.inputs
     latents, full = tensors[latents_spec.name], dict(tensors)

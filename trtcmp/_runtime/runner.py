@@ -147,14 +147,14 @@ def open_runner(
         if eager:
             yield Runner(pipeline, {}, sampling)
             return
-        open_denoiser = None
+        open_shared = None
         if run_config.ranks > 1:
             driver = rank_driver.get()
             assert driver is not None
-            open_denoiser = partial(driver.open_engine, teams=2 if run_config.cfg_parallel else 1)
+            open_shared = partial(driver.open_engine, run_config)
         engines = stack.enter_context(
             open_engines(
-                bundle, run_config.name, run_config.runtime, open_denoiser, getattr(pipeline, "vae", None)
+                bundle, run_config.name, run_config.runtime, open_shared, getattr(pipeline, "vae", None)
             )
         )
         loops = FusedLoops(run_config.loop, run_config.schedule)
@@ -176,6 +176,6 @@ def open_runner(
             adapters=adapters,
             clipping=clipping,
             branches=guidance_branches(run_config),
-            rank_usage=RankUsage(run_config, engines) if open_denoiser else None,
+            rank_usage=RankUsage(run_config, engines) if open_shared else None,
             embeddings=embeddings,
         )

@@ -93,7 +93,8 @@ class Scaling(Record):
     link: str  # which is assumed
     link_gb_per_s: float
     exchange_ms: float  # of `call_ms`
-    speedup: float  # over the same kernels with all the tokens, on one card
+    speedup: float  # over the same kernels with all the tokens and weights, on one card
+    memory_bytes: tuple[int, ...] = ()  # of each rank's denoisers: their plans, swappable weights and scratch
 
 
 class Estimate(Record):
@@ -245,10 +246,12 @@ class _Call:
         return sum(self.unsharded_by_module_ms(case).values())
 
     def unsharded_by_module_ms(self, case: Efficiency) -> dict[str, float]:
-        """Time the kernels as if one card ran them on all the tokens, with no collectives."""
+        """Time the kernels as if one card ran them on all the tokens and weights, with no collectives."""
         kernels = [kernel for kernel in self.listing.kernels if OPERATOR not in kernel.name]
+        if (ranks := self.component.tensor_ranks) > 1:  # only the products are taken to grow
+            kernels = [_enlarged(kernel, ranks) if kernel.multiplies else kernel for kernel in kernels]
         layers = self.recorded.layers if self.component.split else self.recorded.layers_of(self.component)
-        return self._times_ms(kernels, layers, self.component.ranks, case)
+        return self._times_ms(kernels, layers, self.component.ranks // ranks, case)
 
     def _times_ms(
         self, kernels: Iterable[Kernel], layers: Mapping[str, Layer], shards: int, case: Efficiency
@@ -268,6 +271,19 @@ class _Call:
                 for name, layer in layers.items()
             }
         return module_times_ms(Listing(kernels=tuple(kernels), scratch_bytes=None), layers, self.card, case)
+
+
+def _enlarged(kernel: Kernel, factor: int) -> Kernel:
+    activations, weights = (size and size * factor for size in (kernel.activation_bytes, kernel.weight_bytes))
+    return kernel.with_(activation_bytes=activations, weight_bytes=weights)
+
+
+def _memory_of_rank(bundle: Bundle, variant: Variant, rank: int, card: Card) -> int:
+    total = 0
+    for graph in (component.on_rank(rank) for component in variant.components.values() if component.split):
+        total += sum(bundle.manifest.files[plan.path].bytes for plan in filter(None, [graph.current_plan]))
+        total += graph.signature.swappable_bytes + (listing_for(bundle, graph, card)[0].scratch_bytes or 0)
+    return total
 
 
 def size_ratio(manifest: Manifest, sampling: Sampling | None, sizes: Iterable[str]) -> float:
@@ -301,6 +317,10 @@ def estimate(bundle: Bundle, variant: str, card: Card, sampling: Sampling | None
             link_gb_per_s=card.link.gb_per_s,
             exchange_ms=bounds(variant, _Call.exchange_ms).middle_ms,
             speedup=bounds(variant, _Call.unsharded_ms).middle_ms / call.middle_ms,
+            memory_bytes=tuple(
+                _memory_of_rank(bundle, variants[variant], rank, card)
+                for rank in range(variants[variant].ranks)
+            ),
         )
     try:
         speedup = bounds(REFERENCE).middle_ms / (call.middle_ms * computed_share(variants[variant]))

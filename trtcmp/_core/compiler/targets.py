@@ -94,17 +94,17 @@ class Toolchain(CompiledWith):
             )
 
     def require_ranks(self, ranks: int) -> None:
-        """Refuse to split a graph over ranks if the compiler or the target has no all-to-all."""
+        """Refuse to split a graph over ranks if the compiler or the target lacks the collectives."""
         if ranks == 1:
             return
         oldest = _FIRST_ALL_TO_ALL[self.compiler]
         if release(self.compiler_version) < release(oldest):
             raise InputError(
-                f"--context-parallel needs the all-to-all of {self.compiler} {oldest} or later, and this is "
+                f"A split graph needs the collectives of {self.compiler} {oldest} or later, and this is "
                 f"{self.compiler_version}. Upgrade it, or split the guidance with --cfg-parallel."
             )
         if self.capability < _AMPERE:
-            raise InputError(f"--context-parallel needs sm{_AMPERE} or later, not {self.target}.")
+            raise InputError(f"A split graph needs sm{_AMPERE} or later, not {self.target}.")
 
 
 def default_target(precisions: Iterable[str]) -> str | None:

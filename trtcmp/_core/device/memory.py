@@ -5,12 +5,12 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from math import prod
 from typing import TypeVar
 
 import torch
 
 from trtcmp._bundle.bundle import Bundle
+from trtcmp._bundle.manifest import MAIN_DENOISERS, Component
 from trtcmp._core.compiler.compatibility import plan_for_this_machine
 from trtcmp._core.device import cuda
 from trtcmp._util.console import format_bytes, warn
@@ -22,6 +22,9 @@ _WORKING_BYTES_PER_PIXEL = 3 << 10
 # This many video frames need as much as one image: each has a quarter of the tokens, and a video is decoded
 # in pieces.
 _FRAMES_PER_IMAGE = 16
+# With --tensor-parallel, about this share of a transformer's weights stays whole on every rank.
+_UNSPLIT_SHARE = 0.05
+_MOST_RANKS = 8  # in one machine
 # Only PyTorch's allocator raises OutOfMemoryError. CUDA and its libraries raise a RuntimeError with these.
 _OUT_OF_MEMORY_PHRASES = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
 
@@ -87,6 +90,7 @@ def check_room(
             message += " What does not fit is streamed from the host, which is slow."
         if remedies:
             message += f" To make room, {', and '.join(remedies)}."
+        message += _split_that_fits(stage, free - working, bundle)
         if stage.resident > free:
             raise InputError(f"{message} {advice}".rstrip())
         warn(message)
@@ -115,14 +119,15 @@ class _StageWeights:
 def _variant_weights(bundle: Bundle, variant: str, module_bytes: Mapping[str, int]) -> _StageWeights:
     """Add up a variant's plans, and the modules that it has no engine for."""
     components = bundle.manifest.variants[variant].components
-    plans = [plan_for_this_machine(bundle, graph) for graph in bundle.manifest.variants[variant].graphs]
-    swappable = [weight for component in components.values() for weight in component.signature.weights]
+    plans = [
+        plan_for_this_machine(bundle, graph) for graph in bundle.manifest.variants[variant].graphs_of_one_rank
+    ]
     return _StageWeights(
         pytorch=sum(size for name, size in module_bytes.items() if name not in components),
         variant=variant,
         resident_plans=sum(plan_bytes(bundle, plan.path) for plan in plans if not plan.weight_streaming),
         streaming_plans=sum(plan_bytes(bundle, plan.path) for plan in plans if plan.weight_streaming),
-        swappable=sum(prod(weight.shape) * getattr(torch, weight.dtype).itemsize for weight in swappable),
+        swappable=sum(component.signature.swappable_bytes for component in components.values()),
     )
 
 
@@ -139,6 +144,34 @@ def _remedies(stages: Sequence[_StageWeights], room_bytes: int, bundle: Bundle |
         command = shlex.join(["trtcmp", "compile", str(bundle.root), *variants, "--weight-streaming"])
         remedies.append(f"first run `{command}`")
     return remedies
+
+
+def _split_that_fits(stage: _StageWeights, room_bytes: int, bundle: Bundle | None) -> str:
+    """Say over how many GPUs a variant's denoisers must be split to fit, if any likely number would do."""
+    if bundle is None or not stage.variant:
+        return ""
+    variant = bundle.manifest.variants[stage.variant]
+    denoisers = sum(
+        _engine_bytes(bundle, variant.components[name])
+        for name in MAIN_DENOISERS
+        if name in variant.components
+    )
+    others = stage.total - stage.pytorch - denoisers  # --offload takes care of PyTorch's
+    for ranks in range(variant.tensor_ranks + 1, _MOST_RANKS + 1) if denoisers + others > room_bytes else ():
+        if (
+            others + denoisers * _share_of_weights(ranks) / _share_of_weights(variant.tensor_ranks)
+            <= room_bytes
+        ):
+            return f" With {ranks} such GPUs, it should fit if you build it with --tensor-parallel {ranks}."
+    return ""
+
+
+def _share_of_weights(tensor_ranks: int) -> float:
+    return _UNSPLIT_SHARE + (1 - _UNSPLIT_SHARE) / tensor_ranks
+
+
+def _engine_bytes(bundle: Bundle, graph: Component) -> int:
+    return plan_bytes(bundle, plan_for_this_machine(bundle, graph).path) + graph.signature.swappable_bytes
 
 
 def sharing_the_gpu(bundle: Bundle, variant: str) -> Iterator[tuple[str, int]]:

@@ -10,14 +10,23 @@ if TYPE_CHECKING:
 DOMAIN, OPERATOR = "trt", "DistCollective"
 ALL_TO_ALL = "all_to_all"  # block j of rank i's first axis becomes block i on rank j
 ALL_GATHER = "all_gather"  # every rank gets all ranks' tensors, joined along the first axis
+ALL_REDUCE = "all_reduce"  # every rank gets the sum of all ranks' tensors
 
 
-def attributes(operation: str, ranks: int) -> dict[str, str | int]:
-    """Return a collective's attributes.
+def attributes(operation: str, ranks: int | range) -> dict[str, str | int | list[int]]:
+    """Return the attributes of a collective among all of this many ranks, or among a range of them.
 
     TensorRT's parser requires the first three. Without `nb_rank` it silently compiles for one rank.
     """
-    return {"collective_operation": operation, "reduce_op": "none", "root": -1, "nb_rank": ranks}
+    reduction = "sum" if operation == ALL_REDUCE else "none"
+    always: dict[str, str | int | list[int]] = {
+        "collective_operation": operation,
+        "reduce_op": reduction,
+        "root": -1,
+    }
+    if isinstance(ranks, int):
+        return always | {"nb_rank": ranks}
+    return always | {"nb_rank": len(ranks), "groups": list(ranks), "group_size": len(ranks)}
 
 
 def collectives(graph: "ir.Graph") -> list["ir.Node"]:
@@ -32,6 +41,8 @@ def simulate_collective(operation: str, sent: Sequence["Tensor"]) -> list["Tenso
     """Compute, in one process, the tensor that each rank receives from the tensors that they all send."""
     import torch
 
+    if operation == ALL_REDUCE:
+        return [torch.stack(list(sent)).sum(0)] * len(sent)
     if operation == ALL_GATHER:
         return [torch.cat(list(sent))] * len(sent)
     blocks = (tensor.chunk(len(sent)) for tensor in sent)

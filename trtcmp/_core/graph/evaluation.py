@@ -38,18 +38,8 @@ class Evaluator:
         }
 
     def run(self, *rank_feeds: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Run the graph on each rank's feeds, and return the first rank's outputs.
-
-        The ranks of a split graph take turns, each running up to the next collective.
-        """
-        outputs, exchanges = list(self.model.graph.outputs), collectives(self.model.graph)
-        taken, received = [*map(operand, exchanges), *outputs], [node.outputs[0] for node in exchanges]
-        walks = [Walk(self, self.bind_inputs(feeds), taken, received) for feeds in rank_feeds]
-        for node in exchanges:
-            sent = [walk.take([operand(node)])[0] for walk in walks]
-            for walk, tensor in zip(walks, simulate_collective(operation_of(node), sent), strict=True):
-                walk.supply(node.outputs[0], tensor)
-        return {str(value.name): t for value, t in zip(outputs, walks[0].take(outputs), strict=True)}
+        """Run the graph on each rank's feeds, and return the first rank's outputs."""
+        return run_together([self] * len(rank_feeds), rank_feeds)
 
     def steps(self, inputs: Container[ir.Value], outputs: Iterable[ir.Value]) -> list[ir.Node]:
         """Return the steps that compute `outputs` from `inputs`, in graph order."""
@@ -143,3 +133,25 @@ class Walk:
             self._uses_left[value] -= 1
             if not self._uses_left[value]:
                 self._held.pop(value, None)
+
+
+def run_together(evaluators: Sequence[Evaluator], feeds: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """Run each rank's graph on its feeds, and return the first rank's outputs.
+
+    The ranks take turns, each running up to the next collective.
+    """
+    walks, exchanges = [], [collectives(evaluator.model.graph) for evaluator in evaluators]
+    for evaluator, its_feeds, nodes in zip(evaluators, feeds, exchanges, strict=True):
+        taken, received = (
+            [*map(operand, nodes), *evaluator.model.graph.outputs],
+            [n.outputs[0] for n in nodes],
+        )
+        walks.append(Walk(evaluator, evaluator.bind_inputs(its_feeds), taken, received))
+    for nodes in map(list, zip(*exchanges, strict=True)):
+        sent = [walk.take([operand(node)])[0] for walk, node in zip(walks, nodes, strict=True)]
+        for group in {tuple(node.attributes.get_ints("groups", range(len(walks)))) for node in nodes}:
+            results = simulate_collective(operation_of(nodes[0]), [sent[rank] for rank in group])
+            for rank, tensor in zip(group, results, strict=True):
+                walks[rank].supply(nodes[rank].outputs[0], tensor)
+    outputs = list(evaluators[0].model.graph.outputs)
+    return {str(value.name): tensor for value, tensor in zip(outputs, walks[0].take(outputs), strict=True)}

@@ -151,6 +151,7 @@ class Ranks(Record):
 
     count: int
     context_parallel: int
+    tensor_parallel: int = 1
     cfg_parallel: bool
     exchanged_bytes_per_step: int | None  # sent by all ranks, in a step that calls the denoiser
     exchanged_reason: str | None = None

@@ -132,7 +132,7 @@ def _graphs_as_run(
     """
     graphs = {}
     for name in components:
-        component = variant.variant.components[name]
+        component = variant.variant.components[name].with_all_weights
         path = variant.bundle.root / component.onnx
         if variant.loras:
             model, path = load_graph(path), folder / path.name
@@ -237,8 +237,9 @@ class _Case:
         another tool's graph has no marked blocks to probe, so both are evaluated as on a CPU.
         """
         ranks = pair.reference.component.ranks, pair.candidate.component.ranks
+        has_plans = pair.reference.component.plans and pair.candidate.component.plans
         is_foreign = pair.reference.component.foreign or pair.candidate.component.foreign
-        by_probes = self.candidate.on_gpu and ranks == (1, 1) and not is_foreign
+        by_probes = self.candidate.on_gpu and ranks == (1, 1) and bool(has_plans) and not is_foreign
         findings = self.worker.call(
             f"Comparing the layers of {pair.candidate.component.onnx}",
             layer_diffs.diff_layers,

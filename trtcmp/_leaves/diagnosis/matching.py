@@ -34,8 +34,8 @@ def diffed_components(reference: RunConfig, candidate: RunConfig) -> list[str]:
                 "Give the bundle that it was packed from."
             )
         for name in names:  # on TensorRT, nothing else has checked these files
-            variant.bundle.file(variant.variant.components[name].onnx)
-            variant.bundle.file(variant.variant.components[name].data)
+            variant.bundle.file((graph := variant.variant.components[name].with_all_weights).onnx)
+            variant.bundle.file(graph.data)
     return names
 
 

@@ -16,6 +16,7 @@ from trtcmp._core.compiler.targets import choose_toolchain
 from trtcmp._core.device import cuda
 from trtcmp._core.graph.collectives import (
     ALL_GATHER,
+    ALL_REDUCE,
     ALL_TO_ALL,
     DOMAIN,
     OPERATOR,
@@ -31,7 +32,7 @@ from trtcmp._util import hardware
 from trtcmp._util.errors import TrtcmpError
 from trtcmp._util.files import digest
 
-_OPERATIONS = (ALL_TO_ALL, ALL_GATHER)
+_OPERATIONS = (ALL_TO_ALL, ALL_GATHER, ALL_REDUCE)
 _DTYPES = ("float16", "bfloat16")
 _BLOCKS = (64, 1 << 21)  # values for each rank. NCCL takes another protocol for a large message.
 _ROUNDS = 3  # with new values, so that a stale buffer shows
@@ -78,6 +79,7 @@ def _count_wrong(
     count = 0
     for seed, block in enumerate(_BLOCKS * _ROUNDS):
         drawn = torch.randn(group.size, group.size, block, generator=torch.Generator().manual_seed(seed))
+        drawn = drawn.round() if operation == ALL_REDUCE else drawn  # so that a sum is exact in any order
         sent = drawn.to(getattr(torch, dtype)).unbind()
         actual = run(sent[group.rank].to(device)).cpu()
         count += int((actual != simulate_collective(operation, sent)[group.rank]).sum())

@@ -118,6 +118,7 @@ class InspectedComponent(Record):
     dtype: str
     precision: str | None
     ranks: int  # that run it together. Multiply-adds and kernels are one rank's.
+    attention_exchange: str | None = None  # if the tokens are split
     plan: Plan | None
     plan_bytes: int | None
     inputs: tuple[TensorSpec, ...]
@@ -215,6 +216,7 @@ def inspect_component(
         dtype=component.dtype,
         precision=component.precision,
         ranks=component.ranks,
+        attention_exchange=component.split.attention_exchange if component.split else None,
         plan=plan,
         plan_bytes=manifest.files[plan.path].bytes if plan else None,
         inputs=component.signature.inputs,

@@ -71,7 +71,8 @@ def _estimates(inspection: Inspection) -> Iterator[str]:
             yield (
                 f"{name} is on {scaling.ranks} of them: an estimated {scaling.speedup:.2f}x its speed on "
                 f"one, with {scaling.exchange_ms:.3g} ms of exchanges in a call. That assumes "
-                f"{scaling.link}, at {scaling.link_gb_per_s:g} GB/s each way."
+                f"{scaling.link}, at {scaling.link_gb_per_s:g} GB/s each way. Its ranks' denoisers need "
+                f"{', '.join(map(size, scaling.memory_bytes))} of GPU memory."
             )
         if variant.estimate_reason:
             yield f"{name} has no estimate: {variant.estimate_reason}."
@@ -110,6 +111,8 @@ def _graph(graph: InspectedComponent) -> Iterator[str]:
     yield f"{graph.onnx} ({graph.precision or graph.dtype}, {compiled})"
     if graph.ranks > 1:
         yield f"  It is split over {graph.ranks} ranks. These figures are one rank's."
+    if graph.attention_exchange:
+        yield f"  For each attention, the ranks exchange {graph.attention_exchange}."
     for direction, tensors in (("input ", graph.inputs), ("output", graph.outputs)):
         yield from (f"  {direction} {_tensor(tensor)}" for tensor in tensors)
     if graph.precision:

@@ -104,8 +104,8 @@ class Simulation:
         # This refuses at once if the engines, which the caller opens later, will not fit.
         pipeline = host_pipeline(eager, [replace(config, name=REFERENCE), config])
         for name, component in self._components.items():
-            paths = component.graph_paths(), self._references[name].graph_paths()
-            (onnx, _, scales), (reference, *_) = (list(map(bundle.file, files)) for files in paths)
+            paths = component.with_all_weights.graph_paths(), self._references[name].graph_paths()
+            (onnx, _, scales, *_), (reference, *_) = (list(map(bundle.file, files)) for files in paths)
             graphs = _Graphs(load_graph(onnx).graph, load_file(scales), load_graph(reference).graph)
             self._check_same_model(pipeline, name, graphs.reference)
             self._graphs[name] = graphs

@@ -1,32 +1,37 @@
-"""A denoiser's engine that is open on several ranks: rank 0's handle on it, and the other ranks' work.
+"""An engine that is open on several ranks: rank 0's handle on it, and the other ranks' work.
 
-When N ranks share a sample's tokens, ranks 0 to N-1 are one team. If guidance is split too, the next N are
-a second team. The first rank of each team holds that team's outputs.
+When N ranks share a sample's tokens or weights, ranks 0 to N-1 are one team. If guidance is split too, the
+next N are a second team. The first rank of each team holds that team's outputs. For a tiled decoder, each
+rank is a team of its own.
 """
 
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import count
 from os.path import relpath
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 
 from trtcmp._bundle.bundle import Bundle
-from trtcmp._bundle.manifest import Component
+from trtcmp._bundle.manifest import MAIN_DENOISERS, Component
 from trtcmp._bundle.signature import RANK, noisy_input
 from trtcmp._core.device import cuda
 from trtcmp._core.metrics.schema import RankMemory, Ranks
-from trtcmp._leaves.ranks.process_group import ProcessGroup
+from trtcmp._leaves.ranks.process_group import ProcessGroup, Subgroup
+from trtcmp._leaves.ranks.tiles import Tile, cut_into_tiles, decode_tile, join_tiles
+from trtcmp._leaves.tensor_parallel.weights import share_of
 from trtcmp._runtime.backends import TENSORRT, open_engine
 from trtcmp._runtime.config import RunConfig
 from trtcmp._runtime.engine import Engines, Tensors
+from trtcmp._runtime.engine_weights import stored_weights
 from trtcmp._runtime.steps import EngineCall, Hook, Proceed, Step
 from trtcmp._util.errors import TrtcmpError
 
 # Rank 0's messages are (one of these commands, the engine's key, a detail).
-_OPEN, _RUN, _WEIGHTS, _CLOSE, END = "open", "run", "weights", "close", "end"
+_OPEN, _RUN, _WEIGHTS, _TILE, _CLOSE, END = "open", "run", "weights", "tile", "close", "end"
 _keys = count()
 
 
@@ -65,12 +70,15 @@ class _Member:
             group.watch,
             request.runtime == TENSORRT,
         )
-        self._team = group.team(self.component.ranks) if self.component.split else None
+        self._team = _team_for(group, self.component)
+        own = self.component.on_rank(self._team.place if self._team else 0)
         with ExitStack() as stack:
             self._peak = stack.enter_context(cuda.peak_memory()) if self._on_gpu else cuda.PeakMemory()
-            self.engine = open_engine(
-                bundle, self.component, request.runtime, request.leave_bytes, self._team
-            )
+            self.engines = {
+                graph.onnx: open_engine(bundle, graph, request.runtime, request.leave_bytes, self._team)
+                for graph in own.graphs_of_one_rank
+            }
+            self.engine = self.engines[own.onnx]
             self._closing = stack.pop_all()
 
     def run(self, inputs: Tensors) -> dict[str, torch.Tensor]:
@@ -78,7 +86,8 @@ class _Member:
             return self.engine.run(inputs)
         # A plan's collectives wait on the GPU, where only the host's own wait can be timed.
         with self._watch.together(), self._watch.waiting() if self._on_gpu else nullcontext():
-            outputs = self.engine.run({**inputs, RANK: torch.tensor([self._team.place])})
+            share_of_tokens = self._team.place // self.component.tensor_ranks
+            outputs = self.engine.run({**inputs, RANK: torch.tensor([share_of_tokens])})
             if self._on_gpu:
                 cuda.synchronize()
         return outputs
@@ -87,10 +96,11 @@ class _Member:
         """Close the engine, and return its memory use. The host's peak is that of the whole process."""
         import resource  # Windows has none, and there `load` must still import this module
 
-        self.engine.close()
+        for engine in self.engines.values():
+            engine.close()
         self._closing.close()
         return RankMemory(
-            engine_memory_bytes=self.engine.memory_bytes,
+            engine_memory_bytes=sum(engine.memory_bytes or 0 for engine in self.engines.values()) or None,
             peak_device_bytes=self._peak.peak_bytes,
             peak_host_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
         )
@@ -99,8 +109,11 @@ class _Member:
 def _connect(group: ProcessGroup, request: OpenRequest) -> None:
     """Create the groups that an engine needs. Every rank must, even one that the engine leaves idle."""
     group.connect(on_gpu=request.runtime == TENSORRT)
-    if request.component.split:
-        group.team(request.component.ranks)
+    _team_for(group, request.component)
+
+
+def _team_for(group: ProcessGroup, component: Component) -> Subgroup | None:
+    return group.team(component.ranks, component.tensor_ranks) if component.split else None
 
 
 class SharedEngine:
@@ -123,6 +136,12 @@ class SharedEngine:
         self.memory_bytes, self.streamed_bytes = local.memory_bytes, local.streamed_bytes
         self.memory: list[RankMemory] = []  # of each rank, once it is closed
         self.exchanged_bytes: int | None = 0  # between all ranks so far; None if a call's are not known
+        if self.weights and (
+            whole := request.component.whole
+        ):  # a LoRA is merged on the host, and then cut up
+            self._stored = stored_weights(bundle, whole)
+            with torch.inference_mode(False):
+                self.weights = {name: self._stored[name] for name in self.weights}
         self._versions = self._weight_versions()
 
     def run(self, inputs: Tensors) -> dict[str, torch.Tensor]:
@@ -163,14 +182,25 @@ class SharedEngine:
         sent, self._versions = self._versions, self._weight_versions()
         changed = [name for name in sent if sent[name] != self._versions[name]]
         with self._messaging():
-            for rank in range(1, self._request.ranks):
-                for name in changed:  # one at a time, so that they take little memory
-                    self._group.send(rank, (_WEIGHTS, self._key, None), {name: self.weights[name]})
+            for name in changed:  # one at a time, so that they take little memory
+                self._send_weight(name)
             self._count(sum(self._group.send(rank, (_RUN, self._key, None), tensors) for rank in ranks))
         if split := self._request.component.split:  # its collectives were counted at the built size
             noisy = noisy_input(list(tensors))
             built, actual = next(spec.shape for spec in specs if spec.name == noisy), tensors[noisy].shape
             self._count(split.exchanged_bytes * actual[0] // built[0] if built[1:] == actual[1:] else None)
+
+    def _send_weight(self, name: str) -> None:
+        component = self._request.component
+        for rank in range(self._request.ranks):
+            weight = self.weights[name]
+            if component.whole:
+                current = cast(Tensors, ChainMap(dict(self.weights), self._stored))  # type: ignore[arg-type]
+                weight = share_of(name, current, component.on_rank(rank % self._team_size).slices)
+            if rank:
+                self._group.send(rank, (_WEIGHTS, self._key, None), {name: weight})
+            elif component.whole:
+                self._member.engine.weights[name].copy_(weight)
 
     def _count(self, size: int | None) -> None:
         total = self.exchanged_bytes
@@ -182,6 +212,35 @@ class SharedEngine:
             yield
 
 
+class SharedDecoder(SharedEngine):
+    """An `Engine` for the whole of a VAE's `decode`, which deals its tiles out to the ranks."""
+
+    def __init__(self, group: ProcessGroup, bundle: Bundle, request: OpenRequest, vae: object) -> None:
+        super().__init__(group, bundle, request)
+        self._vae, self.signature = vae, request.component.call_signature
+        self.memory_bytes = sum(engine.memory_bytes or 0 for engine in self._member.engines.values()) or None
+
+    def run(self, inputs: Tensors) -> dict[str, torch.Tensor]:
+        component, ranks, frames = self._request.component, self._request.ranks, list[Tensors]()
+        tiles = cut_into_tiles(self._vae, component, inputs)
+        for start in range(0, len(tiles), ranks):
+            own, *others = tiles[start : start + ranks]
+            with self._messaging():
+                for rank, tile in enumerate(others, start=1):
+                    self._group.send(rank, (_TILE, self._key, [graph for graph, _ in tile]))
+                    for _, tensors in tile:
+                        self._group.send(rank, None, tensors)
+            with self._group.watch.together():
+                frames += decode_tile(component, self._member.engines, own)
+            with self._messaging():
+                frames += (
+                    self._group.receive(rank)[1] for rank, tile in enumerate(others, start=1) for _ in tile
+                )
+        return join_tiles(self._vae, component, inputs, frames)
+
+    enqueue = run
+
+
 @dataclass(frozen=True)
 class Driver:
     """Rank 0's means of opening engines on the other ranks."""
@@ -190,13 +249,20 @@ class Driver:
     bundles: Sequence[Bundle]  # of the command
 
     def open_engine(
-        self, bundle: Bundle, component: Component, runtime: str, leave_bytes: int | None, teams: int
-    ) -> SharedEngine:
+        self, run_config: RunConfig, name: str, leave_bytes: int | None, vae: object
+    ) -> SharedEngine | None:
+        bundle, component = run_config.bundle, run_config.variant.components[name]
+        is_tiled = component.pieces and component.pieces.settings.get("use_tiling")
+        if name not in MAIN_DENOISERS and not is_tiled:
+            return None
         index = [other.root.resolve() for other in self.bundles].index(bundle.root.resolve())
-        request = OpenRequest(
-            index, component, runtime, leave_bytes, teams, bundle if bundle.staged else None
+        teams, preview = run_config.ranks // component.ranks, bundle if bundle.staged else None
+        request = OpenRequest(index, component, run_config.runtime, leave_bytes, teams, preview)
+        return (
+            SharedDecoder(self.group, bundle, request, vae)
+            if is_tiled
+            else SharedEngine(self.group, bundle, request)
         )
-        return SharedEngine(self.group, bundle, request)
 
 
 def follow(group: ProcessGroup, bundles: Sequence[Bundle]) -> Any:
@@ -217,6 +283,10 @@ def follow(group: ProcessGroup, bundles: Sequence[Bundle]) -> Any:
             elif command == _WEIGHTS:
                 for name, tensor in tensors.items():
                     members[key].engine.weights[name].copy_(tensor)
+            elif command == _TILE:
+                tile: Tile = [(graph, group.receive(0)[1]) for graph in detail]
+                for frames in list(decode_tile(members[key].component, members[key].engines, tile)):
+                    group.send(0, None, frames)
             else:
                 _answer(group, members[key], tensors)
 
@@ -265,7 +335,8 @@ class RankUsage(Hook):
         )
         return Ranks(
             count=self._run_config.ranks,
-            context_parallel=self._run_config.variant.ranks,
+            context_parallel=self._run_config.variant.context_ranks,
+            tensor_parallel=self._run_config.variant.tensor_ranks,
             cfg_parallel=self._run_config.cfg_parallel,
             exchanged_bytes_per_step=sum(filter(None, sizes)) // self._steps if counted else None,
             exchanged_reason=None if counted else "the collectives are counted only at the bundle's own size",

@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 
 from trtcmp._core.device import cuda
-from trtcmp._core.graph.collectives import ALL_GATHER
+from trtcmp._core.graph.collectives import ALL_GATHER, ALL_REDUCE
 from trtcmp._runtime.engine import Tensors
 from trtcmp._util import torchrun
 from trtcmp._util.console import print_error
@@ -162,20 +162,26 @@ def _blame(lost: list[int], what: str) -> str:
 
 
 class Subgroup:
-    """The ranks that share one sample's tokens."""
+    """The ranks that run one call of a split graph."""
 
-    def __init__(self, group: dist.ProcessGroup, watch: Watchdog) -> None:
+    def __init__(
+        self, group: dist.ProcessGroup, watch: Watchdog, partners: Sequence[dist.ProcessGroup] = ()
+    ) -> None:
+        """If both weights and tokens are split, `partners` are those that this rank shares each with."""
         self._group, self._watch = group, watch
+        self._sharing_weights, self._sharing_tokens = partners or (group, group)
         self.place = dist.get_rank(group)
 
     def collective(self, operation: str, tensor: torch.Tensor) -> torch.Tensor:
-        copies = self._group.size() if operation == ALL_GATHER else 1
+        copies = self._sharing_tokens.size() if operation == ALL_GATHER else 1
         result = tensor.new_empty((copies * len(tensor), *tensor.shape[1:]))
         with self._watch.waiting():
-            if operation == ALL_GATHER:
-                dist.all_gather(list(result.chunk(copies)), tensor.contiguous(), self._group)
+            if operation == ALL_REDUCE:
+                dist.all_reduce(result.copy_(tensor), group=self._sharing_weights)
+            elif operation == ALL_GATHER:
+                dist.all_gather(list(result.chunk(copies)), tensor.contiguous(), self._sharing_tokens)
             else:
-                dist.all_to_all_single(result, tensor.contiguous(), group=self._group)
+                dist.all_to_all_single(result, tensor.contiguous(), group=self._sharing_tokens)
         return result
 
     def exchange(self, operation: str, array: np.ndarray) -> np.ndarray:
@@ -183,7 +189,7 @@ class Subgroup:
 
     def communicator(self) -> object:
         """Return PyTorch's NCCL communicator as TensorRT takes it. It exists once a collective has run."""
-        self.collective(ALL_GATHER, torch.zeros(1, device=cuda.device()))
+        Subgroup(self._group, self._watch).collective(ALL_GATHER, torch.zeros(1, device=cuda.device()))
         cuda.synchronize()
         capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
         backend: Any = self._group._get_backend(cuda.device())  # only NCCL's has the pointer
@@ -197,7 +203,7 @@ class ProcessGroup:
         self.rank, self.size, self.watch, self._closing = rank, size, watch, closing
         self._messages = self._data = self._new(range(size), "gloo")
         self._backend, self._device = "gloo", torch.device("cpu")
-        self._teams: dict[int, Subgroup | None] = {}
+        self._teams: dict[tuple[int, int], Subgroup | None] = {}
 
     def connect(self, *, on_gpu: bool) -> None:
         """Send tensors over NCCL from now on, if they are on GPUs. Messages always go over gloo."""
@@ -205,14 +211,23 @@ class ProcessGroup:
             self._backend, self._device, self._teams = "nccl", cuda.device(), {}
             self._data = self._new(range(self.size), self._backend)
 
-    def team(self, size: int) -> Subgroup | None:
+    def team(self, size: int, tensor_ranks: int = 1) -> Subgroup | None:
         """Divide the ranks into teams of `size` neighbours, and return this rank's, if it has one."""
-        if size not in self._teams:
-            starts = range(0, self.size - size + 1, size)
-            groups = [self._new(range(start, start + size), self._backend) for start in starts]
-            index = self.rank // size
-            self._teams[size] = Subgroup(groups[index], self.watch) if index < len(groups) else None
-        return self._teams[size]
+
+        def own(sets: Sequence[range]) -> dist.ProcessGroup:
+            groups = [(ranks, self._new(ranks, self._backend)) for ranks in sets]
+            return next((group for ranks, group in groups if self.rank in ranks), groups[0][1])
+
+        if (key := (size, tensor_ranks)) not in self._teams:
+            teams = [range(start, start + size) for start in range(0, self.size - size + 1, size)]
+            group, partners = own(teams), []
+            if 1 < tensor_ranks < size:
+                partners = [
+                    own([team[i : i + tensor_ranks] for team in teams for i in range(0, size, tensor_ranks)]),
+                    own([team[i::tensor_ranks] for team in teams for i in range(tensor_ranks)]),
+                ]
+            self._teams[key] = Subgroup(group, self.watch, partners) if self.rank < teams[-1].stop else None
+        return self._teams[key]
 
     def everyones(self, value: _Value) -> list[_Value]:
         """Gather a value from every rank."""

@@ -210,6 +210,8 @@ def _across_ranks(variant: VariantRun) -> Iterator[str]:
     if not (ranks := variant.ranks):
         return
     splits = [f"tokens split in {ranks.context_parallel}"] if ranks.context_parallel > 1 else []
+    if ranks.tensor_parallel > 1:
+        splits.append(f"weights split in {ranks.tensor_parallel}")
     if ranks.cfg_parallel:
         splits.append("guidance split in 2")
     sent = ranks.exchanged_reason or f"{size(ranks.exchanged_bytes_per_step)} exchanged for each step"

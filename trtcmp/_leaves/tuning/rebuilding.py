@@ -139,6 +139,7 @@ def build_command(request: TuneRequest, config: VariantConfig, built: RunConfig)
         "name": request.name,
         "recipe": request.out / RECIPE,
         "context_parallel": config.ranks if config.ranks > 1 else None,
+        "tensor_parallel": config.tensor_ranks if config.tensor_ranks > 1 else None,
         **(_calibration_options(config.calibration, request.out) if config.calibration else {}),
     }
     return BuildConfig.command_line(
