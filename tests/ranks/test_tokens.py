@@ -105,7 +105,7 @@ def test_the_report_counts_ranks_bytes_and_memory(judged, case):
     report = outcomes[case][0]
     split = report["candidates"]["split"]["ranks"]
     config = split_models.wan().transformer.config
-    # Four exchanges in each self-attention, of which a rank keeps one block, and one gather of the output.
+    # Each self-attention exchanges four tensors, of which a rank keeps one block. The output is gathered.
     tokens, width, patch = 12, 4 * config.attention_head_dim, config.out_channels * 8 * 8
     values = (4 * config.num_layers * tokens * width // ranks + tokens * patch) * (ranks - 1)
     inputs = (

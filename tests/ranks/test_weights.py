@@ -8,7 +8,6 @@ import trtcmp
 from harness.building import build
 from miniatures import image_transformers as images
 from miniatures import split_models
-from miniatures import video_transformers as videos
 from miniatures.adapters import random_lora
 from tests.support import on_ranks
 
@@ -25,11 +24,6 @@ EXACT = {"dtype": "fp32", "calibration_size": 2}
 
 def five_heads():
     return split_models.with_heads(images.flux(), 5)
-
-
-def tiling_wan():
-    (pipeline := videos.wan()).vae.enable_tiling(16, 16, 12, 12)
-    return pipeline
 
 
 def comparing(bundle, label="run", **options):
@@ -71,11 +65,15 @@ def only_on_three(saved, folder):
             saved(make), folder / f"{name}-tokens", precision="none", context_parallel=3, **EXACT | sampling
         )
         wanted[f"{name}-tokens"] = comparing(bundle)
-    options = {"height": 32, "width": 40, "num_frames": 5, "vae_tiling": True, "components": "vae_decoder"}
-    build(tiling_wan(), tiled := folder / "tiled", precision="none", context_parallel=3, **EXACT | options)
-    wanted["tiles"] = comparing(
-        tiled, model=saved(videos.wan), plant=["counted_tiles", folder / "tiles{rank}"]
+    options = {"height": 16, "width": 464, "num_frames": 5, "vae_tiling": True, "components": "vae_decoder"}
+    build(
+        saved(split_models.wan),
+        tiled := folder / "tiled",
+        precision="none",
+        context_parallel=3,
+        **EXACT | options,
     )
+    wanted["tiles"] = comparing(tiled, plant=["counted_tiles", folder / "tiles{rank}"])
     return wanted
 
 

@@ -95,7 +95,7 @@ def test_a_build_that_cannot_fit_is_refused_before_anything_moves(saved, tmp_pat
         (
             16,
             lambda b, out: trtcmp.tune(b, "fp8", min_psnr=30, out=out, offload=True),
-            "reference needs 22.2",
+            "reference needs 22.2.*With 2 such GPUs.*--tensor-parallel 2",
         ),
     ],
 )

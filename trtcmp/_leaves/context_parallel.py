@@ -107,6 +107,8 @@ class Survey:
     sequences: dict[Site, Site]  # the sequence at each site, whether it splits or gathers
     # For each attention in the order of the calls, the sequences in its keys. It is empty for unsharded keys.
     keys: list[tuple[Site, ...]] = field(default_factory=list)
+    # For each one, whether its query, key and value always have one shape, so that they can be sent as one.
+    stackable: list[bool] = field(default_factory=list)
 
 
 def survey(pipeline: Pipeline, component: PipelineComponent, calls: Sequence[Call]) -> Survey:
@@ -187,6 +189,7 @@ def _follow_tokens(name: str, module: Module, run: Callable[[Forward], object], 
         **options: object,
     ) -> Tensor:
         result.keys.append(by_length.get(key.shape[-2], ()))
+        result.stackable.append(query.shape == key.shape == value.shape)
         if result.keys[-1]:
             masked_by_query = options.get("is_causal") or (attn_mask is not None and attn_mask.shape[-2] > 1)
             if masked_by_query or query.shape[-2] not in by_length:
@@ -242,7 +245,8 @@ class OneRank:
         self.sent_values = 0  # the number of elements that the last call sent to other ranks
 
     def __call__(self, **arguments: Any) -> object:
-        self._rank, self._keys, self.sent_values = arguments.pop(RANK).long(), iter(self._survey.keys), 0
+        self._rank, self.sent_values = arguments.pop(RANK).long(), 0
+        self._attentions = zip(self._survey.keys, self._survey.stackable, strict=True)
         # The unsharded length of each sequence. The exporter traces these, so they follow the inputs' shapes.
         self._lengths: dict[Site, int] = {}
         with _wrapped_attention(self._attention):
@@ -278,7 +282,8 @@ class OneRank:
         **options: object,
     ) -> Tensor:
         """Attend to the keys of all ranks."""
-        if not (sequences := next(self._keys)):  # every rank already has all the keys
+        sequences, is_stackable = next(self._attentions)
+        if not sequences:  # every rank already has all the keys
             return original(query, key, value, attn_mask, **options)
         heads = int(query.shape[1])
         exchange = self._cheapest_exchange(heads, int(key.shape[1]))
@@ -286,14 +291,16 @@ class OneRank:
         with_all_tokens = self._every_ranks_tokens if exchange == _KEYS else self._own_heads
         if attn_mask is not None:  # it has an entry for each key, so it is exchanged as the keys are
             by_head = additive_mask(attn_mask, query.dtype).expand(*query.shape[:2], 1, key.shape[2])
-            attn_mask = with_all_tokens(by_head.transpose(2, 3)).transpose(2, 3)
+            attn_mask = with_all_tokens([by_head.transpose(2, 3)])[0].transpose(2, 3)
         surveyed = (self._survey.lengths[sequence] for sequence in sequences)
         if any(len({*lengths}) > 1 or lengths[0] % self._ranks for lengths in surveyed):  # it may be padded
             padding = additive_mask(~self._padding(sequences, query.device), query.dtype)
             attn_mask = padding if attn_mask is None else torch.minimum(attn_mask, padding)
+        sent = [key, value] if exchange == _KEYS else [query, key, value]
+        received = with_all_tokens(sent) if is_stackable else [with_all_tokens([x])[0] for x in sent]
         if exchange == _KEYS:
-            return original(query, with_all_tokens(key), with_all_tokens(value), attn_mask, **options)
-        result = self._own_tokens(original(*map(self._own_heads, (query, key, value)), attn_mask, **options))
+            return original(query, *received, attn_mask, **options)
+        result = self._own_tokens(original(*received, attn_mask, **options))
         return result[:, :heads] if exchange == _PADDED_HEADS else result
 
     def _cheapest_exchange(self, heads: int, key_heads: int) -> str:
@@ -307,20 +314,24 @@ class OneRank:
             return _KEYS
         return _PADDED_HEADS if is_padded else _HEADS
 
-    def _every_ranks_tokens(self, x: Tensor) -> Tensor:
-        """Exchange (batch, heads, tokens / ranks, size) for (batch, heads, tokens, size)."""
-        return self._collective(x.permute(2, 0, 1, 3), ALL_GATHER).permute(1, 2, 0, 3)
+    def _every_ranks_tokens(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Exchange each (batch, heads, tokens / ranks, size) for (batch, heads, tokens, size), at once."""
+        gathered = self._collective(torch.stack([x.permute(2, 0, 1, 3) for x in tensors], 1), ALL_GATHER)
+        return [x.permute(1, 2, 0, 3) for x in gathered.unbind(1)]
 
-    def _own_heads(self, x: Tensor) -> Tensor:
-        """Exchange (batch, heads, tokens / ranks, size) for (batch, heads / ranks, tokens, size).
+    def _own_heads(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Exchange each (batch, heads, tokens / ranks, size) for (batch, heads / ranks, tokens, size).
 
         The tokens are moved to the front for the exchange, so that they arrive already joined. The heads are
         dealt out in turn, so that --tensor-parallel can give each of its ranks a run of them.
         """
-        if missing := -(heads := int(x.shape[1])) % self._ranks:
-            x = x.index_select(1, torch.arange(heads + missing, device=x.device) % heads)
-        blocks = x.transpose(1, 2).unflatten(2, (-1, self._ranks)).permute(3, 1, 0, 2, 4)
-        return self._collective(blocks, ALL_TO_ALL).flatten(0, 1).permute(1, 2, 0, 3)
+        if missing := -(heads := int(tensors[0].shape[1])) % self._ranks:
+            tensors = [
+                x.index_select(1, torch.arange(heads + missing, device=x.device) % heads) for x in tensors
+            ]
+        blocks = [x.transpose(1, 2).unflatten(2, (-1, self._ranks)).permute(3, 1, 0, 2, 4) for x in tensors]
+        exchanged = self._collective(torch.stack(blocks, 2), ALL_TO_ALL).flatten(0, 1)
+        return [x.permute(1, 2, 0, 3) for x in exchanged.unbind(1)]
 
     def _own_tokens(self, x: Tensor) -> Tensor:
         """Exchange (batch, heads / ranks, tokens, size) for (batch, heads, tokens / ranks, size)."""

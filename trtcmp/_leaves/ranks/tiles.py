@@ -22,7 +22,7 @@ Tile = list[tuple[str, Tensors]]
 
 def cut_into_tiles(vae: Any, component: Component, inputs: Tensors) -> list[Tile]:
     tiles: list[Tile] = []
-    caches = _cache_names(component)
+    caches = set(_caches(component).values())
 
     def note(graph: Component, piece: Tensors) -> Tensors:
         if not caches & piece.keys():
@@ -39,10 +39,10 @@ def cut_into_tiles(vae: Any, component: Component, inputs: Tensors) -> list[Tile
 
 def decode_tile(component: Component, engines: Mapping[str, Engine], tile: Tile) -> Iterator[Tensors]:
     """Yield the frames that each call gives."""
-    names, caches = _cache_names(component), dict[str, torch.Tensor]()
+    names, caches = _caches(component), dict[str, torch.Tensor]()
     for graph, inputs in tile:
         outputs = engines[graph].run(with_full_caches(engines[graph].signature, {**inputs, **caches}))
-        caches = {name: tensor for name, tensor in outputs.items() if name in names}
+        caches = {names[name]: tensor for name, tensor in outputs.items() if name in names}
         yield {name: tensor.clone() for name, tensor in outputs.items() if name not in names}
 
 
@@ -56,8 +56,10 @@ def join_tiles(
     )
 
 
-def _cache_names(component: Component) -> set[str]:
-    return {spec.name for spec in component.signature.inputs} & {s.name for s in component.signature.outputs}
+def _caches(component: Component) -> dict[str, str]:
+    """Map each output that is a cache to the input that takes it in the next call."""
+    inputs = {f"output.{spec.name}": spec.name for spec in component.signature.inputs}
+    return {spec.name: inputs[spec.name] for spec in component.signature.outputs if spec.name in inputs}
 
 
 def _blank_outputs(graph: Component, piece: Tensors) -> Tensors:
