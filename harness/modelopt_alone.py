@@ -43,6 +43,10 @@ def export(pipeline, path, precision="fp8", *, steps=3, samples=2, algorithm="ma
         preset = resources.files("modelopt_recipes") / f"configs/ptq/presets/diffusers/{precision}.yaml"
         mtq.quantize(denoiser, copy.deepcopy(dict(load_config(preset))) | {"algorithm": algorithm}, calibrate)
         mtq.disable_quantizer(denoiser, lambda name: _SKIPPED.search(name) is not None)
+        for quantizer in (
+            module for module in denoiser.modules() if isinstance(module, mtq.nn.TensorQuantizer)
+        ):
+            quantizer.trt_high_precision_dtype = "Half" if denoiser.dtype == torch.float16 else "Float"
     else:
         calibrate(denoiser)
     hook.remove()

@@ -129,6 +129,15 @@ def test_other_weights_are_refused_as_a_wrong_match(add, bundle, modelopt, tmp_p
     assert (bundle / "manifest.json").read_bytes() == before
 
 
+def test_a_graph_that_mixes_types_is_refused_with_the_node(add, modelopt, tmp_path):
+    def narrow_a_bias(model):
+        bias = next(tensor for tensor in model.graph.initializer if tensor.name.endswith("conv_out.bias"))
+        bias.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(bias).astype("f2"), bias.name))
+
+    with pytest.raises(trtcmp.InputError, match="mixes FLOAT and FLOAT16 in /backbone/conv_out/Conv"):
+        add(edited(modelopt(None), tmp_path / "m.onnx", narrow_a_bias))
+
+
 def test_fixed_shapes_work_if_they_fit(add, modelopt):
     add(file := modelopt(None, free=False))
     with pytest.raises(trtcmp.InputError, match=r"takes sample as \[2, 4, 8, 8\].*\[2, 4, 16, 16\]"):

@@ -117,3 +117,11 @@ def test_at_real_widths_each_rank_has_its_share_with_attention_fused(tmp_path):
         assert graph.plan_bytes < 0.6 * (folder / "fp8/transformer.onnx.data").stat().st_size
     assert 1 < variant.estimate.scaling.speedup < 2
     assert [size > first.plan_bytes for size in variant.estimate.scaling.memory_bytes] == [True, True]
+
+
+@pytest.mark.slow
+def test_plans_compile_where_tokens_and_weights_are_split_in_different_numbers(tmp_path):
+    options = SPLIT | images.SIZE | {"tensor_parallel": 3, "context_parallel": 2, "target": "sm89"}
+    folder = build(split_models.with_heads(images.flux(), 3), tmp_path / "b", real_plans=True, **options)
+    graph = open_bundle(folder).manifest.variants["split"].components["transformer"]
+    assert graph.split.attention_exchange == "keys and values" and len(list(folder.glob("split/*.plan"))) == 6

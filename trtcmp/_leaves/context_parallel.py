@@ -268,6 +268,9 @@ class OneRank:
         return padded[: self._lengths[self._survey.sequences[site]]].transpose(0, axis)
 
     def _collective(self, x: Tensor, operation: str) -> Tensor:
+        # TensorRT sizes every all-gather by the plan's largest group, which may be that of the all-reduces.
+        if operation == ALL_GATHER and self._tensor_ranks > 1:
+            x, operation = torch.cat([x] * self._ranks), ALL_TO_ALL
         sent_to_each_rank = int(x.numel()) // (self._ranks if operation == ALL_TO_ALL else 1)
         self.sent_values += sent_to_each_rank * (self._ranks - 1)
         return _Collective.apply(x, operation, self._ranks, x.dtype, x.ndim)

@@ -68,11 +68,11 @@ def files_to_run(bundle: Bundle, variant: str, runtime: str) -> dict[str, str]:
     record = bundle.manifest.variants[variant]
     paths = [record.skipping.path] if record.skipping else []
     for component in record.graphs:
+        on_gpu = runtime == TENSORRT
         paths += (
-            [plan_for_this_machine(bundle, component).path, *component.weight_paths()]
-            if runtime == TENSORRT
-            else [component.onnx, component.data]
+            [plan_for_this_machine(bundle, component).path] if on_gpu else [component.onnx, component.data]
         )
+        paths += component.weight_paths()
     for path in paths:
         bundle.file(path)
     return {path: bundle.manifest.files[path].sha256 for path in paths}

@@ -17,7 +17,13 @@ from trtcmp._core.graph.tidy import declare_signature
 from trtcmp._core.pipelines.calls import TIMESTEP
 from trtcmp._leaves.foreign.files import ForeignFile
 from trtcmp._leaves.foreign.module_tags import tag_modules
-from trtcmp._leaves.foreign.onnx_file import main_dtype, narrowest, read_onnx, standardized
+from trtcmp._leaves.foreign.onnx_file import (
+    main_dtype,
+    narrowest,
+    read_onnx,
+    refuse_mixed_types,
+    standardized,
+)
 from trtcmp._leaves.foreign.plan_file import plan_signature
 from trtcmp._leaves.foreign.wrapping import wrap
 from trtcmp._runtime.bound_engine import BoundEngine
@@ -89,7 +95,8 @@ def _write_graph(
     if file.is_stored:  # it has been wrapped already, and only its shapes may be new
         declare_signature((model := load_graph(file.path)).graph, foreign.typed_call)
     else:
-        wrap(model := standardized(read_onnx(file.path), file.path), foreign)
+        refuse_mixed_types(model := standardized(read_onnx(file.path), file.path), file.path)
+        wrap(model, foreign)
     traced_share = tag_modules(model.graph, info.layers)
     quantized = {name: kind for name, kind in quantized_nodes(model.graph).items() if kind in PRECISIONS}
     component = Component(

@@ -15,7 +15,7 @@ from trtcmp._bundle.signature import Port
 from trtcmp._config.precisions import NAMES, PRECISIONS
 from trtcmp._core.graph.editing import DTYPES, add_constant, retype, tensor_of
 from trtcmp._core.graph.files import stored_bytes, tensors_of
-from trtcmp._core.graph.layers import QUANTIZING_OPS
+from trtcmp._core.graph.layers import COMPUTE_OPS, QUANTIZING_OPS
 from trtcmp._util.errors import InputError, some
 
 _OPSET = 20  # an older graph is converted to it, since FP8 and trtcmp's own nodes need it
@@ -23,6 +23,7 @@ _IR_VERSION = 10  # the first with metadata on nodes
 _MAX_BYTES = 2**31  # protobuf's limit
 # ModelOpt's names for FP8's quantization. TensorRT reads them as the standard operators.
 _FP8_OPERATORS = {"TRT_FP8QuantizeLinear": "QuantizeLinear", "TRT_FP8DequantizeLinear": "DequantizeLinear"}
+_OF_ONE_TYPE = (*COMPUTE_OPS, "Add", "Sub", "Mul", "Div", "Concat", "LayerNormalization")
 _FP8 = ir.DataType.FLOAT8E4M3FN
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()} | {ir.DataType.DOUBLE: "float32"}
 
@@ -138,6 +139,16 @@ def standardized(model: ir.Model, path: Path) -> ir.Model:
     RemoveUnusedNodesPass()(model)
     ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     return model
+
+
+def refuse_mixed_types(model: ir.Model, path: Path) -> None:
+    """Refuse a `standardized` graph that only a weakly typed compiler would take."""
+    for node in (node for node in model.graph if node.op_type in _OF_ONE_TYPE):
+        if len(types := {value.dtype.name for value in node.inputs if value and value.dtype}) > 1:
+            raise InputError(
+                f"{path} mixes {' and '.join(sorted(types))} in {node.name}, and plans are strongly "
+                "typed. With ModelOpt, set the quantizers' trt_high_precision_dtype to the model's type."
+            )
 
 
 def _hold_small_tensors(model: ir.Model) -> None:
