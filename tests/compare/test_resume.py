@@ -41,9 +41,9 @@ def compare(built, tmp_path, monkeypatch):
     """Returns the report without its date, and the index of each of its samples that was really made."""
     generated, generate = [], Runner.generate
 
-    def counted(runner, batch):
+    def counted(runner, batch, **options):
         generated.extend(sample.index for sample in batch if sample.seed < CALIBRATION_SEED)
-        return generate(runner, batch)
+        return generate(runner, batch, **options)
 
     def run(out="run", bundle=None, **options):
         generated.clear()
@@ -154,7 +154,7 @@ def test_files_count_by_their_contents(compare, saved, tmp_path):
 
 def test_a_failed_sample_is_tried_again(compare, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "generate", lambda *_: [Generated(np.full((8, 8, 3), np.nan), False)])
+        patch.setattr(Runner, "generate", lambda *_, **__: [Generated(np.full((8, 8, 3), np.nan), False)])
         assert compare(gate="none")[0].verdict == "fail"
     report, generated = compare(gate="none")
     assert (report.verdict, len(generated)) == ("pass", 6)

@@ -4,16 +4,20 @@ import shutil
 from unittest import mock
 
 import pytest
+import torch
 
 import trtcmp
 from harness.building import build
 from miniatures import image_transformers as images
 from miniatures import split_models, unets
 from miniatures import video_transformers as videos
+from tests.support.fake_tensorrt import fake_tensorrt
 from tests.support.stock import command
 from trtcmp._bundle.bundle import open_bundle
+from trtcmp._bundle.calls import golden_calls
 from trtcmp._core.graph.collectives import collectives
 from trtcmp._core.graph.files import load_graph
+from trtcmp._leaves.ranks.engine import OpenRequest, _Member
 from trtcmp._leaves.tensor_parallel.rank_graph import RankGraph
 from trtcmp._runtime.engine_weights import StoredWeights
 
@@ -93,6 +97,22 @@ def test_a_rebuild_keeps_the_split_and_a_new_one_quantizes_nothing_again(flux, s
     build(model, bundle, calibration_size=1, reset="tensor-parallel")
     assert [path.name for path in bundle.glob("fp8/*.plan")] == ["transformer.plan"]
     assert not list(bundle.glob("fp8/*.rank*"))
+
+
+def test_a_ranks_plan_gets_its_communicator_and_only_its_own_inputs(flux):
+    bundle = open_bundle(flux)
+    component, inputs = (
+        bundle.manifest.variants["fp8"].components["transformer"],
+        golden_calls(bundle, "transformer")[0].inputs,
+    )
+    ones = {spec.name: torch.ones(spec.shape) for spec in component.signature.outputs}
+    second = (flux / component.parts["rank1"].plan).read_bytes()
+    group = mock.MagicMock(**{"team.return_value.place": 1})
+    with fake_tensorrt({second: (lambda _: ones, component.signature)}) as gpu:
+        member = _Member(group, bundle, OpenRequest(0, component, "tensorrt", None, teams=1))
+        assert member.run(inputs)["output"].cpu().eq(1).all()
+        assert gpu.tensorrt.calls["set_communicator"] == 1
+        member.close()
 
 
 def test_a_slim_pack_has_each_ranks_plan(flux, tmp_path):

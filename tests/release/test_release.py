@@ -135,6 +135,8 @@ def test_its_manifests_migrate_whole_and_are_never_written_to():
             variant["parent"] = None if name == "reference" else skipped
             for component in variant["components"].values():
                 del component["basis"]
+                if component.get("split"):
+                    component["macs"] = component["split"].pop("macs")
         assert holds(now, then), path
         assert not any(v.has_stale_schedule for v in open_bundle(path.parent).manifest.variants.values())
 

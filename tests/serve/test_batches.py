@@ -120,7 +120,7 @@ def test_an_image_that_fails_harms_no_other_in_its_batch(capsys):
 
 def test_a_client_is_told_that_no_step_was_skipped():
     output = Generated(np.zeros((2, 2, 3)), False, unskipped_reason="They were fitted to 20 steps.")
-    worker_of(lambda *_: [output]).answer([request := image_request(0)])
+    worker_of(lambda *_, **__: [output]).answer([request := image_request(0)])
     assert request.notices == [Notice("all_steps_computed", "They were fitted to 20 steps.")]
 
 

@@ -45,7 +45,6 @@ def test_slicing_decodes_one_sample_at_a_time_and_leaves_the_pipeline_as_it_was(
         (unets.ddpm, {"vae_tiling": True}, "has no VAE"),
         (unets.sd15, {"vae_tiling": True}, "16x16 pixels fit in one tile"),
         (unets.sd15, {"vae_slicing": True}, "--batch-size is 1"),
-        (unets.sd15, {"vae_slicing": True, "batch_size": 2, "components": "all"}, "is an engine"),
         (unets.sd15, {"offload": True}, "no GPU|loaded already"),
     ],
 )

@@ -61,9 +61,10 @@ class Signature(Record):
     @property
     def swappable_bytes(self) -> int:
         """The size of the buffers for `weights`."""
-        import torch
+        import ml_dtypes  # noqa: F401  # which teaches NumPy BF16 and FP8
+        import numpy as np
 
-        return sum(prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in self.weights)
+        return sum(prod(spec.shape) * np.dtype(spec.dtype).itemsize for spec in self.weights)
 
     def tuned_for_one_branch(self, batch_size: int) -> Self:
         """Have kernels chosen for one guidance branch, which is what a rank runs with --cfg-parallel."""

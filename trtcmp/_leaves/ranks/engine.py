@@ -86,8 +86,8 @@ class _Member:
             return self.engine.run(inputs)
         # A plan's collectives wait on the GPU, where only the host's own wait can be timed.
         with self._watch.together(), self._watch.waiting() if self._on_gpu else nullcontext():
-            share_of_tokens = self._team.place // self.component.tensor_ranks
-            outputs = self.engine.run({**inputs, RANK: torch.tensor([share_of_tokens])})
+            given = {**inputs, RANK: torch.tensor([self._team.place // self.component.tensor_ranks])}
+            outputs = self.engine.run({spec.name: given[spec.name] for spec in self.engine.signature.inputs})
             if self._on_gpu:
                 cuda.synchronize()
         return outputs
