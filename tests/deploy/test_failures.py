@@ -68,7 +68,8 @@ def test_a_loaded_pipeline(sdxl, stage):
 def test_a_server(sdxl, stage):
     pipeline = unets.sdxl().to(torch.float16)
     spec = serving_config(ServeConfig.read(bundle=sdxl, model=pipeline))
-    requests = [SampleRequest(Settings(spec.sampling, None, False), Sample(0, 0, PROMPT)) for _ in range(3)]
+    prompts = (PROMPT, "one whose embedding is not cached", PROMPT)
+    requests = [SampleRequest(Settings(spec.sampling, None, False), Sample(0, 0, text)) for text in prompts]
     with open_runner(spec, pipeline) as runner:
         worker = BatchWorker(runner, spec, Sample(0, 0, PROMPT))
         worker.answer(requests[:1])
