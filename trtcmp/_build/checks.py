@@ -88,10 +88,7 @@ def _in_pieces(component: Component, paths: Mapping[str, Path], vae: torch.nn.Mo
     runs = {path: _evaluated(file) for path, file in paths.items()}
 
     def run(feeds: Tensors, device: torch.device) -> Tensors:
-        def run_graph(graph: Component, piece: Tensors) -> Tensors:
-            return runs[graph.onnx]({name: tensor.float() for name, tensor in piece.items()}, device)
-
-        return decode_in_pieces(vae, component, run_graph, feeds)
+        return decode_in_pieces(vae, component, lambda graph, piece: runs[graph.onnx](piece, device), feeds)
 
     return run
 

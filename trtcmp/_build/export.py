@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -84,9 +83,7 @@ class Export:
             ranks=ranks,
             attention_exchange=" or ".join(sorted(counted.exchanges)) or None,
             exchanged_bytes=ranks * counted.sent_values * getattr(torch, self.dtype).itemsize,
-            input_bytes=sum(
-                prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in signature.inputs
-            ),
+            input_bytes=signature.input_bytes,
         )
         say(f"For each attention of the {component.name}, the ranks exchange {figures.attention_exchange}")
         macs = {name: layer.macs for name, layer in layers.items()}

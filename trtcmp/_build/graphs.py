@@ -309,7 +309,7 @@ class GraphBuilder:
         """Give each rank a graph with its share of a finished graph's weights."""
         update, info, stem = self._update, self.recording.recorded[name], f"{variant}/{name}"
         whole, key = whole.with_(plan=None, plans=()), SHARD.key(args := (whole.key, ranks, stem))
-        old = self._old(variant, name)
+        old = update.previous_component(variant, name)
         if old and old.key.startswith(key) and not update.force and update.intact(*old.graph_paths()):
             say(f"Reusing {old.onnx} and the other ranks' graphs")
             return old
@@ -324,10 +324,6 @@ class GraphBuilder:
         for relative in (path for graph in entry.result.graphs for path in (graph.onnx, graph.data)):
             update.add(relative, entry.folder / Path(relative).name)
         return entry.result.with_(whole=whole)
-
-    def _old(self, variant: str, name: str) -> Component | None:
-        old_variant = self._previous.variants.get(variant) if self._previous else None
-        return old_variant.components.get(name) if old_variant else None
 
     def _tuned(self, denoiser: Component) -> Component:
         """With --cfg-parallel, have a variant's own denoiser compiled for one guidance branch."""
@@ -359,7 +355,7 @@ class GraphBuilder:
         `shared_parts` are the reference's other graphs of that component, which stay as they are.
         """
         (variant, name), update, onnx = stem.split("/"), self._update, f"{stem}.onnx"
-        old = (stored := self._old(variant, name)) and stored.with_all_weights
+        old = (stored := update.previous_component(variant, name)) and stored.with_all_weights
         if old and old.key == stage.key(args) and not update.force and update.intact(*old.graph_paths()):
             say(f"Reusing {onnx}")
             return old.with_(parts=shared_parts) if shared_parts else old

@@ -32,6 +32,13 @@ class TensorSpec(Record):
         """The least and the most size of each axis."""
         return list(zip(self.min_shape or self.shape, self.max_shape or self.shape, strict=True))
 
+    @property
+    def nbytes(self) -> int:
+        import ml_dtypes  # noqa: F401  # which teaches NumPy BF16 and FP8
+        import numpy as np
+
+        return prod(self.shape) * np.dtype(self.dtype).itemsize
+
 
 class WeightInput(TensorSpec):
     """Weights that a plan reads from a buffer. It holds the graph's weights until a LoRA changes them."""
@@ -61,10 +68,11 @@ class Signature(Record):
     @property
     def swappable_bytes(self) -> int:
         """The size of the buffers for `weights`."""
-        import ml_dtypes  # noqa: F401  # which teaches NumPy BF16 and FP8
-        import numpy as np
+        return sum(spec.nbytes for spec in self.weights)
 
-        return sum(prod(spec.shape) * np.dtype(spec.dtype).itemsize for spec in self.weights)
+    @property
+    def input_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.inputs)
 
     def tuned_for_one_branch(self, batch_size: int) -> Self:
         """Have kernels chosen for one guidance branch, which is what a rank runs with --cfg-parallel."""

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from trtcmp._bundle.bundle import JOURNAL, MANIFEST, WORK, Bundle, inside, open_bundle
-from trtcmp._bundle.manifest import File, Manifest
+from trtcmp._bundle.manifest import Component, File, Manifest
 from trtcmp._util.errors import InputError
 from trtcmp._util.files import is_taken, locked, remember_sha256, require_writable, sha256, write_text
 from trtcmp._util.store import Store
@@ -30,6 +30,11 @@ class Update:
         self.previous = open_bundle(root) if (root / MANIFEST).exists() else None
         if force:
             self.empty_store()
+
+    def previous_component(self, variant: str, name: str) -> Component | None:
+        """Return what the bundle had in a variant's place for a component, if anything."""
+        old = self.previous.manifest.variants.get(variant) if self.previous else None
+        return old.components.get(name) if old else None
 
     def intact(self, *paths: str) -> bool:
         """Return whether these files of the previous bundle are unaltered, so that they can be kept."""

@@ -368,11 +368,10 @@ def stages_ms(
     """
     manifest, times_ms = bundle.manifest, dict.fromkeys(_STAGES.values(), 0.0)
     for name, info in manifest.recorded.items():
-        for graph in (component := manifest.variants[variant].components[name]).graphs:
-            if graph is component or graph.pieces:
-                call = _Call.of(bundle, variant, name, card, sampling, graph)
-                calls = _calls_per_batch(manifest, info) * (graph.pieces.calls if graph.pieces else 1)
-                times_ms[_STAGES[info.role]] += geometric_mean(map(call.total_ms, (BEST, WORST))) * calls
+        for graph in manifest.variants[variant].components[name].graphs_of_one_rank:
+            call = _Call.of(bundle, variant, name, card, sampling, graph)
+            calls = _calls_per_batch(manifest, info) * (graph.pieces.calls if graph.pieces else 1)
+            times_ms[_STAGES[info.role]] += geometric_mean(map(call.total_ms, (BEST, WORST))) * calls
     times_ms["loop"] *= computed_share(manifest.variants[variant]) if step_share is None else step_share
     return times_ms
 

@@ -15,6 +15,7 @@ from trtcmp._config.sampling import PER_PROMPT, Sampling, overridden_steps
 from trtcmp._core.pipelines.call_checks import checked_call
 from trtcmp._core.pipelines.calls import split_result
 from trtcmp._core.pipelines.eight_bit import rounding_on_device
+from trtcmp._core.pipelines.embeddings import is_text_encoder
 from trtcmp._core.pipelines.family import Arguments, family_of
 from trtcmp._core.pipelines.generation import (
     check_accepted,
@@ -75,7 +76,7 @@ class Loaded:
             stack.enter_context(intercepted_calls(pipeline, self._call))
             stack.enter_context(wrapped(pipeline, "to", self._to))
             remedies = dict(_REMEDIES)
-            if any(name.startswith("text_encoder") for name in runner.engines):
+            if any(map(is_text_encoder, runner.engines)):
                 remedies["load_textual_inversion"] = NO_EMBEDDINGS
             for method in filter(partial(hasattr, pipeline), remedies):
                 stack.enter_context(replaced(pipeline, method, partial(_refuse, method, remedies[method])))

@@ -93,8 +93,7 @@ class ForeignVariants:
     ) -> Component:
         """Take a file in, unless the bundle has done so already for this very reference."""
         update, stem = self._update, f"{variant}/{name}"
-        old_variant = update.previous.manifest.variants.get(variant) if update.previous else None
-        old = old_variant.components.get(name) if old_variant else None
+        old = update.previous_component(variant, name)
         is_intact = old is not None and update.intact(*_own_paths(old))
         if file.is_stored and not is_intact:
             raise InputError(f"{file.label} is damaged, and trtcmp cannot make it again.")

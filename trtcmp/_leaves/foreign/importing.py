@@ -10,9 +10,8 @@ import torch
 from trtcmp._bundle.calls import GoldenCall, read_golden_calls
 from trtcmp._bundle.manifest import Component, ComponentInfo
 from trtcmp._bundle.signature import Foreign, Signature
-from trtcmp._config.precisions import NAMES, PRECISIONS, QUANTIZED_TOLERANCE, TOLERANCES
+from trtcmp._config.precisions import NAMES, QUANTIZED_TOLERANCE, TOLERANCES
 from trtcmp._core.graph.files import load_graph, save_graph
-from trtcmp._core.graph.layers import quantized_nodes
 from trtcmp._core.graph.tidy import declare_signature
 from trtcmp._core.pipelines.calls import TIMESTEP
 from trtcmp._leaves.foreign.files import ForeignFile
@@ -20,6 +19,7 @@ from trtcmp._leaves.foreign.module_tags import tag_modules
 from trtcmp._leaves.foreign.onnx_file import (
     main_dtype,
     narrowest,
+    quantized_layers,
     read_onnx,
     refuse_mixed_types,
     standardized,
@@ -98,7 +98,7 @@ def _write_graph(
         refuse_mixed_types(model := standardized(read_onnx(file.path), file.path), file.path)
         wrap(model, foreign)
     traced_share = tag_modules(model.graph, info.layers)
-    quantized = {name: kind for name, kind in quantized_nodes(model.graph).items() if kind in PRECISIONS}
+    quantized = quantized_layers(model)
     component = Component(
         onnx=f"{stem}.onnx",
         data=f"{stem}.onnx.data",

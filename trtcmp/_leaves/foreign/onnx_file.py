@@ -15,7 +15,7 @@ from trtcmp._bundle.signature import Port
 from trtcmp._config.precisions import NAMES, PRECISIONS
 from trtcmp._core.graph.editing import DTYPES, add_constant, retype, tensor_of
 from trtcmp._core.graph.files import stored_bytes, tensors_of
-from trtcmp._core.graph.layers import COMPUTE_OPS, QUANTIZING_OPS
+from trtcmp._core.graph.layers import COMPUTE_OPS, QUANTIZING_OPS, quantized_nodes
 from trtcmp._util.errors import InputError, some
 
 _OPSET = 20  # an older graph is converted to it, since FP8 and trtcmp's own nodes need it
@@ -200,6 +200,11 @@ def main_dtype(model: ir.Model) -> str:
         if (name := _DTYPE_NAMES.get(tensor.dtype)) in NAMES:
             sizes[str(name)] += tensor.size
     return sizes.most_common(1)[0][0]
+
+
+def quantized_layers(model: ir.Model) -> dict[str, str]:
+    """Return the precision of each product whose operands are quantized alike."""
+    return {name: kind for name, kind in quantized_nodes(model.graph).items() if kind in PRECISIONS}
 
 
 def narrowest(precisions: Iterable[str]) -> str | None:

@@ -9,13 +9,13 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from trtcmp._bundle.manifest import Layer
 from trtcmp._bundle.signature import Port, Signature, TensorSpec
-from trtcmp._config.precisions import NAMES, PRECISIONS
+from trtcmp._config.precisions import NAMES
 from trtcmp._core.compiler.kernels import Listing, module_kernels, summarize
 from trtcmp._core.compiler.plans import compile_in_worker, timing_cache_for
 from trtcmp._core.compiler.targets import choose_toolchain, default_target
 from trtcmp._core.graph.editing import before, operand
 from trtcmp._core.graph.files import save_graph
-from trtcmp._core.graph.layers import COMPUTE_OPS, LAYER, is_stored, quantized_nodes
+from trtcmp._core.graph.layers import COMPUTE_OPS, LAYER, is_stored
 from trtcmp._leaves.foreign import onnx_file
 from trtcmp._leaves.inspection.inspection import (
     InspectedComponent,
@@ -36,7 +36,7 @@ def inspect_graph(path: Path) -> Inspection:
     custom = onnx_file.custom_operators(model)
     model = onnx_file.standardized(model, path)
     layers = _tag_layers(model)
-    quantized = {name: kind for name, kind in quantized_nodes(model.graph).items() if kind in PRECISIONS}
+    quantized = onnx_file.quantized_layers(model)
     dtype, precision = onnx_file.main_dtype(model), onnx_file.narrowest(quantized.values())
     listing, reason = None, None
     if custom:

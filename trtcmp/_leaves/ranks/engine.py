@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import count
 from os.path import relpath
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 
@@ -136,12 +136,11 @@ class SharedEngine:
         self.memory_bytes, self.streamed_bytes = local.memory_bytes, local.streamed_bytes
         self.memory: list[RankMemory] = []  # of each rank, once it is closed
         self.exchanged_bytes: int | None = 0  # between all ranks so far; None if a call's are not known
-        if self.weights and (
-            whole := request.component.whole
-        ):  # a LoRA is merged on the host, and then cut up
-            self._stored = stored_weights(bundle, whole)
+        if self.weights and request.component.whole:  # a LoRA is merged on the host, and then cut up
+            stored = stored_weights(bundle, request.component.whole)
             with torch.inference_mode(False):
-                self.weights = {name: self._stored[name] for name in self.weights}
+                self.weights = {name: stored[name] for name in self.weights}
+            self._all_weights: Tensors = ChainMap(self.weights, stored)  # type: ignore[arg-type]
         self._versions = self._weight_versions()
 
     def run(self, inputs: Tensors) -> dict[str, torch.Tensor]:
@@ -169,7 +168,7 @@ class SharedEngine:
             for rank in others:
                 self._group.send(rank, (_CLOSE, self._key, None))
             self.memory = [self._member.close(), *(self._group.receive(rank)[0] for rank in others)]
-        self.weights = {}
+        self.weights = self._all_weights = {}
 
     def _weight_versions(self) -> dict[str, int]:
         """Read PyTorch's count of the writes to each buffer, which shows that a LoRA has been swapped."""
@@ -195,8 +194,7 @@ class SharedEngine:
         for rank in range(self._request.ranks):
             weight = self.weights[name]
             if component.whole:
-                current = cast(Tensors, ChainMap(dict(self.weights), self._stored))  # type: ignore[arg-type]
-                weight = share_of(name, current, component.on_rank(rank % self._team_size).slices)
+                weight = share_of(name, self._all_weights, component.on_rank(rank % self._team_size).slices)
             if rank:
                 self._group.send(rank, (_WEIGHTS, self._key, None), {name: weight})
             elif component.whole:

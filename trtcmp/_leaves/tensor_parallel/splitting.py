@@ -1,7 +1,6 @@
 """Writes the graph of each rank from a finished graph, and checks that together they compute the same."""
 
 from functools import partial
-from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -129,10 +128,7 @@ def _keep_shares(model: ir.Model, onnx: Path, slices: dict[str, WeightSlice]) ->
 
 def _with_reductions(whole: Component, ranks: int, reduced_values: int) -> Split:
     """Count the traffic. In an all-reduce, the ranks together send a tensor 2 * (ranks - 1) times."""
-    input_bytes = sum(
-        prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in whole.signature.inputs
-    )
-    split = whole.split or Split(ranks=1, exchanged_bytes=0, input_bytes=input_bytes)
+    split = whole.split or Split(ranks=1, exchanged_bytes=0, input_bytes=whole.signature.input_bytes)
     sent = 2 * (ranks - 1) * reduced_values * getattr(torch, whole.dtype).itemsize * split.ranks
     return split.with_(
         ranks=split.ranks * ranks, tensor_ranks=ranks, exchanged_bytes=split.exchanged_bytes + sent
